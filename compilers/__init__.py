@@ -1,0 +1,1 @@
+"""Lazy, cached compilation of torch modules. Nothing in this package knows ComfyUI."""

@@ -1,0 +1,6 @@
+"""The backends, in the order in which `auto` tries them."""
+
+from .aoti import Aoti
+from .base import Backend
+
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Aoti(),)}

@@ -1,0 +1,222 @@
+"""A block as the compiler sees it: structure, attributes and weights, and a copy of it to trace."""
+
+import copy
+import functools
+import types
+from collections.abc import Container, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .arguments import dtype_name
+from .callouts import CallOut, layer_stand_in
+from .digests import digest
+from .discovery import is_leaf
+from .host import Host, Layer
+from .routing import Router
+from .values import UNKNOWN, Sealed, describe, qualified_name
+from .watch import Watch
+
+_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One weight input of the graph."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    owner: nn.Module
+    name: str
+    # The tensor to pass as it is, or None if it must be produced for each call.
+    resident: Tensor | None
+
+
+@dataclass
+class _Part:
+    path: str
+    module: nn.Module
+    layer: Layer
+    attributes: dict[str, Any]
+    descriptions: dict[str, str]
+    called_out: bool = False
+    weights: list[int] = field(default_factory=list)
+
+
+class Block:
+    """A reading of one module, good for as long as `unchanged()` says so."""
+
+    def __init__(self, module: nn.Module, host: Host, dtype: torch.dtype, device: torch.device) -> None:
+        self.module, self.dtype, self.device = module, dtype, device
+        self.weights: list[Weight] = []
+        #: Why the block can't be traced whole, if that is plain without trying.
+        self.obstacle = "a forward hook is registered for all modules" if any(_GLOBAL_HOOKS) else None
+        self._host = host
+        self._watch = Watch()
+        for hooks in _GLOBAL_HOOKS:
+            self._watch.length(hooks)
+        self._parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
+        self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
+        self._addresses = list(map(Tensor.data_ptr, self._resident))
+        self.is_resident = len(self._resident) == len(self.weights)
+        self.classes = list(dict.fromkeys(part.layer.traced_as for part in self._parts))
+        self.key = digest(
+            [
+                [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self._parts],
+                [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights],
+                [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes],
+            ]
+        )
+
+    def unchanged(self) -> bool:
+        return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
+
+    def attribute_digest(self, names: Container[str]) -> str:
+        """Hash the attributes that code mentioning only `names` can have read."""
+        return digest([sorted(item for item in part.descriptions.items() if item[0] in names) for part in self._parts])
+
+    def current_weights(self, stack: ExitStack) -> list[Tensor]:
+        """Return the weights to compute with, valid until the stack closes."""
+        if self.is_resident:
+            return list(self._resident)
+        tensors: list[Tensor] = []
+        for part in self._parts:
+            weights = [self.weights[index] for index in part.weights]
+            if weights and part.layer.fetch is not None:
+                tensors += part.layer.fetch(stack)
+            else:
+                tensors += [getattr(w.owner, w.name).as_subclass(Tensor).to(self.device, w.dtype) for w in weights]
+        return tensors
+
+    def _read(self, path: str, module: nn.Module) -> _Part:
+        layer = self._host.layer(module, self.dtype, self.device)
+        own = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
+        own = {name: value for name, value in own.items() if not self._host.ignores(name)}
+        tensors = {**module._parameters, **module._buffers}
+        tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
+        part = _Part(path, module, layer, attributes, {name: _describe(module, v) for name, v in attributes.items()})
+        self._observe(part, own)
+
+        if patch := _patch_on(part, tensors):
+            part.called_out = True
+            if not path or not is_leaf(module):
+                self.obstacle = f"{path or 'it'} has {patch}"
+        elif layer.fetch is not None:
+            for name, shape in layer.shapes.items():
+                self._add(part, Weight(tuple(shape), self.dtype, module, name, None))
+        else:
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    self._add(part, self._stored_weight(module, name, tensor))
+        return part
+
+    def _add(self, part: _Part, weight: Weight) -> None:
+        part.weights.append(len(self.weights))
+        self.weights.append(weight)
+
+    def _stored_weight(self, module: nn.Module, name: str, tensor: Tensor) -> Weight:
+        # Older GPUs can't compile a read of fp8, so such weights are widened outside the graph.
+        dtype = self.dtype if tensor.is_floating_point() and tensor.element_size() == 1 else tensor.dtype
+        is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
+        return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
+
+    def _observe(self, part: _Part, own: dict[str, Any]) -> None:
+        module, watch = part.module, self._watch
+        watch.entries(vars(module), [*own, *part.layer.attributes, "forward"])
+        if type(router := vars(module).get("forward")) is Router:
+            watch.entries(vars(router), ["replaced"])
+        for members in (module._parameters, module._buffers, module._modules):
+            watch.entries(members, members)
+        for container in (module._modules, module._forward_hooks, module._forward_pre_hooks, *own.values()):
+            if isinstance(container, list | dict):
+                watch.length(container)
+        if part.layer.fetch is None:  # a host that fetches weights also keeps changing notes on the layer
+            watch.length(vars(module))
+
+
+class Twin:
+    """A copy of a block that computes with the given weights, and leaves the real block untouched."""
+
+    def __init__(self, block: Block, weights: Sequence[Tensor], call_out: CallOut) -> None:
+        self._copies = {part.path: self._copy(block, part, weights, call_out) for part in block._parts}
+        for path, twin in self._copies.items():
+            if path:
+                parent, _, name = path.rpartition(".")
+                self._copies[parent]._modules[name] = twin
+        self.module = self._copies[""]
+        self._initial = self._state()
+
+    def changed_attribute(self) -> str | None:
+        """Name an attribute that running the copy has written."""
+        changed = self._state().items() ^ self._initial.items()
+        return min(changed)[0] if changed else None
+
+    def _state(self) -> dict[str, tuple[int, str]]:
+        return {
+            f"{path}.{name}".lstrip("."): (id(value), describe(value))
+            for path, twin in self._copies.items()
+            for name, value in (vars(twin) | twin._parameters | twin._buffers).items()
+            if name not in _MACHINERY
+        }
+
+    @staticmethod
+    def _copy(block: Block, part: _Part, weights: Sequence[Tensor], call_out: CallOut) -> nn.Module:
+        twin = object.__new__(part.layer.traced_as)
+        nn.Module.__init__(twin)
+        twin._modules.update(part.module._modules)
+        for name, value in part.attributes.items():
+            if UNKNOWN in part.descriptions[name]:
+                value = Sealed(f"the attribute {part.path}.{name}")
+            elif _is_own_method(part.module, value):
+                value = types.MethodType(value.__func__, twin)
+            vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+        for name, tensor in (part.module._parameters | part.module._buffers).items():
+            twin._parameters[name] = None if tensor is None else Sealed(f"{part.path}.{name}")  # type: ignore[assignment]
+        for index in part.weights:
+            name = block.weights[index].name
+            (twin._parameters if name in twin._parameters else twin._buffers)[name] = weights[index]  # type: ignore[assignment]
+        if part.called_out:
+            vars(twin)["forward"] = functools.partial(layer_stand_in, call_out, part.path, part.module)
+        return twin
+
+
+def _is_own_method(module: nn.Module, value: Any) -> bool:
+    return isinstance(value, types.MethodType) and value.__self__ is module
+
+
+def _describe(module: nn.Module, value: Any) -> str:
+    return describe(value.__func__ if _is_own_method(module, value) else value)
+
+
+def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
+    """Say what makes a module run Python that a graph can't hold."""
+    module = part.module
+    forward = vars(module).get("forward")
+    if type(forward) is Router:
+        forward = forward.replaced
+    # Undoing an object patch leaves the class's own method behind as an instance attribute.
+    for name, value in [("forward", forward), *part.attributes.items()]:
+        method = getattr(type(module), name, None)
+        is_restored = _is_own_method(module, value) and getattr(value, "__func__", None) is method
+        if callable(value) and isinstance(method, types.FunctionType) and not is_restored:
+            return f"a replaced {name}()"
+    # Hooks on the block itself run around its router, as usual.
+    if part.path and (module._forward_hooks or module._forward_pre_hooks):
+        return "a forward hook"
+    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in tensors.values())
+    return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None
+
+
+def _borrowed_methods(kind: type) -> list[str]:
+    """Describe the methods that were defined outside their class's module, as monkey patches are."""
+    return [
+        describe(method)
+        for base in kind.__mro__[: kind.__mro__.index(nn.Module)]
+        for method in vars(base).values()
+        if isinstance(method, types.FunctionType) and method.__globals__.get("__name__") != base.__module__
+    ]

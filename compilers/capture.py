@@ -1,0 +1,154 @@
+"""Run a function on fake tensors of symbolic size, and write down its operators as a Program.
+
+`torch.export` and `make_fx` patch `nn.Module` and set flags for the whole process while they trace,
+which would disturb a second sampling thread and hide Cancel. A dispatch mode is local to its thread.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .arguments import dtype_name
+from .errors import Untraceable
+from .program import Program, tensors_in
+from .sizes import Symbols
+from .sources import profiled_by
+
+Example = tuple[Sequence[int], torch.dtype]
+_MOST_CONSTANT_ELEMENTS = 256
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+class Capture(TorchDispatchMode):
+    def __init__(
+        self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, dynamic: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._environment = ShapeEnv(duck_shape=False)
+        # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
+        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self._fake_mode = FakeTensorMode(shape_env=self._environment)
+        with self._faking():
+            sized = [(self._sizes(i, shape) if dynamic else shape, dtype) for i, (shape, dtype) in enumerate(inputs)]
+            self._values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in [*sized, *weights]]
+        self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
+        self.symbols = Symbols(self.inputs)
+        self._numbers = {id(tensor): number for number, tensor in enumerate(self._values)}
+        self._steps: list[tuple[str, Any, Any]] = []
+        self._written: set[int] = set()
+        self._imports: set[str] = set()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._faking(), self:
+            yield
+
+    def program(self, outputs: Sequence[Tensor]) -> Program:
+        """Sizes are expressed only now, when all that is known about them has simplified them."""
+        inputs = [
+            (dtype_name(t.dtype), [s if isinstance(s := self.symbols.expr(size), int) else None for size in t.shape])
+            for t in self.inputs + self.weights
+        ]
+        steps = [
+            (name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()})
+            for name, args, kwargs in self._steps
+        ]
+        numbers = [self._refer(tensor)["value"] for tensor in outputs]
+        return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with profiled_by(None):
+            return self._record(func, args, kwargs or {})
+
+    def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = str(operator)
+        if name == "aten.lift_fresh.default" and not isinstance(args[0], FakeTensor):
+            step = self._constant(args[0])
+        else:
+            step = (name, self._refer(args), {key: self._refer(value) for key, value in kwargs.items()})
+        result = operator(*args, **kwargs)
+        is_writing = self._note_writes(operator, args, kwargs)
+        if not is_writing and (not tensors_in(result) or (args and result is args[0])):
+            return result  # a question about metadata, or a cast or dropout with nothing to do
+        if torch.Tag.nondeterministic_seeded in operator.tags and not _is_plain_attention(name, args, kwargs):
+            raise Untraceable(f"it draws random numbers ({name})")
+        if operator.namespace not in ("aten", "prims", "quickstep"):
+            definition = OPDEFS.get(operator._schema.name)
+            self._imports.add(operator.namespace if definition is None else definition._init_fn.__module__)
+        self._steps.append(step)
+        for tensor in tensors_in(result):
+            self._numbers[id(tensor)] = len(self._values)
+            self._values.append(tensor)
+        return result
+
+    @contextmanager
+    def _faking(self) -> Iterator[None]:
+        # In inference mode, composite operators such as linear and attention arrive whole.
+        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
+            yield
+
+    def _sizes(self, index: int, shape: Sequence[int]) -> list[Any]:
+        def symbolic(axis: int, size: int) -> Any:
+            source = ConstantSource(f"input{index}_{axis}")
+            symbol = self._environment.create_symbol(size, source, DimDynamic.DYNAMIC)
+            return self._environment.create_symintnode(symbol, hint=size, source=source)
+
+        return [symbolic(axis, size) if size > 1 else size for axis, size in enumerate(shape)]
+
+    def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
+        if tensor.numel() > _MOST_CONSTANT_ELEMENTS:
+            raise Untraceable("it builds a large tensor from Python data")
+        with torch.utils._python_dispatch._disable_current_modes():
+            return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
+
+    def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        targets = [
+            tensor
+            for position, parameter in enumerate(operator._schema.arguments)
+            if parameter.alias_info is not None and parameter.alias_info.is_write
+            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(parameter.name))
+        ]
+        for target in targets:
+            if any(_is_alias(target, weight) for weight in self.weights):
+                raise Untraceable("it changes its own weights while it runs")
+            self._written.update(i for i, tensor in enumerate(self.inputs) if _is_alias(target, tensor))
+        return bool(targets)
+
+    def _refer(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [self._refer(member) for member in item]
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in self._numbers:
+            raise Untraceable("it uses a tensor that is neither an argument nor one of its weights")
+        return {"value": self._numbers[id(item)]}
+
+    def _encode(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return [self._encode(member) for member in item]
+        if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+            expr = self.symbols.expr(item)
+            return {"size": expr} if isinstance(expr, list) else expr
+        if isinstance(item, torch.device):
+            return {"device": item.type}
+        if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(item).removeprefix("torch.")}
+        if item is None or isinstance(item, bool | int | float | str | dict):
+            return item
+        raise Untraceable(f"it passes a {type(item).__name__} to an operator")
+
+
+def _is_plain_attention(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention is tagged as random because it can apply dropout."""
+    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+    return name == "aten.scaled_dot_product_attention.default" and not dropout

@@ -1,0 +1,101 @@
+"""Prepacked and channels-last copies of one model's weights, kept from run to run."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .block import Weight
+from .host import Host
+from .status import STATUS
+from .tuning import Recipe
+
+# The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
+_layouts: dict[str, bytes] = {}
+_MOST_LAYOUTS = 10_000
+
+
+@dataclass
+class _Copy:
+    tensor: Tensor
+    layout: bytes
+    fingerprint: Tensor
+    generation: int
+
+
+class DerivedWeights:
+    """Holds at most one copy of each weight."""
+
+    def __init__(self) -> None:
+        self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, _Copy]] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+        #: A result of `get` is good while this number stays the same.
+        self.generation = 0
+
+    def __bool__(self) -> bool:
+        return any(self._copies.values())
+
+    def suspect(self) -> None:
+        """Compare each copy with its source before its next use. Tensors give no sign of being written."""
+        self.generation += 1
+
+    def release(self) -> None:
+        self._copies.clear()
+        self.generation += 1
+
+    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], host: Host) -> Tensor | None:
+        """Return the weight's fast form, or None where the caller must use the recipe's stand-in."""
+        source = weight.resident
+        if source is None:
+            return None
+        if not recipe.geometry and source.is_contiguous(memory_format=torch.channels_last):
+            return source
+        with self._lock:
+            copies = self._copies.setdefault(weight.owner, {})
+            held = copies.get(weight.name)
+            use = repr((weight.shape, recipe.geometry, size))
+            if held is not None and held.generation == self.generation:
+                # Two sizes alternate in this run. Repacking for each would cost more than it gains.
+                layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
+                return held.tensor if layout == held.layout else None
+            fingerprint = _fingerprint(source)
+            if held is not None and held.layout == _layouts.get(use) and _same(held.fingerprint, fingerprint):
+                held.generation = self.generation
+                return held.tensor
+            if copies.pop(weight.name, None) is None and not host.has_room(source.nbytes, source.device):
+                return None
+            made = copies[weight.name] = _Copy(*_prepare(use, recipe, source, size), fingerprint, self.generation)
+            return made.tensor
+
+
+def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
+    if len(_layouts) > _MOST_LAYOUTS:
+        _layouts.clear()
+    with STATUS.timing("prepack"):
+        tensor, _layouts[use] = recipe.prepare(source, size)
+    return tensor, _layouts[use]
+
+
+def _fingerprint(weight: Tensor) -> Tensor:
+    """Reduce each row to a number that any change moves, in one pass over the memory."""
+    if weight.ndim == 4 and not weight.is_contiguous():
+        weight = weight.permute(0, 2, 3, 1)
+    rows = weight.reshape(weight.shape[0], -1)
+    if rows.element_size() == 2 and rows.shape[1] % 2 == 0:
+        # A half-precision sum would round a faint LoRA away, so add up the bits instead.
+        return rows.contiguous().view(torch.int32).sum(1)
+    return rows.float() @ _probe(rows.shape[1], rows.device)
+
+
+@functools.lru_cache(maxsize=64)
+def _probe(length: int, device: torch.device) -> Tensor:
+    return torch.randn(length, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def _same(a: Tensor, b: Any) -> bool:
+    return a.device == b.device and a.dtype == b.dtype and torch.equal(a, b)

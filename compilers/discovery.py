@@ -1,0 +1,61 @@
+"""Find a model's repeated blocks by its structure alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """Return, by path, the outermost composite modules of any class that the model keeps in a list."""
+    listed = {type(child) for parent in model.modules() if isinstance(parent, _LISTS) for child in parent.children()}
+
+    def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in parent.named_children():
+            if type(child) in listed and _is_composite(child) and not _holds_a_stack(child):
+                yield prefix + name, child
+            else:
+                yield from search(child, f"{prefix}{name}.")
+
+    return dict(search(model, ""))
+
+
+def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
+    """Return the parts of a block that are worth compiling when the whole can't be."""
+    return {
+        path: part
+        for path, part in block.named_modules()
+        if path and _is_callable(part) and _has_weights(part) and _count_working_leaves(part) > 1
+    }
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return not isinstance(module, _LISTS) and not is_leaf(module) and _is_callable(module) and _has_weights(module)
+
+
+def _holds_a_stack(module: nn.Module) -> bool:
+    """A stack's length varies from place to place, so its members are the unit that repeats."""
+    return any(
+        count > 1
+        for part in module.modules()
+        if isinstance(part, nn.ModuleList)
+        for count in Counter(type(member) for member in part if member is not None and _is_composite(member)).values()
+    )
+
+
+def _count_working_leaves(module: nn.Module) -> int:
+    return sum(is_leaf(part) and not isinstance(part, nn.Dropout | nn.Identity) for part in module.modules())

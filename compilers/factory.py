@@ -1,0 +1,119 @@
+"""Call -> key -> trace -> package, with all that is remembered along the way."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .arguments import Call, dtype_name
+from .block import Block
+from .check import Verdict
+from .digests import digest
+from .errors import Fallback
+from .host import Host
+from .packages import Packages
+from .sizes import Shapes
+from .store import Store, cache_folder
+from .trace import Refusal, Trace, trace_call
+from .watch import Watch
+
+MOST_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Match:
+    """A trace, or a refusal, whose conditions hold for a call."""
+
+    trace: Trace | Refusal
+    globals: Watch
+    #: The sizes at which to pass the call's tensors.
+    shapes: Shapes = ()
+    #: The ways in which the call departs from what was traced. Each combination is checked on first sight.
+    bends: tuple[int, ...] = ()
+
+
+class Factory:
+    def __init__(self, folder: Path) -> None:
+        self._store = Store(folder)
+        self.packages = Packages(self._store)
+        self._traces: dict[str, list[Trace | Refusal]] = {}
+        self._traced_here: dict[str, int] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        self._lock = threading.RLock()
+
+    def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
+        """Yield ways to run the call, known ones first. The last has no bends, and is traced only if reached."""
+        kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
+        key = digest([block.key, call.spec, kinds, call.device.type, str(torch.__version__)])
+        known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
+        yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
+
+        shapes = [tuple(tensor.shape) for tensor in call.tensors]
+        # A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
+        if not known and all(shape[0] < 2 for shape in shapes if shape):
+            doubled = [(2, *shape[1:]) if shape and shape[0] == 1 else shape for shape in shapes]
+            trace = trace_call(block, call, host, doubled, dynamic=True)
+            if isinstance(trace, Trace) and (match := _match(trace, block, call, host)):
+                self._remember(key, trace)
+                yield match
+        if self._traced_here.get(key, 0) >= MOST_VARIANTS:
+            raise Fallback(f"it keeps changing, and has reached the limit of {MOST_VARIANTS} variants")
+        trace = trace_call(block, call, host, shapes, dynamic=True)
+        if isinstance(trace, Refusal):
+            trace = trace_call(block, call, host, shapes, dynamic=False)
+        self._remember(key, trace)
+        if match := _match(trace, block, call, host):
+            yield match
+
+    def verdict(self, key: str) -> Verdict | None:
+        if key not in self._verdicts and (documents := self._store.documents("verdicts", key)):
+            self._verdicts[key] = Verdict(**documents[0])
+        return self._verdicts.get(key)
+
+    def judge(self, key: str, verdict: Verdict) -> None:
+        self._verdicts[key] = verdict
+        self._store.add_document("verdicts", key, dataclasses.asdict(verdict))
+
+    def _known(self, key: str) -> list[Trace | Refusal]:
+        with self._lock:
+            if key not in self._traces:
+                self._traces[key] = [Trace.read(document) for document in self._store.documents("traces", key)]
+            return list(self._traces[key])
+
+    def _remember(self, key: str, trace: Trace | Refusal) -> None:
+        with self._lock:
+            self._traces[key].append(trace)
+            self._traced_here[key] = self._traced_here.get(key, 0) + 1
+        if isinstance(trace, Trace) and trace.conditions.sources.match_their_files():
+            self._store.add_document("traces", key, trace.document)
+
+
+def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:
+    conditions = trace.conditions
+    if not (conditions.options_hold(block, call, host) and conditions.attributes_hold(block)):
+        return None
+    if (watch := conditions.sources.watch()) is None:
+        return None
+    if isinstance(trace, Refusal):
+        return Match(trace, watch)
+    shapes = [tensor.shape for tensor in call.tensors]
+    if (bends := trace.contract.bends(shapes)) is not None:
+        return Match(trace, watch, shapes, tuple(bends))
+    # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
+    shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
+    spread = [torch.Size((*shapes[0][:1], *shape[1:])) if i in shared else shape for i, shape in enumerate(shapes)]
+    if shapes[0] and (bends := trace.contract.bends(spread)) is not None:
+        return Match(trace, watch, spread, (*bends, *[-1 - index for index in shared]))
+    return None
+
+
+def shared_factory() -> Factory:
+    """Return the process's factory for the cache folder."""
+    return _factory_for(cache_folder())
+
+
+_factory_for = functools.cache(Factory)

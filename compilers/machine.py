@@ -1,0 +1,34 @@
+"""What native code built here depends on."""
+
+import functools
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+# The instruction sets that -march=native may turn on. The kernel's list also holds flags that no compiler uses.
+_INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|vaes|asimd|sve|bf16|i8mm|fphp")
+
+
+@functools.cache
+def describe_machine(device: torch.device) -> dict[str, str]:
+    description = {
+        "torch": str(torch.__version__),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": device.type,
+    }
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        gpu = properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+        description["gpu"] = f"{gpu} (runtime {torch.version.hip or torch.version.cuda})"
+    # A GPU package has host code too.
+    description["cpu"] = " ".join(sorted({torch.backends.cpu.get_cpu_capability().lower(), *_cpu_flags()}))
+    return description
+
+
+def _cpu_flags() -> list[str]:
+    if platform.system() != "Linux":
+        return []
+    line = re.search(r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return [flag for flag in (line[1].split() if line else []) if _INSTRUCTIONS.match(flag)]

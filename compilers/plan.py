@@ -1,0 +1,95 @@
+"""How one block runs compiled for one kind of call."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .arguments import Call, unflatten
+from .block import Block
+from .callouts import Answer, answering, live_answer
+from .derived import DerivedWeights
+from .host import Host
+from .packages import Package
+from .sizes import Shapes, evaluate
+from .trace import Trace
+
+
+class Plan:
+    def __init__(
+        self, block: Block, trace: Trace, package: Package, shapes: Shapes, host: Host, derived: DerivedWeights
+    ) -> None:
+        self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
+        self._host, self._derived = host, derived
+        first = trace.program.first_weight
+        self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in package.recipes}
+        self._prepared: dict[int, Tensor | None] = {}
+        self._generation = -1
+        self._ready: list[Tensor] | None = None
+
+    def __call__(self, call: Call) -> Any:
+        self.write_options(call)
+        with ExitStack() as stack:
+            outputs = self.execute(call, self.weights(stack), self.answer(call))
+        return self.finish(call, outputs)
+
+    @property
+    def is_fully_tuned(self) -> bool:
+        self._prepare()
+        return all(tensor is not None for tensor in self._prepared.values())
+
+    def answer(self, call: Call) -> Answer:
+        return live_answer(self.trace.call_outs, self.block.module, call.options)
+
+    def write_options(self, call: Call) -> None:
+        if len(self.trace.option_writes) > 1:
+            call.options.update(unflatten(self.trace.option_writes, call.tensors))
+
+    def weights(self, stack: ExitStack) -> list[Tensor]:
+        """Return the block's current weights in the forms that the package takes."""
+        self._prepare()
+        if self._ready is not None:
+            return self._ready
+        sources = self.block.current_weights(stack)
+        weights = [self._form(index, source) for index, source in enumerate(sources)]
+        is_lasting = all(
+            w is s or w is self._prepared.get(i) for i, (w, s) in enumerate(zip(weights, sources, strict=True))
+        )
+        if self.block.is_resident and is_lasting:
+            self._ready = weights
+        return weights
+
+    def execute(self, call: Call, weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
+        """Run the package, and leave the call's tensors as they are."""
+        inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(call.tensors, self.shapes, strict=True)]
+        if self.trace.call_outs:
+            return answering(answer, lambda: self.package.run(inputs + weights))  # type: ignore[no-any-return]
+        return self.package.run(inputs + weights)
+
+    def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
+        """Write into the inputs that the block writes into, and build its result."""
+        program = self.trace.program
+        for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
+            call.tensors[index].copy_(value)
+        return unflatten(self.trace.result, [*call.tensors, *outputs])
+
+    def _prepare(self) -> None:
+        if self._generation != self._derived.generation:
+            self._generation, self._ready, self._prepared = self._derived.generation, None, {}
+            for index, (recipe, size) in self._recipes.items():
+                self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
+
+    def _form(self, index: int, source: Tensor) -> Tensor:
+        if index not in self._recipes:
+            return _dense(source)
+        prepared = self._prepared[index]
+        return self._recipes[index][0].stand_in(source) if prepared is None else prepared
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Native code assumes contiguous inputs, and GPU kernels also assume 16-byte alignment."""
+    if tensor.is_contiguous() and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,87 @@
+"""Describe Python values for keys, and seal the ones that can't be described."""
+
+import enum
+import functools
+import types
+from typing import Any, NoReturn
+
+import torch
+
+UNKNOWN = "<?>"
+SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+SEQUENCES = frozenset({list, tuple, torch.Size})
+
+
+class Touched(BaseException):
+    """A sealed value was used. No `except Exception` in a block can swallow this."""
+
+
+class Sealed:
+    """Stands in for a value that the key doesn't cover: a trace may pass it on, but not use it."""
+
+    def __init__(self, label: str) -> None:
+        self.__dict__["_sealed_label"] = label
+
+    def _touch(self, *args: object, **kwargs: object) -> NoReturn:
+        raise Touched(self.__dict__["_sealed_label"])
+
+    __getattr__ = __setattr__ = __call__ = __bool__ = __iter__ = __getitem__ = __len__ = _touch
+    __eq__ = __hash__ = __str__ = __float__ = __index__ = __contains__ = _touch
+    __class__ = property(_touch)  # isinstance() reads this
+
+
+def qualified_name(thing: Any) -> str:
+    return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
+
+
+def describe_data(value: Any) -> str:
+    """Spell out plain data. Every other leaf reads as UNKNOWN, just where `seal` would seal it."""
+    return describe(value, depth=0)
+
+
+def describe(value: Any, depth: int = 4) -> str:
+    """Spell out a value, following functions and objects for `depth` levels."""
+    kind = type(value)
+    if kind in SCALARS:
+        return repr(value)
+    if kind in SEQUENCES:
+        return f"{kind.__name__}({','.join([describe(item, depth) for item in value])})"
+    if kind is dict:
+        pairs = [f"{describe(key, depth)}={describe(item, depth)}" for key, item in value.items()]
+        return f"dict({','.join(pairs)})"
+    if depth == 0 or kind is Sealed:
+        return UNKNOWN
+    return _describe_object(value, depth - 1)
+
+
+def _describe_object(value: Any, depth: int) -> str:
+    if isinstance(value, enum.Enum):
+        return f"{qualified_name(type(value))}.{value.name}"
+    if isinstance(value, set | frozenset):
+        return f"set({sorted(describe(item, depth) for item in value)})"
+    if isinstance(value, type | types.BuiltinFunctionType):
+        return qualified_name(value)
+    if isinstance(value, types.FunctionType):
+        # The code's own position tells apart lambdas, and wrappers that borrow a name.
+        code = value.__code__
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return f"{qualified_name(value)}@{code.co_name}:{code.co_firstlineno}{describe(captured, depth)}"
+    if isinstance(value, functools.partial):
+        return f"partial{describe((value.func, value.args, value.keywords), depth)}"
+    if isinstance(value, torch.Tensor | torch.nn.Module | types.ModuleType | types.MethodType):
+        return UNKNOWN
+    if type(value).__base__ is object and hasattr(value, "__dict__"):
+        return f"{qualified_name(type(value))}{describe(vars(value), depth)}"
+    return UNKNOWN
+
+
+def seal(value: Any, label: str) -> Any:
+    """Copy plain data, with every other leaf sealed under the name of its nearest text key."""
+    kind = type(value)
+    if kind in SCALARS or kind is Sealed:
+        return value
+    if kind in SEQUENCES:
+        return kind([seal(item, label) for item in value])
+    if kind is dict:
+        return {key: seal(item, key if isinstance(key, str) else label) for key, item in value.items()}
+    return Sealed(label)

@@ -1,0 +1,74 @@
+"""ComfyUI's answers to the compiler's questions."""
+
+import functools
+import inspect
+import os
+import site
+import sys
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import nn
+
+from ..compilers.callouts import CallOut
+from ..compilers.host import Host, Layer
+from . import layers
+from .options import traced_options, visible_options
+from .routes import write_on_node
+
+
+class ComfyHost(Host):
+    options_name = "transformer_options"
+
+    def __init__(self, node_id: str | None = None) -> None:
+        self._node_id = node_id
+
+    def poll(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def progress(self, text: str) -> None:
+        write_on_node(text, self._node_id)
+
+    def must_see(self, error: Exception) -> bool:
+        return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_see(error)
+
+    def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
+        """Code of a node pack that didn't define the block got there as a patch, and may read anything."""
+        folders = _library_folders() + tuple(_package_folder(kind.__module__) for kind in classes)
+        return filename.startswith("<") or os.path.abspath(filename).startswith(folders)
+
+    def ignores(self, attribute: str) -> bool:
+        return layers.is_bookkeeping(attribute)
+
+    def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
+        return layers.read_layer(module, dtype, device)
+
+    def visible_options(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+        return visible_options(module, options, names)
+
+    def traced_options(self, module: nn.Module, visible: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
+        return traced_options(module, visible, call_out)
+
+    def has_room(self, size: int, device: torch.device) -> bool:
+        manager = comfy.model_management
+        return bool(manager.get_free_memory(device) > size + 2 * manager.minimum_inference_memory())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [Path(inspect.getfile(comfy.model_management)).parent, Path(__file__).parent]
+    return tuple(
+        os.path.join(os.path.abspath(str(f)), "")
+        for f in [*folders, *site.getsitepackages(), site.getusersitepackages()]
+    )
+
+
+def _package_folder(module: str) -> str:
+    """Return the folder of a module's top package, or the file of a module that stands alone."""
+    top = sys.modules.get(module.partition(".")[0])
+    if folders := list(getattr(top, "__path__", ())):
+        return os.path.join(os.path.abspath(folders[0]), "")
+    return os.path.abspath(getattr(top, "__file__", None) or os.devnull)

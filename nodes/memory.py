@@ -1,0 +1,59 @@
+"""Memory that Quickstep keeps for a model between runs, and its place in ComfyUI's memory management."""
+
+import weakref
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP
+
+from ..compilers.derived import DerivedWeights
+
+
+class ModelMemory:
+    def __init__(self) -> None:
+        self.derived = DerivedWeights()
+        self._token: Any = None
+        self._hooks: Any = None
+
+    def notice_hooks(self, patcher: Any) -> None:
+        """Scheduled LoRAs write into the weights between two calls of one run."""
+        group = getattr(patcher, "current_hooks", None)
+        hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
+        if hooks != self._hooks:
+            self._hooks = hooks
+            self.derived.suspect()
+
+    def enrol(self, device: torch.device) -> None:
+        """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
+
+        A callback on the real model would not do: a clone without our node may be the one that is unloaded.
+        """
+        if self._token is not None or not self.derived:
+            return
+        self._token = ModelPatcher(QuickstepMemory(), device, device)
+        release = weakref.WeakMethod(self.release)
+        self._token.add_callback(CallbacksMP.ON_DETACH, lambda *_: alive() if (alive := release()) else None)
+        entry = comfy.model_management.LoadedModel(self._token)
+        entry.real_model = weakref.ref(self._token.model)
+        entry.model_finalizer = weakref.finalize(self._token.model, comfy.model_management.cleanup_models)
+        entry.model_finalizer.atexit = False
+        comfy.model_management.current_loaded_models.append(entry)
+
+    def release(self) -> None:
+        self.derived.release()
+        self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive
+
+
+class QuickstepMemory(torch.nn.Module):
+    """ComfyUI's log names a loaded model by its class."""
+
+
+_memories: weakref.WeakKeyDictionary[Any, ModelMemory] = weakref.WeakKeyDictionary()
+
+
+def memory_of(model: Any) -> ModelMemory:
+    if (memory := _memories.get(model)) is None:
+        memory = _memories[model] = ModelMemory()
+    return memory

@@ -1,0 +1,56 @@
+"""The wrapper around `apply_model` that runs a model's blocks compiled."""
+
+import weakref
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ..compilers.factory import shared_factory
+from ..compilers.session import Session
+from .host import ComfyHost
+from .memory import memory_of
+from .routes import write_on_node
+
+KEY = "quickstep"
+
+
+class Wrapper:
+    """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
+
+    def __init__(self, backend: str, cuda_graph: bool, node_id: str | None) -> None:
+        self.backend, self.cuda_graph, self.node_id = backend, cuda_graph, node_id
+        self._sessions: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: Any) -> "Wrapper":
+        return self
+
+    def attach(self, patcher: Any) -> None:
+        patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
+        for event, callback in (
+            (CallbacksMP.ON_PRE_RUN, self._end_run),  # in case the last run never reached its clean-up
+            (CallbacksMP.ON_CLEANUP, self._end_run),
+        ):
+            patcher.remove_callbacks_with_key(event, KEY)
+            patcher.add_callback_with_key(event, KEY, callback)
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        memory = memory_of(model)
+        if (session := self._sessions.get(model)) is None:
+            host = ComfyHost(self.node_id)
+            session = Session(model.diffusion_model, host, shared_factory(), memory.derived, self.backend)
+            self._sessions[model] = session
+        memory.notice_hooks(model.current_patcher)
+        try:
+            with session.routing():
+                return executor(*args, **kwargs)
+        finally:
+            memory.enrol(args[0].device)
+
+    def _end_run(self, patcher: Any) -> None:
+        session = self._sessions.pop(patcher.model, None)
+        if session is not None and (calls := session.counts.total()):
+            write_on_node(
+                f"{session.counts['compiled_calls'] * 100 // calls}% of block calls ran compiled", self.node_id
+            )

@@ -1,0 +1,47 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.host import PROJECT, import_comfyui
+
+# The repository's root is the package, whatever its folder is called.
+spec = importlib.util.spec_from_file_location("quickstep", PROJECT / "__init__.py")
+sys.modules["quickstep"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["quickstep"])
+
+import_comfyui("--cpu")
+
+
+class RootIsNoTestPackage:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == PROJECT else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(RootIsNoTestPackage())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """One cache for the whole run, so that each block is built once. QUICKSTEP_TEST_CACHE keeps it between runs."""
+    folder = Path(os.environ.get("QUICKSTEP_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    os.environ["QUICKSTEP_CACHE"] = str(folder)
+    return folder
+
+
+@pytest.fixture
+def interpreter(monkeypatch, tmp_path):
+    from support import use_interpreter
+
+    return use_interpreter(monkeypatch, tmp_path / "cache")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    import torch
+
+    torch.manual_seed(0)

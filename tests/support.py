@@ -1,0 +1,112 @@
+"""Helpers for tests that run the compiler in this process."""
+
+import contextlib
+import dataclasses
+import json
+from collections import Counter
+
+import torch
+from torch import nn
+
+from harness.server import distance
+from quickstep.compilers.backends import BACKENDS
+from quickstep.compilers.derived import DerivedWeights
+from quickstep.compilers.factory import Factory, shared_factory
+from quickstep.compilers.host import Host
+from quickstep.compilers.program import Program, call_operator
+from quickstep.compilers.session import Session
+from quickstep.compilers.sizes import Contract
+from quickstep.compilers.status import STATUS
+
+
+class Interpreter:
+    """A backend that builds instantly. It runs only the traced operators, so whatever a trace freezes stays frozen."""
+
+    name, suffix = "interpreter", ".program"
+
+    def __init__(self):
+        self.spoil = lambda outputs: outputs
+
+    def missing(self, device):
+        return None
+
+    def load(self, file, device):
+        program = Program(**json.loads(file.read_text()))
+        return lambda inputs: self.spoil(program.run(inputs, lambda _, *step: call_operator(*step)))
+
+    def build_here(self, job, poll):
+        return {"contract": dataclasses.asdict(Contract([], [])), "recipes": []}, json.dumps(job["program"]).encode()
+
+
+def use_interpreter(monkeypatch, folder):
+    """Make the interpreter the only backend, on an empty cache."""
+    backend = Interpreter()
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(folder))
+    monkeypatch.setattr("quickstep.compilers.builder.Builder.build", lambda self, *args: backend.build_here(*args))
+    for name in list(BACKENDS):
+        monkeypatch.delitem(BACKENDS, name)
+    monkeypatch.setitem(BACKENDS, backend.name, backend)
+    return backend
+
+
+@contextlib.contextmanager
+def counting():
+    """Yield how far the counters move within the context. Its `fallbacks` are those met within it."""
+    moved = Counter()
+    STATUS._fallbacks.clear()
+    before = STATUS.report()
+    try:
+        yield moved
+    finally:
+        after = STATUS.report()
+        moved.update({name: after[name] - before[name] for name in ("builds", "compiled_calls", "eager_calls")})
+        moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
+
+
+class Stack(nn.Module):
+    def __init__(self, *blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x, *args):
+        for block in self.blocks:
+            x = block(x, *args)
+        return x
+
+
+class Compiled:
+    """A model under one session. `restart()` forgets all that isn't in the cache folder."""
+
+    def __init__(self, model, backend="interpreter", host=None):
+        self.model, self.backend, self.host = model.eval(), backend, host or Host()
+        self.factory, self.derived = shared_factory(), DerivedWeights()
+        self.new_run()
+
+    def new_run(self):
+        self.session = Session(self.model, self.host, self.factory, self.derived, self.backend)
+
+    def restart(self):
+        self.factory = Factory(self.factory._store.root.parent)
+        self.new_run()
+
+    def __call__(self, *args):
+        with torch.inference_mode(), self.session.routing():
+            return self.model(*args)
+
+    def eager(self, *args):
+        with torch.inference_mode():
+            return self.model(*[arg.clone() if torch.is_tensor(arg) else arg for arg in args])
+
+    def check(self, *args):
+        """Assert that the result equals the eager one, and return how the counters moved."""
+        expected = self.eager(*args)
+        with counting() as moved:
+            moved.result = self(*args)
+        assert distance(moved.result, expected) < 1e-4
+        return moved
+
+    def check_compiled(self, *args, builds=None):
+        moved = self.check(*args)
+        assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
+        assert builds in (None, moved["builds"])
+        return moved.result

@@ -1,0 +1,57 @@
+"""Installed copies work away from the checkout."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from harness import seeded
+from harness.host import PROJECT
+from harness.server import Server, distance
+from harness.workflows import load_unet, quickstep, sample
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return shutil.copytree(PROJECT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+
+
+def as_wheel(source):
+    pip("wheel", source, "--wheel-dir", source.parent)
+    return next(source.parent.glob("comfyui_quickstep-*.whl"))
+
+
+def as_git_url(source):
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+        subprocess.run(
+            ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *command], cwd=source, check=True
+        )
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_installed_copy_linked_into_custom_nodes(package, source, cache, tmp_path):
+    pip("install", package(source), "--target", tmp_path / "site")
+    shutil.rmtree(source)
+    unet = load_unet(seeded.unet_file("sd15-tiny"))
+    with Server(tmp_path / "server", cache, packs={"quickstep": tmp_path / "site" / "quickstep"}) as server:
+        assert distance(server.latent(sample(quickstep(unet, "aoti"))), server.latent(sample(unet))) < 1e-3
+        assert server.status()["compiled_calls"] > 0 == server.status()["eager_calls"]
+        assert server.get("/workflow_templates")["quickstep"]
+
+        known = server.get("/object_info")
+        for example in (PROJECT / "example_workflows").glob("*.json"):
+            assert {node["type"] for node in json.loads(example.read_text())["nodes"]} <= set(known)
+
+
+@pytest.mark.quick
+def test_importing_the_package_loads_neither_torch_nor_comfyui(tmp_path):
+    (tmp_path / "quickstep").symlink_to(PROJECT)
+    code = "import quickstep, sys; print('torch' in sys.modules, 'comfy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == ["False", "False"]

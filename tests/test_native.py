@@ -1,0 +1,85 @@
+"""Native code trusts its inputs, so these run on real builds."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness.server import distance, wait_for
+from quickstep.compilers.host import Host
+from support import Compiled, Stack
+
+BACKENDS = ["aoti"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.linear = nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(self.conv(x)).movedim(1, -1)).movedim(-1, 1)
+
+
+@pytest.fixture(params=BACKENDS)
+def model(request):
+    return Compiled(Stack(Block(), Block()), request.param)
+
+
+def image(batch=2, height=6, width=7):
+    return torch.randn(batch, 32, height, width)
+
+
+def test_any_layout_and_size(model):
+    model.check_compiled(image(2, 12, 14)[:, :, 1::2, :7])
+    views = [
+        image(),
+        image().transpose(2, 3),
+        image().to(memory_format=torch.channels_last),
+        image(1).expand(3, -1, -1, -1),
+    ]
+    for x in [*views, image(1), image(2, 33, 41), image(2, 1, 1)]:
+        model.check_compiled(x, builds=0)
+
+
+def test_prepacked_weights_follow_their_sources(model):
+    x = image()
+    results = [model.check_compiled(x)]
+    for layer in (model.model.blocks[0].conv, model.model.blocks[1].linear):
+        for edit in (torch.Tensor.neg_, lambda weight: weight.copy_(weight.flip(1))):
+            edit(layer.weight.data)
+            model.new_run()
+            results.append(model.check_compiled(x, builds=0))
+            assert distance(results[-1], results[-2]) > 0.02
+
+
+def test_without_room_for_prepacked_weights(model):
+    model.host.has_room = lambda size, device: False
+    model.check_compiled(image())
+    assert not model.derived
+
+
+def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
+
+    class Killer(Host):
+        def poll(self):
+            if (worker := model.factory.packages.builder._worker) is not None:
+                worker.process.kill()
+                wait_for(lambda: worker.process.poll() is not None, 10, "the worker to die")
+
+    model = Compiled(Stack(Block()), "aoti", Killer())
+    assert "the build died" in model.check(image()).fallbacks
+    assert not model.factory.packages._failures
+
+
+def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkeypatch):
+    compiler = tmp_path / "c++"
+    compiler.write_text("#!/bin/sh\nprintf 'fatal error \\377\\376\\n'\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
+    model = Compiled(Stack(Block(), Block()), "aoti")
+    moved = model.check(image())
+    model.factory.packages.builder.stop()
+    assert moved["eager_calls"] == 2
+    assert "the build failed" in moved.fallbacks and "compiler" in moved.fallbacks.lower()

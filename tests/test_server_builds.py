@@ -1,0 +1,64 @@
+"""What a user sees while blocks are built, or can't be."""
+
+import asyncio
+import time
+
+import aiohttp
+import psutil
+import pytest
+
+from harness import seeded
+from harness.server import Server, distance, saving, wait_for
+from harness.workflows import load_unet, quickstep, sample, to_prompt
+
+
+@pytest.fixture(scope="module")
+def unet():
+    return load_unet(seeded.unet_file("sd15-tiny"))
+
+
+def compilers(server):
+    return [child for child in server.children() if child.is_running() and child.name() == "cc1plus"]
+
+
+def is_gone(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+async def first_text_on_a_node(server, output):
+    async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws") as socket:
+        prompt_id = server.queue(output)
+        async for message in socket:
+            if message.type == aiohttp.WSMsgType.BINARY and int.from_bytes(message.data[:4], "big") == 3:
+                end = 8 + int.from_bytes(message.data[4:8], "big")
+                return prompt_id, message.data[8:end].decode(), message.data[end:].decode()
+    raise AssertionError("the socket closed")
+
+
+def test_a_build_shows_progress_and_can_be_cancelled(unet, tmp_path):
+    with Server(tmp_path / "server", tmp_path / "cache") as server:
+        output = saving(sample(quickstep(unet)))
+        prompt_id, node, text = asyncio.run(asyncio.wait_for(first_text_on_a_node(server, output), 120))
+        assert (to_prompt(output)[node]["class_type"], text) == ("ApplyStableFastUnet", "Building 1 of 5")
+        assert "Building 1 of 5" in server.log
+
+        wait_for(lambda: compilers(server), 120, "a compiler to start")
+        processes, cancelled = server.children(), time.time()
+        server.post("/interrupt")
+        event, details = server.finish(prompt_id)["status"]["messages"][-1]
+
+        assert event == "execution_interrupted"
+        print(f"Cancel took {details['timestamp'] / 1000 - cancelled:.2f} s")
+        wait_for(lambda: all(map(is_gone, processes)), 10, "the compilers to end")
+        assert (server.status()["builds"], server.status()["fallbacks"]) == (0, [])
+        assert not list((tmp_path / "cache").glob("*/packages/*/*"))
+
+
+def test_without_a_compiler_one_message_says_what_to_install(unet, tmp_path):
+    with Server(tmp_path / "server", tmp_path / "cache", env={"CXX": str(tmp_path / "missing")}) as server:
+        expected = server.latent(sample(unet))
+        for _ in range(2):
+            assert distance(server.latent(sample(quickstep(unet, "aoti"))), expected) < 1e-3
+        assert server.log.count("apt install g++") == 1
+        assert all("C++ compiler" in fallback["reason"] for fallback in server.status()["fallbacks"])
+        assert server.status()["eager_calls"] > 0

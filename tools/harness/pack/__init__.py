@@ -1,0 +1,81 @@
+"""A node pack for tests and benchmarks: prompts without a text encoder, and patches like other packs'."""
+
+import gc
+import weakref
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules.attention import optimized_attention
+
+_watched: list[weakref.ref[Any]] = []
+
+
+def _node(returns: tuple[str, ...], **inputs: str) -> Any:
+    def declare(function: Any) -> type:
+        attributes = {
+            "INPUT_TYPES": staticmethod(
+                lambda: {"required": {}, "optional": {name: (kind, {}) for name, kind in inputs.items()}}
+            ),
+            "RETURN_TYPES": returns,
+            "OUTPUT_NODE": not returns,
+            "FUNCTION": "run",
+            "CATEGORY": "_for_testing",
+            "run": staticmethod(function),
+        }
+        return type(function.__name__, (), attributes)
+
+    return declare
+
+
+@_node(("CONDITIONING",), seed="INT", tokens="INT", width="INT", nonce="INT")
+def SeededPrompt(seed: int, tokens: int, width: int, nonce: int) -> Any:
+    """A new nonce makes ComfyUI sample again."""
+    generator = torch.Generator().manual_seed(seed)
+    context = torch.randn(1, tokens, width, generator=generator)
+    return ([[context, {"pooled_output": torch.randn(1, 1280, generator=generator)}]],)
+
+
+@_node(("MODEL",), model="MODEL", strength="FLOAT")
+def SigmaAttention(model: Any, strength: float) -> Any:
+    """Replace every cross-attention, and weigh a second one by sigma, as IPAdapter does."""
+
+    def replacement(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
+        weight = strength * (1 if options["sigmas"][0].item() > 2 else 0.5)
+        heads = options["n_heads"]
+        return optimized_attention(q, k, v, heads) + weight * optimized_attention(q, k[:, :4], v[:, :4], heads)
+
+    model = model.clone()
+    for part in ("input", "middle", "output"):
+        for number in range(12):
+            model.set_model_attn2_replace(replacement, part, number)
+    return (model,)
+
+
+@_node(("MODEL",), model="MODEL")
+def FunctionWrapper(model: Any) -> Any:
+    model = model.clone()
+    model.set_model_unet_function_wrapper(lambda apply, call: 0.8 * apply(call["input"], call["timestep"], **call["c"]))
+    return (model,)
+
+
+@_node((), model="MODEL")
+def LoadNow(model: Any) -> Any:
+    """Load the weights, so that a timed run doesn't, and watch whether they are ever freed."""
+    comfy.model_management.load_models_gpu([model])
+    network = model.model.diffusion_model
+    _watched.extend(map(weakref.ref, [network, *network.parameters()]))
+    return {}
+
+
+@_node((), nonce="INT", model="MODEL")
+def CountSurvivors(nonce: int, model: Any = None) -> Any:
+    """Passing the model keeps it in ComfyUI's cache of node outputs."""
+    gc.collect()
+    packed = sum(type(thing) is torch.Tensor and thing.is_mkldnn for thing in gc.get_objects())
+    return {"ui": {"watched": [sum(reference() is not None for reference in _watched)], "packed": [packed]}}
+
+
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (SeededPrompt, SigmaAttention, FunctionWrapper, LoadNow, CountSurvivors)
+}

@@ -1,0 +1,72 @@
+"""Set up a private environment and a ComfyUI outside the checkout, then run a command in it.
+
+python tools/run.py demo [--checkpoint FILE]
+python tools/run.py test [pytest's arguments]
+python tools/run.py benchmark [--help]
+python tools/run.py lint
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+from harness.host import PROJECT, comfyui_path, work_folder
+
+TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
+# These would pull in another torch, or are only imported.
+WITHOUT_DEPENDENCIES = [
+    "torchaudio",
+    "comfyui-frontend-package==1.32.9",
+    "comfyui-embedded-docs==0.3.1",
+    "comfy-kitchen==0.2.31",
+    "comfy-aimdo==0.4.13",
+]
+
+
+def environment(name: str, torch: list[str]) -> Path:
+    """Return the folder of programs of an environment, after bringing it up to date."""
+    folder = work_folder() / name
+    programs = folder / ("Scripts" if os.name == "nt" else "bin")
+    lists = [PROJECT / "requirements.txt", PROJECT / "tools" / "requirements.txt"]
+    wanted = "\n".join([*torch, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in lists)])
+    stamp = folder / "installed.txt"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {folder}. The first time takes a few minutes and about 6 GB.", flush=True)
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        pip = [str(programs / "python"), "-m", "pip", "install", "--quiet"]
+        subprocess.run([*pip, *torch, *[f"--requirement={file}" for file in lists]], check=True)
+        subprocess.run([*pip, "--no-deps", *WITHOUT_DEPENDENCIES], check=True)
+        stamp.write_text(wanted)
+    return programs
+
+
+def lint(programs: Path) -> int:
+    failed = subprocess.call([programs / "ruff", "check", "."], cwd=PROJECT)
+    failed |= subprocess.call([programs / "ruff", "format", "--check", "."], cwd=PROJECT)
+    with tempfile.TemporaryDirectory() as folder:  # mypy names a package after its folder
+        Path(folder, "quickstep").symlink_to(PROJECT, target_is_directory=True)
+        settings = ["--config-file", str(PROJECT / "pyproject.toml"), "--cache-dir", str(work_folder() / "mypy")]
+        return failed | subprocess.call([programs / "mypy", *settings], cwd=folder)
+
+
+def main(command: str = "", *arguments: str) -> int:
+    scripts = {"demo": "tools/demo.py", "benchmark": "benchmarks/sampling.py"}
+    if command not in ("test", "lint", *scripts):
+        print(__doc__)
+        return 2
+    programs = environment("venv", TORCH)
+    if command == "lint":
+        return lint(programs)
+    env = {**os.environ, "COMFYUI_PATH": str(comfyui_path())}
+    if command == "test":
+        # Not `python -m pytest`, which would let our nodes/ hide ComfyUI's nodes.py.
+        return subprocess.call([programs / "pytest", *arguments], cwd=PROJECT, env=env)
+    env["PYTHONPATH"] = str(PROJECT / "tools")
+    return subprocess.call([programs / "python", PROJECT / scripts[command], *arguments], env=env)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
