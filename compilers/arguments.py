@@ -25,8 +25,11 @@ class _Options:
 OPTIONS = _Options()
 
 
-def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec]) -> Spec:
-    """Append the value's new tensors to `tensors`, and return its spec. `number` encodes integers."""
+def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | None = None) -> Spec:
+    """Append the value's new tensors to `tensors`, and return its spec.
+
+    `number` encodes integers. Without it they become the sizes of empty tensors, and can vary like any other size.
+    """
     kind: Any = type(value)
     if issubclass(kind, Tensor):
         for index, known in enumerate(tensors):
@@ -36,8 +39,11 @@ def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec]) ->
         return ("tensor", len(tensors) - 1)
     if value is None or kind in (bool, float, str):
         return (kind.__name__, value)
+    if kind is torch.Size and number is None and tensors:  # whole, so that its batch varies with the others
+        tensors.append(_carrier((*value, 0), tensors[0].device))
+        return ("Size", *[("size", ("dim", len(tensors) - 1, axis)) for axis in range(len(value))])
     if kind in (int, torch.SymInt):
-        return number(value)
+        return _lift(value, tensors) if number is None else number(value)
     if kind in (tuple, list, torch.Size):
         return (kind.__name__, *[flatten(item, tensors, number) for item in value])
     if kind is dict and all(type(key) is str for key in value):
@@ -107,8 +113,15 @@ def _position(function: Any, name: str) -> int | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _carrier(size: int, device: torch.device) -> Tensor:
-    return torch.empty((0, size), device=device)
+def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.empty(shape, device=device)
+
+
+def _lift(value: int, tensors: list[Tensor]) -> Spec:
+    if value < 2 or not tensors:
+        return ("int", value)
+    tensors.append(_carrier((0, value), tensors[0].device))
+    return ("size", ("dim", len(tensors) - 1, 1))
 
 
 class Call:
@@ -119,7 +132,7 @@ class Call:
         if options_name is not None:
             args, kwargs = self._take_options(module, args, kwargs, options_name)
         self.tensors: list[Tensor] = []
-        self.spec = flatten((args, kwargs), self.tensors, self._lift)
+        self.spec = flatten((args, kwargs), self.tensors)
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
@@ -140,10 +153,3 @@ class Call:
             self.options = kwargs.get(name, {})
             return args, {**kwargs, name: OPTIONS}
         return args, kwargs
-
-    def _lift(self, value: int) -> Spec:
-        """Carry an integer as the width of an empty tensor, so that it can vary like any other size."""
-        if value < 2 or not self.tensors:
-            return ("int", value)
-        self.tensors.append(_carrier(value, self.tensors[0].device))
-        return ("size", ("dim", len(self.tensors) - 1, 1))

@@ -63,6 +63,7 @@ class Block:
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
         self._addresses = list(map(Tensor.data_ptr, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)
+        self.calls_out = any(part.called_out for part in self._parts)
         self.classes = list(dict.fromkeys(part.layer.traced_as for part in self._parts))
         self.key = digest(
             [
@@ -91,6 +92,19 @@ class Block:
             else:
                 tensors += [getattr(w.owner, w.name).as_subclass(Tensor).to(self.device, w.dtype) for w in weights]
         return tensors
+
+    def anchor(self, stack: ExitStack) -> tuple[int, ...] | None:
+        """Return the addresses that `current_weights` reads, good until the stack closes, or None if they move."""
+        addresses = list(self._addresses)
+        for part in () if self.is_resident else self._parts:
+            if part.layer.fetch is None:
+                stored: Any = [getattr(part.module, self.weights[index].name) for index in part.weights]
+            elif part.layer.pin is None or (stored := part.layer.pin(stack)) is None:
+                return None
+            if any(tensor.device != self.device for tensor in stored):
+                return None
+            addresses += map(Tensor.data_ptr, stored)
+        return tuple(addresses)
 
     def _read(self, path: str, module: nn.Module) -> _Part:
         layer = self._host.layer(module, self.dtype, self.device)

@@ -1,4 +1,4 @@
-"""The server's side of the build worker: start it, hand it a job, and stop it."""
+"""The server's side of the build workers: start them, hand them jobs, and stop them."""
 
 import atexit
 import contextlib
@@ -19,6 +19,8 @@ from .errors import BuildError, summary
 from .scratch import Scratch
 
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
+_CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
+_WINDOWS_EXCEPTIONS = 0xC0000000
 
 # Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
 _BOOTSTRAP = """
@@ -31,8 +33,11 @@ importlib.import_module("quickstep_compilers.worker").serve(int(sys.argv[2]))
 """
 
 
-class WorkerDied(BuildError):
-    """The worker ended without an answer, which need not be the block's fault."""
+class Mishap(BuildError):
+    """The worker died, or ran out of memory or space. That need not be the job's fault, so it isn't remembered."""
+
+    #: The worker ended by a fault of its own, and was not killed.
+    is_crash = False
 
 
 def kill_tree(pid: int) -> None:
@@ -91,63 +96,76 @@ class _Worker:
             with contextlib.suppress(queue.Empty):
                 return json.loads(self._replies.get(timeout=0.1))  # type: ignore[no-any-return]
         last_words = self._log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-        raise WorkerDied(f"the build died (exit code {self.process.returncode}). {summary(last_words)}".strip())
+        death = Mishap(f"the build died (exit code {self.process.returncode}). {summary(last_words)}".strip())
+        death.is_crash = self.process.returncode in _CRASHES or self.process.returncode >= _WINDOWS_EXCEPTIONS
+        raise death
 
     def stop(self) -> None:
         assert self.process.stdin is not None
-        kill_tree(self.process.pid)
+        if not self.process.stdin.closed:
+            kill_tree(self.process.pid)
         self.process.wait()
         self.process.stdin.close()
         self.scratch.remove()
 
 
 class Builder:
-    """Runs one job at a time, in a worker that stays warm between the blocks of a model."""
+    """Runs jobs side by side, in workers that stay warm between the blocks of a model."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._worker: _Worker | None = None
+        self._changed = threading.Condition()
+        self._idle: list[_Worker] = []
+        self._busy: list[_Worker] = []
+        self._limit = 1
         self._timer: threading.Timer | None = None
         atexit.register(self.stop)
 
-    def build(self, job: dict[str, Any], poll: Callable[[], None]) -> tuple[dict[str, Any], bytes]:
-        """Return the worker's reply and the package. An exception from `poll` cancels the build."""
-        while not self._lock.acquire(timeout=0.1):
-            poll()
-        try:
-            return self._build(job, poll)
-        finally:
-            self._restart_timer()
-            self._lock.release()
+    def ask(self, job: dict[str, Any], poll: Callable[[], None], most: int = 1) -> tuple[dict[str, Any], bytes]:
+        """Return the worker's reply, and the file that it made if any. An exception from `poll` cancels the job.
 
-    def stop(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.stop()
-
-    def _build(self, job: dict[str, Any], poll: Callable[[], None]) -> tuple[dict[str, Any], bytes]:
-        if self._worker is None or self._worker.process.poll() is not None:
-            self.stop()
-            self._worker = _Worker()
+        `most` is how many workers there is room for, and counts when the first one starts.
+        """
+        worker = self._take(poll, most)
         try:
-            reply = self._worker.ask(job, poll)
+            reply = worker.ask(job, poll)
+            content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
         except BaseException:
-            self.stop()
+            worker.stop()
             raise
+        finally:
+            self._give_back(worker)
         if "error" in reply:
-            raise BuildError(f"the build failed: {reply['error']}")
-        return reply, (self._worker.scratch.path / reply.pop("file")).read_bytes()
+            raise (Mishap if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
+        return reply, content
 
-    def _restart_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer = threading.Timer(_IDLE_SECONDS, self._stop_if_idle)
-        self._timer.daemon = True
-        self._timer.start()
+    def stop(self, only_idle: bool = False) -> None:
+        with self._changed:
+            if only_idle and self._busy:
+                return
+            for worker in self._idle + self._busy:
+                worker.stop()
+            self._idle.clear()
 
-    def _stop_if_idle(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                self.stop()
-            finally:
-                self._lock.release()
+    def _take(self, poll: Callable[[], None], most: int) -> _Worker:
+        with self._changed:
+            if not self._idle and not self._busy:
+                self._limit = most
+            while len(self._busy) >= self._limit:
+                self._changed.wait(0.1)
+                poll()
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._idle.pop().stop()
+            self._busy.append(self._idle.pop() if self._idle else _Worker())
+            return self._busy[-1]
+
+    def _give_back(self, worker: _Worker) -> None:
+        with self._changed:
+            self._busy.remove(worker)
+            if worker.process.poll() is None:
+                self._idle.append(worker)
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = threading.Timer(_IDLE_SECONDS, self.stop, [True])
+            self._timer.daemon = True
+            self._timer.start()
+            self._changed.notify()

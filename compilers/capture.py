@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .arguments import dtype_name
 from .errors import Untraceable
-from .program import Program, tensors_in
+from .program import Program, Step, is_random, tensors_in
 from .sizes import Symbols
 from .sources import profiled_by
 
@@ -44,7 +44,7 @@ class Capture(TorchDispatchMode):
         self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
         self.symbols = Symbols(self.inputs)
         self._numbers = {id(tensor): number for number, tensor in enumerate(self._values)}
-        self._steps: list[tuple[str, Any, Any]] = []
+        self._steps: list[Step] = []
         self._written: set[int] = set()
         self._imports: set[str] = set()
 
@@ -55,16 +55,17 @@ class Capture(TorchDispatchMode):
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
         """Sizes are expressed only now, when all that is known about them has simplified them."""
+        shapes = [[self.symbols.expr(size) for size in tensor.shape] for tensor in self._values]
         inputs = [
-            (dtype_name(t.dtype), [s if isinstance(s := self.symbols.expr(size), int) else None for size in t.shape])
-            for t in self.inputs + self.weights
+            (dtype_name(tensor.dtype), [size if isinstance(size, int) else None for size in shape])
+            for tensor, shape in zip(self.inputs + self.weights, shapes, strict=False)
         ]
         steps = [
-            (name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()})
-            for name, args, kwargs in self._steps
+            (name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
+            for name, args, kwargs, results in self._steps
         ]
         numbers = [self._refer(tensor)["value"] for tensor in outputs]
-        return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports))
+        return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports), shapes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with profiled_by(None):
@@ -80,15 +81,16 @@ class Capture(TorchDispatchMode):
         is_writing = self._note_writes(operator, args, kwargs)
         if not is_writing and (not tensors_in(result) or (args and result is args[0])):
             return result  # a question about metadata, or a cast or dropout with nothing to do
-        if torch.Tag.nondeterministic_seeded in operator.tags and not _is_plain_attention(name, args, kwargs):
+        if is_random(operator, args, kwargs):
             raise Untraceable(f"it draws random numbers ({name})")
         if operator.namespace not in ("aten", "prims", "quickstep"):
             definition = OPDEFS.get(operator._schema.name)
             self._imports.add(operator.namespace if definition is None else definition._init_fn.__module__)
-        self._steps.append(step)
+        first = len(self._values)
         for tensor in tensors_in(result):
             self._numbers[id(tensor)] = len(self._values)
             self._values.append(tensor)
+        self._steps.append((*step, list(range(first, len(self._values)))))
         return result
 
     @contextmanager
@@ -146,9 +148,3 @@ class Capture(TorchDispatchMode):
         if item is None or isinstance(item, bool | int | float | str | dict):
             return item
         raise Untraceable(f"it passes a {type(item).__name__} to an operator")
-
-
-def _is_plain_attention(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention is tagged as random because it can apply dropout."""
-    dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-    return name == "aten.scaled_dot_product_attention.default" and not dropout

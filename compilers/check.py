@@ -64,7 +64,7 @@ class Check:
         return self._race(eager_seconds) if self._plan.is_fully_tuned else Verdict()
 
     def _compiled(self, stack: ExitStack) -> Sequence[Tensor]:
-        return self._plan.execute(self._call, self._plan.weights(stack), self._tape)
+        return self._plan.execute(self._call.tensors, self._plan.weights(stack), self._tape)
 
     def _eager(self, widen: bool = False) -> list[Tensor]:
         """Run the real block where that repeats no patch, else its twin. List results as a program does."""

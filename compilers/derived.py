@@ -18,6 +18,25 @@ from .tuning import Recipe
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
 _layouts: dict[str, bytes] = {}
 _MOST_LAYOUTS = 10_000
+# Weights that are rewritten more often than this in one run, as by a LoRA on one prompt only, are not worth copying.
+_MOST_REWRITES = 3
+
+
+class Glance:
+    """A few values of some weights. On a CPU it is nearly free to compare them on every call."""
+
+    def __init__(self, weights: Sequence[Tensor | None]) -> None:
+        self._views = [_spread(weight) for weight in weights if weight is not None and weight.is_cpu]
+        self.values = torch.cat(self._views).tolist() if self._views else []
+
+    def is_same(self) -> bool:
+        return not self._views or torch.cat(self._views).tolist() == self.values
+
+
+def _spread(weight: Tensor) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    step = span // 8 | 1
+    return weight.detach().as_strided([(span - 1) // step + 1], [step]).view(torch.int32)
 
 
 @dataclass
@@ -25,7 +44,8 @@ class _Copy:
     tensor: Tensor
     layout: bytes
     fingerprint: Tensor
-    generation: int
+    #: The generation, and the source's address and a glance at it, when the copy was last found current.
+    seen: object
 
 
 class DerivedWeights:
@@ -36,12 +56,14 @@ class DerivedWeights:
         self._lock = threading.Lock()
         #: A result of `get` is good while this number stays the same.
         self.generation = 0
+        self._rewrites = 0
 
     def __bool__(self) -> bool:
         return any(self._copies.values())
 
-    def suspect(self) -> None:
+    def suspect(self, mid_run: bool = False) -> None:
         """Compare each copy with its source before its next use. Tensors give no sign of being written."""
+        self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
 
     def release(self) -> None:
@@ -58,18 +80,22 @@ class DerivedWeights:
         with self._lock:
             copies = self._copies.setdefault(weight.owner, {})
             held = copies.get(weight.name)
-            use = repr((weight.shape, recipe.geometry, size))
-            if held is not None and held.generation == self.generation:
+            use = repr((weight.shape, recipe.geometry, recipe.is_folded, size))
+            seen = (self.generation, source.data_ptr(), Glance([source]).values)
+            if held is not None and held.seen == seen:
                 # Two sizes alternate in this run. Repacking for each would cost more than it gains.
                 layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
                 return held.tensor if layout == held.layout else None
             fingerprint = _fingerprint(source)
             if held is not None and held.layout == _layouts.get(use) and _same(held.fingerprint, fingerprint):
-                held.generation = self.generation
+                held.seen = seen
                 return held.tensor
-            if copies.pop(weight.name, None) is None and not host.has_room(source.nbytes, source.device):
+            has_room = copies.pop(weight.name, None) is not None or host.has_room(source.nbytes, source.device)
+            if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
-            made = copies[weight.name] = _Copy(*_prepare(use, recipe, source, size), fingerprint, self.generation)
+            with host.lasting():
+                made = _Copy(*_prepare(use, recipe, source, size), fingerprint.clone(), seen)
+            copies[weight.name] = made
             return made.tensor
 
 

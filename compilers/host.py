@@ -1,7 +1,7 @@
 """What the compiler asks of the program that it runs in. The defaults suit plain torch."""
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,9 @@ class Layer:
     # function that produces them in that order, valid until the stack closes.
     shapes: dict[str, Sequence[int]] = field(default_factory=dict)
     fetch: Callable[[ExitStack], Sequence[Tensor]] | None = None
+    # Keeps the stored weights on the device until the stack closes, and returns them. It returns None,
+    # or is None, if `fetch` does more than launch the same kernels on them each time.
+    pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
     # The layer's own Python must run on every call.
     opaque: bool = False
 
@@ -60,6 +63,14 @@ class Host:
     def traced_options(self, module: nn.Module, visible: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
         """Complete the visible options, already sealed, into those that a trace receives."""
         return visible
+
+    def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
+        return {}
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """Return a context for allocating memory that outlives the call."""
+        return nullcontext()
 
     def has_room(self, size: int, device: torch.device) -> bool:
         """Say whether `size` more bytes may stay on the device between calls."""

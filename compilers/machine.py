@@ -1,11 +1,16 @@
 """What native code built here depends on."""
 
 import functools
+import os
 import platform
 import re
 from pathlib import Path
 
+import psutil
 import torch
+
+_MOST_WORKERS = 8
+_WORKER_BYTES = 5 * 2**29
 
 # The instruction sets that -march=native may turn on. The kernel's list also holds flags that no compiler uses.
 _INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|vaes|asimd|sve|bf16|i8mm|fphp")
@@ -25,6 +30,16 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     # A GPU package has host code too.
     description["cpu"] = " ".join(sorted({torch.backends.cpu.get_cpu_capability().lower(), *_cpu_flags()}))
     return description
+
+
+def room_for_workers(device: torch.device) -> int:
+    """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
+    chosen = os.environ.get("QUICKSTEP_WORKERS", "").strip().strip('"')
+    limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
+    limits.append(psutil.virtual_memory().available // _WORKER_BYTES)
+    if device.type == "cuda":
+        limits.append(torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES)
+    return max(1, min(limits))
 
 
 def _cpu_flags() -> list[str]:

@@ -2,24 +2,29 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from .backends import BACKENDS
-from .backends.base import Backend, Runner
-from .builder import Builder, WorkerDied
+from .backends.base import Backend, Job, Runner
+from .builder import Builder, Mishap
 from .digests import digest
 from .errors import BuildError, summary
-from .machine import describe_machine
+from .machine import describe_machine, room_for_workers
+from .probes import Probes
 from .program import Program
+from .settings import Settings
 from .sizes import Contract, Shapes
 from .status import STATUS
 from .store import Store
-from .tuning import Recipe
+from .tasks import Pending, Task
+from .tuning import Recipe, tune
+
+Poll = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -46,36 +51,80 @@ class Request:
     shapes: Shapes
     example: Shapes
     device: torch.device
-    backend: str
-    #: Called before a build, and then repeatedly while it runs.
-    announce: Callable[[], None]
-    poll: Callable[[], None]
+    settings: Settings
+
+    @property
+    def is_auto(self) -> bool:
+        return self.settings.backend == "auto"
+
+    def key(self, backend: Backend) -> str:
+        options = sorted(self.settings.options.items())
+        return digest([self.program.digest, backend.name, backend.flavour(), describe_machine(self.device), options])
+
+
+class _NeedsWorker(Exception):
+    pass
 
 
 class Packages:
     def __init__(self, store: Store) -> None:
         self.builder = Builder()
+        self.probes = Probes(store, self.builder)
         self._store = store
+        self._lock = threading.RLock()
         self._known: dict[tuple[str, torch.device], dict[str, Package]] = {}
+        self._tasks: dict[str, Task] = {}
         # Failures are forgotten on a restart, when the toolchain may have been mended.
         self._failures: dict[str, str] = {}
 
     def get(self, request: Request) -> Package:
-        lacks = []
-        for backend in BACKENDS.values() if request.backend == "auto" else [BACKENDS[request.backend]]:
-            key = digest([request.program.digest, backend.name, describe_machine(request.device)])
-            if package := self._find(key, backend, request):
-                return package
-            if (lack := backend.missing(request.device)) is None:
-                return self._build_once(key, backend, request)
-            lacks.append(lack)
-        raise BuildError(lacks[0])
+        """Return a loaded package, or start its build and raise Pending."""
+        name = repr((request.program.digest, request.device, request.settings.backend, request.settings.options))
+        with self._lock:
+            if task := self._tasks.get(name):
+                if not task.done.is_set():
+                    raise Pending(task)
+                del self._tasks[name]
+                if task.error is not None:
+                    raise task.error
+            try:
+                return self._choose(request, None)
+            except _NeedsWorker:
+                self._tasks[name] = Task(lambda poll: self._choose(request, poll))
+                raise Pending(self._tasks[name]) from None
+
+    def _choose(self, request: Request, poll: Poll | None) -> Package:
+        """Only a task, which has a `poll`, may use a worker."""
+        if request.settings.backend != "auto":
+            return self._get(BACKENDS[request.settings.backend], request, poll)
+        passed_over: dict[str, str] = {}
+        for backend in BACKENDS.values():
+            try:
+                package = self._get(backend, request, poll)
+            except Mishap:
+                raise
+            except BuildError as error:
+                passed_over[backend.name] = str(error)
+                continue
+            if passed_over:
+                name, reason = passed_over.popitem()  # the next best backend asks for the least
+                STATUS.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
+            return package
+        raise BuildError(next(iter(passed_over.values())))
+
+    def _get(self, backend: Backend, request: Request, poll: Poll | None) -> Package:
+        key = request.key(backend)
+        package = self._find(key, backend, request)
+        if (package is None or not backend.loads_anywhere) and (lack := backend.missing(request.device)):
+            raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
+        package = package or self._build_once(key, backend, request, poll)
+        if poll is None:  # on the thread that will run it, and here, where `auto` can still move on
+            package.run  # noqa: B018
+        return package
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
-        fitting = (
-            p for p in self._candidates(key, backend, request.device) if p.contract.bends(request.shapes) is not None
-        )
-        return next(fitting, None)
+        candidates = self._candidates(key, backend, request.device)
+        return next((package for package in candidates if package.contract.bends(request.shapes) is not None), None)
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
         known = self._known.setdefault((key, device), {})
@@ -84,42 +133,65 @@ class Packages:
             name = manifest["file"]
             if name not in known and (file := self._store.file("packages", key, name)):
                 recipes = [Recipe(**recipe) for recipe in manifest["recipes"]]
-                known[name] = Package(backend, file, device, Contract(**manifest["contract"]), recipes)
-                yield known[name]
+                yield known.setdefault(name, Package(backend, file, device, Contract(**manifest["contract"]), recipes))
 
-    def _build_once(self, key: str, backend: Backend, request: Request) -> Package:
+    def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
+        if request.is_auto and (fault := self.probes.known_fault(backend, request.device)):
+            raise BuildError(fault)
         if failure := self._failures.get(key) or self._failures.get(attempt):
             raise BuildError(failure)
-        request.announce()
+        if poll is None and backend.uses_worker:
+            raise _NeedsWorker
         try:
-            with self._store.exclusively(key, request.poll):
+            with self._store.exclusively(key, poll or (lambda: None)):
                 if self._find(key, backend, request) is None:  # unless another process has just built it
-                    self._build(key, backend, request)
+                    self._build(key, backend, request, poll)
         except OSError as error:
-            raise BuildError(
-                f"a build could not be written ({summary(error)}). Free some space, or set QUICKSTEP_CACHE"
-            ) from error
-        except WorkerDied:
+            remedy = "Free some space, or set QUICKSTEP_CACHE"
+            raise Mishap(f"a build could not be written ({summary(error)}). {remedy}") from error
+        except Mishap:
             raise
         except BuildError as error:
-            self._failures[key] = str(error)
-            raise
+            self._failures[key] = str(error) if request.is_auto else f"{error}. Try the backend auto"
+            raise BuildError(self._failures[key]) from error
         if package := self._find(key, backend, request):
             return package
         self._failures[attempt] = "its build does not accept these sizes"
         raise BuildError(self._failures[attempt])
 
-    def _build(self, key: str, backend: Backend, request: Request) -> None:
-        program: dict[str, Any] = dataclasses.asdict(request.program)
-        job = {"backend": backend.name, "program": program, "example": request.example, "device": str(request.device)}
+    def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
+        program, recipes = tune(request.program, request.device)
+        job = Job(program, request.example, request.device, request.settings.options)
         with STATUS.timing("build"):
-            reply, content = self.builder.build(job, request.poll)
+            if poll is None or not backend.uses_worker:
+                content, contract = backend.build(job)
+            else:
+                content, contract = self._in_worker(backend, job, request.is_auto, poll)
         STATUS.count("builds")
-        name = self._store.add_file("packages", key, content, backend.suffix)
-        origin = {
+        manifest = {
+            "file": self._store.add_file("packages", key, content, backend.suffix),
             "backend": backend.name,
             "program": request.program.digest,
             "machine": describe_machine(request.device),
+            "options": request.settings.options,
+            "contract": dataclasses.asdict(contract),
+            "recipes": list(map(dataclasses.asdict, recipes)),
         }
-        self._store.add_document("packages", key, {"file": name, **origin, **reply})
+        self._store.add_document("packages", key, manifest)
+
+    def _in_worker(self, backend: Backend, job: Job, is_auto: bool, poll: Poll) -> tuple[bytes, Contract]:
+        def require_probe() -> None:
+            """The probe follows the first build, when a worker is warm, and so holds up no other build."""
+            if is_auto and (fault := self.probes.fault(backend, job.device, poll)):
+                raise BuildError(fault)
+
+        details = dataclasses.asdict(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
+        try:
+            reply, content = self.builder.ask(details, poll, room_for_workers(job.device))
+        except BuildError as error:
+            if not isinstance(error, Mishap):
+                require_probe()
+            raise
+        require_probe()
+        return content, Contract(**reply["contract"])

@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import Call, unflatten
 from .block import Block
 from .callouts import Answer, answering, live_answer
-from .derived import DerivedWeights
+from .derived import DerivedWeights, Glance
 from .host import Host
 from .packages import Package
 from .sizes import Shapes, evaluate
@@ -28,17 +28,27 @@ class Plan:
         self._prepared: dict[int, Tensor | None] = {}
         self._generation = -1
         self._ready: list[Tensor] | None = None
+        self._anchor: tuple[int, ...] = ()
+        self._glance = Glance([])
+        self.runs_patches = any(kind != "kernel" for kind, *_ in trace.call_outs)
+        self.identity = (package.file.name, trace.digest)
 
     def __call__(self, call: Call) -> Any:
         self.write_options(call)
         with ExitStack() as stack:
-            outputs = self.execute(call, self.weights(stack), self.answer(call))
+            outputs = self.execute(call.tensors, self.weights(stack), self.answer(call))
         return self.finish(call, outputs)
 
     @property
     def is_fully_tuned(self) -> bool:
         self._prepare()
         return all(tensor is not None for tensor in self._prepared.values())
+
+    @property
+    def anchor(self) -> tuple[int, ...]:
+        """Tell apart the derived weights that a call would read now from any others."""
+        self._prepare()
+        return self._anchor
 
     def answer(self, call: Call) -> Answer:
         return live_answer(self.trace.call_outs, self.block.module, call.options)
@@ -61,9 +71,9 @@ class Plan:
             self._ready = weights
         return weights
 
-    def execute(self, call: Call, weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
-        """Run the package, and leave the call's tensors as they are."""
-        inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(call.tensors, self.shapes, strict=True)]
+    def execute(self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
+        """Run the package, and leave the tensors as they are."""
+        inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(tensors, self.shapes, strict=True)]
         if self.trace.call_outs:
             return answering(answer, lambda: self.package.run(inputs + weights))  # type: ignore[no-any-return]
         return self.package.run(inputs + weights)
@@ -76,16 +86,24 @@ class Plan:
         return unflatten(self.trace.result, [*call.tensors, *outputs])
 
     def _prepare(self) -> None:
+        if self._generation == self._derived.generation and not self._glance.is_same():
+            self._derived.suspect(mid_run=True)
         if self._generation != self._derived.generation:
+            self._glance = Glance([self.block.weights[index].resident for index in self._recipes])
             self._generation, self._ready, self._prepared = self._derived.generation, None, {}
             for index, (recipe, size) in self._recipes.items():
                 self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
+            self._anchor = tuple(0 if tensor is None else _address(tensor) for tensor in self._prepared.values())
 
     def _form(self, index: int, source: Tensor) -> Tensor:
         if index not in self._recipes:
             return _dense(source)
         prepared = self._prepared[index]
         return self._recipes[index][0].stand_in(source) if prepared is None else prepared
+
+
+def _address(tensor: Tensor) -> int:
+    return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -1,21 +1,22 @@
 """A graph of torch operators as plain JSON. It holds no weights, paths or example sizes.
 
-Values are numbered: the inputs first, then each tensor that a step returns, in order.
+Tensors are numbered, the inputs first. An argument is plain data, a list of arguments, or one of
+`{"value": number}`, `{"size": expression}`, `{"device": type}` and `{"torch": name}`.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .digests import digest
-from .sizes import evaluate
+from .sizes import Expr, Shapes, evaluate
 
-#: Runs one step, given its index, its operator's name and its arguments.
-Executor = Callable[[int, str, list[Any], dict[str, Any]], Any]
+#: Operator, arguments, keyword arguments, and the numbers of the tensors that it returns.
+Step = tuple[str, list[Any], dict[str, Any], list[int]]
 
 
 @dataclass(frozen=True)
@@ -23,20 +24,32 @@ class Program:
     #: The dtype and shape of each input, with None for a size that may vary. The weights come last.
     inputs: list[tuple[str, list[int | None]]]
     first_weight: int
-    #: Operator, arguments and keyword arguments.
-    steps: list[tuple[str, list[Any], dict[str, Any]]]
+    steps: list[Step]
     outputs: list[int]
     #: Inputs that the block writes into. The program leaves them alone, and returns their new values last.
     written: list[int]
     #: Modules that register the program's custom operators.
     imports: list[str]
+    #: The shape of every tensor, by its number.
+    shapes: list[list[Expr]]
+    #: Inputs that arrive channels-last. All others are contiguous.
+    channels_last: list[int] = field(default_factory=list)
 
     @functools.cached_property
     def digest(self) -> str:
         return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written])
 
-    def run(self, inputs: Sequence[Tensor], execute: Executor) -> tuple[Tensor, ...]:
-        values = [tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)]
+    def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
+        """Make uninitialised inputs of the given sizes, followed by weights."""
+        sizes = [*shapes, *[shape for _, shape in self.inputs[len(shapes) :]]]
+        layouts = dict.fromkeys(self.channels_last, torch.channels_last)
+        return [
+            torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=layouts.get(i))
+            for i, (size, (dtype, _)) in enumerate(zip(sizes, self.inputs, strict=True))
+        ]
+
+    def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        values = {i: tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
 
         def decode(item: Any) -> Any:
@@ -53,18 +66,36 @@ class Program:
                 return inputs[0].device if content == inputs[0].device.type else torch.device(content)
             return getattr(torch, content)
 
-        for index, (name, args, kwargs) in enumerate(self.steps):
-            values += tensors_in(execute(index, name, decode(args), {k: decode(v) for k, v in kwargs.items()}))
+        for name, args, kwargs, results in self.steps:
+            result = operator(name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
+            values.update(zip(results, tensors_in(result), strict=True))
         return tuple(values[index].contiguous() for index in self.outputs + self.written)
 
 
-def call_operator(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if name == "constant":
-        return torch.tensor(*args, **kwargs)
-    return functools.reduce(getattr, name.split("."), torch.ops)(*args, **kwargs)  # type: ignore[operator]
+def operator(name: str) -> Any:
+    return torch.tensor if name == "constant" else functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention and dropout are tagged as random, even where they are told to drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in function.tags:
+        return False
+    named = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
+    if "attention" in str(function):
+        return bool(named.get("dropout_p"))
+    return bool(named.get("train", True))
 
 
 def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in tensors_in(item)]
     return [result] if isinstance(result, Tensor) else []
+
+
+def values_in(item: Any) -> Iterator[int]:
+    """Yield the number of each tensor that some arguments refer to."""
+    if isinstance(item, dict) and type(item.get("value")) is int:
+        yield item["value"]
+    elif isinstance(item, list | tuple | dict):
+        for member in item.values() if isinstance(item, dict) else item:
+            yield from values_in(member)

@@ -1,5 +1,6 @@
 """One run of one model: decide how each block call is answered, and answer it."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,17 +13,23 @@ from torch import Tensor, nn
 from .arguments import Call
 from .block import Block
 from .check import Check, Verdict
-from .derived import DerivedWeights
 from .digests import digest
 from .discovery import find_blocks, find_pieces
 from .errors import Fallback, Untraceable, summary
 from .factory import Factory, Match
+from .graphs import NoGraph
 from .host import Host
+from .memory import Memory
 from .packages import Request
 from .plan import Plan
 from .progress import Progress
+from .replays import Replays
 from .routing import Router, handled_by, routed
+from .scouting import scout
+from .settings import Settings
 from .status import STATUS
+from .supply import Supply
+from .tasks import Pending
 from .trace import Refusal, Trace
 from .values import Touched
 
@@ -45,50 +52,90 @@ class _Site:
 class Session:
     """Holds the model's weights strongly, so drop it when the run ends."""
 
-    def __init__(self, model: nn.Module, host: Host, factory: Factory, derived: DerivedWeights, backend: str) -> None:
-        self._host, self._factory, self._derived, self._backend = host, factory, derived, backend
+    def __init__(self, model: nn.Module, host: Host, factory: Factory, memory: Memory, settings: Settings) -> None:
+        self._model, self._host, self._factory, self._memory, self._settings = model, host, factory, memory, settings
         blocks = find_blocks(model)
         pieces = {f"{path}.{name}": piece for path, b in blocks.items() for name, piece in find_pieces(b).items()}
         self._sites = {module: _Site(f"{path} ({type(module).__name__})") for path, module in (blocks | pieces).items()}
-        self._routers = [Router(module) for module in self._sites]
-        self._progress = Progress(blocks.values(), host)
+        self._routers = [Router(module) for module in (model, *self._sites)]
+        self.progress = Progress(blocks.values(), host)
+        self._supply = Supply(factory.packages, host, self.progress)
+        #: The model's call, until the first build has used it to look ahead.
+        self._step: Call | None = None
+        self._has_scouted = False
         self.counts: Counter[str] = Counter()
+        count = functools.partial(_count, self.counts, "compiled_calls")
+        self.replays = Replays(model, host, memory.graphs, count) if settings.cuda_graph else None
         if not blocks:
             STATUS.fall_back(type(model).__name__, "it has no repeated blocks")
-        derived.suspect()
+        memory.derived.suspect()
 
     def routing(self) -> AbstractContextManager[None]:
         """Within this context, and in this thread, the model's blocks run through the session."""
         return routed(self._routers, self._call)
 
+    def close(self) -> None:
+        if not self._settings.background:
+            self.progress.cancel()
+
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := self._sites.get(router.module)) is None:
-            return router.plain(args, kwargs)
+            return (
+                self._call_model(router, args, kwargs) if router.module is self._model else router.plain(args, kwargs)
+            )
         self._host.poll()
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
-            result = self._run_compiled(site, router.module, Call(router.module, args, kwargs, self._host.options_name))
+            return self._run_compiled(site, router.module, Call(router.module, args, kwargs, self._host.options_name))
+        except Pending:
+            is_split = False
         except Fallback as fallback:
-            reason, is_split = str(fallback), isinstance(fallback, Untraceable)
-        else:
-            self._count("compiled_calls")
-            return result
-        self._count("eager_calls")
-        STATUS.fall_back(site.label, f"{reason}; its parts are compiled where they can be" if is_split else reason)
+            is_split = isinstance(fallback, Untraceable)
+            STATUS.fall_back(
+                site.label, f"{fallback}; its parts are compiled where they can be" if is_split else str(fallback)
+            )
+        self._note(None)
         with handled_by(self._call if is_split else None):
             return router.plain(args, kwargs)
 
-    def _count(self, name: str) -> None:
-        self.counts[name] += 1
-        STATUS.count(name)
+    def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            call = self._step = Call(self._model, args, kwargs, self._host.options_name)
+        except Fallback:
+            call = None
+        try:
+            if call is None or self.replays is None or torch.is_grad_enabled():
+                return router.plain(args, kwargs)
+            return self.replays.model(call, lambda: router.plain(args, kwargs))
+        finally:
+            self._step = None
+
+    def _scout(self) -> None:
+        def order(module: nn.Module, call: Call) -> Match:
+            self._host.poll()
+            self.progress.meet(module)
+            match = next(self._factory.matches(Block(module, self._host, call.dtype, call.device), call, self._host))
+            if isinstance(match.trace, Trace):
+                self._supply.order(self._request(match.trace, match, call))
+            return match
+
+        if self._step is not None and not self._has_scouted:
+            self._has_scouted = True
+            scout(self._model, self._step, self._host, self._sites, order)
+
+    def _note(self, plan: Plan | None) -> None:
+        if self.replays is not None:
+            self.replays.observe(plan)
+        if self.replays is None or not self.replays.is_capturing:
+            _count(self.counts, "eager_calls" if plan is None else "compiled_calls", 1)
 
     def _run_compiled(self, site: _Site, module: nn.Module, call: Call) -> Any:
         block = site.block
         if block is None or (block.dtype, block.device) != (call.dtype, call.device) or not block.unchanged():
             block = site.block = self._guarded(lambda: Block(module, self._host, call.dtype, call.device))
             site.choices.clear()
-            self._progress.meet(module)
+            self.progress.meet(module)
         choices = site.choices.setdefault(call.signature, [])
         choice = next((choice for choice in choices if self._stands(choice, block, call)), None)
         is_new = choice is None
@@ -96,9 +143,14 @@ class Session:
             choices.append(choice := _Choice(None, Fallback("it could not be matched with its own trace")))
         try:
             if is_new:
-                return self._guarded(lambda: self._choose(choice, site.label, block, call))
-            if isinstance(plan := choice.outcome, Plan):
-                return self._guarded(lambda: plan(call))
+                result = self._guarded(lambda: self._choose(choice, block, call))
+            elif isinstance(plan := choice.outcome, Plan):
+                result = self._guarded(
+                    lambda: self.replays.block(site.label, plan, call) if self.replays else plan(call)
+                )
+            if isinstance(choice.outcome, Plan):
+                self._note(choice.outcome)
+                return result
         except Fallback as fallback:
             choice.outcome = type(fallback)(*fallback.args)  # without the traceback, which holds tensors
         except BaseException:
@@ -108,6 +160,8 @@ class Session:
         raise type(choice.outcome)(*choice.outcome.args)
 
     def _stands(self, choice: _Choice, block: Block, call: Call) -> bool:
+        if isinstance(choice.outcome, Pending) and choice.outcome.task.done.is_set():
+            return False
         match = choice.match
         return match is None or (
             match.globals.unchanged() and match.trace.conditions.options_hold(block, call, self._host)
@@ -120,11 +174,11 @@ class Session:
         except Touched as touched:
             raise Untraceable(f"it uses {touched}, which must run as Python") from None
         except Exception as error:
-            if isinstance(error, Fallback) or self._host.must_see(error):
+            if isinstance(error, Fallback | NoGraph) or self._host.must_see(error):
                 raise
             raise Fallback(f"it failed when compiled ({summary(error)})") from error
 
-    def _choose(self, choice: _Choice, label: str, block: Block, call: Call) -> Any:
+    def _choose(self, choice: _Choice, block: Block, call: Call) -> Any:
         """Fill in the choice, and answer the call with it."""
         if block.obstacle:
             raise Untraceable(block.obstacle)
@@ -136,27 +190,20 @@ class Session:
             choice.match = match
             if isinstance(match.trace, Refusal):
                 raise Untraceable(match.trace.reason)
-            plan = self._plan(match.trace, match, label, block, call)
+            package = self._supply.get(self._request(match.trace, match, call), meanwhile=self._scout)
+            plan = Plan(block, match.trace, package, match.shapes, self._host, self._memory.derived)
             verdict, check = self._verdict(plan, match, call)
             if verdict.fault and match.bends:
                 continue
-            if reason := verdict.fault or (verdict.slowness if self._backend == "auto" else None):
+            if reason := verdict.fault or (verdict.slowness if self._settings.backend == "auto" else None):
                 raise Fallback(reason)
             choice.outcome = plan
             return plan(call) if check is None else plan.finish(call, check.outputs)
         raise Fallback("the Python that it runs changes while it runs")
 
-    def _plan(self, trace: Trace, match: Match, label: str, block: Block, call: Call) -> Plan:
-        request = Request(
-            trace.program,
-            match.shapes,
-            trace.example if match.bends else match.shapes,
-            call.device,
-            self._backend,
-            announce=lambda: self._progress.announce(label),
-            poll=self._host.poll,
-        )
-        return Plan(block, trace, self._factory.packages.get(request), match.shapes, self._host, self._derived)
+    def _request(self, trace: Trace, match: Match, call: Call) -> Request:
+        example = trace.example if match.bends else match.shapes
+        return Request(trace.program, match.shapes, example, call.device, self._settings)
 
     def _verdict(self, plan: Plan, match: Match, call: Call) -> tuple[Verdict, Check | None]:
         """Return the stored verdict, or else a new one with the check that gave it."""
@@ -169,3 +216,8 @@ class Session:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
         self._factory.judge(key, verdict)
         return verdict, check
+
+
+def _count(counts: Counter[str], name: str, amount: int) -> None:
+    counts[name] += amount
+    STATUS.count(name, amount)

@@ -49,6 +49,26 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+_SIGNS = {"Add": "+", "Mul": "*", "And": "and", "Or": "or", "Equality": "==", "Unequality": "!="}
+_SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">"}
+_SIGNS |= {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "IntTrueDiv": "/", "FloatTrueDiv": "/"}
+_FORMS = {"Max": "max([{}])", "Min": "min([{}])", "Not": "(not {})", "ToFloat": "float({})", "TruncToInt": "int({})"}
+_FORMS |= {"FloorToInt": "math.floor({})", "CeilToInt": "math.ceil({})", "FloatPow": "math.pow({})"}
+_FORMS |= dict.fromkeys(("Pow", "PowByNatural"), "int(math.pow({}))")
+
+
+def spell(expr: Expr, dim: str) -> str:
+    """Write an expression as Python. `dim` is the format of an input's size, given its number and the axis."""
+    if not isinstance(expr, list | tuple):
+        return repr(expr)
+    if expr[0] == "dim":
+        return dim.format(*expr[1:])
+    operands = [spell(operand, dim) for operand in expr[1:]]
+    if expr[0] in _SIGNS:
+        return "(" + f" {_SIGNS[expr[0]]} ".join(operands) + ")"
+    return _FORMS[expr[0]].format(", ".join(operands))
+
+
 def evaluate(expr: Expr, shapes: Shapes) -> Any:
     if not isinstance(expr, list | tuple):
         return expr

@@ -9,20 +9,20 @@ from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("quickstep")
-_MOST_FALLBACKS = 1000
+_MOST_ENTRIES = 1000
 
 
 class Status:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0)
+        self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0, captures=0, replays=0)
         self._seconds = dict.fromkeys(("trace", "build", "load", "prepack"), 0.0)
         self._fallbacks: dict[tuple[str, str], None] = {}
-        self._said: set[str] = set()
+        self._notes: dict[str, None] = {}
 
-    def count(self, name: str) -> None:
+    def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
-            self._counts[name] += 1
+            self._counts[name] += amount
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -36,20 +36,29 @@ class Status:
     def fall_back(self, block: str, reason: str) -> None:
         """List the block. The console hears each reason once, however many blocks share it."""
         with self._lock:
-            self._fallbacks[block, reason] = None
-            if len(self._fallbacks) > _MOST_FALLBACKS:
-                del self._fallbacks[next(iter(self._fallbacks))]
-        self.warn_once(f"Quickstep is not compiling {block}: {reason}.", reason)
+            if (block, reason) in self._fallbacks:
+                return
+            if all(reason != known for _, known in self._fallbacks):
+                log.warning("Quickstep is not compiling %s: %s.", block, reason)
+            _add(self._fallbacks, (block, reason))
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self._said:
-            self._said.add(topic or message)
-            log.warning("%s", message)
+    def note(self, text: str) -> None:
+        """Tell the user, once, something that is not about one block."""
+        with self._lock:
+            if text not in self._notes:
+                log.warning("Quickstep: %s", text)
+                _add(self._notes, text)
 
     def report(self) -> dict[str, Any]:
         with self._lock:
             fallbacks = [{"block": block, "reason": reason} for block, reason in self._fallbacks]
-            return {**self._counts, "fallbacks": fallbacks, "seconds": dict(self._seconds)}
+            return {**self._counts, "fallbacks": fallbacks, "notes": list(self._notes), "seconds": dict(self._seconds)}
+
+
+def _add(entries: dict[Any, None], entry: Any) -> None:
+    entries[entry] = None
+    if len(entries) > _MOST_ENTRIES:
+        del entries[next(iter(entries))]
 
 
 STATUS = Status()

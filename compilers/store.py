@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -60,6 +61,9 @@ class Store:
         finally:
             partial.unlink(missing_ok=True)
         return path.name
+
+    def forget(self, kind: str, key: str) -> None:
+        shutil.rmtree(self.root / kind / key, ignore_errors=True)
 
     @contextlib.contextmanager
     def exclusively(self, key: str, poll: Callable[[], None]) -> Iterator[None]:

@@ -18,12 +18,7 @@ from .program import Program
 from .sizes import Contract, Shapes
 from .sources import Recorder, Sources
 from .status import STATUS
-from .values import Touched, describe_data, seal
-
-
-class _AllNames:
-    def __contains__(self, name: object) -> bool:
-        return True
+from .values import ALL_NAMES, Touched, describe_data, seal
 
 
 @dataclass(frozen=True)
@@ -97,7 +92,7 @@ class Rehearsal:
     ) -> None:
         self.slots = Slots()
         self.twin = Twin(block, weights, self.slots)
-        visible = host.visible_options(block.module, call.options, _AllNames())
+        visible = host.visible_options(block.module, call.options, ALL_NAMES)
         self.options = host.traced_options(block.module, seal(visible, "an option"), self.slots)
         self._given = dict(self.options)
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options)

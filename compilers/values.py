@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 UNKNOWN = "<?>"
+_MOST_ITEMS = 256
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 SEQUENCES = frozenset({list, tuple, torch.Size})
 
@@ -30,6 +31,14 @@ class Sealed:
     __class__ = property(_touch)  # isinstance() reads this
 
 
+class _AllNames:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+ALL_NAMES = _AllNames()
+
+
 def qualified_name(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
 
@@ -44,6 +53,8 @@ def describe(value: Any, depth: int = 4) -> str:
     kind = type(value)
     if kind in SCALARS:
         return repr(value)
+    if depth and kind in (list, dict) and len(value) > _MOST_ITEMS:
+        return UNKNOWN
     if kind in SEQUENCES:
         return f"{kind.__name__}({','.join([describe(item, depth) for item in value])})"
     if kind is dict:

@@ -1,10 +1,9 @@
 """The build worker. It compiles programs, which hold no weights, away from the server's settings and memory."""
 
 import contextlib
-import dataclasses
-import importlib
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -17,18 +16,21 @@ import psutil
 from .builder import kill_tree
 from .errors import summary
 
+# Compilers wrap and rename their errors, so only the text tells of a shortage.
+_PASSING = re.compile(r"out of memory|MemoryError|annot allocate memory|Killed signal|No space left", re.IGNORECASE)
+
 
 def serve(server: int) -> None:
-    """For each line on standard input, build the file `job` and answer with a line of JSON."""
+    """For each line on standard input, do what the file `job` says, and answer with a line of JSON."""
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # compilers print
     threading.Thread(target=_end_with, args=(psutil.Process(server),), daemon=True).start()
     for _ in sys.stdin:
         try:
-            reply = _build(json.loads(Path("job").read_text(encoding="ascii")))
+            reply = _perform(json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
             traceback.print_exc()
-            reply = {"error": summary(error)}
+            reply = {"error": summary(error), "is_passing": bool(_PASSING.search(traceback.format_exc()))}
         print(json.dumps(reply), file=replies, flush=True)
     _clean_up()
 
@@ -45,23 +47,8 @@ def _clean_up() -> None:
     kill_tree(os.getpid())
 
 
-def _build(job: dict[str, Any]) -> dict[str, Any]:
+def _perform(job: dict[str, Any]) -> dict[str, Any]:
     # Imported here so that the watch on the server starts seconds before torch has loaded.
-    import torch
+    from .jobs import perform
 
-    from . import callouts  # noqa: F401  (registers the operator)
-    from .backends import BACKENDS
-    from .program import Program
-
-    program = Program(**job["program"])
-    for module in program.imports:
-        importlib.import_module(module)
-    backend = BACKENDS[job["backend"]]
-    file = Path(f"package{backend.suffix}").absolute()
-    with torch.no_grad():
-        contract, recipes = backend.build(program, job["example"], torch.device(job["device"]), file)
-    return {
-        "file": file.name,
-        "contract": dataclasses.asdict(contract),
-        "recipes": list(map(dataclasses.asdict, recipes)),
-    }
+    return perform(**job)

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-BACKEND_CHOICES = ["auto", "aoti"]
+from comfy.cli_args import args
+
+from ..compilers.settings import Settings
+from ..compilers.status import STATUS
+
+BACKEND_CHOICES = ["auto", "aoti", "inductor", "torchscript"]
 
 
 class ApplyStableFastUnet:
@@ -30,6 +35,9 @@ class ApplyStableFastUnet:
     ) -> tuple[Any]:
         from .wrapper import Wrapper
 
+        if enable_cuda_graph and getattr(args, "disable_cuda_graphs", False):
+            STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
+            enable_cuda_graph = False
         clone = model.clone()
-        Wrapper(backend, enable_cuda_graph, unique_id).attach(clone)
+        Wrapper(Settings(backend, enable_cuda_graph), unique_id).attach(clone)
         return (clone,)

@@ -39,7 +39,7 @@ def _sdpa(
 ) -> Tensor:
     if not skip_reshape:
         width = q.shape[-1] // heads
-        q, k, v = (tensor.unflatten(-1, (-1, width)).transpose(1, 2) for tensor in (q, k, v))
+        q, k, v = (tensor.flatten(2).unflatten(-1, (-1, width)).transpose(1, 2) for tensor in (q, k, v))
     if mask is not None and mask.ndim < 4:
         mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
     extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}

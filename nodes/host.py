@@ -6,6 +6,7 @@ import os
 import site
 import sys
 from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import nn
 from ..compilers.callouts import CallOut
 from ..compilers.host import Host, Layer
 from . import layers
-from .options import traced_options, visible_options
+from .options import replayable_options, traced_options, visible_options
 from .routes import write_on_node
 
 
@@ -37,6 +38,8 @@ class ComfyHost(Host):
 
     def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
         """Code of a node pack that didn't define the block got there as a patch, and may read anything."""
+        if Path(filename).name == "malloc_graph.py":  # ComfyUI's own recording of a step can't run within ours
+            return False
         folders = _library_folders() + tuple(_package_folder(kind.__module__) for kind in classes)
         return filename.startswith("<") or os.path.abspath(filename).startswith(folders)
 
@@ -51,6 +54,13 @@ class ComfyHost(Host):
 
     def traced_options(self, module: nn.Module, visible: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
         return traced_options(module, visible, call_out)
+
+    def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        return replayable_options(options)
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """ComfyUI after 0.33 records a step's allocations and replays them."""
+        return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 
     def has_room(self, size: int, device: torch.device) -> bool:
         manager = comfy.model_management

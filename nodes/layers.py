@@ -1,20 +1,31 @@
-"""ComfyUI's layers, whose stored weights are often not the ones that they compute with."""
+"""ComfyUI's layers, whose stored weights are often not the ones that they compute with.
+
+Offloaded, quantised and LoRA-patched weights are produced by ComfyUI's own code just before a block
+runs, and passed in as dense tensors. So every storage format runs on the same builds.
+"""
 
 import functools
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..compilers.host import Layer
 
+Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
+
 _BOOKKEEPING = frozenset(
     "comfy_patched_weights prev_comfy_cast_weights seed_key weight_comfy_model_dtype bias_comfy_model_dtype "
-    "comfy_need_lazy_init_bias _prefetch _pin _pins _pin_state _v".split()
+    "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v".split()
 )
 # Traced layers always cast, which is free when there is nothing to cast, so all weight routes share one trace.
 _TRACED = {"comfy_cast_weights": True, "weight_function": [], "bias_function": []}
+_COMPUTING = ("forward", "_conv_forward", "forward_comfy_cast_weights")
 
 
 def is_bookkeeping(attribute: str) -> bool:
@@ -24,18 +35,114 @@ def is_bookkeeping(attribute: str) -> bool:
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
         return Layer(type(module))
-    base = _plain_base(module.__class__)
-    if base is None or not _computes_like(type(module), base) or module.weight_function or module.bias_function:
+    base, fetch = _route(module, device)
+    if base is None:
         return Layer(type(module), opaque=True)
-    return Layer(base, _TRACED, opaque=hasattr(module, "_v"))
+    if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
+        return Layer(base, _TRACED)
+    shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
+    return Layer(
+        base, _TRACED, shapes, functools.partial(fetch, module, dtype, device), functools.partial(_pin, module, device)
+    )
+
+
+def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
+    """Return the stock layer that computes the same from dense weights, if any does, and their source."""
+    kind: Any = type(module)
+    base = _stock_base(kind)
+    if base is not None and _same_methods(kind, base, _COMPUTING):
+        return (None if base is comfy.ops.disable_weight_init.Embedding else base), _cast
+    if base is not None and hasattr(module, "is_ggml_quantized") and _same_methods(kind, base, _COMPUTING[:2]):
+        return base, _dequantise_gguf
+    if kind.__module__ != "comfy.ops" or kind.__name__ != "Linear":
+        return None, _cast
+    # The rest multiply in 8 or 4 bits where the card can, which is faster than any dense graph.
+    linear = comfy.ops.disable_weight_init.Linear
+    if hasattr(module, "_full_precision_mm"):
+        is_dense = module._full_precision_mm or getattr(module, "layout_type", None) is None
+        return (linear if is_dense and getattr(module, "pre_quant_scale", None) is None else None), _cast
+    if getattr(module, "scale_weight", None) is not None:
+        is_dense = module.scale_input is None or not comfy.model_management.supports_fp8_compute(device)
+        return (linear if is_dense else None), _cast_and_scale
+    return None, _cast
 
 
 @functools.cache
-def _plain_base(kind: Any) -> type[nn.Module] | None:
-    plain = vars(comfy.ops.disable_weight_init).values()
-    return next((base for base in kind.__mro__ if base in plain), None)
+def _stock_base(kind: Any) -> type[nn.Module] | None:
+    stock = vars(comfy.ops.disable_weight_init).values()
+    return next((base for base in kind.__mro__ if base in stock), None)
 
 
-def _computes_like(kind: type, base: type) -> bool:
-    methods = ("forward", "forward_comfy_cast_weights", "_conv_forward")
-    return all(getattr(kind, name, None) is getattr(base, name, None) for name in methods)
+def _same_methods(kind: type, base: type, names: Sequence[str]) -> bool:
+    return all(getattr(kind, name, None) is getattr(base, name, None) for name in names)
+
+
+def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    if module.weight_function or module.bias_function or hasattr(module, "_v"):
+        return False
+    return all(
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.device == device
+        and (tensor.dtype == dtype or not module.comfy_cast_weights)
+        for tensor in (module.weight, module.bias)
+        if tensor is not None
+    )
+
+
+def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    weight, bias, loan = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
+    tensors = [_dense(tensor, dtype) for tensor in (weight, bias) if tensor is not None]
+    stream = loan[0] if isinstance(loan, tuple) else loan
+    if stream is None:  # the weights stay where they are, and dynamic VRAM keeps them there until the loan ends
+        stack.callback(comfy.ops.uncast_bias_weight, module, weight, bias, loan)
+        return tensors
+    # They came through one of two rotating buffers, which the next layer but one would overwrite.
+    tensors = [tensor.clone() for tensor in tensors]
+    comfy.ops.uncast_bias_weight(module, weight, bias, loan)
+    return tensors
+
+
+def _cast_and_scale(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    weight, *bias = _cast(module, dtype, device, stack)
+    return [weight * module.scale_weight.to(device, dtype), *bias]
+
+
+def _dequantise_gguf(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    if not module.is_ggml_quantized():
+        return _cast(module, dtype, device, stack)
+    return [
+        _dense(tensor, dtype) for tensor in module.cast_bias_weight(None, dtype, device, dtype) if tensor is not None
+    ]
+
+
+def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor] | None:
+    if module.weight_function or module.bias_function or getattr(module.weight, "patches", None):
+        return None
+    stored = [module.weight, module.bias]
+    if hasattr(module, "_v") and module.weight.device != device:  # dynamic VRAM
+        vram = importlib.import_module("comfy_aimdo.model_vbar")
+        if (signature := vram.vbar_fault(module._v)) is None:
+            return None
+        stack.callback(vram.vbar_unpin, module._v)
+        if not vram.vbar_signature_compare(signature, module._v_signature):
+            return None
+        stored = [module._v_weight, module._v_bias]
+    return [
+        part
+        for tensor in (*stored, getattr(module, "scale_weight", None))
+        if tensor is not None
+        for part in _parts(tensor)
+    ]
+
+
+def _parts(tensor: Any) -> list[Tensor]:
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    scales = [value for value in getattr(tensor, "_layout_params", {}).values() if isinstance(value, Tensor)]
+    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] + scales
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if hasattr(tensor, "__tensor_flatten__"):
+        tensor = tensor.dequantize()
+    return tensor.as_subclass(Tensor).to(dtype)

@@ -8,12 +8,12 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
-from ..compilers.derived import DerivedWeights
+from ..compilers.memory import Memory
 
 
-class ModelMemory:
+class ModelMemory(Memory):
     def __init__(self) -> None:
-        self.derived = DerivedWeights()
+        super().__init__()
         self._token: Any = None
         self._hooks: Any = None
 
@@ -23,14 +23,14 @@ class ModelMemory:
         hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
         if hooks != self._hooks:
             self._hooks = hooks
-            self.derived.suspect()
+            self.derived.suspect(mid_run=True)
 
     def enrol(self, device: torch.device) -> None:
         """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
 
         A callback on the real model would not do: a clone without our node may be the one that is unloaded.
         """
-        if self._token is not None or not self.derived:
+        if self._token is not None or not self:
             return
         self._token = ModelPatcher(QuickstepMemory(), device, device)
         release = weakref.WeakMethod(self.release)
@@ -42,7 +42,7 @@ class ModelMemory:
         comfy.model_management.current_loaded_models.append(entry)
 
     def release(self) -> None:
-        self.derived.release()
+        super().release()
         self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive
 
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Container
 from typing import Any
 
+from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ..compilers.callouts import CallOut
-from ..compilers.values import Sealed
+from ..compilers.values import UNKNOWN, Sealed, describe_data
 from . import attention
 
 # These change from call to call and matter only to patches. A trace gets them sealed, so a block that
@@ -16,6 +17,7 @@ _BOOKKEEPING = frozenset(
     "sigmas sample_sigmas uuids cond_or_uncond block block_index block_type total_blocks transformer_index "
     "original_shape activations_shape img_slice grid_sizes wrappers callbacks".split()
 )
+_SEALED: dict[str, Any] = {name: Sealed(f'the option "{name}"') for name in sorted(_BOOKKEEPING)}
 _SPECIAL = _BOOKKEEPING | {"patches", "patches_replace"}
 # UNet blocks look their own position up in `patches_replace`. Traces all get this one.
 _POSITION = ("block", 0)
@@ -49,7 +51,7 @@ def _mine(module: nn.Module, options: dict[str, Any], name: str, table: dict[Any
 
 def traced_options(module: nn.Module, visible: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
     is_unet = type(module).__module__ == "comfy.ldm.modules.attention"
-    options: dict[str, Any] = {name: Sealed(f'the option "{name}"') for name in sorted(_BOOKKEEPING)}
+    options = dict(_SEALED)
     # The position can't be sealed, since it is hashed for that look-up. It is kept from other blocks.
     if is_unet:
         options |= {"block": _POSITION, "block_index": _NO_INDEX}
@@ -57,3 +59,12 @@ def traced_options(module: nn.Module, visible: dict[str, Any], call_out: CallOut
     is_overridden = attention.OVERRIDE in visible
     options[attention.OVERRIDE] = functools.partial(attention.traced, call_out, is_overridden)
     return options
+
+
+def replayable_options(options: dict[str, Any]) -> dict[str, Any] | None:
+    # A replayed step has all its weights in place, and so nothing to prefetch.
+    plain = {name: value for name, value in options.items() if name not in (*_BOOKKEEPING, "prefetch_dynamic_vbars")}
+    has_wrappers = any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
+    if has_wrappers or UNKNOWN in describe_data(plain):
+        return None
+    return {name: _SEALED[name] for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}

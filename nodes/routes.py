@@ -1,6 +1,7 @@
 """Quickstep's side of ComfyUI's web server."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -13,9 +14,14 @@ def _server() -> Any:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
-def register() -> None:
+def register(before_prompt: Callable[[], None]) -> None:
+    def on_prompt(request: Any) -> Any:
+        before_prompt()
+        return request
+
     if (server := _server()) is not None:
         server.routes.get("/quickstep/status")(_status)
+        server.add_on_prompt_handler(on_prompt)
 
 
 def write_on_node(text: str, node_id: str | None) -> None:

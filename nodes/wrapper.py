@@ -7,6 +7,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ..compilers.factory import shared_factory
 from ..compilers.session import Session
+from ..compilers.settings import Settings
+from . import neighbours
 from .host import ComfyHost
 from .memory import memory_of
 from .routes import write_on_node
@@ -17,14 +19,16 @@ KEY = "quickstep"
 class Wrapper:
     """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
 
-    def __init__(self, backend: str, cuda_graph: bool, node_id: str | None) -> None:
-        self.backend, self.cuda_graph, self.node_id = backend, cuda_graph, node_id
+    def __init__(self, settings: Settings, node_id: str | None) -> None:
+        self.settings, self.node_id = settings, node_id
         self._sessions: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: Any) -> "Wrapper":
         return self
 
     def attach(self, patcher: Any) -> None:
+        if patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY):
+            neighbours.note_repeated_node()
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
         for event, callback in (
@@ -36,10 +40,12 @@ class Wrapper:
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
+        if neighbours.yields_to_core_compile(model.current_patcher):
+            return executor(*args, **kwargs)
         memory = memory_of(model)
         if (session := self._sessions.get(model)) is None:
             host = ComfyHost(self.node_id)
-            session = Session(model.diffusion_model, host, shared_factory(), memory.derived, self.backend)
+            session = Session(model.diffusion_model, host, shared_factory(), memory, self.settings)
             self._sessions[model] = session
         memory.notice_hooks(model.current_patcher)
         try:
@@ -50,6 +56,8 @@ class Wrapper:
 
     def _end_run(self, patcher: Any) -> None:
         session = self._sessions.pop(patcher.model, None)
+        if session is not None:
+            session.close()
         if session is not None and (calls := session.counts.total()):
             write_on_node(
                 f"{session.counts['compiled_calls'] * 100 // calls}% of block calls ran compiled", self.node_id

@@ -12,7 +12,13 @@ spec = importlib.util.spec_from_file_location("quickstep", PROJECT / "__init__.p
 sys.modules["quickstep"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["quickstep"])
 
-import_comfyui("--cpu")
+if os.environ.get("QUICKSTEP_TEST_DEVICE") == "cuda":
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI sets it
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerances are fp32's
+    import_comfyui()
+else:
+    import_comfyui("--cpu")
+pytest.register_assert_rewrite("support", "host_support")
 
 
 class RootIsNoTestPackage:

@@ -10,39 +10,37 @@ from torch import nn
 
 from harness.server import distance
 from quickstep.compilers.backends import BACKENDS
-from quickstep.compilers.derived import DerivedWeights
+from quickstep.compilers.backends.base import Backend
 from quickstep.compilers.factory import Factory, shared_factory
 from quickstep.compilers.host import Host
-from quickstep.compilers.program import Program, call_operator
+from quickstep.compilers.memory import Memory
+from quickstep.compilers.program import Program
 from quickstep.compilers.session import Session
+from quickstep.compilers.settings import Settings
 from quickstep.compilers.sizes import Contract
 from quickstep.compilers.status import STATUS
 
 
-class Interpreter:
+class Interpreter(Backend):
     """A backend that builds instantly. It runs only the traced operators, so whatever a trace freezes stays frozen."""
 
-    name, suffix = "interpreter", ".program"
+    name, suffix, uses_worker = "interpreter", ".program", False
 
     def __init__(self):
         self.spoil = lambda outputs: outputs
 
-    def missing(self, device):
-        return None
+    def build(self, job):
+        return json.dumps(dataclasses.asdict(job.program)).encode(), Contract([], [])
 
     def load(self, file, device):
         program = Program(**json.loads(file.read_text()))
-        return lambda inputs: self.spoil(program.run(inputs, lambda _, *step: call_operator(*step)))
-
-    def build_here(self, job, poll):
-        return {"contract": dataclasses.asdict(Contract([], [])), "recipes": []}, json.dumps(job["program"]).encode()
+        return lambda inputs: self.spoil(program.run(inputs))
 
 
 def use_interpreter(monkeypatch, folder):
     """Make the interpreter the only backend, on an empty cache."""
     backend = Interpreter()
     monkeypatch.setenv("QUICKSTEP_CACHE", str(folder))
-    monkeypatch.setattr("quickstep.compilers.builder.Builder.build", lambda self, *args: backend.build_here(*args))
     for name in list(BACKENDS):
         monkeypatch.delitem(BACKENDS, name)
     monkeypatch.setitem(BACKENDS, backend.name, backend)
@@ -54,12 +52,14 @@ def counting():
     """Yield how far the counters move within the context. Its `fallbacks` are those met within it."""
     moved = Counter()
     STATUS._fallbacks.clear()
+    STATUS._notes.clear()
     before = STATUS.report()
     try:
         yield moved
     finally:
         after = STATUS.report()
-        moved.update({name: after[name] - before[name] for name in ("builds", "compiled_calls", "eager_calls")})
+        moved.update({name: after[name] - before[name] for name in after if type(after[name]) is int})
+        moved.notes = " | ".join(after["notes"])
         moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
 
 
@@ -77,13 +77,13 @@ class Stack(nn.Module):
 class Compiled:
     """A model under one session. `restart()` forgets all that isn't in the cache folder."""
 
-    def __init__(self, model, backend="interpreter", host=None):
-        self.model, self.backend, self.host = model.eval(), backend, host or Host()
-        self.factory, self.derived = shared_factory(), DerivedWeights()
+    def __init__(self, model, backend="interpreter", host=None, **settings):
+        self.model, self.settings, self.host = model.eval(), Settings(backend, **settings), host or Host()
+        self.factory, self.memory = shared_factory(), Memory()
         self.new_run()
 
     def new_run(self):
-        self.session = Session(self.model, self.host, self.factory, self.derived, self.backend)
+        self.session = Session(self.model, self.host, self.factory, self.memory, self.settings)
 
     def restart(self):
         self.factory = Factory(self.factory._store.root.parent)

@@ -8,7 +8,7 @@ from harness.server import distance, wait_for
 from quickstep.compilers.host import Host
 from support import Compiled, Stack
 
-BACKENDS = ["aoti"]
+BACKENDS = ["aoti", "inductor", "torchscript"]
 
 
 class Block(nn.Module):
@@ -52,10 +52,26 @@ def test_prepacked_weights_follow_their_sources(model):
             assert distance(results[-1], results[-2]) > 0.02
 
 
+@pytest.mark.parametrize(("backend", "stride"), [("aoti", 2), ("torchscript", 1), ("torchscript", 2)])
+def test_wide_convolution(backend, stride):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(32, 1024, 3, stride, padding=(1, 2))
+
+        def forward(self, x):
+            return self.conv(x).relu()
+
+    model = Compiled(Stack(Wide()), backend)
+    model.check_compiled(image())
+    for x in (image(1), image(3, 9, 4)):
+        model.check_compiled(x, builds=0)
+
+
 def test_without_room_for_prepacked_weights(model):
     model.host.has_room = lambda size, device: False
     model.check_compiled(image())
-    assert not model.derived
+    assert not model.memory
 
 
 def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeypatch):
@@ -63,9 +79,9 @@ def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeyp
 
     class Killer(Host):
         def poll(self):
-            if (worker := model.factory.packages.builder._worker) is not None:
+            for worker in list(model.factory.packages.builder._busy):
                 worker.process.kill()
-                wait_for(lambda: worker.process.poll() is not None, 10, "the worker to die")
+                wait_for(lambda worker=worker: worker.process.poll() is not None, 10, "the worker to die")
 
     model = Compiled(Stack(Block()), "aoti", Killer())
     assert "the build died" in model.check(image()).fallbacks

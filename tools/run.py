@@ -2,6 +2,7 @@
 
 python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
+python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
 python tools/run.py benchmark [--help]
 python tools/run.py lint
 """
@@ -15,7 +16,17 @@ from pathlib import Path
 
 from harness.host import PROJECT, comfyui_path, work_folder
 
-TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
+ENVIRONMENTS = {
+    "venv": ["torch==2.14.1", "torchvision==0.29.1"],
+    # stable-fast and xformers are each built for one release of torch.
+    "extras": [
+        "torch==2.9.1",
+        "torchvision==0.24.1",
+        "torchaudio==2.9.1",
+        "stable-fast-pruna==1.0.8",
+        "xformers==0.0.33.post2",
+    ],
+}
 # These would pull in another torch, or are only imported.
 WITHOUT_DEPENDENCIES = [
     "torchaudio",
@@ -26,9 +37,9 @@ WITHOUT_DEPENDENCIES = [
 ]
 
 
-def environment(name: str, torch: list[str]) -> Path:
+def environment(name: str) -> Path:
     """Return the folder of programs of an environment, after bringing it up to date."""
-    folder = work_folder() / name
+    folder, torch = work_folder() / name, ENVIRONMENTS[name]
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
     lists = [PROJECT / "requirements.txt", PROJECT / "tools" / "requirements.txt"]
     wanted = "\n".join([*torch, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in lists)])
@@ -54,14 +65,14 @@ def lint(programs: Path) -> int:
 
 def main(command: str = "", *arguments: str) -> int:
     scripts = {"demo": "tools/demo.py", "benchmark": "benchmarks/sampling.py"}
-    if command not in ("test", "lint", *scripts):
+    if command not in ("test", "test-extras", "lint", *scripts):
         print(__doc__)
         return 2
-    programs = environment("venv", TORCH)
+    programs = environment("extras" if command == "test-extras" else "venv")
     if command == "lint":
         return lint(programs)
     env = {**os.environ, "COMFYUI_PATH": str(comfyui_path())}
-    if command == "test":
+    if command.startswith("test"):
         # Not `python -m pytest`, which would let our nodes/ hide ComfyUI's nodes.py.
         return subprocess.call([programs / "pytest", *arguments], cwd=PROJECT, env=env)
     env["PYTHONPATH"] = str(PROJECT / "tools")

@@ -1,6 +1,7 @@
 """AOTInductor: a native library for each program."""
 
 import importlib
+import io
 import shutil
 import threading
 from collections.abc import Sequence
@@ -9,31 +10,30 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..program import Program
-from ..sizes import Contract, Shapes
-from ..tuning import Recipe, Tuned
+from ..sizes import Contract
 from . import toolchain
-from .base import Runner
+from .base import Backend, Job, Runner
 from .exporting import export, inductor_settings
 
 
-class Aoti:
+class Aoti(Backend):
     name = "aoti"
     suffix = ".pt2"
 
     def missing(self, device: torch.device) -> str | None:
-        return toolchain.missing_compiler() or (toolchain.missing_cuda_toolkit() if device.type == "cuda" else None)
+        if device.type == "cpu":
+            return toolchain.missing_compiler()
+        return toolchain.missing_compiler() or toolchain.missing_cuda_toolkit() or toolchain.missing_triton()
 
-    def build(
-        self, program: Program, example: Shapes, device: torch.device, file: Path
-    ) -> tuple[Contract, list[Recipe]]:
+    def build(self, job: Job) -> tuple[bytes, Contract]:
         inductor = importlib.import_module("torch._inductor")
-        tuned = Tuned(program, device, tune=True)
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
-        if device.type == "cpu":  # the wrapper is most of the build, and none of a CPU's run time
+        if job.device.type == "cpu":  # the wrapper is most of the build, and none of a CPU's run time
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
-        inductor.aoti_compile_and_package(export(tuned, example), package_path=str(file), inductor_configs=settings)
-        return tuned.symbols.contract(), tuned.recipes()
+        exported, symbols = export(job)
+        package = io.BytesIO()
+        inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
+        return package.getvalue(), symbols.contract()
 
     def load(self, file: Path, device: torch.device) -> Runner:
         # The public loader runs the C++ compiler to probe the CPU. The native one calls into this module.

@@ -1,30 +1,49 @@
 """What a backend promises."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..program import Program
 from ..sizes import Contract, Shapes
-from ..tuning import Recipe
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-class Backend(Protocol):
+@dataclass(frozen=True)
+class Job:
+    program: Program
+    example: Shapes
+    device: torch.device
+    #: Inductor settings of the user's own.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Backend(ABC):
     name: str
     suffix: str
+    #: Builds run a compiler, and so belong in the worker.
+    uses_worker = True
+    #: A finished package loads on a machine that lacks what `missing` asks for.
+    loads_anywhere = True
 
     def missing(self, device: torch.device) -> str | None:
         """Say what this machine lacks for building, and how to get it. None means ready."""
+        return None
 
-    def build(
-        self, program: Program, example: Shapes, device: torch.device, file: Path
-    ) -> tuple[Contract, list[Recipe]]:
-        """In the worker: write the package, and return the sizes that it accepts and the weight forms that it wants."""
+    def flavour(self) -> str:
+        """Name any optional library that changes what this backend makes."""
+        return ""
 
+    @abstractmethod
+    def build(self, job: Job) -> tuple[bytes, Contract]:
+        """Return the package, and the sizes that it accepts."""
+
+    @abstractmethod
     def load(self, file: Path, device: torch.device) -> Runner:
-        """Return a function of the program's inputs, weights included. This needs no compiler."""
+        """Return a function of the program's inputs, weights included. This compiles nothing."""

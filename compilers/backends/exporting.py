@@ -4,18 +4,23 @@ from typing import Any
 
 import torch
 
-from ..sizes import Shapes
-from ..tuning import Tuned
+from ..sizes import Symbols
+from .base import Job
 
 
-def export(tuned: Tuned, example: Shapes) -> torch.export.ExportedProgram:
-    class Entry(torch.nn.Module):  # export would undo the notes that `tuned` takes on itself
+def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
+    """Also return the inputs' symbolic sizes, which go on collecting what a compiler assumes about them."""
+    program, symbols = job.program, []
+
+    class Entry(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
-            return tuned.forward(*inputs)
+            symbols.append(Symbols(inputs[: program.first_weight]))
+            return program.run(inputs)
 
     auto = torch.export.Dim.AUTO
-    dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in tuned.program.inputs]
-    return torch.export.export(Entry(), tuple(tuned.example(example)), dynamic_shapes=(tuple(dynamic),), strict=False)
+    dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]
+    example = tuple(program.example(job.example, job.device))
+    return torch.export.export(Entry(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
 
 
 def inductor_settings() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Look for the tools that builds need, without running them."""
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -16,9 +17,24 @@ _COMPILERS = {
 }
 
 
-def missing_compiler() -> str | None:
+_VARIABLES = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "INCLUDE", "LIB", "LD_LIBRARY_PATH")
+
+
+def fingerprint() -> list[object]:
+    """Describe the tools closely enough that installing or replacing one shows."""
+    tools = [shutil.which(name) for name in (_compiler()[0], "gcc", "as", "ld", "nvcc", "nvidia-smi")]
+    triton = importlib.util.find_spec("triton")
+    files = [file for file in (*tools, triton and triton.origin, sys.executable) if file]
+    return [[(file, os.stat(file).st_mtime) for file in files], [os.environ.get(name) for name in _VARIABLES]]
+
+
+def _compiler() -> tuple[str, str]:
     usual, remedy = _COMPILERS.get(sys.platform, _COMPILERS["linux"])
-    compiler = os.environ.get("CXX", usual)
+    return os.environ.get("CXX", usual), remedy
+
+
+def missing_compiler() -> str | None:
+    compiler, remedy = _compiler()
     if shutil.which(compiler):
         return None
     origin = ", which CXX names," if "CXX" in os.environ else ""
@@ -30,6 +46,14 @@ def missing_cuda_toolkit() -> str | None:
     if shutil.which("nvcc") or any(home and Path(home, "include", "cuda.h").is_file() for home in homes):
         return None
     return "the CUDA toolkit was not found. Install the version that torch was built for, and set CUDA_HOME"
+
+
+def missing_triton() -> str | None:
+    if importlib.util.find_spec("triton") is not None:
+        return None
+    package = "triton-windows" if sys.platform == "win32" else "triton"
+    command = f'"{sys.executable}" -m pip install {package}'
+    return f"Triton was not found. Install the version that goes with your torch ({command})"
 
 
 def missing_python_headers() -> str | None:

@@ -27,6 +27,14 @@ _SMALL = {
 }
 # One width throughout: the fewest kinds of block, and so of builds, that ComfyUI still detects.
 _TINY = _SMALL | {"channel_mult": [1, 1]}
+# Too narrow for ComfyUI to detect in a file, but quick, and with every level that patches look for.
+_NARROW = {
+    "model_channels": 32,
+    "channel_mult": [1, 2, 4],
+    "num_res_blocks": [1, 1, 1],
+    "transformer_depth": [1, 1, 1],
+    "transformer_depth_output": [1] * 6,
+}
 _SDXL = _COMMON | {
     "context_dim": 2048,
     "num_head_channels": 64,
@@ -38,6 +46,11 @@ _SDXL = _COMMON | {
 }
 UNETS: dict[str, dict[str, Any]] = {
     "sd15-tiny": _SD15 | _TINY,
+    "sd15-narrow": _SD15 | _NARROW,
+    "sd2-tiny": _COMMON | _TINY | {"context_dim": 1024, "num_head_channels": 64, "use_linear_in_transformer": True},
+    "sdxl-tiny": _SDXL
+    | _TINY
+    | {"transformer_depth": [0, 2], "transformer_depth_output": [0, 0, 2, 2], "transformer_depth_middle": 3},
     "sd15-small": _SD15 | _SMALL,
     "sd15": _SD15
     | {

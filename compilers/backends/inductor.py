@@ -1,0 +1,71 @@
+"""Inductor with its Python wrapper. On a GPU this needs Triton, and no C++ compiler."""
+
+import importlib
+import io
+import tempfile
+import uuid
+import zipfile
+from pathlib import Path
+
+import torch
+
+from ..sizes import Contract
+from . import toolchain
+from .base import Backend, Job, Runner
+from .exporting import export, inductor_settings
+
+_ARTIFACT = "artifact"
+
+
+class Inductor(Backend):
+    name = "inductor"
+    suffix = ".zip"
+    loads_anywhere = False
+
+    def missing(self, device: torch.device) -> str | None:
+        tool = toolchain.missing_compiler() if device.type == "cpu" else toolchain.missing_triton()
+        return tool or toolchain.missing_python_headers()
+
+    def build(self, job: Job) -> tuple[bytes, Contract]:
+        inductor = importlib.import_module("torch._inductor")
+        exported, symbols = export(job)
+        graph = exported.graph_module
+        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        with inductor.config.patch(inductor_settings() | _CACHED | job.options):
+            with torch._guards.tracing(torch._guards.TracingContext(inputs[0].fake_mode)):
+                artifact = inductor.standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
+            artifact.save(path=_ARTIFACT, format="binary")
+        package = io.BytesIO()
+        with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.write(_ARTIFACT)
+            # The artifact carries Triton's kernels, but only the source of a CPU's.
+            for library in _cpu_kernels():
+                archive.write(library, library.relative_to(_cache_folder()).as_posix())
+        return package.getvalue(), symbols.contract()
+
+    def load(self, file: Path, device: torch.device) -> Runner:
+        inductor = importlib.import_module("torch._inductor")
+        with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
+            for name in archive.namelist():
+                if name != _ARTIFACT and not (library := _cache_folder() / name).exists():
+                    library.parent.mkdir(parents=True, exist_ok=True)
+                    (partial := library.with_name(uuid.uuid4().hex)).write_bytes(archive.read(name))
+                    partial.replace(library)
+            with inductor.config.patch(inductor_settings() | _CACHED | {"cpp_cache_precompile_headers": False}):
+                artifact = inductor.CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder), format="binary")
+        return lambda inputs: artifact(*inputs)
+
+
+# An artifact is made of Inductor's cache entries, so these must be on whatever the environment says.
+_CACHED = {"fx_graph_cache": True, "force_disable_caches": False}
+
+
+def _cache_folder() -> Path:
+    return Path(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
+def _cpu_kernels() -> list[Path]:
+    """List the libraries that the wrapper which was loaded last calls into."""
+    wrapper = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules[-1]
+    modules = [getattr(value, "__self__", None) for name, value in vars(wrapper).items() if name.startswith("cpp_")]
+    return list({Path(module.__file__) for module in modules if module is not None})

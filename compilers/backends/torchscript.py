@@ -1,0 +1,132 @@
+"""TorchScript, which needs no tools, with stable-fast's passes where that imports.
+
+The script is written from the program. `torch.jit.trace` would bake in sizes, and sends ComfyUI down other branches.
+"""
+
+import functools
+import importlib
+import json
+import logging
+import math
+import typing
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import summary
+from ..program import Program, Step, operator
+from ..sizes import Contract, spell
+from .base import Backend, Job, Runner
+
+log = logging.getLogger("quickstep")
+_NAMES = {"torch": torch, "math": math, "Tensor": Tensor, **vars(typing)}
+_WITH_PASSES = "# stable-fast\n"
+
+
+class TorchScript(Backend):
+    name = "torchscript"
+    suffix = ".txt"
+    uses_worker = False
+
+    def flavour(self) -> str:
+        return "stable-fast" if _stable_fast() else ""
+
+    def build(self, job: Job) -> tuple[bytes, Contract]:
+        return ((_WITH_PASSES if _stable_fast() else "") + _source(job.program)).encode(), Contract([], [])
+
+    def load(self, file: Path, device: torch.device) -> Runner:
+        function = script(file.read_text(encoding="utf-8"), device)
+
+        def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+            # The optimising executor compiles again for each size, after the check and inside a CUDA graph's capture.
+            with torch.jit.optimized_execution(False):
+                return [output.contiguous() for output in function(*inputs)]
+
+        return run
+
+
+def script(source: str, device: torch.device) -> Any:
+    unit: Any = torch._C.CompilationUnit()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        unit.define(source, _NAMES.get)
+    function = unit.find_function("block")
+    if source.startswith(_WITH_PASSES):
+        _apply_passes(function, device)
+    return function
+
+
+@functools.cache
+def _stable_fast() -> Any:
+    try:
+        return importlib.import_module("sfast.compilers.diffusion_pipeline_compiler")
+    except Exception as error:  # its native half fails in many ways beside another torch
+        if getattr(error, "name", None) != "sfast":
+            log.warning("Quickstep goes without stable-fast, which does not import (%s).", summary(error))
+        return None
+
+
+def _apply_passes(function: Any, device: torch.device) -> None:
+    compiler = _stable_fast()
+    is_fusing = device.type == "cuda" and compiler.CompilationConfig.Default.enable_cnn_optimization
+    if is_fusing:
+        compiler.passes.jit_pass_lower_conv(function.graph)  # its patterns match the form that a trace has
+    # The two passes that are off accumulate in fp16, which changes the picture.
+    compiler._modify_model(
+        function,
+        enable_cnn_optimization=is_fusing,
+        enable_fused_linear_geglu=False,
+        prefer_lowp_gemm=False,
+        memory_format=torch.channels_last if is_fusing else None,
+    )
+
+
+def _source(program: Program) -> str:
+    parameters = ", ".join(f"v{index}: Tensor" for index in range(len(program.inputs)))
+    lines = [f"v{index} = v{index}.clone()" for index in program.written]
+    lines += map(_statement, program.steps)
+    lines.append(f"return [{', '.join(f'v{index}' for index in program.outputs + program.written)}]")
+    return "\n    ".join([f"def block({parameters}) -> List[Tensor]:", *lines]) + "\n"
+
+
+def _statement(step: Step) -> str:
+    name, args, kwargs, results = step
+    targets = ", ".join(f"v{number}" for number in results)
+    if name == "constant":
+        data, dtype, device = map(_text, (args[0], kwargs["dtype"], kwargs["device"]))
+        return f"{targets} = torch.tensor({data}, dtype={dtype}, device={device})"
+    schema = operator(name)._schema
+    types = {parameter.name: parameter.type for parameter in schema.arguments}
+    words = [_typed(value, kind) for value, kind in zip(args, types.values(), strict=False)]
+    words += [f"{key}={_typed(value, types[key])}" for key, value in kwargs.items()]
+    call = f"torch.ops.{name.rpartition('.')[0]}({', '.join(words)})"
+    if not results:
+        return call
+    return f"{targets}{',' if isinstance(schema.returns[0].type, torch.ListType) else ''} = {call}"
+
+
+def _typed(value: Any, kind: Any) -> str:
+    """An empty list, or one that holds None, doesn't show its type."""
+    if not isinstance(value, list) or (value and "Optional" not in kind.annotation_str.removeprefix("Optional")):
+        return _text(value)
+    kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
+    return f"torch.jit.annotate({kind.annotation_str}, {_text(value)})"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if not isinstance(value, dict):
+        return json.dumps(value) if isinstance(value, str) else repr(value)
+    ((kind, content),) = value.items()
+    if kind == "size":
+        return spell(content, "v{}.size({})")
+    if kind == "device":
+        return 'torch.device("cpu")' if content == "cpu" else "v0.device"
+    return f"v{content}" if kind == "value" else f"torch.{content}"

@@ -1,0 +1,51 @@
+"""What the worker can be asked to do. Requests and replies are JSON."""
+
+import dataclasses
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import callouts  # noqa: F401  (registers the operator)
+from .backends import BACKENDS
+from .backends.base import Job
+from .program import Program
+
+_DOUBLE = Program(
+    inputs=[("float32", [None])],
+    first_weight=1,
+    steps=[("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])],
+    outputs=[1],
+    written=[],
+    imports=[],
+    shapes=[],
+)
+
+
+def build(
+    backend: str, program: dict[str, Any], example: list[list[int]], device: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    for module in program["imports"]:
+        importlib.import_module(module)
+    content, contract = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
+    Path("package").write_bytes(content)
+    return {"file": "package", "contract": dataclasses.asdict(contract)}
+
+
+def probe(backend: str, device: str) -> dict[str, Any]:
+    """Build, load and run the smallest program, here where a crash harms nobody."""
+    file = Path(f"probe{BACKENDS[backend].suffix}").absolute()
+    file.write_bytes(BACKENDS[backend].build(Job(_DOUBLE, [[64]], torch.device(device)))[0])
+    x = torch.arange(100.0, device=device)
+    if not torch.equal(BACKENDS[backend].load(file, x.device)([x])[0], x * 2):
+        raise RuntimeError("the test program gave a wrong result")
+    return {}
+
+
+def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
+    place = torch.device(device)
+    if place.type == "cuda" and place.index is not None:
+        torch.cuda.set_device(place)
+    with torch.no_grad():
+        return {"build": build, "probe": probe}[task](device=device, **details)  # type: ignore[no-any-return, operator]

@@ -1,0 +1,136 @@
+"""Which part of a step becomes a CUDA graph: the whole model where nothing foreign runs in it, else each block."""
+
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from .arguments import Call, is_complete, unflatten
+from .block import Block
+from .graphs import DRIVERS, Graphs, NoGraph, Work
+from .host import Host
+from .plan import Plan
+from .status import STATUS
+from .values import ALL_NAMES, describe_data, seal
+
+_OFFLOADED = "weights are offloaded, or are patched at each call"
+
+
+@dataclass
+class _Step:
+    """What an ordinary call of the whole model was seen to run."""
+
+    plans: list[Plan]
+    key: Hashable
+
+
+class Replays:
+    """Lasts for one run. Each kind of call first runs without a graph, which builds and checks its blocks."""
+
+    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, count: Callable[[int], None]) -> None:
+        self._model, self._host, self._graphs, self._count = model, host, graphs, count
+        self._reading: Block | None = None
+        self._readings = 0
+        self._steps: dict[Hashable, _Step | str] = {}
+        self._seen: list[Plan | None] | None = None
+        #: True while the model runs only to be captured, when its block calls don't count.
+        self.is_capturing = False
+        #: "model" or "blocks", once a graph has been replayed.
+        self.level: str | None = None
+        graphs.new_run()
+
+    def observe(self, plan: Plan | None) -> None:
+        """Hear of each block call, with None for an eager one."""
+        if self._seen is not None:
+            self._seen.append(plan)
+
+    def block(self, label: str, plan: Plan, call: Call) -> Any:
+        if self._seen is not None or self.is_capturing or call.device.type not in DRIVERS:
+            return plan(call)
+
+        def function(tensors: list[Tensor]) -> Any:
+            with ExitStack() as stack:
+                return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
+
+        try:
+            if plan.runs_patches:
+                raise NoGraph("a patch, or a layer with code of its own, runs inside blocks")
+            with ExitStack() as stack:
+                if (anchor := plan.block.anchor(stack)) is None:
+                    raise NoGraph(_OFFLOADED)
+                work = Work(function, (plan.identity, call.signature), (anchor, plan.anchor))
+                outputs = self._graphs.run(label, work, call.tensors, self._host)
+        except NoGraph as refusal:
+            STATUS.note(f"Some blocks run without a CUDA graph, because {refusal}.")
+            return plan(call)
+        self.level = self.level or "blocks"
+        plan.write_options(call)
+        return plan.finish(call, outputs)
+
+    def model(self, call: Call, plain: Callable[[], Any]) -> Any:
+        if call.device.type not in DRIVERS:
+            return plain()
+        try:
+            options = self._host.replayable_options(call.options)
+            if options is None or not is_complete(call.spec) or any(t.device != call.device for t in call.tensors):
+                raise NoGraph("a patch or wrapper runs inside the model")
+            reading = self._read(call)
+            kind = (call.signature, describe_data(options))
+            if isinstance(step := self._steps.get(kind), str):
+                raise NoGraph(step)
+            if step is not None:
+                return self._replay(kind, step, reading, call, options)
+        except NoGraph as refusal:
+            STATUS.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
+        else:
+            return self._observe_step(kind, reading, plain)
+        return plain()
+
+    def _read(self, call: Call) -> Block:
+        if self._readings > 3:
+            raise NoGraph("the model changes from call to call")
+        if self._reading is None or not self._reading.unchanged():
+            self._reading = Block(self._model, self._host, call.dtype, call.device)
+            self._readings += 1
+            self._steps.clear()
+        if self._reading.obstacle or self._reading.calls_out:
+            raise NoGraph(self._reading.obstacle or "a layer is hooked, or has code of its own")
+        return self._reading
+
+    def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
+        seen = self._seen = []
+        try:
+            result = plain()
+        finally:
+            self._seen = None
+        plans = [plan for plan in seen if plan is not None and not plan.runs_patches]
+        key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
+        self._steps[kind] = _Step(plans, key) if len(plans) == len(seen) > 0 else "some blocks are not compiled whole"
+        return result
+
+    def _replay(self, kind: Hashable, step: _Step, reading: Block, call: Call, options: dict[str, Any]) -> Any:
+        def function(tensors: list[Tensor]) -> Any:
+            args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
+            return type(self._model).forward(self._model, *args, **kwargs)
+
+        self._host.poll()
+        self.is_capturing = True
+        try:
+            with ExitStack() as stack:
+                if (anchor := reading.anchor(stack)) is None:
+                    raise NoGraph(_OFFLOADED)
+                anchors = (anchor, *[plan.anchor for plan in step.plans])
+                work = Work(
+                    function, step.key, anchors, len(step.plans), lambda f: self._host.may_trace(f, reading.classes)
+                )
+                result = self._graphs.run("", work, call.tensors, self._host)
+        except NoGraph as refusal:
+            self._steps[kind] = str(refusal)
+            raise
+        finally:
+            self.is_capturing = False
+        self.level = "model"
+        self._count(len(step.plans))
+        return result

@@ -1,0 +1,39 @@
+"""Helpers for tests that sample through ComfyUI in this process."""
+
+import comfy.model_management
+
+from harness.families import sample
+from harness.server import distance
+from quickstep.nodes import ApplyStableFastUnet
+from support import counting
+
+DEVICE = comfy.model_management.get_torch_device()
+ON_GPU = DEVICE.type == "cuda"
+TOLERANCE = 1e-3
+# Builds in milliseconds from the same traces as the others, so it suits tests about what is traced.
+QUICK_BACKEND = "torchscript"
+
+
+def quickstep(patcher, backend=QUICK_BACKEND, cuda_graph=False):
+    return ApplyStableFastUnet().apply(patcher, cuda_graph, backend)[0]
+
+
+def same_picture(patcher, backend=QUICK_BACKEND, compiled=None, **settings):
+    """Assert that the node changes nothing and that compiled code ran. Return the counters, with the result."""
+    expected = sample(patcher, **settings)
+    with counting() as moved:
+        moved.result = sample(compiled or quickstep(patcher, backend), **settings)
+    assert distance(moved.result, expected) < TOLERANCE
+    assert moved["compiled_calls"] > 0, moved.fallbacks
+    return moved
+
+
+def all_compiled(patcher, backend=QUICK_BACKEND, builds=None, **settings):
+    moved = same_picture(patcher, backend, **settings)
+    assert moved["eager_calls"] == 0, moved.fallbacks
+    assert builds in (None, moved["builds"])
+    return moved.result
+
+
+def assert_differs(a, b):
+    assert distance(a, b) > 5 * TOLERANCE

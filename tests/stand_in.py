@@ -1,0 +1,50 @@
+"""CUDA graphs on a CPU, with their hazards: a replay runs no Python, and uses the memory that was captured."""
+
+import math
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from quickstep.compilers.program import tensors_in
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.kernels = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if str(func) in ("aten.item.default", "aten._local_scalar_dense.default"):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = func(*args, **(kwargs or {}))
+        # Aliases keep pointing at this memory, whatever later happens to the tensors themselves.
+        self.kernels.append((func, *tree_map_only(torch.Tensor, alias, (args, kwargs or {}, result))))
+        return result
+
+    def replay(self):
+        for func, args, kwargs, captured in self.kernels:
+            for place, value in zip(tensors_in(captured), tensors_in(func(*args, **kwargs)), strict=True):
+                if place.data_ptr() != value.data_ptr():
+                    place.copy_(value)
+
+
+def alias(tensor):
+    return tensor if tensor.is_mkldnn else tensor.detach()
+
+
+class StandInDriver:
+    longest_block_seconds = math.inf
+
+    def __init__(self, device):
+        pass
+
+    def rehearse(self, function):
+        return function()
+
+    def capture(self, function):
+        with Recording() as recording:
+            function()
+        # A real capture computes nothing, so spoil what this one wrote last.
+        tensors_in(recording.kernels[-1][3])[0].fill_(math.nan)
+        return recording.replay

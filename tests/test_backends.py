@@ -1,0 +1,148 @@
+"""Choosing a backend, optional libraries, and attention kernels that the user chose."""
+
+import importlib.util
+import sys
+
+import comfy.ldm.modules.attention as attention
+import comfy.ldm.wan.model as wan
+import pytest
+import torch
+from host_support import ON_GPU, all_compiled, assert_differs, quickstep, same_picture
+from torch import nn
+
+from harness.families import FAMILIES, NARROW_UNET, make_model, sample
+from quickstep.compilers.backends import BACKENDS, torchscript
+from quickstep.compilers.builder import Builder
+from quickstep.compilers.factory import shared_factory
+from support import Compiled, Stack, counting
+
+WAN = FAMILIES["Wan"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.linear(x).sin()
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    yield
+    shared_factory().packages.builder.stop()
+
+
+@pytest.mark.quick
+@pytest.mark.usefixtures("empty_cache")
+def test_without_a_compiler_auto_runs_compiled_and_a_named_backend_gives_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    moved = Compiled(Stack(Block(), Block()), "auto").check(torch.randn(2, 8))
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (2, 0)
+    assert "torchscript backend is in use" in moved.notes and "apt install g++" in moved.notes
+    for backend in ("aoti", "inductor"):
+        moved = Compiled(Stack(Block(), Block()), backend).check(torch.randn(2, 8))
+        assert moved["eager_calls"] == 2 and "apt install g++" in moved.fallbacks and "auto" in moved.fallbacks
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_a_broken_compiler_is_probed_once_until_it_changes(tmp_path, monkeypatch):
+    (compiler := tmp_path / "c++").write_text("#!/bin/sh\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    tasks, ask = [], Builder.ask
+    monkeypatch.setattr(Builder, "ask", lambda self, job, *rest: tasks.append(job["task"]) or ask(self, job, *rest))
+    model = Compiled(Stack(Block(), Block()), "auto")
+    model.check_compiled(torch.randn(2, 8))
+    assert tasks == ["build", "probe"] * 2
+    model.factory.packages.builder.stop()
+    model.restart()
+    model.check_compiled(torch.randn(2, 8), builds=0)
+    assert len(tasks) == 4
+    compiler.touch()
+    model.restart()
+    model.check_compiled(torch.randn(2, 8), builds=0)
+    model.factory.packages.builder.stop()
+    assert len(tasks) == 8
+
+
+@pytest.mark.quick
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("failure", ["ImportError('undefined symbol')", "OSError('libcudnn.so.8')"])
+def test_a_broken_stable_fast_is_left_out(failure, tmp_path, monkeypatch, caplog, request):
+    (tmp_path / "sfast.py").write_text(f"raise {failure}")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "sfast"]:
+        monkeypatch.delitem(sys.modules, name)
+    torchscript._stable_fast.cache_clear()
+    request.addfinalizer(torchscript._stable_fast.cache_clear)
+    Compiled(Stack(Block(), Block()), "torchscript").check_compiled(torch.randn(2, 8))
+    assert "without stable-fast" in caplog.text
+
+
+@pytest.mark.extras
+@pytest.mark.skipif(not importlib.util.find_spec("sfast"), reason="stable-fast is not installed")
+def test_stable_fast_changes_the_graph_and_not_the_result(monkeypatch):
+    graphs, apply = [], torchscript._apply_passes
+
+    def watched(function, device):
+        before = [node.kind() for node in function.graph.nodes()]
+        apply(function, device)
+        graphs.append((before, [node.kind() for node in function.graph.nodes()]))
+
+    def settings():
+        return attention.optimized_attention, torch.nn.functional.group_norm, torch._C._get_graph_executor_optimize()
+
+    before = settings()
+    monkeypatch.setattr(torchscript, "_apply_passes", watched)
+    shared_factory().packages._known.clear()
+    all_compiled(make_model(NARROW_UNET), "torchscript")
+    assert graphs and all(before != after for before, after in graphs)
+    assert settings() == before
+
+
+@torch.library.custom_op("quickstep_tests::sharp_attention", mutates_args=())
+def sharp_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int) -> torch.Tensor:
+    KERNEL_CALLS.append(q.shape)
+    return attention.attention_pytorch(q * 4, k, v, heads)
+
+
+KERNEL_CALLS = []
+
+
+@attention.wrap_attn
+def attention_chosen(q, k, v, heads, **kwargs):
+    return sharp_attention(q, k, v, heads)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_chosen_kernel_stays_inside_the_block_and_in_the_key(backend, monkeypatch):
+    model = make_model(WAN)
+    plain = all_compiled(model, backend)
+    with monkeypatch.context() as patch:
+        patch.setattr(wan, "optimized_attention", attention_chosen)
+        assert_differs(all_compiled(model, backend), plain)
+        KERNEL_CALLS.clear()
+        with counting() as moved:
+            sample(quickstep(model, backend))
+        assert len(KERNEL_CALLS) == 2 * moved["compiled_calls"] > 0
+    assert torch.equal(all_compiled(model, backend, builds=0), plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU or not importlib.util.find_spec("xformers"), reason="needs xformers on a card")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_real_xformers(backend, monkeypatch):
+    import xformers.ops
+
+    calls, kernel = [], xformers.ops.memory_efficient_attention
+    monkeypatch.setattr(wan, "optimized_attention", attention.attention_xformers)
+    model = make_model(WAN)
+    assert same_picture(model, compiled=quickstep(model, backend, True), steps=4)["replays"] > 0
+    monkeypatch.setattr(xformers.ops, "memory_efficient_attention", lambda *a, **k: calls.append(1) or kernel(*a, **k))
+    with counting() as moved:
+        sample(quickstep(model, backend))
+    assert len(calls) == 2 * moved["compiled_calls"] > 0

@@ -1,0 +1,252 @@
+"""CUDA graphs, on real CUDA where there is a card and on a stand-in elsewhere."""
+
+import gc
+import sys
+import types
+import weakref
+from contextlib import ExitStack
+
+import comfy.model_management
+import comfy.ops
+import pytest
+import torch
+from comfy.cli_args import args
+from comfy.patcher_extension import WrappersMP
+from host_support import DEVICE, ON_GPU, assert_differs, quickstep, same_picture
+from stand_in import StandInDriver
+from torch import nn
+
+from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
+from harness.server import distance
+from quickstep.compilers import graphs
+from quickstep.nodes.layers import read_layer
+from quickstep.nodes.memory import memory_of
+from support import Compiled, Stack, counting
+
+pytestmark = pytest.mark.gpu
+WAN = FAMILIES["Wan"]
+STEPS = 4
+
+
+@pytest.fixture(autouse=True, params=["torchscript", "aoti", "inductor"] if ON_GPU else ["torchscript"])
+def backend(request, monkeypatch):
+    """The stand-in sees only operators that pass through torch's dispatcher, as TorchScript's do."""
+    monkeypatch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
+    monkeypatch.setattr(graphs.CudaDriver, "longest_block_seconds", 10)  # the card may be shared with other tests
+    return request.param
+
+
+@pytest.fixture
+def graphed(backend):
+    def run(model, **settings):
+        return same_picture(model, compiled=quickstep(model, backend, True), steps=STEPS, **settings)
+
+    return run
+
+
+def assert_whole(moved, captures):
+    assert (moved["captures"], moved["replays"], moved["eager_calls"]) == (captures, STEPS - 1, 0), moved.notes
+
+
+def assert_by_block(moved, reason):
+    assert moved["replays"] > STEPS and reason in moved.notes, moved.notes
+
+
+@pytest.mark.parametrize("family", [NARROW_UNET, FAMILIES["Flux"], WAN], ids=["UNet", "Flux", "Wan"])
+def test_one_graph_holds_the_step_and_serves_the_next_picture(family, graphed):
+    model = make_model(family)
+    first = graphed(model)
+    assert_whole(first, captures=1)
+    second = graphed(model)
+    assert_whole(second, captures=0)
+    assert torch.equal(first.result, second.result)
+    assert first["compiled_calls"] == same_picture(model, steps=STEPS)["compiled_calls"]
+
+
+@pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
+def test_lora_swap(stored, graphed):
+    model = make_model(WAN, stored=stored)
+    results = [graphed(patched) for patched in (model, with_lora(model), with_lora(model, seed=1), model)]
+    for before, after in zip(results, results[1:], strict=False):
+        assert (after["builds"], after["replays"]) == (0, STEPS - 1)
+        assert_differs(after.result, before.result)
+
+
+def test_weights_written_in_place(graphed):
+    model = make_model(WAN)
+    before = graphed(model).result
+    for weight in model.model.diffusion_model.blocks[1].ffn.parameters():
+        weight.data.neg_()
+    assert_differs(graphed(model).result, before)
+
+
+def test_sizes_are_captured_and_the_oldest_evicted(graphed):
+    model = make_model(WAN, stored=torch.bfloat16)  # a CPU would repack fp32 weights for each size
+    sizes = [(8, 8 + 2 * n) for n in range(graphs.MOST_GRAPHS + 1)]
+    for size in sizes:
+        assert_whole(graphed(model, size=size), captures=1)
+    assert len(memory_of(model.model).graphs) == graphs.MOST_GRAPHS
+    assert_whole(graphed(model, size=sizes[1]), captures=0)
+    assert_whole(graphed(model, size=sizes[0]), captures=1)
+
+
+def test_toggling_builds_and_captures_nothing(graphed, backend):
+    model = make_model(WAN)
+    graphed(model)
+    off = same_picture(model, backend, steps=STEPS)
+    assert (off["builds"], off["replays"]) == (0, 0)
+    assert_whole(graphed(model), captures=0)
+
+
+def test_the_flag_that_disables_graphs(monkeypatch):
+    monkeypatch.setattr(args, "disable_cuda_graphs", True, raising=False)
+    with counting() as moved:
+        sample(quickstep(make_model(WAN), "torchscript", True))
+    assert moved["compiled_calls"] > 0 == moved["replays"] and "--disable-cuda-graphs" in moved.notes
+
+
+def test_unloading_drops_the_graphs(graphed):
+    model = make_model(WAN)
+    graphed(model)
+    kept = memory_of(model.model).graphs
+    buffers = [weakref.ref(buffer) for buffer in kept._buffers.values()]
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    assert len(kept) == 0 and buffers and not any(buffer() is not None for buffer in buffers)
+    assert_whole(graphed(model), captures=1)
+
+
+def block_replacement(model, scale):
+    def replacement(inputs, extra):
+        return {"img": extra["original_block"](inputs)["img"] * scale}
+
+    model.set_model_patch_replace(replacement, "dit", "double_block", 1)
+
+
+def inner_wrapper(model, scale):
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, lambda executor, *a, **k: executor(*a, **k) * scale)
+
+
+def hooked_head(model, scale):
+    head = model.get_model_object("diffusion_model.head")
+    model.add_object_patch("diffusion_model.head.forward", lambda *a: type(head).forward(head, *a) * scale)
+
+
+@pytest.mark.parametrize("patch", [block_replacement, inner_wrapper, hooked_head])
+def test_python_between_blocks_keeps_running(patch, graphed):
+    model = make_model(WAN)
+    results = [graphed(model)]
+    for scale in (2, 4):
+        patch(patched := model.clone(), scale)
+        results.append(graphed(patched))
+        assert_by_block(results[-1], "not the whole step")
+        assert_differs(results[-1].result, results[-2].result)
+    assert results[-1]["captures"] == 0
+
+
+def test_a_global_patched_after_the_capture(graphed, monkeypatch):
+    model, state = make_model(WAN), types.SimpleNamespace()
+    results = [graphed(model)]
+    wan = sys.modules["comfy.ldm.wan.model"]
+    original = wan.sinusoidal_embedding_1d
+    monkeypatch.setattr(wan, "sinusoidal_embedding_1d", lambda *a: original(*a) * state.scale)
+    for state.scale in (3, -3):
+        results.append(graphed(model))
+        assert_by_block(results[-1], "test_graphs.py")
+        assert_differs(results[-1].result, results[-2].result)
+
+
+def test_patched_or_offloaded_weights_run_without_graphs(graphed):
+    model = make_model(WAN)
+    plain = graphed(model).result
+    for index in range(3):
+        model.add_weight_wrapper(f"diffusion_model.blocks.{index}.ffn.0.weight", lambda weight: weight * 3)
+    comfy.model_management.unload_all_models()
+    moved = graphed(model)
+    assert moved["replays"] == 0 and "offloaded" in moved.notes
+    assert_differs(moved.result, plain)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(8, 8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        return x.add_(self.linear(self.norm(x)))
+
+
+class Reading(Stack):
+    def forward(self, x):
+        return super().forward(x) * x.sum().item()
+
+
+class Counting(Stack):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def small(backend, kind=Stack):
+    return Compiled(kind(Block(), Block()).to(DEVICE), backend, cuda_graph=True)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Stack, ""), (Reading, "reads a result back"), (Counting, "changes")])
+def test_inputs_are_fresh_and_outputs_are_not_overwritten(kind, reason, backend):
+    model = small(backend, kind)
+    inputs = [torch.randn(2, 5, 8, device=DEVICE) for _ in range(8)]
+    with counting() as moved:
+        results = [model(x.clone()) for x in inputs]
+    assert kind is not Counting or model.model.calls == len(inputs)
+    assert all(distance(result, model.eager(x)) < 1e-3 for result, x in zip(results, inputs, strict=True))
+    assert moved["replays"] > 0 and reason in moved.notes
+
+
+def test_a_failed_capture_is_tried_once(backend, monkeypatch):
+    attempts = []
+
+    def fail(self, function):
+        attempts.append(function)
+        raise RuntimeError("operation not supported")
+
+    monkeypatch.setattr(graphs.DRIVERS[DEVICE.type], "capture", fail)
+    model = small(backend)
+    with counting() as moved:
+        for _ in range(2):
+            model.new_run()
+            results = [distance(model(x.clone()), model.eager(x)) for x in torch.randn(3, 2, 5, 8, device=DEVICE)]
+    assert max(results) < 1e-3 and moved["eager_calls"] == moved["replays"] == 0
+    assert "operation not supported" in moved.notes
+    assert len(attempts) == 2  # the model, and the one kind of block
+
+
+def test_a_kernel_that_escapes_the_capture_is_noticed(backend, monkeypatch):
+    monkeypatch.setattr(graphs.DRIVERS[DEVICE.type], "capture", lambda self, function: lambda: None)
+    model = small(backend)
+    with counting() as moved:
+        results = [distance(model(x.clone()), model.eager(x)) for x in torch.randn(3, 2, 5, 8, device=DEVICE)]
+    assert max(results) < 1e-3 and "another result" in moved.notes
+
+
+@pytest.mark.skipif(ON_GPU, reason="imitates dynamic VRAM's pager, which needs ComfyUI's own start-up on a card")
+def test_dynamic_vram_is_pinned_for_each_replay(monkeypatch):
+    pager = types.SimpleNamespace(page=1, pins=[], vbar_signature_compare=lambda a, b: a == b)
+    pager.vbar_fault = lambda place: pager.page and (pager.pins.append(place) or pager.page)
+    pager.vbar_unpin = pager.pins.remove
+    monkeypatch.setitem(sys.modules, "comfy_aimdo.model_vbar", pager)
+    layer = comfy.ops.manual_cast.Linear(4, 4, device="meta")
+    vars(layer).update(_v="place", _v_signature=1, _v_weight=torch.ones(4, 4), _v_bias=None)
+    for pager.page, pinned in [(1, True), (2, False), (None, False)]:  # resident, evicted and mapped again, no room
+        with ExitStack() as stack:
+            stored = read_layer(layer, torch.float32, DEVICE).pin(stack)
+            assert (stored[0] is layer._v_weight and pager.pins == ["place"]) if pinned else stored is None
+        assert not pager.pins
+
+
+@pytest.mark.skipif(ON_GPU, reason="is about devices without graphs")
+def test_the_checkbox_is_harmless_on_a_cpu(graphed, monkeypatch):
+    monkeypatch.delitem(graphs.DRIVERS, "cpu")
+    moved = graphed(make_model(WAN))
+    assert (moved["replays"], moved["eager_calls"], moved.notes) == (0, 0, "")

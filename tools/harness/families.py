@@ -1,0 +1,135 @@
+"""Small seeded models of each family, built from ComfyUI's own classes, and sampling with them in this process."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management
+import comfy.sample
+import comfy.sd
+import comfy.supported_models
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from .seeded import UNETS, lora_weights, seeded_weights
+
+
+@dataclass(frozen=True)
+class Family:
+    config_class: str
+    config: dict[str, Any]
+    context_width: int
+    pooled_width: int = 32
+
+
+def _unet(config_class: str, name: str) -> Family:
+    return Family(
+        config_class, {"out_channels": 4, "adm_in_channels": None} | UNETS[name], UNETS[name]["context_dim"], 1280
+    )
+
+
+_FLUX = {
+    "in_channels": 16,
+    "out_channels": 16,
+    "vec_in_dim": 32,
+    "context_in_dim": 48,
+    "hidden_size": 64,
+    "mlp_ratio": 4.0,
+    "num_heads": 2,
+    "depth": 2,
+    "depth_single_blocks": 2,
+    "axes_dim": [8, 12, 12],
+    "theta": 10000,
+    "patch_size": 2,
+    "qkv_bias": True,
+    "guidance_embed": True,
+}
+_CHROMA = {name: value for name, value in _FLUX.items() if name not in ("vec_in_dim", "guidance_embed")}
+_CHROMA |= {"in_channels": 64, "out_channels": 64, "in_dim": 64, "out_dim": 64, "hidden_dim": 96, "n_layers": 2}
+_HUNYUAN = _FLUX | {"patch_size": [1, 2, 2], "byt5": False, "meanflow": False}
+_HUNYUAN |= {"use_cond_type_embedding": False, "vision_in_dim": None}
+if hasattr(comfy.supported_models, "LTXAV"):  # later versions of ComfyUI require these, and earlier ones refuse them
+    _FLUX |= {"txt_ids_dims": []}
+    _CHROMA |= {"txt_ids_dims": [], "vec_in_dim": None}
+    _HUNYUAN |= {"meanflow_sum": False}
+_SD3 = {"input_size": None, "in_channels": 16, "depth": 3, "adm_in_channels": 32, "qk_norm": "rms"}
+_SD3 |= {"num_patches": 32 * 32, "pos_embed_max_size": 32}
+_SD3 |= {"context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 48, "out_features": 192}}}
+_LUMINA = {"in_channels": 16, "dim": 128, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "qk_norm": True}
+_LUMINA |= {"cap_feat_dim": 48, "axes_dims": [8, 12, 12], "axes_lens": [300, 512, 512]}
+_HEADS = {"num_layers": 2, "attention_head_dim": 32, "num_attention_heads": 2}
+
+FAMILIES = {
+    "SD1.5": _unet("SD15", "sd15-tiny"),
+    "SD2": _unet("SD20", "sd2-tiny"),
+    "SDXL": _unet("SDXL", "sdxl-tiny"),
+    "SD3": Family("SD3", _SD3, 48),
+    "Flux": Family("Flux", _FLUX, 48),
+    "Chroma": Family("Chroma", _CHROMA, 48),
+    "Wan": Family("WAN21_T2V", {"dim": 256, "ffn_dim": 512, "num_heads": 2, "num_layers": 3, "text_dim": 48}, 48),
+    "HunyuanVideo": Family("HunyuanVideo", _HUNYUAN, 48),
+    "LTX": Family("LTXV", _HEADS | {"cross_attention_dim": 64, "caption_channels": 48}, 48),
+    "Qwen-Image": Family("QwenImage", _HEADS | {"joint_attention_dim": 48, "axes_dims_rope": (8, 12, 12)}, 48),
+    "Lumina": Family("Lumina2", _LUMINA, 48),
+    "Z-Image": Family(
+        "ZImage",
+        _LUMINA | {"dim": 256, "n_heads": 8, "n_kv_heads": 8, "z_image_modulation": True, "pad_tokens_multiple": 32},
+        48,
+    ),
+}
+NARROW_UNET = _unet("SD15", "sd15-narrow")
+
+
+def make_model(
+    family: Family,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    stored: torch.dtype | None = None,
+    operations: Any = None,
+) -> Any:
+    """Return a ModelPatcher that computes in `dtype`, with weights kept in `stored`."""
+    settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
+    settings.set_inference_dtype(stored or dtype, dtype if stored else None)
+    settings.custom_operations = operations
+    offload = comfy.model_management.unet_offload_device()
+    model = settings.get_model({}, device=offload)
+    network = model.diffusion_model
+    network.load_state_dict(seeded_weights(network.state_dict().items(), seed))
+    model.family = family
+    return ModelPatcher(model, comfy.model_management.get_torch_device(), offload)
+
+
+def with_lora(patcher: Any, seed: int = 0, strength: float = 1.0) -> Any:
+    lora = lora_weights(patcher.model.diffusion_model, seed)
+    return comfy.sd.load_lora_for_models(patcher, None, lora, strength, 0)[0]
+
+
+def prompt(family: Family, seed: int, tokens: int = 9, **extras: Any) -> Any:
+    generator = torch.Generator().manual_seed(seed)
+    context = torch.randn(1, tokens, family.context_width, generator=generator)
+    if family.config_class == "LTXV":
+        extras["attention_mask"] = torch.ones(1, tokens, dtype=torch.long)
+    return [[context, {"pooled_output": torch.randn(1, family.pooled_width, generator=generator), **extras}]]
+
+
+def sample(
+    patcher: Any,
+    size: tuple[int, int] = (8, 8),
+    batch: int = 1,
+    tokens: int = 9,
+    steps: int = 2,
+    cfg: float = 3.0,
+    family: Family | None = None,
+    **extras: Any,
+) -> torch.Tensor:
+    """Run ComfyUI's sampler. `size` is the latent's, and `extras` go into the positive prompt."""
+    family = family or patcher.model.family
+    latent = patcher.model.latent_format
+    frames = [2] * (latent.latent_dimensions - 2) if family.config_class != "QwenImage" else [1]
+    noise = torch.randn(batch, latent.latent_channels, *frames, *size, generator=torch.Generator().manual_seed(5))
+    prompts = prompt(family, 1, tokens, **extras), prompt(family, 2, tokens)
+    torch.manual_seed(0)  # some patches draw from the global generator
+    with torch.inference_mode():
+        return comfy.sample.sample(
+            patcher, noise, steps, cfg, "euler", "simple", *prompts, torch.zeros_like(noise), disable_pbar=True, seed=0
+        )
