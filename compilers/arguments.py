@@ -136,7 +136,10 @@ class Call:
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
-        self.signature = (self.spec, *[(t.shape, t.dtype, t.device, type(t)) for t in self.tensors])
+        self.is_autocast = torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(
+            self.device.type
+        )
+        self.signature = (self.spec, self.is_autocast, *[(t.shape, t.dtype, t.device, type(t)) for t in self.tensors])
 
     @property
     def dtype(self) -> torch.dtype:

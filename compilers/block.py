@@ -16,8 +16,8 @@ from .callouts import CallOut, layer_stand_in
 from .digests import digest
 from .discovery import is_leaf
 from .host import Host, Layer
-from .routing import Router
-from .values import UNKNOWN, Sealed, describe, qualified_name
+from .routing import Entry, Router
+from .values import UNKNOWN, Sealed, describe, is_record, qualified_name, sealed_record
 from .watch import Watch
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
@@ -106,10 +106,15 @@ class Block:
             addresses += map(Tensor.data_ptr, stored)
         return tuple(addresses)
 
+    def weight_names(self) -> list[str]:
+        return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self._parts for index in part.weights]
+
     def _read(self, path: str, module: nn.Module) -> _Part:
         layer = self._host.layer(module, self.dtype, self.device)
         own = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
-        own = {name: value for name, value in own.items() if not self._host.ignores(name)}
+        own = {
+            name: value for name, value in own.items() if not self._host.ignores(name) and not isinstance(value, Entry)
+        }
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
@@ -118,6 +123,7 @@ class Block:
 
         if patch := _patch_on(part, tensors):
             part.called_out = True
+            part.descriptions |= {name: f"{t.dtype}{t.shape}" for name, t in tensors.items() if t is not None}
             if not path or not is_leaf(module):
                 self.obstacle = f"{path or 'it'} has {patch}"
         elif layer.fetch is not None:
@@ -147,8 +153,10 @@ class Block:
         for members in (module._parameters, module._buffers, module._modules):
             watch.entries(members, members)
         for container in (module._modules, module._forward_hooks, module._forward_pre_hooks, *own.values()):
-            if isinstance(container, list | dict):
+            if isinstance(container, list | dict | set):
                 watch.length(container)
+        for value in own.values():
+            watch.contents(vars(value) if is_record(value) else value)
         if part.layer.fetch is None:  # a host that fetches weights also keeps changing notes on the layer
             watch.length(vars(module))
 
@@ -172,7 +180,7 @@ class Twin:
 
     def _state(self) -> dict[str, tuple[int, str]]:
         return {
-            f"{path}.{name}".lstrip("."): (id(value), describe(value))
+            f"{path}.{name}".lstrip("."): (id(value), _describe(twin, value))
             for path, twin in self._copies.items()
             for name, value in (vars(twin) | twin._parameters | twin._buffers).items()
             if name not in _MACHINERY
@@ -184,13 +192,18 @@ class Twin:
         nn.Module.__init__(twin)
         twin._modules.update(part.module._modules)
         for name, value in part.attributes.items():
-            if UNKNOWN in part.descriptions[name]:
+            if is_record(value):
+                value = sealed_record(value, f"the attribute {part.path}.{name}")
+            elif UNKNOWN in part.descriptions[name]:
                 value = Sealed(f"the attribute {part.path}.{name}")
             elif _is_own_method(part.module, value):
                 value = types.MethodType(value.__func__, twin)
             vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
         for name, tensor in (part.module._parameters | part.module._buffers).items():
-            twin._parameters[name] = None if tensor is None else Sealed(f"{part.path}.{name}")  # type: ignore[assignment]
+            # A layer that is called out keeps its weights, and its parent may only ask what they are like.
+            twin._parameters[name] = (
+                None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            )  # type: ignore[assignment]
         for index in part.weights:
             name = block.weights[index].name
             (twin._parameters if name in twin._parameters else twin._buffers)[name] = weights[index]  # type: ignore[assignment]
@@ -204,6 +217,8 @@ def _is_own_method(module: nn.Module, value: Any) -> bool:
 
 
 def _describe(module: nn.Module, value: Any) -> str:
+    if is_record(value):
+        return qualified_name(type(value)) + "".join(f" {name}={describe(item)}" for name, item in vars(value).items())
     return describe(value.__func__ if _is_own_method(module, value) else value)
 
 
@@ -217,7 +232,12 @@ def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
     for name, value in [("forward", forward), *part.attributes.items()]:
         method = getattr(type(module), name, None)
         is_restored = _is_own_method(module, value) and getattr(value, "__func__", None) is method
-        if callable(value) and isinstance(method, types.FunctionType) and not is_restored:
+        if (
+            callable(value)
+            and not isinstance(value, Entry)
+            and isinstance(method, types.FunctionType | Entry)
+            and not is_restored
+        ):
             return f"a replaced {name}()"
     # Hooks on the block itself run around its router, as usual.
     if part.path and (module._forward_hooks or module._forward_pre_hooks):

@@ -17,6 +17,7 @@ import psutil
 
 from .errors import BuildError, summary
 from .scratch import Scratch
+from .status import STATUS
 
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
@@ -73,7 +74,9 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder),
+                env=os.environ
+                | dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder)
+                | {"AOTI_RUNTIME_CHECK_INPUTS": "1"},
                 start_new_session=True,
             )
         self._replies: queue.Queue[bytes] = queue.Queue()
@@ -127,7 +130,8 @@ class Builder:
         """
         worker = self._take(poll, most)
         try:
-            reply = worker.ask(job, poll)
+            with STATUS.timing("build"):
+                reply = worker.ask(job, poll)
             content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
         except BaseException:
             worker.stop()

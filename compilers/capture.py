@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .arguments import dtype_name
 from .errors import Untraceable
 from .program import Program, Step, is_random, tensors_in
-from .sizes import Symbols
+from .sizes import FreeAxes, Symbols
 from .sources import profiled_by
 
 Example = tuple[Sequence[int], torch.dtype]
@@ -31,7 +31,7 @@ _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 class Capture(TorchDispatchMode):
     def __init__(
-        self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, dynamic: bool
+        self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, free: FreeAxes
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._environment = ShapeEnv(duck_shape=False)
@@ -39,7 +39,7 @@ class Capture(TorchDispatchMode):
         with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._fake_mode = FakeTensorMode(shape_env=self._environment)
         with self._faking():
-            sized = [(self._sizes(i, shape) if dynamic else shape, dtype) for i, (shape, dtype) in enumerate(inputs)]
+            sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]
             self._values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in [*sized, *weights]]
         self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
         self.symbols = Symbols(self.inputs)
@@ -99,13 +99,13 @@ class Capture(TorchDispatchMode):
         with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
             yield
 
-    def _sizes(self, index: int, shape: Sequence[int]) -> list[Any]:
+    def _sizes(self, index: int, shape: Sequence[int], free: list[int]) -> list[Any]:
         def symbolic(axis: int, size: int) -> Any:
             source = ConstantSource(f"input{index}_{axis}")
             symbol = self._environment.create_symbol(size, source, DimDynamic.DYNAMIC)
             return self._environment.create_symintnode(symbol, hint=size, source=source)
 
-        return [symbolic(axis, size) if size > 1 else size for axis, size in enumerate(shape)]
+        return [symbolic(axis, size) if size > 1 and axis in free else size for axis, size in enumerate(shape)]
 
     def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
         if tensor.numel() > _MOST_CONSTANT_ELEMENTS:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from .trace import Rehearsal
 _HALF = (torch.float16, torch.bfloat16)
 _TOLERANCE = {"cpu": 1e-3}
 _TF32_TOLERANCE = 5e-3  # GPUs run fp32 convolutions with 10 bits of mantissa
+_QUICK_SECONDS = 2.0
 _SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
 
 
@@ -28,6 +29,8 @@ class Verdict:
     fault: str | None = None
     eager_seconds: float | None = None
     compiled_seconds: float | None = None
+    #: The size of the first input when it was timed.
+    sizes: str = ""
 
     @property
     def slowness(self) -> str | None:
@@ -86,7 +89,7 @@ class Check:
         return tensors[len(inputs) :] + [inputs[index] for index in self._plan.trace.program.written]
 
     def _with_questions(self, results: Sequence[Tensor]) -> list[Tensor]:
-        questions = self._tape.questions
+        questions = {} if self._plan.is_foreign else self._tape.questions  # such a package has its own attention
         return [*results, *[tensor for slot in sorted(questions) for tensor in questions.pop(slot)]]
 
     def _agree(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -104,7 +107,7 @@ class Check:
         size = _distance(expected, torch.zeros_like(expected))
         added = min([size] + [_distance(expected, t) for t in self._call.tensors if t.shape == expected.shape])
         rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
-        tolerance = _TOLERANCE.get(expected.device.type, _TF32_TOLERANCE)
+        tolerance = self._plan.package.tolerance or _TOLERANCE.get(expected.device.type, _TF32_TOLERANCE)
         return _distance(actual, expected) <= tolerance * added + rounding * size
 
     def _race(self, eager_seconds: float) -> Verdict:
@@ -115,12 +118,14 @@ class Check:
                 self._compiled(stack)
 
         with handled_by(None):
+            if eager_seconds < _QUICK_SECONDS:  # its first run also chose kernels and faulted in memory
+                eager_seconds = min(eager_seconds, self._time(self._eager))
             verdict = Verdict(None, eager_seconds, self._time(compiled))
             for _ in range(_SLOW_ROUNDS):
                 if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:
                     eager = min(verdict.eager_seconds, self._time(self._eager))
                     verdict = Verdict(None, eager, min(verdict.compiled_seconds, self._time(compiled)))
-        return verdict
+        return replace(verdict, sizes="×".join(map(str, self._call.tensors[0].shape)))
 
     def _time(self, function: Callable[[], Any]) -> float:
         self._host.poll()

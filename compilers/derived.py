@@ -27,10 +27,14 @@ class Glance:
 
     def __init__(self, weights: Sequence[Tensor | None]) -> None:
         self._views = [_spread(weight) for weight in weights if weight is not None and weight.is_cpu]
-        self.values = torch.cat(self._views).tolist() if self._views else []
+        self.values = self._look()
 
     def is_same(self) -> bool:
-        return not self._views or torch.cat(self._views).tolist() == self.values
+        return self._look() == self.values
+
+    def _look(self) -> list[int]:
+        versions = [view._version for view in self._views if not view.is_inference()]
+        return torch.cat(self._views).tolist() + versions if self._views else []
 
 
 def _spread(weight: Tensor) -> Tensor:
@@ -65,6 +69,10 @@ class DerivedWeights:
         """Compare each copy with its source before its next use. Tensors give no sign of being written."""
         self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
+
+    def settle(self) -> None:
+        """A new run starts, with no reason to doubt the copies."""
+        self._rewrites = 0
 
     def release(self) -> None:
         self._copies.clear()

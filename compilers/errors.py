@@ -13,6 +13,10 @@ class BuildError(Fallback):
     """A backend could not build or load a package."""
 
 
+class UserError(Exception):
+    """Something that the user asked for can't be done. The message says why, and what to do."""
+
+
 def summary(error: BaseException | str, limit: int = 300) -> str:
     """Shorten an error to one line, keeping a compiler's first complaint if there is one."""
     text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"

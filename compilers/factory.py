@@ -13,11 +13,13 @@ from .arguments import Call, dtype_name
 from .block import Block
 from .check import Verdict
 from .digests import digest
+from .environment import cache_folder
 from .errors import Fallback
 from .host import Host
+from .hub.publish import publish_if_asked
 from .packages import Packages
 from .sizes import Shapes
-from .store import Store, cache_folder
+from .store import Store
 from .trace import Refusal, Trace, trace_call
 from .watch import Watch
 
@@ -38,8 +40,8 @@ class Match:
 
 class Factory:
     def __init__(self, folder: Path) -> None:
-        self._store = Store(folder)
-        self.packages = Packages(self._store)
+        self.store = Store(folder)
+        self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
         self._traces: dict[str, list[Trace | Refusal]] = {}
         self._traced_here: dict[str, int] = {}
         self._verdicts: dict[str, Verdict] = {}
@@ -47,41 +49,47 @@ class Factory:
 
     def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
         """Yield ways to run the call, known ones first. The last has no bends, and is traced only if reached."""
+        shapes = [tuple(tensor.shape) for tensor in call.tensors]
+        named = host.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
-        key = digest([block.key, call.spec, kinds, call.device.type, str(torch.__version__)])
+        key = digest([block.key, call.spec, kinds, named, call.device.type, str(torch.__version__)])
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
 
-        shapes = [tuple(tensor.shape) for tensor in call.tensors]
+        if self._traced_here.get(key, 0) >= MOST_VARIANTS:
+            raise Fallback(f"it keeps changing, and has reached the limit of {MOST_VARIANTS} variants")
+        free = named or [list(range(len(shape))) for shape in shapes]
         # A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
-        if not known and all(shape[0] < 2 for shape in shapes if shape):
-            doubled = [(2, *shape[1:]) if shape and shape[0] == 1 else shape for shape in shapes]
-            trace = trace_call(block, call, host, doubled, dynamic=True)
+        grown = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
+        doubled = [
+            tuple(2 if n == 1 and axis in axes else n for axis, n in enumerate(s))
+            for s, axes in zip(shapes, grown, strict=True)
+        ]
+        if not known and doubled != shapes:
+            trace = trace_call(block, call, host, doubled, free)
             if isinstance(trace, Trace) and (match := _match(trace, block, call, host)):
                 self._remember(key, trace)
                 yield match
-        if self._traced_here.get(key, 0) >= MOST_VARIANTS:
-            raise Fallback(f"it keeps changing, and has reached the limit of {MOST_VARIANTS} variants")
-        trace = trace_call(block, call, host, shapes, dynamic=True)
+        trace = trace_call(block, call, host, shapes, free)
         if isinstance(trace, Refusal):
-            trace = trace_call(block, call, host, shapes, dynamic=False)
+            trace = trace_call(block, call, host, shapes, [[] for _ in shapes])
         self._remember(key, trace)
         if match := _match(trace, block, call, host):
             yield match
 
     def verdict(self, key: str) -> Verdict | None:
-        if key not in self._verdicts and (documents := self._store.documents("verdicts", key)):
+        if key not in self._verdicts and (documents := self.store.documents("verdicts", key)):
             self._verdicts[key] = Verdict(**documents[0])
         return self._verdicts.get(key)
 
     def judge(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
-        self._store.add_document("verdicts", key, dataclasses.asdict(verdict))
+        self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
 
     def _known(self, key: str) -> list[Trace | Refusal]:
         with self._lock:
             if key not in self._traces:
-                self._traces[key] = [Trace.read(document) for document in self._store.documents("traces", key)]
+                self._traces[key] = [Trace.read(document) for document in self.store.documents("traces", key)]
             return list(self._traces[key])
 
     def _remember(self, key: str, trace: Trace | Refusal) -> None:
@@ -89,7 +97,7 @@ class Factory:
             self._traces[key].append(trace)
             self._traced_here[key] = self._traced_here.get(key, 0) + 1
         if isinstance(trace, Trace) and trace.conditions.sources.match_their_files():
-            self._store.add_document("traces", key, trace.document)
+            self.store.add_document("traces", key, trace.document)
 
 
 def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:

@@ -1,6 +1,8 @@
 """What the compiler asks of the program that it runs in. The defaults suit plain torch."""
 
-from collections.abc import Callable, Container, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,7 +11,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from .discovery import find_blocks
+
 if TYPE_CHECKING:
+    from .arguments import Call
     from .callouts import CallOut
 
 
@@ -31,9 +36,52 @@ class Layer:
     opaque: bool = False
 
 
+#: One call of a foreign package: its arguments by name, in its order, and a function that converts its result.
+ForeignCall = tuple[dict[str, Any], Callable[[Any], Any]]
+
+
+class Adapter:
+    """Fits a block to a package that was made from another implementation of it. This one changes nothing."""
+
+    #: Masks that a package may have been built without.
+    optional: tuple[str, ...] = ()
+    #: Whether floating-point arguments are converted to the package's types.
+    casts = False
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        self.module, self.kind, self.path = module, type(module).__name__, path
+
+    def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return weights
+
+    def calls(
+        self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]
+    ) -> Iterator[ForeignCall]:
+        """`keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch."""
+        yield self._named(args, kwargs), lambda result: result
+
+    def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        bound = self.signature().bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments | kwargs
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(type(self.module).forward, self.module))
+
+
 class Host:
     #: The argument through which blocks receive the host's options, if there is one.
     options_name: str | None = None
+
+    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Return the modules to compile, by path."""
+        return find_blocks(model)
+
+    def kind(self, module: nn.Module) -> str:
+        return type(module).__name__
+
+    def label(self, module: nn.Module, path: str) -> str:
+        return f"{path} ({self.kind(module)})"
 
     def poll(self) -> None:
         """Raise if the user has cancelled."""
@@ -67,6 +115,13 @@ class Host:
     def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
         return {}
+
+    def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
+        """Name the axes of each tensor whose sizes may vary. None means all."""
+        return None
+
+    def adapter(self, module: nn.Module, path: str) -> Adapter | None:
+        return Adapter(module, path)
 
     def lasting(self) -> AbstractContextManager[Any]:
         """Return a context for allocating memory that outlives the call."""

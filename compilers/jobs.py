@@ -10,6 +10,7 @@ import torch
 from . import callouts  # noqa: F401  (registers the operator)
 from .backends import BACKENDS
 from .backends.base import Job
+from .hub.foreign import trial
 from .program import Program
 
 _DOUBLE = Program(
@@ -48,4 +49,4 @@ def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
     if place.type == "cuda" and place.index is not None:
         torch.cuda.set_device(place)
     with torch.no_grad():
-        return {"build": build, "probe": probe}[task](device=device, **details)  # type: ignore[no-any-return, operator]
+        return {"build": build, "probe": probe, "trial": trial}[task](device=device, **details)  # type: ignore[no-any-return, operator]

@@ -1,7 +1,6 @@
 """What native code built here depends on."""
 
 import functools
-import os
 import platform
 import re
 from pathlib import Path
@@ -9,6 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from .environment import variable
+
+OLDEST_TORCH = (2, 8)
 _MOST_WORKERS = 8
 _WORKER_BYTES = 5 * 2**29
 
@@ -32,9 +34,31 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return description
 
 
+def unsupported() -> str | None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= OLDEST_TORCH:
+        return None
+    return f"torch {torch.__version__} is too old. Update it to {'.'.join(map(str, OLDEST_TORCH))} or later"
+
+
+def mismatch(needed: dict[str, str], device: torch.device) -> str | None:
+    """Say why code built on the described machine can't run on this one."""
+    here = describe_machine(device)
+    for name, label in (
+        ("device", "the device "),
+        ("system", ""),
+        ("torch", "torch "),
+        ("gpu", "the GPU architecture "),
+    ):
+        if needed.get(name) != here.get(name):
+            return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
+    if lacking := set(needed.get("cpu", "").split()) - set(here["cpu"].split()) - {"default"}:
+        return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
+    return None
+
+
 def room_for_workers(device: torch.device) -> int:
     """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
-    chosen = os.environ.get("QUICKSTEP_WORKERS", "").strip().strip('"')
+    chosen = variable("QUICKSTEP_WORKERS")
     limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
     limits.append(psutil.virtual_memory().available // _WORKER_BYTES)
     if device.type == "cuda":

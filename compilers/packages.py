@@ -12,6 +12,7 @@ import torch
 from .backends import BACKENDS
 from .backends.base import Backend, Job, Runner
 from .builder import Builder, Mishap
+from .debugging import record_build
 from .digests import digest
 from .errors import BuildError, summary
 from .machine import describe_machine, room_for_workers
@@ -21,10 +22,9 @@ from .settings import Settings
 from .sizes import Contract, Shapes
 from .status import STATUS
 from .store import Store
-from .tasks import Pending, Task
+from .tasks import Pending, Poll, Task
 from .tuning import Recipe, tune
-
-Poll = Callable[[], None]
+from .upkeep import prune
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,30 @@ class Package:
     contract: Contract
     recipes: list[Recipe]
 
+    tolerance = None
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend.name
+
     @functools.cached_property
     def run(self) -> Runner:
         try:
             with STATUS.timing("load"):
                 return self.backend.load(self.file, self.device)
+        except BuildError:
+            raise
         except Exception as error:
             raise BuildError(f"its package did not load ({summary(error)})") from error
 
 
 @dataclass(frozen=True)
 class Request:
+    block: str
     program: Program
     #: The sizes that the package must accept, and sizes without 1s to build it with.
     shapes: Shapes
@@ -67,7 +80,8 @@ class _NeedsWorker(Exception):
 
 
 class Packages:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, after_build: Callable[[], None]) -> None:
+        self._after_build = after_build
         self.builder = Builder()
         self.probes = Probes(store, self.builder)
         self._store = store
@@ -95,8 +109,8 @@ class Packages:
 
     def _choose(self, request: Request, poll: Poll | None) -> Package:
         """Only a task, which has a `poll`, may use a worker."""
-        if request.settings.backend != "auto":
-            return self._get(BACKENDS[request.settings.backend], request, poll)
+        if not request.is_auto:
+            return self._get(BACKENDS[str(request.settings.backend)], request, poll)
         passed_over: dict[str, str] = {}
         for backend in BACKENDS.values():
             try:
@@ -128,7 +142,11 @@ class Packages:
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
         known = self._known.setdefault((key, device), {})
-        yield from list(known.values())
+        for name, package in list(known.items()):
+            if package.file.exists():
+                yield package
+            else:  # the cache was cleared or pruned
+                known.pop(name, None)
         for manifest in self._store.documents("packages", key):
             name = manifest["file"]
             if name not in known and (file := self._store.file("packages", key, name)):
@@ -163,22 +181,27 @@ class Packages:
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
         program, recipes = tune(request.program, request.device)
         job = Job(program, request.example, request.device, request.settings.options)
-        with STATUS.timing("build"):
-            if poll is None or not backend.uses_worker:
+        if poll is None or not backend.uses_worker:
+            with STATUS.timing("build"):
                 content, contract = backend.build(job)
-            else:
-                content, contract = self._in_worker(backend, job, request.is_auto, poll)
+        else:
+            content, contract = self._in_worker(backend, job, request.is_auto, poll)
         STATUS.count("builds")
         manifest = {
             "file": self._store.add_file("packages", key, content, backend.suffix),
             "backend": backend.name,
+            "block": request.block,
             "program": request.program.digest,
             "machine": describe_machine(request.device),
             "options": request.settings.options,
             "contract": dataclasses.asdict(contract),
             "recipes": list(map(dataclasses.asdict, recipes)),
         }
+        record_build(self._store, manifest, program, request.shapes, content)
         self._store.add_document("packages", key, manifest)
+        prune(self._store, keep=key)
+        if backend.name == "aoti":
+            self._after_build()
 
     def _in_worker(self, backend: Backend, job: Job, is_auto: bool, poll: Poll) -> tuple[bytes, Contract]:
         def require_probe() -> None:

@@ -12,6 +12,7 @@ from .block import Block
 from .callouts import Answer, answering, live_answer
 from .derived import DerivedWeights, Glance
 from .host import Host
+from .hub.foreign import ForeignPackage
 from .packages import Package
 from .sizes import Shapes, evaluate
 from .trace import Trace
@@ -19,7 +20,13 @@ from .trace import Trace
 
 class Plan:
     def __init__(
-        self, block: Block, trace: Trace, package: Package, shapes: Shapes, host: Host, derived: DerivedWeights
+        self,
+        block: Block,
+        trace: Trace,
+        package: Package | ForeignPackage,
+        shapes: Shapes,
+        host: Host,
+        derived: DerivedWeights,
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
         self._host, self._derived = host, derived
@@ -30,8 +37,14 @@ class Plan:
         self._ready: list[Tensor] | None = None
         self._anchor: tuple[int, ...] = ()
         self._glance = Glance([])
-        self.runs_patches = any(kind != "kernel" for kind, *_ in trace.call_outs)
-        self.identity = (package.file.name, trace.digest)
+        self.is_foreign = isinstance(package, ForeignPackage)
+        #: Why no CUDA graph can hold this block, if none can.
+        self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        if any(kind != "kernel" for kind, *_ in trace.call_outs):
+            self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
+        #: The eager and the compiled time of one call, where the check has measured them.
+        self.seconds: tuple[float, float] | None = None
+        self.identity = (package.name, trace.digest)
 
     def __call__(self, call: Call) -> Any:
         self.write_options(call)

@@ -12,7 +12,7 @@ from .block import Block
 from .graphs import DRIVERS, Graphs, NoGraph, Work
 from .host import Host
 from .plan import Plan
-from .status import STATUS
+from .tally import Tally
 from .values import ALL_NAMES, describe_data, seal
 
 _OFFLOADED = "weights are offloaded, or are patched at each call"
@@ -29,8 +29,8 @@ class _Step:
 class Replays:
     """Lasts for one run. Each kind of call first runs without a graph, which builds and checks its blocks."""
 
-    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, count: Callable[[int], None]) -> None:
-        self._model, self._host, self._graphs, self._count = model, host, graphs, count
+    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, tally: Tally) -> None:
+        self._model, self._host, self._graphs, self._tally = model, host, graphs, tally
         self._reading: Block | None = None
         self._readings = 0
         self._steps: dict[Hashable, _Step | str] = {}
@@ -55,15 +55,15 @@ class Replays:
                 return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
 
         try:
-            if plan.runs_patches:
-                raise NoGraph("a patch, or a layer with code of its own, runs inside blocks")
+            if plan.unreplayable:
+                raise NoGraph(plan.unreplayable)
             with ExitStack() as stack:
                 if (anchor := plan.block.anchor(stack)) is None:
                     raise NoGraph(_OFFLOADED)
                 work = Work(function, (plan.identity, call.signature), (anchor, plan.anchor))
                 outputs = self._graphs.run(label, work, call.tensors, self._host)
         except NoGraph as refusal:
-            STATUS.note(f"Some blocks run without a CUDA graph, because {refusal}.")
+            self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
         self.level = self.level or "blocks"
         plan.write_options(call)
@@ -83,7 +83,7 @@ class Replays:
             if step is not None:
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
-            STATUS.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
+            self._tally.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
         else:
             return self._observe_step(kind, reading, plain)
         return plain()
@@ -105,7 +105,7 @@ class Replays:
             result = plain()
         finally:
             self._seen = None
-        plans = [plan for plan in seen if plan is not None and not plan.runs_patches]
+        plans = [plan for plan in seen if plan is not None and not plan.unreplayable]
         key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
         self._steps[kind] = _Step(plans, key) if len(plans) == len(seen) > 0 else "some blocks are not compiled whole"
         return result
@@ -132,5 +132,6 @@ class Replays:
         finally:
             self.is_capturing = False
         self.level = "model"
-        self._count(len(step.plans))
+        self._readings = 0
+        self._tally.compiled(*step.plans)
         return result

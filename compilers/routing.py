@@ -13,6 +13,13 @@ Handler = Callable[["Router", tuple[Any, ...], dict[str, Any]], Any]
 _handler: ContextVar[Handler | None] = ContextVar("quickstep_handler", default=None)
 _lock = threading.Lock()
 
+#: True while a block's twin runs.
+IS_REHEARSING: ContextVar[bool] = ContextVar("quickstep_rehearsing", default=False)
+
+
+class Entry:
+    """A method that `quickstep.compile` has replaced with one that computes the same, and so is no patch."""
+
 
 class Router:
     """Stands in a module's `forward` attribute. The module itself must stay, since hosts dispatch on its class."""

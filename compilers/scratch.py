@@ -1,11 +1,15 @@
 """Temporary folders that don't pile up when their process is killed."""
 
+import atexit
 import contextlib
+import functools
+import glob
 import os
 import re
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -26,7 +30,53 @@ class Scratch:
 
     def remove(self) -> None:
         self._lock.release()
-        shutil.rmtree(self.path, ignore_errors=True)
+        remove_folder(self.path)
+
+
+@functools.cache
+def own_folder() -> Path:
+    """Return a folder that lasts as long as this process."""
+    scratch = Scratch()
+    atexit.register(scratch.remove)
+    return scratch.path
+
+
+@contextlib.contextmanager
+def adopting(member: str) -> Iterator[None]:
+    """Have the temporary folder into which torch unpacks this file removed along with our own."""
+
+    def unpacked() -> set[str]:
+        patterns = [
+            os.path.join(glob.escape(parent), "?" * 6, *inner, member) for parent in _parents() for inner in ([], ["*"])
+        ]
+        return {path for pattern in patterns for path in glob.glob(pattern)}
+
+    folder = own_folder()
+    with filelock.FileLock(folder.with_name(f"quickstep-{_owner(folder)}.lock")):  # or we might adopt another process's
+        before = unpacked()
+        try:
+            yield
+        finally:
+            for path in map(Path, unpacked() - before):
+                top = next(parent for parent in path.parents if str(parent.parent) in _parents())
+                (folder / f"{top.name}.adopted").write_text(str(top), encoding="utf-8")
+
+
+def _parents() -> set[str]:
+    return {tempfile.gettempdir(), os.path.abspath("/tmp")}
+
+
+def _owner(path: Path) -> int:
+    return path.stat().st_uid
+
+
+def remove_folder(folder: Path) -> None:
+    for note in [*folder.glob("*.adopted"), *folder.glob(f"{_PREFIX}*/*.adopted")]:  # a worker's lies within
+        with contextlib.suppress(OSError):
+            adopted = Path(note.read_text(encoding="utf-8"))
+            if _owner(adopted) == _owner(note) and str(adopted.parent) in _parents():
+                shutil.rmtree(adopted)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _plain_temporary_folder() -> Path:
@@ -44,4 +94,4 @@ def _sweep(parent: Path) -> None:
             if not folder.is_symlink() and time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
                 with filelock.FileLock(folder / "owner", timeout=0):
                     pass
-                shutil.rmtree(folder)
+                remove_folder(folder)

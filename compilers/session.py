@@ -1,7 +1,5 @@
 """One run of one model: decide how each block call is answered, and answer it."""
 
-import functools
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -14,13 +12,12 @@ from .arguments import Call
 from .block import Block
 from .check import Check, Verdict
 from .digests import digest
-from .discovery import find_blocks, find_pieces
+from .discovery import find_pieces
 from .errors import Fallback, Untraceable, summary
 from .factory import Factory, Match
-from .graphs import NoGraph
 from .host import Host
+from .machine import unsupported
 from .memory import Memory
-from .packages import Request
 from .plan import Plan
 from .progress import Progress
 from .replays import Replays
@@ -28,13 +25,16 @@ from .routing import Router, handled_by, routed
 from .scouting import scout
 from .settings import Settings
 from .status import STATUS
-from .supply import Supply
+from .supply import Need, Supply
+from .tally import Tally
 from .tasks import Pending
 from .trace import Refusal, Trace
 from .values import Touched
 
+_MOST_KINDS_OF_CALL = 64
 
-@dataclass
+
+@dataclass(eq=False)
 class _Choice:
     """What was decided for one kind of call. It stands while the match's conditions hold."""
 
@@ -44,30 +44,31 @@ class _Choice:
 
 @dataclass
 class _Site:
+    path: str
     label: str
     block: Block | None = None
+    #: Found when the block is first split.
+    pieces: list[Router] | None = None
     choices: dict[Any, list[_Choice]] = field(default_factory=dict)
 
 
 class Session:
-    """Holds the model's weights strongly, so drop it when the run ends."""
+    """Belongs to one thread. It holds the model's weights strongly, so drop it when the run ends."""
 
     def __init__(self, model: nn.Module, host: Host, factory: Factory, memory: Memory, settings: Settings) -> None:
         self._model, self._host, self._factory, self._memory, self._settings = model, host, factory, memory, settings
-        blocks = find_blocks(model)
-        pieces = {f"{path}.{name}": piece for path, b in blocks.items() for name, piece in find_pieces(b).items()}
-        self._sites = {module: _Site(f"{path} ({type(module).__name__})") for path, module in (blocks | pieces).items()}
-        self._routers = [Router(module) for module in (model, *self._sites)]
+        blocks = host.blocks(model)
+        self._sites = {block: _Site(path, host.label(block, path)) for path, block in blocks.items()}
+        self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
         self.progress = Progress(blocks.values(), host)
-        self._supply = Supply(factory.packages, host, self.progress)
-        #: The model's call, until the first build has used it to look ahead.
+        self.tally = Tally()
+        self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
+        self._supply = Supply(factory, host, settings, self.progress, memory.derived, self.tally)
+        #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
         self._has_scouted = False
-        self.counts: Counter[str] = Counter()
-        count = functools.partial(_count, self.counts, "compiled_calls")
-        self.replays = Replays(model, host, memory.graphs, count) if settings.cuda_graph else None
         if not blocks:
-            STATUS.fall_back(type(model).__name__, "it has no repeated blocks")
+            self._fall_back(type(model).__name__, "it has no repeated blocks")
         memory.derived.suspect()
 
     def routing(self) -> AbstractContextManager[None]:
@@ -80,24 +81,30 @@ class Session:
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := self._sites.get(router.module)) is None:
-            return (
-                self._call_model(router, args, kwargs) if router.module is self._model else router.plain(args, kwargs)
-            )
+            return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
         self._host.poll()
+        is_split = False
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
             return self._run_compiled(site, router.module, Call(router.module, args, kwargs, self._host.options_name))
         except Pending:
-            is_split = False
+            pass
         except Fallback as fallback:
             is_split = isinstance(fallback, Untraceable)
-            STATUS.fall_back(
-                site.label, f"{fallback}; its parts are compiled where they can be" if is_split else str(fallback)
-            )
+            self._fall_back(site.label, f"{fallback}{'; its parts are compiled where they can be' * is_split}")
         self._note(None)
-        with handled_by(self._call if is_split else None):
+        with routed(self._pieces(site, router.module), self._call) if is_split else handled_by(None):
             return router.plain(args, kwargs)
+
+    def _pieces(self, site: _Site, module: nn.Module) -> list[Router]:
+        if site.pieces is None:
+            pieces = find_pieces(module)
+            site.pieces = [Router(piece) for piece in pieces.values()]
+            for name, piece in pieces.items():
+                path = f"{site.path}.{name}".lstrip(".")
+                self._sites.setdefault(piece, _Site(path, self._host.label(piece, path)))
+        return site.pieces
 
     def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -115,39 +122,56 @@ class Session:
         def order(module: nn.Module, call: Call) -> Match:
             self._host.poll()
             self.progress.meet(module)
-            match = next(self._factory.matches(Block(module, self._host, call.dtype, call.device), call, self._host))
+            block = Block(module, self._host, call.dtype, call.device)
+            match = next(self._factory.matches(block, call, self._host))
             if isinstance(match.trace, Trace):
-                self._supply.order(self._request(match.trace, match, call))
+                self._supply.order(Need(self._sites[module].path, block, call, match, match.trace))
             return match
 
         if self._step is not None and not self._has_scouted:
             self._has_scouted = True
             scout(self._model, self._step, self._host, self._sites, order)
 
+    def _fall_back(self, label: str, reason: str) -> None:
+        self.tally.reasons[reason] = None
+        STATUS.fall_back(label, reason)
+
     def _note(self, plan: Plan | None) -> None:
         if self.replays is not None:
             self.replays.observe(plan)
-        if self.replays is None or not self.replays.is_capturing:
-            _count(self.counts, "eager_calls" if plan is None else "compiled_calls", 1)
+            if self.replays.is_capturing:
+                return
+        if plan is None:
+            self.tally.eager()
+        else:
+            self.tally.compiled(plan)
 
     def _run_compiled(self, site: _Site, module: nn.Module, call: Call) -> Any:
         block = site.block
-        if block is None or (block.dtype, block.device) != (call.dtype, call.device) or not block.unchanged():
-            block = site.block = self._guarded(lambda: Block(module, self._host, call.dtype, call.device))
+        is_full = len(site.choices) > _MOST_KINDS_OF_CALL
+        if (
+            block is None
+            or is_full
+            or (block.dtype, block.device) != (call.dtype, call.device)
+            or not block.unchanged()
+        ):
+            self.tally.forget([choice.outcome for choices in site.choices.values() for choice in choices])
             site.choices.clear()
+            site.pieces = None
+            block = site.block = self._guarded(lambda: Block(module, self._host, call.dtype, call.device))
             self.progress.meet(module)
         choices = site.choices.setdefault(call.signature, [])
         choice = next((choice for choice in choices if self._stands(choice, block, call)), None)
         is_new = choice is None
         if choice is None:
             choices.append(choice := _Choice(None, Fallback("it could not be matched with its own trace")))
+            del choices[:-_MOST_KINDS_OF_CALL]
         try:
             if is_new:
                 result = self._guarded(lambda: self._choose(choice, block, call))
             elif isinstance(plan := choice.outcome, Plan):
-                result = self._guarded(
-                    lambda: self.replays.block(site.label, plan, call) if self.replays else plan(call)
-                )
+                replays = self.replays
+                result = self._guarded(lambda: replays.block(site.label, plan, call) if replays else plan(call))
             if isinstance(choice.outcome, Plan):
                 self._note(choice.outcome)
                 return result
@@ -156,7 +180,6 @@ class Session:
         except BaseException:
             choices.remove(choice)
             raise
-        assert isinstance(choice.outcome, Fallback)
         raise type(choice.outcome)(*choice.outcome.args)
 
     def _stands(self, choice: _Choice, block: Block, call: Call) -> bool:
@@ -174,41 +197,44 @@ class Session:
         except Touched as touched:
             raise Untraceable(f"it uses {touched}, which must run as Python") from None
         except Exception as error:
-            if isinstance(error, Fallback | NoGraph) or self._host.must_see(error):
+            is_capturing = self.replays is not None and self.replays.is_capturing  # then it is the capture's failure
+            if isinstance(error, Fallback) or is_capturing or self._host.must_see(error):
                 raise
             raise Fallback(f"it failed when compiled ({summary(error)})") from error
 
     def _choose(self, choice: _Choice, block: Block, call: Call) -> Any:
         """Fill in the choice, and answer the call with it."""
+        if reason := unsupported():
+            raise Fallback(reason)
         if block.obstacle:
             raise Untraceable(block.obstacle)
         if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != call.device for tensor in call.tensors):
             raise Fallback("its inputs are special tensors, or lie on several devices")
-        if torch.is_autocast_enabled(call.device.type):
+        if call.is_autocast:
             raise Fallback("autocast is on")
         for match in self._factory.matches(block, call, self._host):
             choice.match = match
             if isinstance(match.trace, Refusal):
                 raise Untraceable(match.trace.reason)
-            package = self._supply.get(self._request(match.trace, match, call), meanwhile=self._scout)
+            need = Need(self._sites[block.module].path, block, call, match, match.trace)
+            package = self._supply.get(need, meanwhile=self._scout)
             plan = Plan(block, match.trace, package, match.shapes, self._host, self._memory.derived)
             verdict, check = self._verdict(plan, match, call)
             if verdict.fault and match.bends:
                 continue
+            if verdict.eager_seconds and verdict.compiled_seconds:
+                plan.seconds = (verdict.eager_seconds, verdict.compiled_seconds)
+                STATUS.time_block(f"{self._host.kind(block.module)} {verdict.sizes}", *plan.seconds)
             if reason := verdict.fault or (verdict.slowness if self._settings.backend == "auto" else None):
                 raise Fallback(reason)
             choice.outcome = plan
             return plan(call) if check is None else plan.finish(call, check.outputs)
         raise Fallback("the Python that it runs changes while it runs")
 
-    def _request(self, trace: Trace, match: Match, call: Call) -> Request:
-        example = trace.example if match.bends else match.shapes
-        return Request(trace.program, match.shapes, example, call.device, self._settings)
-
     def _verdict(self, plan: Plan, match: Match, call: Call) -> tuple[Verdict, Check | None]:
         """Return the stored verdict, or else a new one with the check that gave it."""
         bends = [match.bends, plan.package.contract.bends(match.shapes)]
-        key = digest([plan.trace.digest, plan.package.file.name, bends, plan.is_fully_tuned])
+        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned])
         if verdict := self._factory.verdict(key):
             return verdict, None
         check = Check(plan, call, self._host)
@@ -216,8 +242,3 @@ class Session:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
         self._factory.judge(key, verdict)
         return verdict, check
-
-
-def _count(counts: Counter[str], name: str, amount: int) -> None:
-    counts[name] += amount
-    STATUS.count(name, amount)

@@ -1,14 +1,20 @@
 """What a user can choose about a model's compilation."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .hub.repository import Repository
 
 
 @dataclass(frozen=True)
 class Settings:
-    backend: str = "auto"
+    #: None builds nothing.
+    backend: str | None = "auto"
     cuda_graph: bool = False
     #: Run a block eagerly while it is being built.
     background: bool = False
+    #: Where to look for packages before building.
+    repositories: tuple["Repository", ...] = ()
     #: Inductor settings of the user's own.
     options: dict[str, Any] = field(default_factory=dict)

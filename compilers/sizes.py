@@ -17,6 +17,8 @@ from .errors import Untraceable
 
 Expr = Any
 Shapes = Sequence[Sequence[Any]]
+#: For each input, the axes whose sizes may vary.
+FreeAxes = list[list[int]]
 
 
 def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -69,6 +71,14 @@ def spell(expr: Expr, dim: str) -> str:
     return _FORMS[expr[0]].format(", ".join(operands))
 
 
+def is_expression(expr: Any) -> bool:
+    if not isinstance(expr, list):
+        return type(expr) in (int, float, bool)
+    if expr[:1] == ["dim"]:
+        return list(map(type, expr)) == [str, int, int]
+    return len(expr) > 1 and expr[0] in _OPERATORS and all(map(is_expression, expr[1:]))
+
+
 def evaluate(expr: Expr, shapes: Shapes) -> Any:
     if not isinstance(expr, list | tuple):
         return expr
@@ -90,7 +100,7 @@ class Contract:
             if not all(evaluate(condition, shapes) for condition in self.required):
                 return None
             return [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
-        except ZeroDivisionError:
+        except (ArithmeticError, IndexError, TypeError):
             return None
 
 

@@ -16,8 +16,9 @@ class Status:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0, captures=0, replays=0)
-        self._seconds = dict.fromkeys(("trace", "build", "load", "prepack"), 0.0)
+        self._seconds = dict.fromkeys(("export", "build", "load", "prepack"), 0.0)
         self._fallbacks: dict[tuple[str, str], None] = {}
+        self._timings: dict[str, dict[str, Any]] = {}
         self._notes: dict[str, None] = {}
 
     def count(self, name: str, amount: int = 1) -> None:
@@ -42,6 +43,11 @@ class Status:
                 log.warning("Quickstep is not compiling %s: %s.", block, reason)
             _add(self._fallbacks, (block, reason))
 
+    def time_block(self, kind: str, eager: float, compiled: float) -> None:
+        with self._lock:
+            if kind in self._timings or len(self._timings) < _MOST_ENTRIES:
+                self._timings[kind] = {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled}
+
     def note(self, text: str) -> None:
         """Tell the user, once, something that is not about one block."""
         with self._lock:
@@ -52,7 +58,13 @@ class Status:
     def report(self) -> dict[str, Any]:
         with self._lock:
             fallbacks = [{"block": block, "reason": reason} for block, reason in self._fallbacks]
-            return {**self._counts, "fallbacks": fallbacks, "notes": list(self._notes), "seconds": dict(self._seconds)}
+            return {
+                **self._counts,
+                "fallbacks": fallbacks,
+                "notes": list(self._notes),
+                "timings": list(self._timings.values()),
+                "seconds": dict(self._seconds),
+            }
 
 
 def _add(entries: dict[Any, None], entry: Any) -> None:

@@ -15,25 +15,33 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import platformdirs
 
 from .digests import digest_bytes, encode
 
 #: Raise this when a stored document or a program changes its meaning.
 FORMAT = 1
+KINDS = ("traces", "packages", "verdicts", "probes", "trials", "listings", "imports")
 
 log = logging.getLogger("quickstep")
 
 
-def cache_folder() -> Path:
-    # Quotes survive `set NAME="..."` in a Windows batch file.
-    chosen = os.environ.get("QUICKSTEP_CACHE", "").strip().strip('"')
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("quickstep", False)
+def write_whole(path: Path, content: bytes) -> None:
+    """No reader ever sees a part of the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
         self.root = folder / f"v{FORMAT}"
+
+    def keys(self, kind: str) -> list[str]:
+        return sorted(folder.name for folder in (self.root / kind).glob("*"))
 
     def documents(self, kind: str, key: str) -> list[Any]:
         contents = map(self._read, sorted((self.root / kind / key).glob("*.json")))
@@ -53,13 +61,7 @@ class Store:
 
     def add_file(self, kind: str, key: str, content: bytes, suffix: str) -> str:
         path = self.root / kind / key / (digest_bytes(content) + suffix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(path, content)
         return path.name
 
     def forget(self, kind: str, key: str) -> None:
@@ -84,6 +86,8 @@ class Store:
         with contextlib.suppress(OSError):
             content = path.read_bytes()
             if digest_bytes(content) == path.stem:
+                with contextlib.suppress(OSError):
+                    os.utime(path)  # pruning goes by this
                 return content
             log.warning("Quickstep found a damaged file in its cache and will make it again: %s", path)
             path.unlink()

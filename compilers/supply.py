@@ -1,32 +1,62 @@
-"""One run's packages: order them, and wait for them or not."""
+"""One run's packages: from a repository, else from the cache, else from a build that it waits for or not."""
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from .arguments import Call
+from .block import Block
 from .builder import Mishap
+from .derived import DerivedWeights
 from .errors import BuildError
+from .factory import Factory, Match
 from .host import Host
-from .packages import Package, Packages, Request
+from .hub.foreign import Foreign, ForeignPackage
+from .hub.repository import Repository
+from .packages import Package, Request
 from .progress import Progress
+from .settings import Settings
+from .tally import Tally
 from .tasks import Pending
+from .trace import Trace
+
+
+@dataclass(frozen=True)
+class Need:
+    path: str
+    block: Block
+    call: Call
+    match: Match
+    trace: Trace
 
 
 class Supply:
-    def __init__(self, packages: Packages, host: Host, progress: Progress) -> None:
-        self._packages, self._host, self._progress = packages, host, progress
+    def __init__(
+        self,
+        factory: Factory,
+        host: Host,
+        settings: Settings,
+        progress: Progress,
+        derived: DerivedWeights,
+        tally: Tally,
+    ) -> None:
+        self._factory, self._host, self._settings = factory, host, settings
+        self._progress, self._derived, self._tally = progress, derived, tally
         self._mishaps: dict[str, str] = {}
+        for repository in settings.repositories:
+            repository.new_run()
 
-    def order(self, request: Request) -> None:
+    def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError, Pending):
-            self._get(request)
+            self._get(need)
 
-    def get(self, request: Request, meanwhile: Callable[[], None]) -> Package:
+    def get(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
         """Raises Pending only if builds run in the background."""
         while True:
             try:
-                return self._get(request)
+                return self._get(need)
             except Pending as pending:
-                if request.settings.background:
+                if self._settings.background:
                     raise
                 task = pending.task
             try:
@@ -36,12 +66,40 @@ class Supply:
                 self._progress.cancel()
                 raise
 
-    def _get(self, request: Request) -> Package:
+    def _get(self, need: Need) -> Package | ForeignPackage:
+        trace, match = need.trace, need.match
+        example = trace.example if match.bends else match.shapes
+        request = Request(
+            self._host.kind(need.block.module), trace.program, match.shapes, example, need.call.device, self._settings
+        )
+        reasons = []
+        for repository in self._settings.repositories:
+            try:
+                return self._from_repository(repository, need, request)
+            except BuildError as error:
+                reasons.append(f"{repository.address.name}: {error}")
+        if self._settings.backend is None:
+            raise BuildError("; ".join(reasons))
+        for reason in reasons:
+            self._tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
+        return self._built(request)
+
+    def _from_repository(self, repository: Repository, need: Need, request: Request) -> Package | ForeignPackage:
+        if adapter := self._host.adapter(need.block.module, need.path):
+            foreign = Foreign(repository, adapter, self._host, self._factory.store, self._factory.packages.builder)
+            if name := foreign.file_name():
+                package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
+                if package.tolerance:
+                    self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
+                return package
+        return repository.package(request, self._host.poll)
+
+    def _built(self, request: Request) -> Package:
         """After a mishap, the next attempt is left to the next run."""
         if mishap := self._mishaps.get(request.program.digest):
             raise Mishap(mishap)
         try:
-            return self._packages.get(request)
+            return self._factory.packages.get(request)
         except Pending as pending:
             self._progress.follow(pending.task)
             raise

@@ -2,8 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from .errors import Fallback
+
+T = TypeVar("T")
+#: Called often by slow work, and raises to cancel it.
+Poll = Callable[[], None]
 
 
 class Cancelled(Exception):
@@ -11,8 +16,7 @@ class Cancelled(Exception):
 
 
 class Task:
-    def __init__(self, work: Callable[[Callable[[], None]], object]) -> None:
-        """`work` receives a function to call often, which raises once the task is cancelled."""
+    def __init__(self, work: Callable[[Poll], object]) -> None:
         self.error: Exception | None = None
         self.done = threading.Event()
         self._cancelled = threading.Event()
@@ -23,7 +27,7 @@ class Task:
     def cancel(self) -> None:
         self._cancelled.set()
 
-    def wait(self, poll: Callable[[], None]) -> None:
+    def wait(self, poll: Poll) -> None:
         while not self.done.wait(0.1):
             poll()
 
@@ -36,7 +40,7 @@ class Task:
         if self._cancelled.is_set():
             raise Cancelled
 
-    def _run(self, work: Callable[[Callable[[], None]], object]) -> None:
+    def _run(self, work: Callable[[Poll], object]) -> None:
         try:
             work(self._poll)
         except Cancelled:
@@ -48,6 +52,16 @@ class Task:
                 self.done.set()
         while self._listeners:
             self._listeners.pop()()
+
+
+def in_task(work: Callable[[], T], poll: Poll) -> T:
+    """Wait for work that can't be interrupted, in a way that can."""
+    results: list[T] = []
+    task = Task(lambda _: results.append(work()))
+    task.wait(poll)
+    if task.error is not None:
+        raise task.error
+    return results[0]
 
 
 class Pending(Fallback):

@@ -15,7 +15,8 @@ from .digests import digest
 from .errors import Untraceable, summary
 from .host import Host
 from .program import Program
-from .sizes import Contract, Shapes
+from .routing import IS_REHEARSING
+from .sizes import Contract, FreeAxes, Shapes
 from .sources import Recorder, Sources
 from .status import STATUS
 from .values import ALL_NAMES, Touched, describe_data, seal
@@ -98,19 +99,23 @@ class Rehearsal:
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options)
 
     def run(self) -> Any:
-        return self.twin.module.forward(*self.args, **self.kwargs)
+        token = IS_REHEARSING.set(True)
+        try:
+            return self.twin.module.forward(*self.args, **self.kwargs)
+        finally:
+            IS_REHEARSING.reset(token)
 
     def option_writes(self) -> dict[str, Any]:
         given = self._given
         return {name: value for name, value in self.options.items() if name not in given or given[name] is not value}
 
 
-def trace_call(block: Block, call: Call, host: Host, example: Shapes, dynamic: bool) -> Trace | Refusal:
-    """Trace the call as if its tensors had the example's sizes."""
+def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes) -> Trace | Refusal:
+    """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary."""
     recorder = Recorder(lambda filename: host.may_trace(filename, block.classes))
     try:
-        with STATUS.timing("trace"):
-            return _trace(block, call, host, example, dynamic, recorder)
+        with STATUS.timing("export"):
+            return _trace(block, call, host, example, free, recorder)
     except Touched as touched:
         reason = f"it uses {touched}, which must run as Python"
     except Untraceable as error:
@@ -122,11 +127,11 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, dynamic: b
     return Refusal(Conditions.of(recorder.sources(), block, call, host), reason)
 
 
-def _trace(block: Block, call: Call, host: Host, example: Shapes, dynamic: bool, recorder: Recorder) -> Trace:
+def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes, recorder: Recorder) -> Trace:
     from .capture import Capture  # takes seconds to import, and a warm cache never needs it
 
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
-    capture = Capture(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, dynamic)
+    capture = Capture(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
     rehearsal = Rehearsal(block, call, host, capture.inputs, capture.weights)
 
     def size(number: Any) -> Spec:

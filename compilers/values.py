@@ -9,6 +9,7 @@ import torch
 
 UNKNOWN = "<?>"
 _MOST_ITEMS = 256
+_HEAP_TYPE = 1 << 9  # set on classes that are written in Python
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 SEQUENCES = frozenset({list, tuple, torch.Size})
 
@@ -96,3 +97,20 @@ def seal(value: Any, label: str) -> Any:
     if kind is dict:
         return {key: seal(item, key if isinstance(key, str) else label) for key, item in value.items()}
     return Sealed(label)
+
+
+def is_record(value: Any) -> bool:
+    """Say whether all of an object's state is in its attributes, as with a model's configuration."""
+    kind = type(value)
+    is_python = all(base.__flags__ & _HEAP_TYPE and not getattr(base, "__slots__", ()) for base in kind.__mro__[:-1])
+    is_special = issubclass(kind, torch.Tensor | torch.nn.Module | enum.Enum | functools.partial | Sealed)
+    return is_python and not is_special and type(getattr(value, "__dict__", None)) is dict
+
+
+def sealed_record(value: Any, label: str) -> Any:
+    """Copy a record, sealing each attribute that can't be described."""
+    copy = object.__new__(type(value))
+    vars(copy).update(
+        {name: Sealed(f"{label}.{name}") if UNKNOWN in describe(item) else item for name, item in vars(value).items()}
+    )
+    return copy

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sized
 from operator import is_
 from typing import Any
 
+_MOST_ITEMS = 256
+
 
 class Watch:
     """Remembers dictionary entries by identity, and containers by length."""
@@ -14,6 +16,7 @@ class Watch:
         self._values: list[Any] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
         for key in keys:
@@ -25,7 +28,24 @@ class Watch:
         self._containers.append(container)
         self._lengths.append(len(container))
 
+    def contents(self, value: object) -> None:
+        """Also notice an item being replaced within a small list or dictionary."""
+        if type(value) is dict and len(value) <= _MOST_ITEMS:
+            self.length(value)
+            self.entries(value, value)
+        elif type(value) is list and 0 < len(value) <= _MOST_ITEMS:
+            self._lists.append((value, list(value)))
+
     def unchanged(self) -> bool:
-        return list(map(len, self._containers)) == self._lengths and all(
-            map(is_, map(dict.get, self._dicts, self._keys), self._values)
-        )
+        if list(map(len, self._containers)) != self._lengths:
+            return False
+        if not all(map(is_, map(dict.get, self._dicts, self._keys), self._values)):
+            now = list(map(dict.get, self._dicts, self._keys))
+            if not all(map(_same, now, self._values)):
+                return False
+            self._values = now
+        return all(all(map(_same, items, seen)) for items, seen in self._lists)
+
+
+def _same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 import threading
 import traceback
@@ -15,6 +14,7 @@ import psutil
 
 from .builder import kill_tree
 from .errors import summary
+from .scratch import remove_folder
 
 # Compilers wrap and rename their errors, so only the text tells of a shortage.
 _PASSING = re.compile(r"out of memory|MemoryError|annot allocate memory|Killed signal|No space left", re.IGNORECASE)
@@ -43,7 +43,7 @@ def _end_with(server: psutil.Process) -> None:
 
 
 def _clean_up() -> None:
-    shutil.rmtree(os.environ["TORCHINDUCTOR_CACHE_DIR"], ignore_errors=True)
+    remove_folder(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
     kill_tree(os.getpid())
 
 

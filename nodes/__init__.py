@@ -2,9 +2,10 @@
 
 from . import neighbours, routes
 from .apply import ApplyStableFastUnet
+from .load import LoadAOTIBlocks
 
-NODE_CLASS_MAPPINGS = {"ApplyStableFastUnet": ApplyStableFastUnet}
-NODE_DISPLAY_NAME_MAPPINGS = {"ApplyStableFastUnet": "Apply Stable Fast UNet"}
+NODE_CLASS_MAPPINGS = {"ApplyStableFastUnet": ApplyStableFastUnet, "LoadAOTIBlocks": LoadAOTIBlocks}
+NODE_DISPLAY_NAME_MAPPINGS = {"ApplyStableFastUnet": "Apply Stable Fast UNet", "LoadAOTIBlocks": "Load AOTI Blocks"}
 
 neighbours.note_shared_id(ApplyStableFastUnet, is_loading=True)
 routes.register(before_prompt=lambda: neighbours.note_shared_id(ApplyStableFastUnet, is_loading=False))

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from ..compilers.callouts import CallOut
-from ..compilers.host import Host, Layer
+from ..compilers.host import Adapter, Host, Layer
 from . import layers
+from .adapters import adapter_for
 from .options import replayable_options, traced_options, visible_options
 from .routes import write_on_node
 
@@ -24,14 +25,14 @@ from .routes import write_on_node
 class ComfyHost(Host):
     options_name = "transformer_options"
 
-    def __init__(self, node_id: str | None = None) -> None:
-        self._node_id = node_id
+    def __init__(self, node_ids: Sequence[str] = ()) -> None:
+        self._node_ids = node_ids
 
     def poll(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
 
     def progress(self, text: str) -> None:
-        write_on_node(text, self._node_id)
+        write_on_node(text, self._node_ids)
 
     def must_see(self, error: Exception) -> bool:
         return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_see(error)
@@ -57,6 +58,9 @@ class ComfyHost(Host):
 
     def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
         return replayable_options(options)
+
+    def adapter(self, module: nn.Module, path: str) -> Adapter | None:
+        return adapter_for(module, path)
 
     def lasting(self) -> AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a step's allocations and replays them."""

@@ -1,12 +1,24 @@
 """Quickstep's side of ComfyUI's web server."""
 
+import asyncio
+import html
+import ipaddress
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from ..compilers import upkeep
+from ..compilers.environment import cache_folder, command
+from ..compilers.errors import UserError
+from ..compilers.hub import trust
+from ..compilers.hub.address import parse_address
 from ..compilers.status import STATUS
+from ..compilers.store import Store
+
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
 
 
 def _server() -> Any:
@@ -19,15 +31,83 @@ def register(before_prompt: Callable[[], None]) -> None:
         before_prompt()
         return request
 
-    if (server := _server()) is not None:
-        server.routes.get("/quickstep/status")(_status)
-        server.add_on_prompt_handler(on_prompt)
+    if (server := _server()) is None:
+        return
+    server.routes.get("/quickstep/status")(_route(lambda request, body: STATUS.report()))
+    server.routes.get("/quickstep/overview")(_route(_overview))
+    server.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
+    server.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
+    server.routes.post("/quickstep/trust")(_route(_trust))
+    server.add_on_prompt_handler(on_prompt)
 
 
-def write_on_node(text: str, node_id: str | None) -> None:
-    if node_id is not None and (server := _server()) is not None:
-        server.send_progress_text(text, node_id)
+def write_on_node(text: str, node_ids: Sequence[str]) -> None:
+    for node_id in node_ids if (server := _server()) is not None else ():
+        server.send_progress_text(html.escape(text, quote=False), node_id)  # the page shows it as HTML
 
 
-async def _status(request: web.Request) -> web.Response:
-    return web.json_response(STATUS.report())
+def _route(answer: Callable[[web.Request, Any], Any]) -> Any:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            if request.method == "POST" and not _is_from_our_page(request):
+                raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
+            body = await request.json() if request.method == "POST" else None
+            return web.json_response(await asyncio.to_thread(answer, request, body))
+        except (PermissionError, UserError, ValueError) as error:
+            return web.json_response({"error": str(error)}, status=403 if isinstance(error, PermissionError) else 400)
+
+    return handle
+
+
+def _is_from_our_page(request: web.Request) -> bool:
+    """This holds even where --enable-cors-header opens ComfyUI's own routes."""
+    origin = request.headers.get("Origin")
+    is_same = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
+    site = request.headers.get("Sec-Fetch-Site", "same-origin")
+    return is_same and site == "same-origin" and request.content_type == "application/json"
+
+
+def _is_local(request: web.Request) -> bool:
+    """The host's name counts too, since another site's name can be made to resolve to this machine."""
+
+    def is_loopback(name: str | None) -> bool:
+        try:
+            return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+        except ValueError:
+            return False
+
+    is_relayed = any(header in request.headers for header in _PROXY_HEADERS)
+    return is_loopback(request.remote) and is_loopback(request.url.host) and not is_relayed
+
+
+def _overview(request: web.Request, body: Any) -> dict[str, Any]:
+    cache = upkeep.survey(Store(cache_folder()))
+    return {
+        "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
+        "trusted": [address.name for address in trust.trusted()],
+        "may_trust": _is_local(request),
+    }
+
+
+def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
+    from ..compilers.diagnosis import diagnose  # loads the compiler
+
+    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)
+    flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
+    return {"comfyui": comfyui, "flags": flags, **diagnose(probing=False), "status": STATUS.report()}
+
+
+def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
+    upkeep.clear(Store(cache_folder()))
+    return _overview(request, body)
+
+
+def _trust(request: web.Request, body: Any) -> dict[str, Any]:
+    if not _is_local(request):
+        raise PermissionError(
+            f"Trust is set on the machine that runs ComfyUI. There, run {command('trust OWNER/NAME')}."
+        )
+    if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
+        raise UserError('Send {"name": "owner/name", "trusted": true or false}.')
+    (trust.grant if body["trusted"] else trust.revoke)(parse_address(body["name"], may_be_owner=True))
+    return _overview(request, body)

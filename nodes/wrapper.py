@@ -1,5 +1,6 @@
 """The wrapper around `apply_model` that runs a model's blocks compiled."""
 
+import dataclasses
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ from . import neighbours
 from .host import ComfyHost
 from .memory import memory_of
 from .routes import write_on_node
+from .summary import summarise
 
 KEY = "quickstep"
 
@@ -19,16 +21,22 @@ KEY = "quickstep"
 class Wrapper:
     """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
 
-    def __init__(self, settings: Settings, node_id: str | None) -> None:
-        self.settings, self.node_id = settings, node_id
+    def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
+        self.settings, self.node_ids = settings, node_ids
         self._sessions: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: Any) -> "Wrapper":
         return self
 
+    @classmethod
+    def of(cls, patcher: Any) -> "Wrapper":
+        """Return what our nodes upstream have asked for, which may be nothing."""
+        return next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), cls(Settings(backend=None), ()))
+
+    def changed(self, node_id: str | None, **changes: Any) -> "Wrapper":
+        return Wrapper(dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id])))
+
     def attach(self, patcher: Any) -> None:
-        if patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY):
-            neighbours.note_repeated_node()
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
         for event, callback in (
@@ -44,7 +52,7 @@ class Wrapper:
             return executor(*args, **kwargs)
         memory = memory_of(model)
         if (session := self._sessions.get(model)) is None:
-            host = ComfyHost(self.node_id)
+            host = ComfyHost(self.node_ids)
             session = Session(model.diffusion_model, host, shared_factory(), memory, self.settings)
             self._sessions[model] = session
         memory.notice_hooks(model.current_patcher)
@@ -58,7 +66,4 @@ class Wrapper:
         session = self._sessions.pop(patcher.model, None)
         if session is not None:
             session.close()
-        if session is not None and (calls := session.counts.total()):
-            write_on_node(
-                f"{session.counts['compiled_calls'] * 100 // calls}% of block calls ran compiled", self.node_id
-            )
+            write_on_node(summarise(session), self.node_ids)

@@ -36,7 +36,31 @@ def cache(tmp_path_factory):
     """One cache for the whole run, so that each block is built once. QUICKSTEP_TEST_CACHE keeps it between runs."""
     folder = Path(os.environ.get("QUICKSTEP_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
     os.environ["QUICKSTEP_CACHE"] = str(folder)
+    os.environ["QUICKSTEP_CONFIG"] = str(tmp_path_factory.mktemp("config"))
+    for name in ("QUICKSTEP_TRUST", "QUICKSTEP_PUBLISH"):
+        os.environ.pop(name, None)
     return folder
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A loopback Hub, for this process and for those that it starts. Everything of `fleet` is trusted."""
+    from huggingface_hub import constants
+
+    from harness.hub import TOKEN, LoopbackHub
+
+    with LoopbackHub() as server:
+        settings = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
+        for name, value in (
+            settings | {"HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", "QUICKSTEP_TRUST": "fleet/*"}
+        ).items():
+            monkeypatch.setenv(name, value)
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name.replace("HF_ENDPOINT", "ENDPOINT"), value)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

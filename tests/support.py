@@ -86,7 +86,7 @@ class Compiled:
         self.session = Session(self.model, self.host, self.factory, self.memory, self.settings)
 
     def restart(self):
-        self.factory = Factory(self.factory._store.root.parent)
+        self.factory = Factory(self.factory.store.root.parent)
         self.new_run()
 
     def __call__(self, *args):

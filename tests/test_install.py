@@ -1,6 +1,7 @@
 """Installed copies work away from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -44,10 +45,9 @@ def test_installed_copy_linked_into_custom_nodes(package, source, cache, tmp_pat
         assert distance(server.latent(sample(quickstep(unet, "aoti"))), server.latent(sample(unet))) < 1e-3
         assert server.status()["compiled_calls"] > 0 == server.status()["eager_calls"]
         assert server.get("/workflow_templates")["quickstep"]
-
-        known = server.get("/object_info")
-        for example in (PROJECT / "example_workflows").glob("*.json"):
-            assert {node["type"] for node in json.loads(example.read_text())["nodes"]} <= set(known)
+        assert "/extensions/quickstep/quickstep.js" in server.get("/extensions")
+    program, env = tmp_path / "site" / "bin" / "quickstep", os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    assert json.loads(subprocess.check_output([program, "cache", "--json"], env=env, cwd=tmp_path))["packages"]
 
 
 @pytest.mark.quick

@@ -78,7 +78,7 @@ def test_an_attribute_that_no_code_reads_costs_no_trace():
     for number, block in enumerate(model.model.blocks):
         block.layer_number = number
     model.check_compiled(tokens(), builds=1)
-    assert len(list(model.factory._store.root.glob("traces/*/*"))) == 1
+    assert len(list(model.factory.store.root.glob("traces/*/*"))) == 1
 
 
 def test_a_branch_on_size_gets_a_trace_for_each_side():
@@ -210,7 +210,7 @@ def test_only_auto_drops_a_slow_build(interpreter):
 def test_damaged_cache_files_are_made_again():
     model = model_of()
     model.check_compiled(tokens(), builds=1)
-    for file in model.factory._store.root.glob("*/*/*"):
+    for file in model.factory.store.root.glob("*/*/*"):
         file.write_bytes(file.read_bytes()[:-3])
     for builds in (1, 0):
         model.restart()

@@ -11,7 +11,7 @@ from harness.workflows import Node, load_unet, quickstep, sample, seeded_prompt
 
 TOLERANCE = 1e-3
 MODEL = "sd15-tiny"
-BACKENDS = ["aoti"]
+BACKENDS = ["aoti", "inductor", "torchscript"]
 
 
 def unet(seed=0):
@@ -152,7 +152,7 @@ def test_unloading_gives_memory_back(server, backend):
     run(server, SAME_BUILDS["lora removed"], backend)
     server.latent(sample(unet()))  # now the loaded clone is one without the node
     packed, watched = survivors(0)
-    assert watched > 0 and (packed > 0 or backend == "torchscript")
+    assert watched > 0 and packed > 0
 
     server.post("/free", {"unload_models": True})
     server.run(Node("CountSurvivors", nonce=1, model=unet()))  # the server frees between prompts
@@ -166,12 +166,15 @@ def test_unloading_gives_memory_back(server, backend):
 
 
 def test_restart_builds_nothing(expected, server, backend, cache, tmp_path):
-    """The cache has moved, the home and temporary folders are new, and there is no compiler."""
+    """The cache has moved, the home and temporary folders are new, and aoti's compiler is gone."""
     moved = tmp_path / "my módels 模型"
     shutil.copytree(cache, moved / "cache")
-    env = {"HOME": str(moved), "TMPDIR": str(moved), "CXX": str(tmp_path / "missing")}
+    env = {"HOME": str(moved), "TMPDIR": str(moved), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    env |= {} if backend == "inductor" else {"CXX": str(tmp_path / "missing")}
     with Server(tmp_path / "server", moved / "cache", env=env) as restarted:
         latent, counts = run(restarted, SAME_BUILDS["lora after"], backend)
+        seconds = [restarted.last_seconds, restarted.status()["seconds"]]
+    print(f"{backend}: the first run after a restart took {seconds}")
     assert distance(latent, expected["lora after"]) < TOLERANCE
     assert counts["compiled_calls"] > 0
     assert (counts["builds"], counts["eager_calls"]) == (0, 0)

@@ -1,6 +1,8 @@
 """What a user sees while blocks are built, or can't be."""
 
 import asyncio
+import contextlib
+import shutil
 import time
 
 import aiohttp
@@ -10,6 +12,7 @@ import pytest
 from harness import seeded
 from harness.server import Server, distance, saving, wait_for
 from harness.workflows import load_unet, quickstep, sample, to_prompt
+from quickstep.compilers.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +55,28 @@ def test_a_build_shows_progress_and_can_be_cancelled(unet, tmp_path):
         wait_for(lambda: all(map(is_gone, processes)), 10, "the compilers to end")
         assert (server.status()["builds"], server.status()["fallbacks"]) == (0, [])
         assert not list((tmp_path / "cache").glob("*/packages/*/*"))
+
+
+def test_building_in_the_background_does_not_delay_the_picture(unet, cache, tmp_path):
+    """The cache lacks one kind of block, whose build can't finish until the test lets it."""
+    with Server(tmp_path / "server", cache) as server:
+        expected = server.latent(sample(unet))
+        server.latent(sample(quickstep(unet, "aoti")))
+    store = Store(shutil.copytree(cache, tmp_path / "cache"))
+    keys = [key for key in store.keys("packages") if store.documents("packages", key)[0]["block"] == "Downsample"]
+    node = quickstep(unet, "aoti")
+    node.inputs["build_in_background"] = True
+    with Server(tmp_path / "server", tmp_path / "cache") as server:
+        with contextlib.ExitStack() as locks:
+            for key in keys:
+                store.forget("packages", key)
+                locks.enter_context(store.exclusively(key, lambda: None))
+            assert distance(server.latent(sample(node)), expected) < 1e-3
+            first = server.status()
+        assert (first["builds"], first["eager_calls"], first["fallbacks"]) == (0, 2, [])
+        wait_for(lambda: "Built 1 of 1" in server.log, 300, "the build")
+        assert distance(server.latent(sample(node)), expected) < 1e-3
+        assert (server.status()["builds"], server.status()["eager_calls"]) == (1, 2)
 
 
 def test_without_a_compiler_one_message_says_what_to_install(unet, tmp_path):

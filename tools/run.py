@@ -34,6 +34,8 @@ WITHOUT_DEPENDENCIES = [
     "comfyui-embedded-docs==0.3.1",
     "comfy-kitchen==0.2.31",
     "comfy-aimdo==0.4.13",
+    "spaces==0.51.3",
+    "torchao",
 ]
 
 

@@ -3,13 +3,16 @@
 import importlib
 import io
 import shutil
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import pt2, scratch
 from ..sizes import Contract
 from . import toolchain
 from .base import Backend, Job, Runner
@@ -33,18 +36,24 @@ class Aoti(Backend):
         exported, symbols = export(job)
         package = io.BytesIO()
         inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
-        return package.getvalue(), symbols.contract()
+        folders = [Path(torch.__file__).parents[1], Path.cwd(), sys.prefix, sys.base_prefix, Path.home()]
+        return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.contract()
 
     def load(self, file: Path, device: torch.device) -> Runner:
-        # The public loader runs the C++ compiler to probe the CPU. The native one calls into this module.
-        importlib.import_module("torch._inductor.codecache")
-        index = -1 if device.index is None else device.index
-        # Single-threaded mode records no CUDA events, so it can be captured in a graph, but has no lock of its own.
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(file), "model", True, 1, index)
-        lock = threading.Lock()
+        loader, lock = open_loader(file, device), threading.Lock()
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
             with lock:
-                return loader.run(inputs)
+                return loader.run(inputs)  # type: ignore[no-any-return]
 
         return run
+
+
+def open_loader(file: Path, device: torch.device) -> Any:
+    """The public loader would run the C++ compiler to probe the CPU, so use the native one."""
+    importlib.import_module("torch._inductor.codecache")  # which it calls into
+    with scratch.adopting(pt2.library_of(file)):
+        # Single-threaded mode records no CUDA events, so it can be captured in a graph, but has no lock of its own.
+        return torch._C._aoti.AOTIModelPackageLoader(
+            str(file), "model", True, 1, -1 if device.index is None else device.index
+        )

@@ -3,18 +3,18 @@
 import importlib
 import io
 import tempfile
-import uuid
 import zipfile
 from pathlib import Path
 
 import torch
 
 from ..sizes import Contract
+from ..store import write_whole
 from . import toolchain
 from .base import Backend, Job, Runner
 from .exporting import export, inductor_settings
 
-_ARTIFACT = "artifact"
+_ARTIFACT, _SOURCE = "artifact", "wrapper.py"
 
 
 class Inductor(Backend):
@@ -39,7 +39,9 @@ class Inductor(Backend):
         with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.write(_ARTIFACT)
             # The artifact carries Triton's kernels, but only the source of a CPU's.
-            for library in _cpu_kernels():
+            wrapper = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules[-1]
+            archive.write(wrapper.__file__, _SOURCE)
+            for library in _cpu_kernels(wrapper):
                 archive.write(library, library.relative_to(_cache_folder()).as_posix())
         return package.getvalue(), symbols.contract()
 
@@ -47,10 +49,8 @@ class Inductor(Backend):
         inductor = importlib.import_module("torch._inductor")
         with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
             for name in archive.namelist():
-                if name != _ARTIFACT and not (library := _cache_folder() / name).exists():
-                    library.parent.mkdir(parents=True, exist_ok=True)
-                    (partial := library.with_name(uuid.uuid4().hex)).write_bytes(archive.read(name))
-                    partial.replace(library)
+                if name not in (_ARTIFACT, _SOURCE) and not (library := _cache_folder() / name).exists():
+                    write_whole(library, archive.read(name))
             with inductor.config.patch(inductor_settings() | _CACHED | {"cpp_cache_precompile_headers": False}):
                 artifact = inductor.CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder), format="binary")
         return lambda inputs: artifact(*inputs)
@@ -64,8 +64,6 @@ def _cache_folder() -> Path:
     return Path(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
 
 
-def _cpu_kernels() -> list[Path]:
-    """List the libraries that the wrapper which was loaded last calls into."""
-    wrapper = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules[-1]
+def _cpu_kernels(wrapper: object) -> list[Path]:
     modules = [getattr(value, "__self__", None) for name, value in vars(wrapper).items() if name.startswith("cpp_")]
     return list({Path(module.__file__) for module in modules if module is not None})

@@ -60,5 +60,9 @@ def missing_python_headers() -> str | None:
     if Path(sysconfig.get_path("include"), "Python.h").is_file():
         return None
     if sys.platform == "win32":
-        return "Python's headers were not found. Copy `include` and `libs` from a full Python beside python.exe"
+        # ComfyUI's portable build has an embedded Python, which comes without them.
+        source = f"a full Python {sysconfig.get_python_version()}"
+        return (
+            f"Python's headers were not found. Copy the folders include and libs from {source} into {sys.base_prefix}"
+        )
     return "Python's headers were not found. Install them (on Debian or Ubuntu, `sudo apt install python3-dev`)"

@@ -122,3 +122,31 @@ def lora_weights(model: torch.nn.Module, seed: int, rank: int = 4) -> dict[str, 
 
 def lora_file(name: str, seed: int = 0) -> Path:
     return _file("loras", f"{name}-{seed}", lambda: lora_weights(_skeleton(name), seed))
+
+
+def vae_weights() -> dict[str, torch.Tensor]:
+    """Make the weights of SD1.5's VAE."""
+    import_comfyui("--cpu")
+    from comfy.ldm.models.autoencoder import AutoencoderKL
+
+    config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
+    config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}
+    return seeded_weights(AutoencoderKL(ddconfig=config, embed_dim=4).named_parameters(), 3)
+
+
+def checkpoint_file(name: str) -> Path:
+    """Make an SD1.5 checkpoint: a UNet with a text encoder and a VAE."""
+
+    def make() -> dict[str, torch.Tensor]:
+        unet = seeded_weights(_skeleton(name).named_parameters(), 0)
+        from comfy.sd1_clip import SDClipModel
+
+        text = seeded_weights(SDClipModel().transformer.named_parameters(), 2)
+        parts = {
+            "model.diffusion_model": unet,
+            "cond_stage_model.transformer": text,
+            "first_stage_model": vae_weights(),
+        }
+        return {f"{prefix}.{key}": weight for prefix, weights in parts.items() for key, weight in weights.items()}
+
+    return _file("checkpoints", name, make)

@@ -1,0 +1,16 @@
+"""The compiler for any PyTorch model. docs/api.md is the manual."""
+
+from typing import Any
+
+from ..compilers.errors import UserError
+from ..compilers.status import STATUS
+from .capturing import build, capture
+from .entries import compile, uncompile
+from .sharing import load, load_or_build, save
+
+__all__ = ["UserError", "build", "capture", "compile", "load", "load_or_build", "save", "status", "uncompile"]
+
+
+def status() -> dict[str, Any]:
+    """Return this process's counters, fallbacks and times, as `GET /quickstep/status` does."""
+    return STATUS.report()

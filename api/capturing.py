@@ -1,0 +1,58 @@
+"""Catch the arguments of a call inside a pipeline, and build from them ahead of time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ..compilers.errors import UserError
+from .entries import compile, runner_of
+
+
+@dataclass
+class Captured:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    method: str = "forward"
+
+
+class _Caught(BaseException):
+    """Unwinds the pipeline, past any `except Exception` in it."""
+
+
+@contextmanager
+def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
+    """Stop the code within at the module's next call, and keep that call's arguments."""
+    captured, present = Captured(method=method), vars(module).get(method)
+
+    def catch(*args: Any, **kwargs: Any) -> None:
+        captured.args, captured.kwargs = args, kwargs
+        raise _Caught
+
+    catch.__wrapped__ = getattr(module, method)  # type: ignore[attr-defined]
+    vars(module)[method] = catch
+    try:
+        yield captured
+    except _Caught:
+        pass
+    else:
+        raise UserError(f"{type(module).__name__}.{method} was not called, so nothing was captured.")
+    finally:
+        del vars(module)[method]
+        if present is not None:
+            vars(module)[method] = present
+
+
+def build(module: nn.Module, example: Captured | tuple[Any, ...]) -> nn.Module:
+    """Build and check the module's blocks now, from a capture or a tuple of arguments. Compiles it if need be."""
+    example = example if isinstance(example, Captured) else Captured(example)
+    if runner_of(module, example.method) is None:
+        compile(module, method=example.method)
+    args, kwargs = tree_map_only(Tensor, Tensor.clone, (example.args, example.kwargs))
+    with torch.no_grad():
+        getattr(module, example.method)(*args, **kwargs)
+    return module

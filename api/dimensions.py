@@ -1,0 +1,60 @@
+"""Dimensions that the user names: `{"x": 1, "batch.mask": [0, -1], "tokens": {1: (1, 512)}}`."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..compilers.errors import UserError
+
+Range = tuple[int, int]
+Named = Mapping[str, int | Sequence[int] | Mapping[int, Range | None]]
+
+
+class Dimensions:
+    def __init__(self, named: Named) -> None:
+        self._axes: dict[str, dict[int, Range | None]] = {}
+        for name, axes in named.items():
+            ranges = (
+                dict(axes) if isinstance(axes, Mapping) else dict.fromkeys([axes] if isinstance(axes, int) else axes)
+            )
+            for axis, limits in ranges.items():
+                if type(axis) is not int or not (limits is None or (len(limits) == 2 and 0 <= limits[0] <= limits[1])):
+                    raise UserError(f"dynamic[{name!r}] must be an axis, a list of axes, or {{axis: (least, most)}}.")
+            self._axes[name.strip()] = ranges
+
+    def require_known(self, functions: Sequence[Callable[..., Any]]) -> None:
+        known = {name: None for function in functions for name in _parameters(function)}
+        for name in self._axes:
+            if name.partition(".")[0] not in known:
+                raise UserError(f"dynamic names {name!r}, but the arguments are {', '.join(known)}.")
+
+    def concern(self, function: Callable[..., Any]) -> bool:
+        return any(name.partition(".")[0] in _parameters(function) for name in self._axes)
+
+    def find(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[tuple[Tensor, int, Range | None]]:
+        """Yield each named dimension of a call, with its range. An argument that is absent or None has none."""
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        for name, ranges in self._axes.items():
+            head, *path = name.split(".")
+            value = arguments.get(head)
+            try:
+                for key in path if value is not None else ():
+                    value = _member(value, key)
+            except (LookupError, AttributeError, TypeError):
+                raise UserError(f"dynamic names {name!r}, but {head} holds no such thing.") from None
+            for axis, limits in ranges.items() if value is not None else ():
+                if not isinstance(value, Tensor) or not -value.ndim <= axis < value.ndim:
+                    raise UserError(f"dynamic names axis {axis} of {name!r}, which is not a tensor with that axis.")
+                yield value, axis % value.ndim, limits
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name != "self"]
+
+
+def _member(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        return value[key]
+    return value[int(key)] if key.lstrip("-").isdecimal() else getattr(value, key)

@@ -1,0 +1,178 @@
+"""`compile` and `uncompile`: put a runner in the place of a function or method, and take it out again."""
+
+import functools
+import inspect
+import json
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from ..compilers.backends import BACKENDS
+from ..compilers.errors import UserError
+from ..compilers.routing import IS_REHEARSING, Entry
+from ..compilers.settings import Settings
+from .dimensions import Dimensions, Named
+from .host import Options
+from .runner import Runner
+
+
+class InstanceEntry(Entry):
+    """Stands in one module's attributes. A copy of the module gets an entry of its own, for its own weights."""
+
+    def __init__(self, module: nn.Module, name: str, options: Options, replaced: Any = None) -> None:
+        self.module, self.name, self.options, self.replaced = module, name, options, replaced
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        if (replaced := self.replaced) is not None:
+            return Runner(_ignoring_self(replaced), self.module, self.options)
+        return Runner(_plain(getattr(type(self.module), self.name)), self.module, self.options)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Pipelines choose what to pass by looking at `forward`."""
+        return inspect.signature(self.replaced or types.MethodType(getattr(type(self.module), self.name), self.module))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.runner(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return InstanceEntry, (self.module, self.name, self.options, self.replaced)
+
+
+class _Kept(Entry):
+    """Keeps a module's runner for a FunctionEntry. Copies of the module start without one."""
+
+    def __init__(self, owner: "FunctionEntry", runner: Runner) -> None:
+        self.owner, self.runner = owner, runner
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
+class FunctionEntry(Entry):
+    """Stands for a function, or in a class for a method of all its instances."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, is_inherited: bool = False) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options, self.is_inherited = function, options, is_inherited
+        self.is_method = next(iter(inspect.signature(function).parameters), "") == "self"
+        if self.is_method and options.dimensions is not None:
+            options.dimensions.require_known([function])
+        self._runner = None if self.is_method else Runner(function, None, options)
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if IS_REHEARSING.get():
+            return self.function(*args, **kwargs)
+        return self._runner(*args, **kwargs) if self._runner else self.runner_for(args[0])(*args[1:], **kwargs)
+
+    def __reduce__(self) -> Any:
+        return FunctionEntry, (self.function, self.options)
+
+    def runner_for(self, module: nn.Module) -> Runner:
+        if not isinstance(module, nn.Module):
+            raise UserError(f"Only a torch module's methods can be compiled, and {type(module).__name__} is not one.")
+        key = f"_quickstep_{self.function.__qualname__}"
+        kept = vars(module).get(key)
+        if not isinstance(kept, _Kept) or kept.owner is not self or kept.runner.unit.inner is not module:
+            kept = vars(module)[key] = _Kept(self, Runner(self.function, module, self.options))
+        return kept.runner
+
+
+def compile(
+    target: Any = None,
+    *,
+    backend: str = "auto",
+    cuda_graph: bool = False,
+    options: Mapping[str, Any] | None = None,
+    method: str = "forward",
+    dynamic: Named | None = None,
+    when: bool | Callable[[], bool] = True,
+    label: str = "",
+    offload: bool = False,
+) -> Any:
+    """Compile a module (in place), a class, a method or a function, lazily. Without a target, return a decorator."""
+    if (backend := backend.strip().lower()) not in ("auto", *BACKENDS):
+        raise UserError(f"There is no backend {backend!r}. Choose auto, {', '.join(BACKENDS)}.")
+    settings = Settings(backend, cuda_graph, options=_inductor_options(options or {}))
+    chosen = Options(settings, None if dynamic is None else Dimensions(dynamic), when, label, offload)
+    return (
+        functools.partial(install, name=method, options=chosen) if target is None else install(target, method, chosen)
+    )
+
+
+def install(target: Any, name: str, options: Options) -> Any:
+    if isinstance(target, types.MethodType) and isinstance(target.__self__, nn.Module):
+        return InstanceEntry(target.__self__, target.__name__, options).runner
+    is_class = isinstance(target, type) and issubclass(target, nn.Module)
+    if not is_class and not isinstance(target, nn.Module):
+        if not isinstance(target := _plain(target), types.FunctionType):
+            raise UserError(
+                f"A module, a module's class, a method or a function can be compiled, but not {target!r:.80}."
+            )
+        return FunctionEntry(target, options)
+    if not callable(getattr(target if is_class else type(target), name, None)):
+        raise UserError(f"{getattr(target, '__name__', type(target).__name__)} has no method {name!r}.")
+    present = vars(target).get(name)
+    if is_class:
+        is_inherited = present is None or getattr(present, "is_inherited", False)
+        setattr(target, name, FunctionEntry(_plain(getattr(target, name)), options, is_inherited))
+    else:
+        entry = InstanceEntry(
+            target, name, options, present.replaced if isinstance(present, InstanceEntry) else present
+        )
+        entry.runner  # noqa: B018  (a wrong name in `dynamic` fails here, with the module unchanged)
+        vars(target)[name] = entry
+    return target
+
+
+def uncompile(target: Any) -> Any:
+    """Undo `compile`, and return the plain module, class, method or function."""
+    if isinstance(target, Runner):
+        return types.MethodType(target.unit.function, target.unit.inner)
+    if isinstance(target, FunctionEntry):
+        return target.function
+    for name, entry in list(vars(target).items()):
+        if isinstance(entry, Entry):
+            delattr(target, name)
+        if isinstance(entry, FunctionEntry) and not entry.is_inherited:
+            setattr(target, name, entry.function)
+        elif isinstance(entry, InstanceEntry) and entry.replaced is not None:
+            vars(target)[name] = entry.replaced
+    return target
+
+
+def runner_of(module: nn.Module, name: str) -> Runner | None:
+    if isinstance(entry := vars(module).get(name), InstanceEntry):
+        return entry.runner
+    shared = getattr(type(module), name, None)
+    return shared.runner_for(module) if isinstance(shared, FunctionEntry) else None
+
+
+def _plain(function: Any) -> Any:
+    return function.function if isinstance(function, FunctionEntry) else function
+
+
+def _ignoring_self(replaced: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return replaced(*args, **kwargs)
+
+    return method
+
+
+def _inductor_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    if not options:
+        return {}
+    from torch._inductor import list_options
+
+    if unknown := set(options) - set(list_options()):
+        raise UserError(f"Inductor has no option {', '.join(sorted(unknown))}. See torch._inductor.list_options().")
+    try:
+        return json.loads(json.dumps(dict(options)))  # type: ignore[no-any-return]
+    except TypeError as error:
+        raise UserError(f"Inductor options are part of the cache's key, and so must be plain data: {error}.") from error

@@ -1,0 +1,102 @@
+"""The compiler's questions, answered for plain torch."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compilers.arguments import Call, unflatten
+from ..compilers.discovery import find_blocks
+from ..compilers.errors import Fallback
+from ..compilers.host import Adapter, Host
+from ..compilers.settings import Settings
+from .dimensions import Dimensions
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings = field(default_factory=Settings)
+    dimensions: Dimensions | None = None
+    when: bool | Callable[[], bool] = True
+    label: str = ""
+    offload: bool = False
+    #: Paths of the blocks, where a repository's layout has chosen them. "" is the whole.
+    paths: tuple[str, ...] = ()
+
+
+class Unit(nn.Module):
+    """A function, or a method with its module, in the one form that the compiler takes."""
+
+    def __init__(self, function: Callable[..., Any], inner: nn.Module | None) -> None:
+        super().__init__()
+        self.function, self.inner = function, inner
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs) if self.inner is None else self.function(self.inner, *args, **kwargs)
+
+
+def bound(module: nn.Module) -> Callable[..., Any]:
+    """Return something with the signature that a block is called by."""
+    if isinstance(module, Unit):
+        return module.function if module.inner is None else functools.partial(module.function, module.inner)
+    return functools.partial(inspect.unwrap(type(module).forward), module)
+
+
+class TorchHost(Host):
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        assert isinstance(model, Unit)
+        if (inner := model.inner) is None or "" in self._options.paths:
+            return {"": model}
+        if self._options.paths:
+            return {path: inner.get_submodule(path) for path in self._options.paths}
+        names = getattr(inner, "_repeated_blocks", None) or ()
+        declared = {path: part for path, part in inner.named_modules() if path and type(part).__name__ in names}
+        return declared or find_blocks(inner) or {"": model}
+
+    def kind(self, module: nn.Module) -> str:
+        if isinstance(module, Unit):
+            return (
+                getattr(module.function, "__name__", "function")
+                if module.inner is None
+                else type(module.inner).__name__
+            )
+        return type(module).__name__
+
+    def label(self, module: nn.Module, path: str) -> str:
+        name = super().label(module, path.removeprefix("inner.")) if path else self.kind(module)
+        return f"{self._options.label}: {name}" if self._options.label else name
+
+    def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
+        dimensions, function = self._options.dimensions, bound(module)
+        if dimensions is None or not dimensions.concern(function):
+            return None
+        # Empty tensors carry the integer arguments, which always may vary.
+        free = [set(range(tensor.ndim)) if tensor.numel() == 0 else set() for tensor in call.tensors]
+        for tensor, axis, limits in dimensions.find(function, *unflatten(call.spec, call.tensors)):
+            if limits is not None and not limits[0] <= tensor.shape[axis] <= limits[1]:
+                raise Fallback(f"a size is outside its range of {limits[0]} to {limits[1]}")
+            free[[id(known) for known in call.tensors].index(id(tensor))].add(axis)
+        return [sorted(axes) for axes in free]
+
+    def adapter(self, module: nn.Module, path: str) -> Adapter:
+        adapter = _Same(module, path)
+        adapter.kind = self.kind(module)
+        return adapter
+
+    def has_room(self, size: int, device: torch.device) -> bool:
+        return not self._options.offload and super().has_room(size, device)
+
+
+class _Same(Adapter):
+    def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name.removeprefix("inner." * isinstance(self.module, Unit)): weight for name, weight in weights.items()}
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(bound(self.module))

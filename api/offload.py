@@ -1,0 +1,81 @@
+"""Keep blocks' weights in CPU memory, and copy each block's to the device while the block before it runs."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ALIGNMENT = 256
+
+
+class Offload:
+    """Blocks take turns in two buffers, so each block's weights are always at the same addresses."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+        self._blocks, self._device = list(blocks), device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._lock = threading.Lock()
+        self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * 2
+        self._staged: dict[int, tuple[int, list[Tensor]]] = {}
+        self._homes: list[tuple[Tensor, Tensor]] = []
+        inside = {id(tensor) for block in blocks for tensor in _tensors(block)}
+        for tensor in _tensors(model):
+            if id(tensor) not in inside:
+                tensor.data = tensor.data.to(device)
+            # Pinning copies, which would end the sharing of a mapped file. Its storage can't be resized.
+            elif self._stream is not None and tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.cpu().pin_memory()
+
+    @contextmanager
+    def staging(self) -> Iterator[None]:
+        with self._lock, ExitStack() as stack:
+            size = max(sum(_room(tensor) for tensor in _tensors(block)) for block in self._blocks)
+            if size > len(self._buffers[0]):
+                with torch.inference_mode(False):
+                    self._buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(2)]
+            self._staged.clear()
+            for index, block in enumerate(self._blocks):
+                stack.enter_context(block.register_forward_pre_hook(lambda *_, i=index: self._enter(i), prepend=True))
+                stack.enter_context(block.register_forward_hook(lambda *_: self._leave(), always_call=True))
+            yield
+
+    def _enter(self, index: int) -> None:
+        copies = self._stage(index)
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        if index + 1 < len(self._blocks):
+            self._stage(index + 1)
+        for tensor, copy in zip(_tensors(self._blocks[index]), copies, strict=True):
+            self._homes.append((tensor, tensor.data))
+            tensor.data = copy
+
+    def _leave(self) -> None:
+        while self._homes:
+            tensor, tensor.data = self._homes.pop()
+
+    def _stage(self, index: int) -> list[Tensor]:
+        holder, copies = self._staged.get(index % 2, (None, []))
+        if holder != index:
+            copies, start = [], 0
+            if self._stream is not None:  # the buffer's last user must have finished
+                self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream), torch.no_grad():
+                for tensor in _tensors(self._blocks[index]):
+                    place = (
+                        self._buffers[index % 2][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                    )
+                    copies.append(place.copy_(tensor, non_blocking=True))
+                    start += _room(tensor)
+            self._staged[index % 2] = index, copies
+        return copies
+
+
+def _tensors(module: nn.Module) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _room(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,93 @@
+"""Runs one compiled function or method, call after call."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ..compilers.factory import shared_factory
+from ..compilers.memory import Memory
+from ..compilers.routing import IS_REHEARSING
+from ..compilers.session import Session
+from ..compilers.status import STATUS
+from ..compilers.watch import Watch
+from .host import Options, TorchHost, Unit, bound
+from .offload import Offload
+
+
+def offload_device() -> torch.device | None:
+    """A CPU computes on the weights where they are, so there offloading only means keeping no copies."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+class Runner:
+    def __init__(self, function: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
+        self.unit, self.options = Unit(function, module), options
+        self._host, self._memory = TorchHost(options), Memory()
+        self._local = threading.local()
+        self._sessions: dict[int, Session] = {}
+        self._sizes: object = None
+        blocks = list(self._host.blocks(self.unit).values())
+        if options.dimensions is not None:
+            options.dimensions.require_known([bound(block) for block in (self.unit, *blocks)])
+        device = offload_device() if options.offload else None
+        self._offload = None if device is None else Offload(self.unit, blocks, device)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if IS_REHEARSING.get():
+            return self.unit.forward(*args, **kwargs)
+        when = self.options.when
+        with self._offload.staging() if self._offload else nullcontext():
+            if not (when() if callable(when) else when) or not self._is_in_range(args, kwargs):
+                return self.unit(*args, **kwargs)
+            session = self._session()
+            self._review_weights([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
+            with session.routing():
+                return self.unit(*args, **kwargs)
+
+    def programs(self) -> set[str]:
+        """Return the digests of the programs that have run compiled."""
+        return {plan.trace.program.digest for session in list(self._sessions.values()) for plan in session.tally.plans}
+
+    def _is_in_range(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        dimensions = self.options.dimensions
+        for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs) if dimensions else ():
+            if limits is not None and not limits[0] <= tensor.shape[axis] <= limits[1]:
+                STATUS.fall_back(
+                    self._host.label(self.unit, ""), f"a size is outside its range of {limits[0]} to {limits[1]}"
+                )
+                return False
+        return True
+
+    def _session(self) -> Session:
+        if not hasattr(self._local, "structure") or not self._local.structure.unchanged():
+            self._local.structure = _structure(
+                self.unit, set(self._host.blocks(self.unit).values()) - {self.unit}, Watch()
+            )
+            alive = {thread.ident for thread in threading.enumerate()}
+            self._sessions = {ident: session for ident, session in self._sessions.items() if ident in alive}
+            self._local.session = Session(self.unit, self._host, shared_factory(), self._memory, self.options.settings)
+            self._sessions[threading.get_ident()] = self._local.session
+        return self._local.session  # type: ignore[no-any-return]
+
+    def _review_weights(self, tensors: list[torch.Tensor]) -> None:
+        """A CPU's copies are glanced at on each call, and are repacked for a new size. A GPU's need a full look."""
+        sizes = [tensor.shape for tensor in tensors]
+        if sizes != self._sizes or not all(tensor.is_cpu for tensor in tensors):
+            self._memory.derived.suspect()
+        self._memory.derived.settle()
+        self._sizes = sizes
+
+
+def _structure(module: nn.Module, blocks: set[nn.Module], watch: Watch) -> Watch:
+    """Watch for blocks being added or replaced."""
+    watch.length(module._modules)
+    watch.entries(module._modules, module._modules)
+    for child in module.children():
+        if child not in blocks:
+            _structure(child, blocks, watch)
+    return watch

@@ -1,0 +1,144 @@
+"""Move a model's builds between machines, in an archive or through the Hub."""
+
+import contextlib
+import hashlib
+import io
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from torch import nn
+
+from ..compilers import pt2
+from ..compilers.digests import digest_bytes
+from ..compilers.errors import BuildError, UserError
+from ..compilers.factory import shared_factory
+from ..compilers.hub.address import Address, parse_address
+from ..compilers.hub.index import index_name, read_index, write_index
+from ..compilers.hub.publish import cached_packages, publish
+from ..compilers.hub.repository import Repository
+from ..compilers.settings import Settings
+from ..compilers.store import write_whole
+from .capturing import Captured, build
+from .entries import compile, install, runner_of
+from .host import Options
+
+File = str | os.PathLike[str] | IO[bytes]
+_INDEX = index_name("")
+
+
+def save(module: nn.Module, file: File, method: str = "forward") -> list[str]:
+    """Write the blocks that the module has built into one `.pt2` archive. Return their model names within it."""
+    runner = runner_of(module, method)
+    shelf = cached_packages(shared_factory().store, runner.programs() if runner else ())
+    if not shelf:
+        raise UserError('There is nothing to save. Compile the module with backend="aoti", and call it once.')
+    entries = [entry for entry, _ in shelf.values()]
+    models = {}
+    for name, (_, path) in zip(_model_names([entry.block for entry in entries]), shelf.values(), strict=True):
+        with pt2.opened(path) as archive:
+            models[name] = pt2.read_model(archive)
+    content = pt2.pack(models, {_INDEX: write_index(entries)})
+    if isinstance(file, str | os.PathLike):
+        write_whole(Path(file).expanduser(), content)
+    else:
+        file.write(content)
+    return list(models)
+
+
+def load(
+    module: nn.Module, source: File, *, variant: str = "", revision: str = "", method: str = "forward"
+) -> nn.Module:
+    """Run the module on the blocks of an archive, a repository or a folder. Only a compiled one builds others."""
+    try:
+        repository = _repository(source, variant, revision)
+        repository.variant(lambda: None)
+        _attach(module, method, repository, _paths(module, repository))
+    except BuildError as error:
+        raise UserError(f"Could not load {source}: {error}.") from error
+    return module
+
+
+def load_or_build(
+    module: nn.Module, repo_id: str, example: Captured | tuple[Any, ...], *, private: bool = True
+) -> nn.Module:
+    """Take the blocks from the repository, build those that it lacks, and publish them to it."""
+    method = example.method if isinstance(example, Captured) else "forward"
+    repository = Repository(parse_address(repo_id))
+    if runner_of(module, method) is None:
+        compile(module, backend="aoti", method=method)
+    paths: tuple[str, ...] = ()
+    with contextlib.suppress(BuildError):  # it need not exist yet
+        paths = _paths(module, repository)
+    _attach(module, method, repository, paths)
+    runner = runner_of(build(module, example), method)
+    if runner and cached_packages(shared_factory().store, runner.programs()):
+        publish(repository.address, shared_factory().store, private=private, programs=runner.programs())
+    return module
+
+
+def _attach(module: nn.Module, method: str, repository: Repository, paths: tuple[str, ...]) -> None:
+    runner = runner_of(module, method)
+    options = runner.options if runner else Options(Settings(backend=None))
+    settings = replace(options.settings, repositories=(*options.settings.repositories, repository))
+    install(module, method, replace(options, settings=settings, paths=paths or options.paths))
+
+
+def _repository(source: File, variant: str, revision: str) -> Repository:
+    if isinstance(source, str | os.PathLike):
+        text = os.fspath(source).strip().strip('"')
+        if "://" in text or not text.lower().endswith(".pt2"):
+            return Repository(
+                parse_address(text if isinstance(source, str) else os.path.abspath(text), revision), variant
+            )
+        try:
+            with Path(text).expanduser().open("rb") as file:
+                return _repository(file, variant, revision)
+        except OSError as error:
+            raise BuildError(str(error.strerror)) from error
+    if len(content := source.read(pt2.MOST_BYTES + 1)) > pt2.MOST_BYTES:
+        raise BuildError(f"it is past the limit of {pt2.MOST_BYTES >> 30} GiB")
+    # Code that names a file vouches for it, as with torch's own loader. Trust guards against workflows.
+    return Repository(Address(str(_unpacked(content)), is_folder=True), variant, is_vouched_for=True)
+
+
+def _unpacked(content: bytes) -> Path:
+    """Lay an archive out as a repository."""
+    folder = shared_factory().store.root / "imports" / digest_bytes(content)
+    with pt2.opened(io.BytesIO(content)) as archive:
+        if not (member := next((name for name in archive.namelist() if name.endswith(f"extra/{_INDEX}")), None)):
+            pt2.read_model(archive)
+            write_whole(folder / "package.pt2", content)
+            return folder
+        entries = read_index(archive.read(member))
+        for i, name in enumerate(_model_names([entry.block for entry in entries])):
+            package = pt2.pack({"model": pt2.read_model(archive, name)})
+            entries[i] = replace(entries[i], sha256=hashlib.sha256(package).hexdigest())
+            write_whole(folder / entries[i].file, package)
+    write_whole(folder / _INDEX, write_index(entries))
+    return folder
+
+
+def _model_names(blocks: list[str]) -> list[str]:
+    """torch finds a model by the start of its name, so no name may begin another."""
+    return [f"{index:03}_{block}" for index, block in enumerate(blocks)]
+
+
+def _paths(module: nn.Module, repository: Repository) -> tuple[str, ...]:
+    """Return the modules for which the repository has foreign packages."""
+    listing, variant = repository.listing(lambda: None), repository.variant(lambda: None)
+    if not variant and any(
+        name == "package/root/package.pt2" or (name.endswith(".pt2") and "/" not in name) for name in listing
+    ):
+        return ("",)
+    paths = []
+    for path, part in module.named_modules():
+        places = [f"package/submodules/{place}" for place in (path, path.rpartition(".")[0]) if place and not variant]
+        is_list = isinstance(part, nn.ModuleList)
+        if not is_list and any(
+            f"{folder}/package.pt2" in listing
+            for folder in [*places[: 2 if path[-1:].isdecimal() else 1], f"{type(part).__name__}.{variant}".rstrip(".")]
+        ):
+            paths.append(path)
+    return tuple(paths)

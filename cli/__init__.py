@@ -1,0 +1,130 @@
+"""The `quickstep` command."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..compilers import upkeep
+from ..compilers.environment import cache_folder
+from ..compilers.errors import UserError
+from ..compilers.hub import trust
+from ..compilers.hub.address import parse_address
+from ..compilers.store import Store
+from .warm import warm
+
+#: What a script reads, what a person reads, and whether all went well.
+Result = tuple[Any, str, bool]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    cut = words.index("--") if "--" in words and words[0] == "warm" else len(words)
+    options = _parser().parse_args(words[:cut])
+    options.flags = words[cut + 1 :]
+    try:
+        document, text, is_well = options.run(options)
+    except UserError as error:
+        if options.json:
+            print(json.dumps({"error": str(error)}))
+        print(error, file=sys.stderr)
+        return 1
+    print(json.dumps(document, indent=2) if options.json else text)
+    return 0 if is_well else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="quickstep", description="The same picture, sooner.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Any], Result]) -> argparse.ArgumentParser:
+        child = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
+        child.add_argument("--json", action="store_true", help="print JSON, for a script")
+        child.set_defaults(run=run)
+        return child
+
+    command(_doctor).add_argument("--quick", action="store_true", help="look for the tools, but build no test")
+    cache = command(_cache)
+    cache.add_argument("action", nargs="?", default="list", type=str.lower, choices=["list", "prune", "clear"])
+    cache.add_argument("--gb", type=_gigabytes, help="the size to prune to; the default is the cache's limit")
+    trusting = command(_trust)
+    trusting.add_argument("place", nargs="?", help="owner/name, owner/*, a link or a folder; none lists them")
+    trusting.add_argument("--remove", action="store_true", help="withdraw the trust")
+    publishing = command(_publish)
+    publishing.add_argument("repo_id", help="owner/name, a link or a folder")
+    publishing.add_argument("--public", action="store_true", help="make a new repository public")
+    publishing.add_argument("--variant", default="", help="publish under this variant's name")
+    warming = command(_warm)
+    warming.add_argument("workflow", help="a file from ComfyUI's Export (API); flags after -- go to ComfyUI")
+    warming.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
+    warming.add_argument("--check", action="store_true", help="only read the file, and print what would be queued")
+    return parser
+
+
+def _gigabytes(text: str) -> int:
+    if not math.isfinite(size := float(text)) or size < 0:
+        raise ValueError(text)
+    return int(size * 1e9)
+
+
+def _doctor(options: Any) -> Result:
+    """Say what works on this machine, and how to fix what doesn't."""
+    from ..compilers.diagnosis import diagnose  # imports torch
+
+    report = diagnose(probing=not options.quick)
+    lines = [f"{name}: {value}" for name, value in report["machine"].items()]
+    lines += [f"{name}: {fault or 'works'}" for name, fault in (report["backends"] | report["features"]).items()]
+    best = next((name for name, fault in report["backends"].items() if fault is None), None)
+    return report, "\n".join([*lines, f"The backend auto will use {best}."]), report["features"]["cache"] is None
+
+
+def _cache(options: Any) -> Result:
+    """List, prune or clear the compiled blocks."""
+    store = Store(cache_folder())
+    if options.action == "prune":
+        upkeep.prune(store, options.gb)
+    elif options.action == "clear":
+        upkeep.clear(store)
+    report = upkeep.survey(store)
+    lines = [
+        f"{p['bytes'] / 1e6:7.1f} MB  {p['backend']:<12}torch {p['torch']:<14}{p['block']}" for p in report["packages"]
+    ]
+    total = f"{report['bytes'] / 1e6:.1f} MB of at most {report['limit'] / 1e9:g} GB, in {report['folder']}"
+    return report, "\n".join([*lines, total]), True
+
+
+def _trust(options: Any) -> Result:
+    """Allow a repository or folder to supply native code on this machine."""
+    if options.place is None and options.remove:
+        raise UserError("Name the repository or folder to remove.")
+    if options.place is not None:
+        address = parse_address(options.place, may_be_owner=True)
+        (trust.revoke if options.remove else trust.grant)(address)
+    names = [address.name for address in trust.trusted()]
+    return (
+        {"trusted": names},
+        "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted.",
+        True,
+    )
+
+
+def _publish(options: Any) -> Result:
+    """Upload the cache's AOTI packages to the Hugging Face Hub, or copy them to a folder."""
+    from ..compilers.hub.publish import publish  # imports torch
+
+    address = parse_address(options.repo_id)
+    count = publish(address, Store(cache_folder()), options.variant, private=not options.public)
+    text = f"Published {count} packages to {address.name}." if count else f"{address.name} already has them all."
+    return {"repository": address.name, "published": count}, text, True
+
+
+def _warm(options: Any) -> Result:
+    """Run a saved workflow once, so that its blocks are built."""
+    report = warm(options.workflow, options.comfyui, options.flags, options.check)
+    if options.check:
+        return report, json.dumps(report, indent=2, sort_keys=True), True
+    lines = ["{builds} builds. {compiled_calls} block calls ran compiled, {eager_calls} eagerly.".format(**report)]
+    lines += dict.fromkeys(f"Not compiled, because {fallback['reason']}." for fallback in report["fallbacks"])
+    return report, "\n".join(lines + report["notes"]), report["compiled_calls"] > 0

@@ -1,0 +1,111 @@
+"""Build a workflow's blocks by running it once on a ComfyUI of our own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..compilers.environment import variable
+from ..compilers.errors import UserError
+
+_OUR_NODES = ("ApplyStableFastUnet", "LoadAOTIBlocks", "QuickstepControlNet", "QuickstepVAE")
+_MOST_BYTES = 64 * 2**20
+
+
+def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool) -> Any:
+    prompt = read_workflow(Path(file.strip().strip('"')).expanduser())
+    if only_check:
+        return prompt
+    with tempfile.TemporaryDirectory() as folder:
+        server = _Server(_find_comfyui(comfyui), Path(folder), flags)
+        try:
+            return server.run(prompt)
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+def read_workflow(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise UserError(f"{path} is past the limit of {_MOST_BYTES >> 20} MiB for a workflow.")
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not JSON ({error}). Save the workflow with Export (API).") from error
+    prompt = document.get("prompt", document) if isinstance(document, dict) else None
+    if not isinstance(prompt, dict) or not prompt or not all(map(_is_node, prompt.values())):
+        raise UserError(f"{path} is not a workflow in the API format. In ComfyUI, save it with Export (API).")
+    if not (ours := [node for node in prompt.values() if node["class_type"] in _OUR_NODES]):
+        raise UserError(f'{path} has no Quickstep node, so there is nothing to build. Add "Apply Stable Fast UNet".')
+    for node in ours:
+        if "build_in_background" in node["inputs"]:  # the server would be stopped with builds unfinished
+            node["inputs"]["build_in_background"] = False
+    return prompt
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
+
+
+def _find_comfyui(chosen: str) -> Path:
+    if chosen := chosen.strip().strip('"') or variable("COMFYUI_PATH"):
+        folders = [Path(chosen).expanduser().absolute(), Path(chosen, "ComfyUI").expanduser().absolute()]
+    else:
+        folders = [*Path(__file__).parents, Path.cwd()]
+    if folder := next((f for f in folders if (f / "main.py").is_file() and (f / "comfy").is_dir()), None):
+        return folder
+    raise UserError(f"ComfyUI was not found{f' in {chosen}' * bool(chosen)}. Name its folder with --comfyui.")
+
+
+class _Server:
+    def __init__(self, comfyui: Path, scratch: Path, flags: Sequence[str]) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        ours = [
+            "--listen",
+            "127.0.0.1",
+            "--port",
+            str(port),
+            "--output-directory",
+            str(scratch),
+            "--disable-auto-launch",
+        ]
+        # The caller publishes when all is built. An upload under way would be cut off.
+        env = {name: value for name, value in os.environ.items() if name != "QUICKSTEP_PUBLISH"}
+        self.process = subprocess.Popen([sys.executable, str(comfyui / "main.py"), *flags, *ours], stdout=2, env=env)
+
+    def run(self, prompt: dict[str, Any]) -> Any:
+        self._ask("/quickstep/status")
+        prompt_id = self._ask("/prompt", {"prompt": prompt})["prompt_id"]
+        while not (entry := self._ask(f"/history/{prompt_id}").get(prompt_id)):
+            time.sleep(0.5)
+        if entry["status"]["status_str"] != "success":
+            details = entry["status"]["messages"][-1][1]
+            raise UserError(f"The workflow failed in {details.get('node_type')}: {details.get('exception_message')}")
+        return self._ask("/quickstep/status")
+
+    def _ask(self, path: str, body: Any = None) -> Any:
+        content = None if body is None else json.dumps(body).encode()
+        while self.process.poll() is None:
+            try:
+                with self._http.open(self._url + path, content) as response:
+                    return json.load(response)
+            except urllib.error.HTTPError as error:
+                if error.code == 404:
+                    raise UserError("That ComfyUI did not load Quickstep. Put it in its custom_nodes.") from error
+                raise UserError(f"ComfyUI refused the workflow: {error.read().decode(errors='replace')}") from error
+            except OSError:  # it is still starting
+                time.sleep(0.5)
+        raise UserError(f"ComfyUI exited with code {self.process.returncode}. Without a GPU, add: -- --cpu")

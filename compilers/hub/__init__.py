@@ -1,0 +1,1 @@
+"""Packages from elsewhere: Hugging Face repositories, folders and archives."""

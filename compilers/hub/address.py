@@ -1,0 +1,70 @@
+"""Turn what a user typed or pasted into the name of a repository or a folder. This touches no disk or network."""
+
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from ..environment import variable
+from ..errors import UserError
+
+_NAME = r"[A-Za-z0-9][\w.-]{0,95}"
+_FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
+_HUBS = ("huggingface.co", "www.huggingface.co", "hf.co")
+_LONGEST = 1000
+
+
+@dataclass(frozen=True)
+class Address:
+    #: `owner/name`, or an absolute path.
+    name: str
+    is_folder: bool = False
+    revision: str = ""
+
+    @property
+    def identity(self) -> str:
+        """The same for every spelling of one place."""
+        return os.path.normcase(self.name) if self.is_folder else self.name.lower()
+
+
+def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> Address:
+    """With `may_be_owner`, also take `owner/*`."""
+    text, revision = text.strip().strip("\"'").strip(), revision.strip()
+    if len(text) > _LONGEST or len(revision) > _LONGEST:
+        raise UserError(f"A repository or revision may have at most {_LONGEST} characters.")
+    if not text.isprintable():
+        raise UserError(f"{text!r} holds a line break or another character that can't be seen.")
+    if _FOLDER.match(text):
+        if revision:
+            raise UserError(f"The folder {text} has no revisions. Leave the revision empty.")
+        return Address(os.path.abspath(os.path.expanduser(text)), is_folder=True)
+
+    parts = [unquote(part.strip()) for part in _path_on_hub(text).replace("\\", "/").strip("/").split("/")]
+    if len(parts) > 2 and parts[0] in ("datasets", "spaces"):
+        raise UserError(f"{text} is among the Hub's {parts[0]}. Packages are kept in model repositories.")
+    if len(parts) > 3 and parts[2] in ("tree", "blob", "resolve", "commit"):
+        linked = "/".join(parts[3:6]) if parts[3] == "refs" else parts[3]
+        if revision and linked not in (revision, "main"):
+            raise UserError(f"The link names the revision {linked}, but the revision is set to {revision}. Keep one.")
+        parts, revision = parts[:2], revision or linked
+    name = "/".join(parts).removesuffix(".git")
+    if not re.fullmatch(rf"{_NAME}/({_NAME}{'|[*]' * may_be_owner})", name, re.ASCII) or ".." in name:
+        raise UserError(f"{text!r} is not a repository. Give owner/name, a link to the Hub, or a folder's full path.")
+    # Anyone can open a pull request, so trust in the owner doesn't reach that far.
+    if revision and (not re.fullmatch(r"\w[\w./+-]*", revision) or re.match(r"(refs|pr)/", revision, re.IGNORECASE)):
+        raise UserError(f"The revision {revision!r} is not a branch, tag or commit. Pull requests are never loaded.")
+    return Address(name, revision=revision)
+
+
+def _path_on_hub(text: str) -> str:
+    if text.lower().startswith("hf://"):
+        return text[5:]
+    if "://" not in text and text.partition("/")[0].lower() not in _HUBS:
+        return text
+    try:
+        link = urlsplit(text if "://" in text else f"https://{text}")
+    except ValueError:
+        raise UserError(f"{text!r} is not a whole link.") from None
+    if link.netloc.lower() not in (*_HUBS, urlsplit(variable("HF_ENDPOINT")).netloc.lower()):
+        raise UserError(f"{text} is not on the Hugging Face Hub. For a mirror, set HF_ENDPOINT.")
+    return link.path

@@ -1,0 +1,148 @@
+"""Lists and fetches the files of a folder, or of a repository through huggingface_hub."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..digests import digest
+from ..errors import BuildError, summary
+from ..status import STATUS
+from ..store import Store
+from .address import Address
+
+
+class Unreachable(BuildError):
+    """The Hub gave no answer about the repository, so what is known of it may still be used."""
+
+
+class Place(Protocol):
+    def listing(self) -> dict[str, int]:
+        """Return the size of each file."""
+
+    def fetch(self, name: str, sha256: str | None = None) -> Path:
+        """Return the path of a listed file, with this hash if one is given."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def listing(self) -> dict[str, int]:
+        if not self._path.is_dir():
+            raise BuildError("there is no such folder")
+        patterns = ("*.json", "*.pt2", "*/*.pt2", "package/*/*.pt2", "package/submodules/*/*.pt2")
+        files = [file for pattern in patterns for file in self._path.glob(pattern) if file.is_file()]
+        return {file.relative_to(self._path).as_posix(): file.stat().st_size for file in files}
+
+    def fetch(self, name: str, sha256: str | None = None) -> Path:
+        return _verified(self._path / name, sha256)
+
+
+class Hub:
+    def __init__(self, address: Address, store: Store) -> None:
+        import huggingface_hub  # takes a moment, which importing the extension must not
+
+        self._hub: Any = huggingface_hub
+        self._address, self._store = address, store
+        self.api = self._hub.HfApi(endpoint=self._hub.constants.ENDPOINT, library_name="quickstep")
+        self._key = digest([self.api.endpoint, address.identity, address.revision])
+        self._state: dict[str, Any] = {}
+
+    def listing(self) -> dict[str, int]:
+        """The last answer is kept, because the Hub's own cache can't list a repository or find its branch."""
+        last = max(self._store.documents("listings", self._key), key=lambda state: state["time"], default=None)
+        try:
+            self._state = self._ask()
+        except Unreachable as error:
+            if last is None:
+                raise Unreachable(f"{error}, and nothing of this repository has been downloaded before") from error
+            STATUS.note(f"Using what was downloaded of {self._address.name} before, because {error}.")
+            self._state = last
+        else:
+            self._store.forget("listings", self._key)
+            self._store.add_document("listings", self._key, self._state)
+        return dict(self._state["sizes"])
+
+    def fetch(self, name: str, sha256: str | None = None) -> Path:
+        where = {"repo_id": self._state["id"], "filename": name, "revision": self._state["commit"]}
+        sha256 = sha256 or self._state["hashes"].get(name)
+        # A file that is named by its hash is as good from any earlier commit.
+        snapshots = Path(
+            self._hub.constants.HF_HUB_CACHE, f"models--{self._state['id'].replace('/', '--')}", "snapshots"
+        )
+        for path in snapshots.glob(f"*/{name}") if sha256 and sha256 in name else ():
+            if file_hash(path) == sha256:
+                return path
+        with explained():
+            path = Path(self.api.hf_hub_download(**where))
+            if path.stat().st_size != self._state["sizes"][name] or sha256 not in (None, file_hash(path)):
+                path = Path(
+                    self.api.hf_hub_download(**where, force_download=True)
+                )  # the cached copy may be the bad one
+        return _verified(path, sha256)
+
+    def _ask(self) -> dict[str, Any]:
+        name, revision = self._address.name, self._address.revision or None
+        with explained():
+            info = self.api.repo_info(name, revision=revision, timeout=20)
+            if revision and re.fullmatch("[0-9a-fA-F]{4,}", revision) and info.sha.startswith(revision.lower()):
+                self._require_merged(info.sha)
+            files = [f for f in self.api.list_repo_tree(name, revision=info.sha, recursive=True) if hasattr(f, "size")]
+        if info.id.lower() != self._address.identity:
+            raise BuildError(f"it has moved to {info.id}, which needs trust of its own")
+        sizes, hashes = {f.path: f.size for f in files}, {f.path: f.lfs.sha256 for f in files if f.lfs}
+        return {"id": info.id, "commit": info.sha, "sizes": sizes, "hashes": hashes, "time": time.time()}
+
+    def _require_merged(self, commit: str) -> None:
+        name = self._address.name
+        if commit != self.api.repo_info(name).sha and commit not in [
+            c.commit_id for c in self.api.list_repo_commits(name)
+        ]:
+            raise BuildError(
+                "that commit is not on the main branch, and may be a stranger's pull request. Name a branch or tag"
+            )
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Put huggingface_hub's failures in the user's words."""
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except BuildError:
+        raise
+    except errors.GatedRepoError as error:
+        raise BuildError("the repository is gated. Accept its terms on the Hub, and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise BuildError(
+            "there is no such repository, or it is private. Check its name, and set HF_TOKEN if it is"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise BuildError("the repository has no such revision") from error
+    except Exception as error:  # its HTTP library, and so the kinds of error, change from release to release
+        responses = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
+        code = next((response.status_code for response in responses if response is not None), None)
+        if constants.HF_HUB_OFFLINE:
+            raise Unreachable("HF_HUB_OFFLINE is set") from error
+        if code == 429:
+            raise Unreachable("the Hub is rate-limiting this machine. Wait a few minutes, or set HF_TOKEN") from error
+        if code in (401, 403):
+            raise BuildError("the Hub refused access. Set HF_TOKEN to a token that has it") from error
+        if re.search("incomplete|complete message|consistency check", str(error), re.IGNORECASE):
+            raise Unreachable("a download was cut short. It will be tried again") from error
+        raise Unreachable(f"the Hub could not be reached ({summary(error, 150)})") from error
+
+
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
+
+
+def _verified(path: Path, sha256: str | None) -> Path:
+    if sha256 is not None and file_hash(path) != sha256:
+        raise BuildError(f"a package has the wrong hash, so it is damaged or was changed ({path.name[:12]})")
+    return path

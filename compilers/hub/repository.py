@@ -1,0 +1,120 @@
+"""A trusted repository or folder, as a source of packages. Nothing is fetched until a block needs it."""
+
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .. import pt2
+from ..backends import BACKENDS
+from ..environment import cache_folder
+from ..errors import BuildError, UserError
+from ..machine import mismatch
+from ..packages import Package, Request
+from ..store import Store
+from ..tasks import Poll, in_task
+from . import index
+from .address import Address
+from .places import Folder, Hub, Place
+from .trust import require_trust
+
+T = TypeVar("T")
+
+#: How long a failure, or the lack of a package, stands before the repository is asked again.
+RETRY_SECONDS = 60.0
+#: Names the unnamed variant, and allows it to be quantised.
+LOSSY = "lossy"
+_VARIANT = re.compile(r"quickstep\.([^/]+)\.json|[^/.]+\.([^/]+)/package\.pt2")
+
+
+def clean_variant(variant: str) -> str:
+    if not re.fullmatch(r"[\w.-]{0,64}", variant := variant.strip(), re.ASCII):
+        raise UserError(f"{variant[:80]!r} is not a variant's name, which has only letters, digits, dots and dashes.")
+    return variant
+
+
+class Repository:
+    def __init__(self, address: Address, variant: str = "", is_vouched_for: bool = False) -> None:
+        self.address, self.asked_variant, self._is_vouched_for = address, clean_variant(variant), is_vouched_for
+        self.require_trust()
+        self._place: Place = Folder(Path(address.name)) if address.is_folder else Hub(address, Store(cache_folder()))
+        self._results: dict[Any, Any] = {}
+        self._packages: dict[Any, Package] = {}
+        self._opened = time.monotonic()
+
+    def __reduce__(self) -> Any:
+        return Repository, (self.address, self.asked_variant, self._is_vouched_for)
+
+    def require_trust(self) -> None:
+        if not self._is_vouched_for:
+            require_trust(self.address)
+
+    def new_run(self) -> None:
+        """If anything was lacking last time, look again, since a fleet may be filling the repository."""
+        self.require_trust()
+        has_failed = any(isinstance(result, BuildError) for result in self._results.values())
+        if has_failed and time.monotonic() - self._opened > RETRY_SECONDS:
+            self._results, self._opened = {}, time.monotonic()
+
+    def listing(self, poll: Poll) -> dict[str, int]:
+        return self.once("listing", lambda: in_task(self._place.listing, poll))
+
+    def variant(self, poll: Poll) -> str:
+        """Return the variant as the repository spells it."""
+        names = {match[1] or match[2] for match in map(_VARIANT.fullmatch, self.listing(poll)) if match}
+        spellings = {"": "", LOSSY: ""} | {name.lower(): name for name in names}
+        if (variant := spellings.get(self.asked_variant.lower())) is None:
+            others = f"It has {', '.join(sorted(names))}" if names else "Leave the variant empty"
+            raise self.lacking(f"there is no variant {self.asked_variant}. {others}")
+        return variant
+
+    def fetch(self, name: str, most: int, poll: Poll, sha256: str | None = None) -> Path:
+        if (size := self.listing(poll).get(name)) is None:
+            raise self.lacking(f"the file {name} is missing")
+        if size > most:
+            raise BuildError(f"{name} has {size >> 20} MiB, which is past the limit of {most >> 20} MiB")
+        return self.once(name, lambda: in_task(lambda: self._place.fetch(name, sha256), poll))
+
+    def entries(self, poll: Poll) -> list[index.Entry]:
+        if (name := index.index_name(self.variant(poll))) not in self.listing(poll):
+            return []
+        return self.once("index", lambda: index.read_index(self.fetch(name, index.MOST_BYTES, poll).read_bytes()))
+
+    def package(self, request: Request, poll: Poll) -> Package:
+        """Return a loaded package that Quickstep built, after every check."""
+        wanted = (request.program.digest, request.settings.options)
+        entries = self.entries(poll)
+        fitting = [entry for entry in entries if mismatch(entry.machine, request.device) is None]
+        if entries and not fitting:
+            closest = max(entries, key=lambda entry: entry.machine.get("device") == request.device.type)
+            raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine, request.device)}")
+        if not (ours := [entry for entry in fitting if (entry.program, entry.options) == wanted]):
+            blocks = ", ".join(sorted({entry.block for entry in fitting}))
+            cause = f"Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
+            raise self.lacking(
+                f"it has no package for this block. {cause}" if blocks else "it has no package for this block"
+            )
+        if (entry := next((e for e in ours if e.contract.bends(request.shapes) is not None), None)) is None:
+            raise self.lacking("its package does not accept these sizes")
+        if (key := (entry.sha256, request.device)) not in self._packages:
+            file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
+            package = Package(BACKENDS["aoti"], file, request.device, entry.contract, entry.recipes)
+            self.once(key, lambda: package.run)
+            self._packages[key] = package
+        return self._packages[key]
+
+    def lacking(self, reason: str) -> BuildError:
+        self._results["lacking"] = BuildError(reason)
+        return BuildError(reason)
+
+    def once(self, key: Any, work: Callable[[], T]) -> T:
+        """Remember a result, or the failure to get it."""
+        if key not in self._results:
+            try:
+                self._results[key] = work()
+            except BuildError as error:
+                self._results[key] = BuildError(str(error))
+        if isinstance(result := self._results[key], BuildError):
+            raise BuildError(str(result))
+        return result  # type: ignore[no-any-return]

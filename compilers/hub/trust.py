@@ -1,0 +1,88 @@
+"""Which repositories and folders may supply native code on this machine."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+
+from ..environment import command, config_folder, variable
+from ..errors import UserError
+from ..status import STATUS
+from ..store import write_whole
+from .address import Address, parse_address
+
+_HEADER = "# Quickstep trust list, format 1. One owner/name, owner/* or folder on each line."
+
+
+class UntrustedError(UserError):
+    def __init__(self, address: Address) -> None:
+        word = subprocess.list2cmdline([address.name]) if sys.platform == "win32" else shlex.quote(address.name)
+        super().__init__(
+            f"Did not load {address.name}: it holds native code and is not trusted on this machine. "
+            f"If you trust its owner, run {command(f'trust {word}')} and try again."
+        )
+
+
+def trusted() -> list[Address]:
+    entries = map(_entry, [*variable("QUICKSTEP_TRUST").split(","), *_saved_lines()])
+    return list({entry.identity: entry for entry in entries if entry}.values())
+
+
+def is_trusted(address: Address) -> bool:
+    names = {address.identity} if address.is_folder else {address.identity, address.identity.partition("/")[0] + "/*"}
+    return any(entry.identity in names for entry in trusted())
+
+
+def require_trust(address: Address) -> None:
+    if not is_trusted(address):
+        raise UntrustedError(address)
+
+
+def grant(address: Address) -> None:
+    _edit(lambda lines: [*_without(lines, address), address.name])
+
+
+def revoke(address: Address) -> None:
+    _edit(lambda lines: _without(lines, address))
+    if is_trusted(address):
+        raise UserError(f"{address.name} is still trusted, through QUICKSTEP_TRUST or an owner/* entry.")
+
+
+def _file() -> Path:
+    return config_folder() / "trusted.txt"
+
+
+def _saved_lines() -> list[str]:
+    try:
+        return _file().read_text(encoding="utf-8-sig").splitlines()
+    except FileNotFoundError:
+        return []
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"The trust list {_file()} can't be read ({error}). It must be UTF-8 text.") from error
+
+
+def _entry(line: str) -> Address | None:
+    if not line.strip() or line.lstrip().startswith("#"):
+        return None
+    try:
+        return parse_address(line, may_be_owner=True)
+    except UserError as error:
+        STATUS.note(f"An entry of the trust list is ignored. {error}")
+        return None
+
+
+def _without(lines: list[str], address: Address) -> list[str]:
+    return [line for line in lines if (entry := _entry(line)) is None or entry.identity != address.identity]
+
+
+def _edit(change: Callable[[list[str]], list[str]]) -> None:
+    """Comments, and lines that aren't understood, stay."""
+    try:
+        config_folder().mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(_file().with_suffix(".lock")):
+            write_whole(_file(), "\n".join([*change(_saved_lines() or [_HEADER]), ""]).encode())
+    except OSError as error:
+        raise UserError(f"The trust list {_file()} can't be written ({error}). Set QUICKSTEP_TRUST instead.") from error

@@ -1,0 +1,43 @@
+"""The node "Load AOTI Blocks"."""
+
+from typing import Any
+
+
+class LoadAOTIBlocks:
+    DESCRIPTION = (
+        "Runs the model on blocks that were compiled elsewhere, from a trusted Hugging Face repository or folder."
+    )
+    CATEGORY = "loaders"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("The same model, running on the loaded blocks.",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        def text(tooltip: str) -> Any:
+            return ("STRING", {"default": "", "tooltip": tooltip})
+
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "LoRAs and patches may come before or after this node."}),
+                "repo_id": text("owner/name, a link to the Hub, or a folder. It must be trusted on this machine."),
+            },
+            "optional": {
+                "variant": text("A named set of packages, such as fp8. A variant may change the picture."),
+                "revision": text("A branch, tag or commit. Empty means main."),
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    def load(
+        self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
+    ) -> tuple[Any]:
+        from ..compilers.hub.address import parse_address
+        from ..compilers.hub.repository import Repository
+        from .wrapper import Wrapper
+
+        repository = Repository(parse_address(repo_id, revision), variant)
+        clone = model.clone()
+        present = Wrapper.of(clone)
+        present.changed(unique_id, repositories=(*present.settings.repositories, repository)).attach(clone)
+        return (clone,)

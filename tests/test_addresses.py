@@ -1,0 +1,84 @@
+"""What people type for a repository, and whom the machine trusts."""
+
+import os
+
+import pytest
+
+from quickstep.cli import main
+from quickstep.compilers.errors import UserError
+from quickstep.compilers.hub import trust
+from quickstep.compilers.hub.address import Address, parse_address
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CONFIG", str(tmp_path))
+    return tmp_path / "trusted.txt"
+
+
+@pytest.mark.parametrize(
+    ("text", "revision"),
+    [
+        (" Fleet/blocks\r\n", ""),
+        ('"Fleet/blocks/"', ""),
+        ("Fleet / blocks", ""),
+        ("Fleet\\blocks", ""),
+        ("https://huggingface.co/Fleet/blocks?library=x#top", ""),
+        ("HTTPS://HuggingFace.co/Fleet/blocks.git", ""),
+        ("hf.co/Fleet/blocks", ""),
+        ("hf://Fleet/blocks", ""),
+        ("https://huggingface.co/Fleet/blocks/tree/v2/packages", "v2"),
+        ("huggingface.co/Fleet/blocks/blob/release%2F1/README.md", "release/1"),
+    ],
+)
+def test_spellings_of_one_repository(text, revision):
+    assert parse_address(text) == Address("Fleet/blocks", revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("text", "revision", "cause"),
+    [
+        ("", "", "not a repository"),
+        ("blocks", "", "owner/name"),
+        ("a/b/c", "", "not a repository"),
+        ("a/*", "", "not a repository"),
+        ("a/b\nc/d", "", "line break"),
+        ("a" * 2000, "", "at most"),
+        ("https://github.com/a/b", "", "not on the Hugging Face Hub"),
+        ("https://huggingface.co@example.com/a/b", "", "not on the Hugging Face Hub"),
+        ("https://huggingface.co/spaces/a/b", "", "model repositories"),
+        ("https://huggingface.co/a/b/tree/v1", "v2", "Keep one"),
+        ("https://huggingface.co/a/b/tree/refs%2Fpr%2F1", "", "Pull requests"),
+        ("a/b", "pr/1", "Pull requests"),
+        ("/some/folder", "v1", "no revisions"),
+    ],
+)
+def test_refusals_name_their_cause(text, revision, cause):
+    with pytest.raises(UserError, match=cause):
+        parse_address(text, revision)
+
+
+def test_trust_by_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("QUICKSTEP_TRUST", f'" Fleet/*, https://huggingface.co/one/Repo ,,*/*,{tmp_path}/"')
+    for name in ("fleet/any", "ONE/repo", str(tmp_path), f"{tmp_path}/sub/.."):
+        assert trust.is_trusted(parse_address(name))
+    for name in ("fleet2/any", "one/repo2", f"{tmp_path}/sub", f"{tmp_path}/.."):
+        assert not trust.is_trusted(parse_address(name))
+
+
+def test_the_command_keeps_what_the_user_wrote(config, capsys):
+    config.write_bytes("\ufeff# mine\r\nold/repo\r\nnot an entry\r\n".encode())
+    assert main(["trust", " https://huggingface.co/New/Repo "]) == main(["trust", "new/repo"]) == 0
+    assert main(["trust", "--remove", "OLD/repo"]) == 0
+    assert config.read_text().splitlines() == ["# mine", "not an entry", "new/repo"]
+    config.write_bytes(damaged := b"\xff\xfeo\0")
+    assert main(["trust", "a/b"]) == 1 and config.read_bytes() == damaged
+    assert "UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name == "nt", reason="quoting differs")
+def test_the_refusal_quotes_a_folder_for_the_shell():
+    with pytest.raises(trust.UntrustedError, match="quickstep trust '/my blocks/\\$\\(x\\)'"):
+        trust.require_trust(parse_address("/my blocks/$(x)"))

@@ -1,0 +1,200 @@
+"""The real front end, in Chromium. QUICKSTEP_SCREENSHOTS names a folder for pictures of it."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from harness import seeded
+from harness.browser import front_end, wait_until_ready
+from harness.host import PROJECT
+from harness.server import Server
+
+EXAMPLES = sorted((PROJECT / "example_workflows").glob("*.json"))
+CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
+MARKUP = "<img src=x onerror=window.injected=1>"
+FOLDERS = ("checkpoints", "diffusion_models", "loras", "controlnet", "text_encoders", "vae")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Every file that an example names is there, but only SD1.5's checkpoint holds a model."""
+    folder = tmp_path_factory.mktemp("server")
+    names = {name for example in EXAMPLES for name in re.findall(r"[\w.-]+\.safetensors", example.read_text())}
+    for place in [folder / "input", *[folder / "models" / kind for kind in FOLDERS]]:
+        place.mkdir(parents=True)
+        for name in ["example.png"] if place.name == "input" else names - {CHECKPOINT}:
+            (place / name).touch()
+    (folder / "models" / "checkpoints" / CHECKPOINT).symlink_to(seeded.checkpoint_file("sd15-tiny"))
+    env = {"QUICKSTEP_CONFIG": str(folder / "config"), "HF_HUB_OFFLINE": "1"}
+    with Server(folder, folder / "cache", ["--cpu", "--enable-cors-header"], env) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def page(server):
+    errors = []
+    with front_end(server, errors) as page:
+        yield page
+    assert not errors
+
+
+def load(page, workflow):
+    page.evaluate("workflow => app.loadGraphData(workflow)", workflow)
+
+
+def example(name):
+    return json.loads((PROJECT / "example_workflows" / f"{name}.json").read_text())
+
+
+def values(page, kind):
+    code = "kind => app.graph.findNodesByType(kind)[0].widgets.map(w => [w.name, w.value])"
+    return {name: value for name, value in page.evaluate(code, kind) if not name.startswith("$$")}
+
+
+def choose(page, kind, **chosen):
+    code = "([kind, chosen]) => app.graph.findNodesByType(kind)[0].widgets.forEach(w => w.name in chosen && (w.value = chosen[w.name]))"
+    page.evaluate(code, [kind, chosen])
+
+
+def click_widget(page, kind, name):
+    code = """([kind, name]) => {
+        const node = app.graph.findNodesByType(kind)[0], widget = node.widgets.find(w => w.name === name);
+        return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + widget.last_y + 10]);
+    }"""
+    page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].widgets[0].last_y > 0", arg=kind)
+    page.mouse.click(*page.evaluate(code, [kind, name]))
+
+
+def queue(page):
+    choose(page, "EmptyLatentImage", width=128, height=128)
+    choose(page, "KSampler", steps=3)
+    page.evaluate("app.queuePrompt(0)")
+
+
+def panel(page):
+    if not page.locator(".quickstep-panel").is_visible():
+        page.locator(".quickstep-tab-button").click()
+    return page.locator(".quickstep-panel")
+
+
+def screenshots(page, name):
+    for theme in ("light", "dark") if (folder := os.environ.get("QUICKSTEP_SCREENSHOTS")) else ():
+        page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme)
+        page.wait_for_timeout(1000)
+        page.screenshot(path=Path(folder, f"{name}-{theme}.png"))
+
+
+def test_from_an_example_to_a_saved_workflow(page, server):
+    load(page, example("SD1.5"))
+    click_widget(page, "ApplyStableFastUnet", "enable_cuda_graph")
+    chosen = {"enable_cuda_graph": False, "backend": "auto", "build_in_background": False}
+    assert values(page, "ApplyStableFastUnet") == chosen
+    queue(page)
+    expect(page.get_by_text(re.compile(r"Building \d of 5"))).to_be_visible()
+    expect(page.get_by_text(re.compile(r"aoti: \d+% of blocks compiled, CUDA graphs off"))).to_be_visible(
+        timeout=600_000
+    )
+    expect(page.get_by_text(re.compile(r"measured \d\.\d× as fast"))).to_be_visible()
+    page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length")
+
+    expect(panel(page)).to_contain_text("5 builds")
+    assert panel(page).locator(".quickstep-item .quickstep-bar.compiled").count() >= 5
+    screenshots(page, "result")
+    panel(page).get_by_role("button", name="Copy diagnostics").click()
+    expect(page.get_by_text("on the clipboard")).to_be_visible()
+    assert json.loads(page.evaluate("navigator.clipboard.readText()"))["status"]["builds"] == 5
+
+    saved = page.evaluate("JSON.stringify(app.graph.serialize())")
+    page.reload()
+    wait_until_ready(page)
+    load(page, json.loads(saved))
+    assert values(page, "ApplyStableFastUnet") == chosen and "of blocks compiled" not in saved
+
+
+def test_a_workflow_saved_with_comfyui_stable_fast(page, server):
+    """That pack's node has one widget, and says in its properties where it came from."""
+    workflow = example("SD1.5")
+    node = next(node for node in workflow["nodes"] if node["type"] == "ApplyStableFastUnet")
+    node.update(widgets_values=[True], properties={"aux_id": "gameltb/ComfyUI_stable_fast"}, inputs=node["inputs"][:1])
+    load(page, workflow)
+    assert values(page, "ApplyStableFastUnet") == {
+        "enable_cuda_graph": True,
+        "backend": "auto",
+        "build_in_background": False,
+    }
+    choose(page, "KSampler", seed=99)
+    before = server.status()["compiled_calls"]
+    queue(page)
+    page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length", timeout=600_000)
+    assert server.status()["compiled_calls"] > before
+
+
+def test_trusting_and_markup_in_names(page, server):
+    folder = f"{server.folder}/{MARKUP}"
+    load(page, example("Hub blocks"))
+    choose(page, "LoadAOTIBlocks", repo_id=folder)
+    queue(page)
+    expect(page.get_by_text(re.compile("is not trusted on this machine")).first).to_contain_text(MARKUP)
+    page.keyboard.press("Escape")
+
+    panel(page).get_by_label("Repository to trust").fill(folder)
+    for answer, trusted in (("Cancel", []), ("Confirm", [folder])):
+        panel(page).get_by_role("button", name="Trust").click()
+        expect(page.get_by_role("dialog").filter(has_text="can do anything")).to_contain_text(
+            f"{MARKUP} holds native code"
+        )
+        page.get_by_role("dialog").get_by_role("button", name=answer).click()
+        expect(panel(page).get_by_role("button", name="Remove")).to_have_count(len(trusted))
+        expect(page.get_by_role("dialog")).to_have_count(0)
+        assert server.get("/quickstep/overview")["trusted"] == trusted
+
+    queue(page)
+    expect(page.get_by_text("Not compiled in this run")).to_contain_text(f"{MARKUP}: there is no such folder")
+    expect(panel(page)).to_contain_text(f"{MARKUP}: there is no such folder")
+    screenshots(page, "fallback")
+    assert page.evaluate("window.injected") is None
+
+    panel(page).get_by_role("button", name="Clear").click()
+    page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
+    expect(panel(page)).to_contain_text("0 builds")
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
+def test_every_example_passes_validation(file, page, server):
+    load(page, json.loads(file.read_text()))
+    prompt = page.evaluate("async () => (await app.graphToPrompt()).output")
+    assert {node["class_type"] for node in prompt.values()} & {"ApplyStableFastUnet", "LoadAOTIBlocks"}
+    response = server.post("/prompt", {"prompt": prompt})
+    assert response.ok and not response.json()["node_errors"], response.text
+    server.post("/queue", {"clear": True})
+    server.post("/interrupt")
+
+
+@pytest.mark.parametrize(
+    ("route", "headers"),
+    [
+        ("cache/clear", {"Origin": "https://elsewhere.example"}),
+        ("cache/clear", {"Sec-Fetch-Site": "same-site"}),
+        ("cache/clear", {"Content-Type": "text/plain"}),
+        ("trust", {"Origin": "null"}),
+        ("trust", {"X-Forwarded-For": "192.0.2.1"}),
+        ("trust", {"Host": "rebound.example", "Origin": "http://rebound.example"}),
+    ],
+)
+def test_other_origins_and_machines_change_nothing(route, headers, server):
+    assert server.post(f"/quickstep/{route}", {"name": "a/b", "trusted": True}, headers=headers).status_code == 403
+    assert "a/b" not in server.get("/quickstep/overview")["trusted"]
+
+
+def test_every_node_has_tooltips_and_a_help_page(server):
+    ours = {name: node for name, node in server.get("/object_info").items() if "Quick-step" in node["python_module"]}
+    assert len(ours) >= 2
+    for name, node in ours.items():
+        help_page = (PROJECT / "web" / "docs" / f"{name}.md").read_text(encoding="utf-8")
+        for input_name, (_, options) in (node["input"]["required"] | node["input"]["optional"]).items():
+            assert options["tooltip"] and f"`{input_name}`" in help_page

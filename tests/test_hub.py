@@ -1,0 +1,254 @@
+"""Publishing and loading, through the real huggingface_hub and a loopback Hub."""
+
+import hashlib
+import io
+import json
+import os
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from host_support import all_compiled, quickstep, same_picture
+from huggingface_hub import constants
+
+from harness.families import FAMILIES, make_model, sample, with_lora
+from harness.host import PROJECT
+from harness.server import distance
+from quickstep.cli import main
+from quickstep.compilers import pt2
+from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.hub import publish, repository
+from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.hub.trust import UntrustedError
+from quickstep.nodes import LoadAOTIBlocks
+from support import counting
+
+WAN = FAMILIES["Wan"]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A repository's files, with the packages of two families."""
+    folder = tmp_path_factory.mktemp("published")
+    for family in (WAN, FAMILIES["Flux"]):
+        all_compiled(make_model(family), "aoti")
+    store = shared_factory().store
+    programs = {
+        e.program for e, _ in publish.cached_packages(store).values() if "Wan" in e.block or "Stream" in e.block
+    }
+    publish.publish(parse_address(str(folder)), store, programs=programs)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*.*")}
+
+
+@pytest.fixture
+def fresh(files, hub, tmp_path, monkeypatch):
+    """A machine with an empty cache, and a compiler that only logs."""
+    (compiler := tmp_path / "c++").write_text(f"#!/bin/sh\necho ran >> {tmp_path}/log\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    yield hub.add("fleet/blocks", files)
+    assert not (tmp_path / "log").exists()
+
+
+def loaded(model, repo_id="fleet/blocks", **inputs):
+    return LoadAOTIBlocks().load(model, repo_id, **inputs)[0]
+
+
+def assert_loads(model=None, **inputs):
+    model = model or make_model(WAN)
+    moved = same_picture(model, compiled=loaded(model, **inputs))
+    assert (moved["builds"], moved["eager_calls"]) == (0, 0), moved.fallbacks
+    return moved
+
+
+def refusal(model=None, **inputs):
+    model = model or make_model(WAN)
+    with counting() as moved:
+        assert distance(sample(loaded(model, **inputs)), sample(model)) == 0
+    assert moved["builds"] == moved["compiled_calls"] == 0
+    return moved.fallbacks
+
+
+def edit_index(repo, change):
+    index = json.loads(repo.files["quickstep.json"])
+    for entry in index["packages"]:
+        change(entry)
+    repo.commit({"quickstep.json": json.dumps(index).encode()})
+
+
+def test_only_what_fits_is_downloaded_and_then_works_offline(fresh, hub, monkeypatch):
+    assert_loads(with_lora(make_model(WAN)), repo_id=f" {hub.url}/Fleet/Blocks/tree/main ")
+    assert len(hub.downloads) == 1
+    fresh.commit({"notes.txt": b"a later commit"})
+    assert_loads()
+    assert len(hub.downloads) == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert "HF_HUB_OFFLINE" in assert_loads().notes and not hub.requests
+
+
+def test_a_local_folder(fresh, files, tmp_path, monkeypatch):
+    folder = tmp_path / "my blócks"
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    with pytest.raises(UntrustedError):
+        loaded(make_model(WAN), str(folder))
+    monkeypatch.setenv("QUICKSTEP_TRUST", str(folder))
+    assert_loads(repo_id=f'"{folder}/"')
+
+
+@pytest.mark.parametrize("load_first", [True, False])
+def test_chained_with_the_compile_node_the_rest_is_built(load_first, fresh, hub, monkeypatch):
+    index = json.loads(fresh.files["quickstep.json"])
+    index["packages"] = [entry for entry in index["packages"] if entry["block"] != "SingleStreamBlock"]
+    fresh.commit({"quickstep.json": json.dumps(index).encode()})
+    model = make_model(FAMILIES["Flux"])
+    alone = same_picture(model, compiled=loaded(model))
+    assert alone["builds"] == 0 and "single_blocks.1" in alone.fallbacks and "double_blocks" not in alone.fallbacks
+    chained = quickstep(loaded(model), cuda_graph=True) if load_first else loaded(quickstep(model, cuda_graph=True))
+    moved = same_picture(model, compiled=chained)
+    assert (moved["builds"], moved["eager_calls"], len(hub.downloads)) == (1, 0, 1)
+    assert chained.get_wrappers("apply_model", "quickstep")[0].settings.cuda_graph
+
+
+def test_trust_that_is_withdrawn_stops_a_cached_node(fresh, hub, monkeypatch):
+    model = loaded(make_model(WAN))
+    monkeypatch.delenv("QUICKSTEP_TRUST")
+    with pytest.raises(UntrustedError, match="quickstep trust fleet/blocks"):
+        sample(model)
+    assert not hub.requests
+
+
+def test_a_missing_repository_revision_or_variant(fresh):
+    assert "no such repository" in refusal(repo_id="fleet/other")
+    assert "no such revision" in refusal(revision="v9")
+    fresh.commit({"quickstep.Fast.json": fresh.files["quickstep.json"]})
+    assert "no variant fp8. It has Fast" in refusal(variant="fp8")
+    assert_loads(variant="fast", revision=fresh.history[-1])
+    assert "pull request" in refusal(revision=fresh.commit({"notes.txt": b"from a stranger"}, merged=False))
+
+
+@pytest.mark.parametrize(("access", "message"), [("private", "or it is private"), ("gated", "gated. Accept its terms")])
+def test_a_token_is_needed_and_honoured(access, message, fresh, monkeypatch):
+    setattr(fresh, access, True)
+    with monkeypatch.context() as without:
+        without.setenv("HF_TOKEN", "hf_wrong")
+        assert message in refusal()
+    assert_loads()
+
+
+def test_offline_with_nothing_cached(fresh, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set, and nothing of this repository has been downloaded" in refusal()
+
+
+@pytest.mark.parametrize(("trouble", "message"), [("rate_limited", "rate-limiting"), ("cutting", "cut short")])
+def test_passing_trouble_is_tried_again_in_a_later_run(trouble, message, fresh, hub, monkeypatch):
+    monkeypatch.setattr(repository, "RETRY_SECONDS", 0)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # huggingface_hub's own retries
+    model = make_model(WAN)
+    node = loaded(model)
+    setattr(hub, trouble, True)
+    with counting() as moved:
+        assert distance(sample(node), sample(model)) == 0
+    assert message in moved.fallbacks
+    setattr(hub, trouble, False)
+    assert same_picture(model, compiled=node)["eager_calls"] == 0
+
+
+def test_a_wrong_hash(fresh):
+    fresh.commit({name: content[:-1] + b"?" for name, content in fresh.files.items() if name.endswith(".pt2")})
+    assert "wrong hash" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        ({"torch": "2.1.0"}, f"needs torch 2.1.0, and this machine has {torch.__version__}"),
+        ({"device": "cuda", "gpu": "sm_90"}, "needs the device cuda, and this machine has cpu"),
+        ({"system": "Windows ARM64"}, "needs Windows ARM64, and this machine has"),
+        ({"cpu": "avx9000"}, "needs a CPU with avx9000"),
+    ],
+)
+def test_another_platform(machine, message, fresh, hub):
+    edit_index(fresh, lambda entry: entry["machine"].update(machine))
+    assert message in refusal() and not hub.downloads
+
+
+def test_another_model_or_size(fresh):
+    assert "WanAttentionBlock) are for another model" in refusal(make_model(FAMILIES["Qwen-Image"]))
+    edit_index(fresh, lambda entry: entry["contract"]["required"].append(["Equality", ["dim", 0, 1], 7]))
+    assert "does not accept these sizes" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ("archive/data/aotinductor/model/a.wrapper.cpp", "no compiled library"),
+        ("archive/data/aotinductor/model/../../../../a.so", "leaves its folder"),
+        ("archive/data/aotinductor/model/large.so", "unpacks to more than the limit"),
+    ],
+)
+def test_a_bad_archive(member, message, fresh, monkeypatch):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(member, bytes(2**21 if "large" in member else 1))
+    monkeypatch.setattr(pt2, "MOST_BYTES", 2**20)
+    sha256 = hashlib.sha256(content.getvalue()).hexdigest()
+    fresh.commit({f"packages/{sha256}.pt2": content.getvalue()})
+    edit_index(fresh, lambda entry: entry.update(sha256=sha256))
+    assert message in refusal()
+
+
+def test_a_file_past_the_limit_is_not_downloaded(fresh, hub, monkeypatch):
+    monkeypatch.setattr(pt2, "MOST_BYTES", 1000)
+    assert "past the limit" in refusal() and not hub.downloads
+
+
+@pytest.mark.parametrize(("index", "message"), [(b'{"format": 2}', "Update Quickstep"), (b'{"format": 1', "damaged")])
+def test_an_unreadable_index_is_reported_and_never_overwritten(index, message, fresh, cache, monkeypatch, capsys):
+    fresh.commit({"quickstep.json": index})
+    assert message in refusal()
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(cache))
+    assert main(["publish", "fleet/blocks"]) == 1 and message in capsys.readouterr().err
+    assert fresh.files["quickstep.json"] == index
+
+
+def test_publishers_do_not_erase_each_other(files, hub):
+    theirs = json.loads(files["quickstep.json"])
+    for entry in theirs["packages"]:
+        entry["machine"]["torch"], entry["added_later"] = "2.8.0", True
+
+    def another_publisher():
+        hub.before_commit = lambda: None
+        hub.repos["fleet/new"].commit({"quickstep.json": json.dumps(theirs).encode()})
+
+    hub.before_commit = another_publisher
+    assert main(["publish", "fleet/new"]) == main(["publish", "fleet/new"]) == 0
+    repo = hub.repos["fleet/new"]
+    entries = json.loads(repo.files["quickstep.json"])["packages"]
+    assert entries[: len(theirs["packages"])] == theirs["packages"] and len(entries) >= 2 * len(theirs["packages"])
+    assert repo.private and len(repo.history) == 3  # its creation, theirs, and ours in one commit
+    assert b"| 2.8.0 |" in repo.files["README.md"] and torch.__version__.encode() in repo.files["README.md"]
+
+
+def test_a_users_own_card_stays(files, hub):
+    repo = hub.add("fleet/new", {"README.md": b"Mine"})
+    assert main(["publish", "fleet/new"]) == main(["publish", "fleet/open", "--public"]) == 0
+    assert repo.files["README.md"] == b"Mine" and "quickstep.json" in repo.files
+    assert not hub.repos["fleet/open"].private
+
+
+def test_nothing_published_holds_weights_or_paths(files, cache):
+    contents = [content for name, content in files.items() if not name.endswith(".pt2")]
+    for package in [content for name, content in files.items() if name.endswith(".pt2")]:
+        with zipfile.ZipFile(io.BytesIO(package)) as archive:
+            contents += map(archive.read, archive.namelist())
+    secrets = [
+        os.fsencode(path) for path in (PROJECT, cache, sys.prefix, f"{Path.home()}{os.sep}.", "quickstep-scratch")
+    ]
+    secrets += [w.detach().numpy().tobytes()[:32] for w in make_model(WAN).model.diffusion_model.blocks[0].parameters()]
+    assert not [secret for secret in secrets if any(secret in content for content in contents)]

@@ -1,0 +1,57 @@
+"""One server builds and publishes; another loads."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import seeded
+from harness.host import PROJECT
+from harness.server import Server, WorkflowError, distance, wait_for
+from harness.workflows import Node, load_unet, quickstep, sample
+from quickstep.compilers.scratch import Scratch
+
+
+def loaded(model, repo_id="fleet/sd15"):
+    return Node("LoadAOTIBlocks", model=model, repo_id=repo_id)
+
+
+def unpacked():
+    return {path.parents[4] for path in Path(tempfile.gettempdir()).glob("??????/*/data/aotinductor/model/*.so")}
+
+
+def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_path):
+    unet = load_unet(seeded.unet_file("sd15-tiny"))
+    lora = Node("LoraLoaderModelOnly", model=unet, lora_name=seeded.lora_file("sd15-tiny").name, strength_model=1.0)
+    with Server(tmp_path / "first", cache) as first:
+        expected = [first.latent(sample(model)) for model in (unet, lora)]
+        first.latent(sample(quickstep(unet, "aoti")))
+    published = subprocess.check_output([sys.executable, PROJECT, "publish", "fleet/sd15", "--json"])
+    assert json.loads(published)["published"] >= 5
+
+    before = unpacked()
+    with Server(tmp_path / "second", tmp_path / "empty", env={"CXX": str(tmp_path / "missing")}) as second:
+        hub.requests.clear()
+        with pytest.raises(WorkflowError, match="not trusted on this machine.*quickstep trust stranger/sd15"):
+            second.latent(sample(loaded(unet, "stranger/sd15")))
+        assert not hub.requests
+
+        second.latent(sample(unet))
+        seconds = []
+        for model, latent in zip((unet, unet, lora), (expected[0], *expected), strict=True):
+            assert distance(second.latent(sample(loaded(model))), latent) < 1e-3
+            seconds.append(second.last_seconds)
+        print(f"The first run took {seconds[0]:.1f} s, and the second {seconds[1]:.1f} s")
+        status = second.status()
+        assert status["builds"] == status["eager_calls"] == 0 < status["compiled_calls"]
+        assert len(hub.downloads) == 5 and distance(*expected) > 0.02
+        assert len(left := unpacked() - before) == 5
+
+    def is_swept():  # the server was killed, and the next process to need a scratch folder clears up
+        Scratch().remove()
+        return not left & unpacked()
+
+    wait_for(is_swept, 20, "the unpacked packages to be removed")

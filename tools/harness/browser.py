@@ -1,0 +1,49 @@
+"""ComfyUI's real front end in Chromium."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from playwright.sync_api import Page, sync_playwright
+
+from .server import Server
+
+_QUIETLY = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
+
+
+@contextmanager
+def front_end(server: Server, errors: list[str]) -> Iterator[Page]:
+    """Open the page, and collect the errors that come from Quickstep's files. Nothing leaves the machine."""
+    server.post(
+        "/settings",
+        {
+            "Comfy.TutorialCompleted": True,
+            "Comfy.Workflow.ShowMissingModelsWarning": False,
+            "Comfy.Minimap.Visible": False,
+        },
+    )
+    with sync_playwright() as playwright:
+        program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+        browser = playwright.chromium.launch(executable_path=program, args=_QUIETLY)
+        context = browser.new_context(
+            viewport={"width": 1500, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
+        )
+        context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        page = context.new_page()
+        page.set_default_timeout(120_000)
+
+        def note(text: str) -> None:
+            errors.extend([text] * ("quickstep" in text.lower()))
+
+        page.on(
+            "console", lambda message: note(f"{message.text} {message.location}") if message.type == "error" else None
+        )
+        page.on("pageerror", lambda error: note(f"{error.message} {error.stack}"))
+        page.goto(server.url)
+        wait_until_ready(page)
+        yield page
+        browser.close()
+
+
+def wait_until_ready(page: Page) -> None:
+    page.wait_for_function("window.app?.graph?.nodes.length > 0 && !!document.querySelector('.quickstep-tab-button')")
