@@ -11,11 +11,9 @@ if TYPE_CHECKING:
 
 __all__ = ["UserError", "build", "capture", "compile", "load", "load_or_build", "save", "status", "uncompile"]
 
-WEB_DIRECTORY = "web"
-
 
 def __getattr__(name: str) -> Any:
-    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
+    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"):
         return getattr(import_module(".nodes", __name__), name)
     if name in __all__:
         return getattr(import_module(".api", __name__), name)

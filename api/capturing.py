@@ -1,6 +1,6 @@
 """Catch the arguments of a call inside a pipeline, and build from them ahead of time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,17 @@ class Captured:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     method: str = "forward"
+
+
+Example = Captured | tuple[Any, ...] | Mapping[str, Any] | Tensor
+
+
+def as_captured(example: Example) -> Captured:
+    if isinstance(example, Mapping):
+        return Captured(kwargs=dict(example))
+    if isinstance(example, Captured):
+        return example
+    return Captured((example,) if isinstance(example, Tensor) else tuple(example))
 
 
 class _Caught(BaseException):
@@ -47,9 +58,9 @@ def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
             vars(module)[method] = present
 
 
-def build(module: nn.Module, example: Captured | tuple[Any, ...]) -> nn.Module:
-    """Build and check the module's blocks now, from a capture or a tuple of arguments. Compiles it if need be."""
-    example = example if isinstance(example, Captured) else Captured(example)
+def build(module: nn.Module, example: Example) -> nn.Module:
+    """Build and check the module's blocks now, from a capture, a tuple or dict of arguments, or a tensor."""
+    example = as_captured(example)
     if runner_of(module, example.method) is None:
         compile(module, method=example.method)
     args, kwargs = tree_map_only(Tensor, Tensor.clone, (example.args, example.kwargs))

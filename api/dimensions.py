@@ -20,7 +20,7 @@ class Dimensions:
                 dict(axes) if isinstance(axes, Mapping) else dict.fromkeys([axes] if isinstance(axes, int) else axes)
             )
             for axis, limits in ranges.items():
-                if type(axis) is not int or not (limits is None or (len(limits) == 2 and 0 <= limits[0] <= limits[1])):
+                if type(axis) is not int or not (limits is None or _is_range(limits)):
                     raise UserError(f"dynamic[{name!r}] must be an axis, a list of axes, or {{axis: (least, most)}}.")
             self._axes[name.strip()] = ranges
 
@@ -48,6 +48,10 @@ class Dimensions:
                 if not isinstance(value, Tensor) or not -value.ndim <= axis < value.ndim:
                     raise UserError(f"dynamic names axis {axis} of {name!r}, which is not a tensor with that axis.")
                 yield value, axis % value.ndim, limits
+
+
+def _is_range(limits: Any) -> bool:
+    return isinstance(limits, tuple | list) and list(map(type, limits)) == [int, int] and 0 <= limits[0] <= limits[1]
 
 
 def _parameters(function: Callable[..., Any]) -> list[str]:

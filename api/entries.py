@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ..compilers.backends import BACKENDS
 from ..compilers.errors import UserError
 from ..compilers.routing import IS_REHEARSING, Entry
 from ..compilers.settings import Settings
+from ..compilers.status import STATUS
 from .dimensions import Dimensions, Named
 from .host import Options
 from .runner import Runner
@@ -21,19 +23,28 @@ from .runner import Runner
 class InstanceEntry(Entry):
     """Stands in one module's attributes. A copy of the module gets an entry of its own, for its own weights."""
 
+    # Not in `__dict__`, which `functools.wraps` copies into the wrappers that other libraries put around us.
+    __slots__ = ("_runner", "module", "name", "options", "replaced")
+
     def __init__(self, module: nn.Module, name: str, options: Options, replaced: Any = None) -> None:
         self.module, self.name, self.options, self.replaced = module, name, options, replaced
+        self._runner: Runner | None = None
 
-    @functools.cached_property
+    @property
     def runner(self) -> Runner:
-        if (replaced := self.replaced) is not None:
-            return Runner(_ignoring_self(replaced), self.module, self.options)
-        return Runner(_plain(getattr(type(self.module), self.name)), self.module, self.options)
+        if self._runner is None:
+            own = _plain(getattr(type(self.module), self.name))
+            function = own if self.replaced is None else _instead_of(own, self.replaced)
+            self._runner = Runner(function, self.module, self.options)
+        return self._runner
+
+    def plain(self) -> Any:
+        return self.replaced or types.MethodType(getattr(type(self.module), self.name), self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Pipelines choose what to pass by looking at `forward`."""
-        return inspect.signature(self.replaced or types.MethodType(getattr(type(self.module), self.name), self.module))
+        return inspect.signature(self.plain())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.runner(*args, **kwargs)
@@ -72,7 +83,9 @@ class FunctionEntry(Entry):
         return self._runner(*args, **kwargs) if self._runner else self.runner_for(args[0])(*args[1:], **kwargs)
 
     def __reduce__(self) -> Any:
-        return FunctionEntry, (self.function, self.options)
+        name = self.function.__qualname__  # as a decorator, we have taken the function's name
+        is_decorator = getattr(sys.modules.get(self.function.__module__), name, None) is self
+        return name if is_decorator else (FunctionEntry, (self.function, self.options))
 
     def runner_for(self, module: nn.Module) -> Runner:
         if not isinstance(module, nn.Module):
@@ -108,7 +121,7 @@ def compile(
 
 def install(target: Any, name: str, options: Options) -> Any:
     if isinstance(target, types.MethodType) and isinstance(target.__self__, nn.Module):
-        return InstanceEntry(target.__self__, target.__name__, options).runner
+        return InstanceEntry(target.__self__, target.__name__, options)
     is_class = isinstance(target, type) and issubclass(target, nn.Module)
     if not is_class and not isinstance(target, nn.Module):
         if not isinstance(target := _plain(target), types.FunctionType):
@@ -118,6 +131,8 @@ def install(target: Any, name: str, options: Options) -> Any:
         return FunctionEntry(target, options)
     if not callable(getattr(target if is_class else type(target), name, None)):
         raise UserError(f"{getattr(target, '__name__', type(target).__name__)} has no method {name!r}.")
+    if name == "forward" and hasattr(target, "decode"):
+        STATUS.note('Only forward is compiled. A pipeline calls a VAE\'s decode, so pass method="decode" for that.')
     present = vars(target).get(name)
     if is_class:
         is_inherited = present is None or getattr(present, "is_inherited", False)
@@ -133,23 +148,22 @@ def install(target: Any, name: str, options: Options) -> Any:
 
 def uncompile(target: Any) -> Any:
     """Undo `compile`, and return the plain module, class, method or function."""
-    if isinstance(target, Runner):
-        return types.MethodType(target.unit.function, target.unit.inner)
-    if isinstance(target, FunctionEntry):
-        return target.function
+    if isinstance(target, InstanceEntry | FunctionEntry):
+        return target.plain() if isinstance(target, InstanceEntry) else target.function
     for name, entry in list(vars(target).items()):
         if isinstance(entry, Entry):
             delattr(target, name)
         if isinstance(entry, FunctionEntry) and not entry.is_inherited:
             setattr(target, name, entry.function)
-        elif isinstance(entry, InstanceEntry) and entry.replaced is not None:
-            vars(target)[name] = entry.replaced
+        elif isinstance(entry, InstanceEntry) and (entry.replaced is not None or name != entry.name):
+            vars(target)[name] = entry.plain()  # under another name, a hook has put it aside and still calls it
     return target
 
 
 def runner_of(module: nn.Module, name: str) -> Runner | None:
-    if isinstance(entry := vars(module).get(name), InstanceEntry):
-        return entry.runner
+    for entry in vars(module).values():
+        if isinstance(entry, InstanceEntry) and entry.name == name:
+            return entry.runner
     shared = getattr(type(module), name, None)
     return shared.runner_for(module) if isinstance(shared, FunctionEntry) else None
 
@@ -158,7 +172,8 @@ def _plain(function: Any) -> Any:
     return function.function if isinstance(function, FunctionEntry) else function
 
 
-def _ignoring_self(replaced: Callable[..., Any]) -> Callable[..., Any]:
+def _instead_of(own: Callable[..., Any], replaced: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(own)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return replaced(*args, **kwargs)
 

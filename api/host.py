@@ -14,6 +14,7 @@ from ..compilers.discovery import find_blocks
 from ..compilers.errors import Fallback
 from ..compilers.host import Adapter, Host
 from ..compilers.settings import Settings
+from ..compilers.values import describe
 from .dimensions import Dimensions
 
 
@@ -33,7 +34,12 @@ class Unit(nn.Module):
 
     def __init__(self, function: Callable[..., Any], inner: nn.Module | None) -> None:
         super().__init__()
-        self.function, self.inner = function, inner
+        self.inner = inner
+        if inner is None:
+            self.function = function
+        else:  # a method belongs to a class, where what its decorators hold doesn't count as the block's state
+            members = {"function": staticmethod(function), "__qualname__": f"Unit[{describe(function)}]"}
+            self.__class__ = type("Unit", (Unit,), members)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs) if self.inner is None else self.function(self.inner, *args, **kwargs)

@@ -30,8 +30,9 @@ class Offload:
                 tensor.data = tensor.data.cpu().pin_memory()
 
     @contextmanager
-    def staging(self) -> Iterator[None]:
+    def staging(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
         with self._lock, ExitStack() as stack:
+            self._blocks = list(blocks)
             size = max(sum(_room(tensor) for tensor in _tensors(block)) for block in self._blocks)
             if size > len(self._buffers[0]):
                 with torch.inference_mode(False):
@@ -54,7 +55,8 @@ class Offload:
 
     def _leave(self) -> None:
         while self._homes:
-            tensor, tensor.data = self._homes.pop()
+            tensor, home = self._homes.pop()
+            tensor.data = home
 
     def _stage(self, index: int) -> list[Tensor]:
         holder, copies = self._staged.get(index % 2, (None, []))

@@ -1,15 +1,19 @@
 """Runs one compiled function or method, call after call."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ..compilers.errors import UserError
 from ..compilers.factory import shared_factory
+from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.memory import Memory
 from ..compilers.routing import IS_REHEARSING
 from ..compilers.session import Session
@@ -40,14 +44,19 @@ class Runner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if IS_REHEARSING.get():
             return self.unit.forward(*args, **kwargs)
-        when = self.options.when
-        with self._offload.staging() if self._offload else nullcontext():
+        if self._offload and torch.is_grad_enabled():
+            raise UserError("An offloaded model reuses its weights' memory, so call it under torch.no_grad().")
+        when, session = self.options.when, self._session()
+        with self._offload.staging(self._local.blocks) if self._offload else nullcontext():
             if not (when() if callable(when) else when) or not self._is_in_range(args, kwargs):
                 return self.unit(*args, **kwargs)
-            session = self._session()
             self._review_weights([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
             with session.routing():
-                return self.unit(*args, **kwargs)
+                result = self.unit(*args, **kwargs)
+        if not session.tally.compiled_calls + session.tally.eager_calls:  # this method runs none of the blocks
+            self._host = TorchHost(replace(self.options, paths=("",)))
+            del self._local.structure
+        return result
 
     def programs(self) -> set[str]:
         """Return the digests of the programs that have run compiled."""
@@ -64,15 +73,20 @@ class Runner:
         return True
 
     def _session(self) -> Session:
-        if not hasattr(self._local, "structure") or not self._local.structure.unchanged():
-            self._local.structure = _structure(
-                self.unit, set(self._host.blocks(self.unit).values()) - {self.unit}, Watch()
-            )
+        local = self._local
+        if not hasattr(local, "structure") or not local.structure.unchanged() or self._is_worth_retrying():
+            local.blocks = list(self._host.blocks(self.unit).values())
+            local.structure = _structure(self.unit, set(local.blocks) - {self.unit}, Watch())
+            local.session = Session(self.unit, self._host, shared_factory(), self._memory, self.options.settings)
+            local.started = time.monotonic()
             alive = {thread.ident for thread in threading.enumerate()}
             self._sessions = {ident: session for ident, session in self._sessions.items() if ident in alive}
-            self._local.session = Session(self.unit, self._host, shared_factory(), self._memory, self.options.settings)
-            self._sessions[threading.get_ident()] = self._local.session
-        return self._local.session  # type: ignore[no-any-return]
+            self._sessions[threading.get_ident()] = local.session
+        return local.session  # type: ignore[no-any-return]
+
+    def _is_worth_retrying(self) -> bool:
+        """A session keeps its failures, but a Hub that was down, or a build that was killed, may work by now."""
+        return self._local.session.tally.lacks_packages and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
         """A CPU's copies are glanced at on each call, and are repacked for a new size. A GPU's need a full look."""

@@ -6,7 +6,7 @@ import io
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from torch import nn
 
@@ -19,8 +19,9 @@ from ..compilers.hub.index import index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
 from ..compilers.settings import Settings
+from ..compilers.status import STATUS
 from ..compilers.store import write_whole
-from .capturing import Captured, build
+from .capturing import Example, as_captured, build
 from .entries import compile, install, runner_of
 from .host import Options
 
@@ -60,11 +61,9 @@ def load(
     return module
 
 
-def load_or_build(
-    module: nn.Module, repo_id: str, example: Captured | tuple[Any, ...], *, private: bool = True
-) -> nn.Module:
+def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private: bool = True) -> nn.Module:
     """Take the blocks from the repository, build those that it lacks, and publish them to it."""
-    method = example.method if isinstance(example, Captured) else "forward"
+    method = as_captured(example).method
     repository = Repository(parse_address(repo_id))
     if runner_of(module, method) is None:
         compile(module, backend="aoti", method=method)
@@ -74,7 +73,10 @@ def load_or_build(
     _attach(module, method, repository, paths)
     runner = runner_of(build(module, example), method)
     if runner and cached_packages(shared_factory().store, runner.programs()):
-        publish(repository.address, shared_factory().store, private=private, programs=runner.programs())
+        try:
+            publish(repository.address, shared_factory().store, private=private, programs=runner.programs())
+        except UserError as error:  # the module is ready all the same
+            STATUS.note(str(error))
     return module
 
 
@@ -132,13 +134,15 @@ def _paths(module: nn.Module, repository: Repository) -> tuple[str, ...]:
         name == "package/root/package.pt2" or (name.endswith(".pt2") and "/" not in name) for name in listing
     ):
         return ("",)
-    paths = []
-    for path, part in module.named_modules():
-        places = [f"package/submodules/{place}" for place in (path, path.rpartition(".")[0]) if place and not variant]
-        is_list = isinstance(part, nn.ModuleList)
-        if not is_list and any(
-            f"{folder}/package.pt2" in listing
-            for folder in [*places[: 2 if path[-1:].isdecimal() else 1], f"{type(part).__name__}.{variant}".rstrip(".")]
-        ):
-            paths.append(path)
-    return tuple(paths)
+
+    def has_package(path: str, part: nn.Module) -> bool:
+        parent, _, name = path.rpartition(".")
+        folders = [f"{type(part).__name__}.{variant}".rstrip(".")]
+        folders += (
+            []
+            if variant
+            else [f"package/submodules/{parent if name.isdecimal() else path}", f"package/submodules/{path}"]
+        )
+        return not isinstance(part, nn.ModuleList) and any(f"{folder}/package.pt2" in listing for folder in folders)
+
+    return tuple(path for path, part in module.named_modules() if has_package(path, part))

@@ -16,7 +16,7 @@ from typing import Any
 from ..compilers.environment import variable
 from ..compilers.errors import UserError
 
-_OUR_NODES = ("ApplyStableFastUnet", "LoadAOTIBlocks", "QuickstepControlNet", "QuickstepVAE")
+_OUR_NODES = ("ApplyStableFastUnet", "LoadAOTIBlocks")
 _MOST_BYTES = 64 * 2**20
 
 
@@ -82,6 +82,12 @@ class _Server:
             str(scratch),
             "--disable-auto-launch",
         ]
+        ours += [
+            "--temp-directory",
+            str(scratch),
+            "--database-url",
+            f"sqlite:///{scratch / 'db'}",
+        ]  # spare a running one's
         # The caller publishes when all is built. An upload under way would be cut off.
         env = {name: value for name, value in os.environ.items() if name != "QUICKSTEP_PUBLISH"}
         self.process = subprocess.Popen([sys.executable, str(comfyui / "main.py"), *flags, *ours], stdout=2, env=env)

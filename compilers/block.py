@@ -17,10 +17,11 @@ from .digests import digest
 from .discovery import is_leaf
 from .host import Host, Layer
 from .routing import Entry, Router
-from .values import UNKNOWN, Sealed, describe, is_record, qualified_name, sealed_record
+from .values import SCALARS, SEQUENCES, UNKNOWN, Sealed, describe, is_record, qualified_name, sealed_record
 from .watch import Watch
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+_DATA = SCALARS | SEQUENCES | {dict}
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -65,6 +66,7 @@ class Block:
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self._parts)
         self.classes = list(dict.fromkeys(part.layer.traced_as for part in self._parts))
+        self._settings = [self._read_class(kind) for kind in self.classes]
         self.key = digest(
             [
                 [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self._parts],
@@ -78,7 +80,8 @@ class Block:
 
     def attribute_digest(self, names: Container[str]) -> str:
         """Hash the attributes that code mentioning only `names` can have read."""
-        return digest([sorted(item for item in part.descriptions.items() if item[0] in names) for part in self._parts])
+        tables = [part.descriptions for part in self._parts] + self._settings
+        return digest([sorted(item for item in table.items() if item[0] in names) for table in tables])
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
         """Return the weights to compute with, valid until the stack closes."""
@@ -135,6 +138,13 @@ class Block:
                     self._add(part, self._stored_weight(module, name, tensor))
         return part
 
+    def _read_class(self, kind: type) -> dict[str, str]:
+        """Describe the plain data that a class holds for all its instances."""
+        members = {name: value for base in reversed(_own_bases(kind)) for name, value in vars(base).items()}
+        data = {name: value for name, value in members.items() if type(value) in _DATA and not name.startswith("__")}
+        self._watch.attributes(kind, data)
+        return {name: describe(value) for name, value in data.items()}
+
     def _add(self, part: _Part, weight: Weight) -> None:
         part.weights.append(len(self.weights))
         self.weights.append(weight)
@@ -157,6 +167,9 @@ class Block:
                 watch.length(container)
         for value in own.values():
             watch.contents(vars(value) if is_record(value) else value)
+            for cell in value.__closure__ or () if type(value) is types.FunctionType else ():
+                watch.attributes(cell, {"cell_contents": cell.cell_contents})
+                watch.contents(cell.cell_contents)
         if part.layer.fetch is None:  # a host that fetches weights also keeps changing notes on the layer
             watch.length(vars(module))
 
@@ -201,9 +214,8 @@ class Twin:
             vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
         for name, tensor in (part.module._parameters | part.module._buffers).items():
             # A layer that is called out keeps its weights, and its parent may only ask what they are like.
-            twin._parameters[name] = (
-                None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            )  # type: ignore[assignment]
+            blank: Any = None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            twin._parameters[name] = blank
         for index in part.weights:
             name = block.weights[index].name
             (twin._parameters if name in twin._parameters else twin._buffers)[name] = weights[index]  # type: ignore[assignment]
@@ -213,7 +225,7 @@ class Twin:
 
 
 def _is_own_method(module: nn.Module, value: Any) -> bool:
-    return isinstance(value, types.MethodType) and value.__self__ is module
+    return type(value) is types.MethodType and value.__self__ is module
 
 
 def _describe(module: nn.Module, value: Any) -> str:
@@ -246,11 +258,15 @@ def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
     return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None
 
 
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in (nn.Module, object)]
+
+
 def _borrowed_methods(kind: type) -> list[str]:
     """Describe the methods that were defined outside their class's module, as monkey patches are."""
     return [
         describe(method)
-        for base in kind.__mro__[: kind.__mro__.index(nn.Module)]
+        for base in _own_bases(kind)
         for method in vars(base).values()
         if isinstance(method, types.FunctionType) and method.__globals__.get("__name__") != base.__module__
     ]

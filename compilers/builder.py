@@ -26,7 +26,7 @@ _WINDOWS_EXCEPTIONS = 0xC0000000
 # Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
 _BOOTSTRAP = """
 import importlib.util, sys
-sys.path[:] = [entry for entry in sys.path if entry] + sys.argv[3:]
+sys.path[:] = sys.argv[3:]
 spec = importlib.util.spec_from_file_location("quickstep_compilers", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
@@ -64,6 +64,7 @@ class _Worker:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
+                    *["-s"] * sys.flags.no_user_site,
                     "-c",
                     _BOOTSTRAP,
                     str(Path(__file__).with_name("__init__.py")),

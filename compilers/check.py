@@ -19,6 +19,7 @@ from .trace import Rehearsal
 _HALF = (torch.float16, torch.bfloat16)
 _TOLERANCE = {"cpu": 1e-3}
 _TF32_TOLERANCE = 5e-3  # GPUs run fp32 convolutions with 10 bits of mantissa
+_COARSE_TOLERANCE = 0.05
 _QUICK_SECONDS = 2.0
 _SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
 
@@ -97,10 +98,13 @@ class Check:
         if not doubtful or self._call.dtype not in _HALF:
             return not doubtful
         # Half precision is itself too coarse a reference. Allow twice its own error against fp32.
-        exact = self._with_questions(self._eager(widen=True))
+        try:
+            exact = self._with_questions(self._eager(widen=True))
+        except torch.OutOfMemoryError:  # that reference takes twice the memory of anything that the workflow does
+            return all(self._is_close(actual[i], expected[i], _COARSE_TOLERANCE) for i in doubtful)
         return all(_distance(actual[i], exact[i]) <= 2 * _distance(expected[i], exact[i]) for i in doubtful)
 
-    def _is_close(self, actual: Tensor, expected: Tensor) -> bool:
+    def _is_close(self, actual: Tensor, expected: Tensor, least: float = 0.0) -> bool:
         if not expected.is_floating_point():
             return torch.equal(actual, expected)
         # A residual connection would hide errors, so measure them against what the block adds.
@@ -108,7 +112,7 @@ class Check:
         added = min([size] + [_distance(expected, t) for t in self._call.tensors if t.shape == expected.shape])
         rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
         tolerance = self._plan.package.tolerance or _TOLERANCE.get(expected.device.type, _TF32_TOLERANCE)
-        return _distance(actual, expected) <= tolerance * added + rounding * size
+        return _distance(actual, expected) <= max(tolerance, least) * added + rounding * size
 
     def _race(self, eager_seconds: float) -> Verdict:
         """Time both paths in turns, for as long as the compiled one looks slower."""

@@ -37,7 +37,8 @@ def _reason(store: Store, new: dict[str, Any], shapes: Shapes) -> str:
     if [] in differences:
         return f"No earlier build of this graph accepts the sizes {[list(shape) for shape in shapes]}."
     if same:
-        return f"Earlier builds of this graph differ in: {', '.join(min(differences, key=len))}."
+        closest = min(differences, key=len)
+        return f"Earlier builds of this graph differ in: {', '.join(closest)}."
     if any(old["block"] == new["block"] for old in known):
         return f"Earlier builds of {new['block']} differ in their code, attributes, weights' shapes or arguments."
     return f"This is the first build of {new['block']}."

@@ -5,6 +5,8 @@ in, outputs are copied out, and the caller names the places of everything else i
 """
 
 import contextlib
+import ctypes
+import sys
 import threading
 import time
 import weakref
@@ -28,6 +30,7 @@ from .watch import Watch
 #: How many kinds of call one block, or the whole model, keeps a graph for.
 MOST_GRAPHS = 4
 _MOST_FAILURES = 1000
+_MOST_RETIRED = 8
 
 
 class NoGraph(Exception):
@@ -41,8 +44,9 @@ class CudaDriver:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._pool: Any = None
-        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pool = torch.cuda.graph_pool_handle()
+        # Destroying one graph frees the stream's cuBLAS workspace, which the others use, so they end together.
+        self._graphs: list[Any] = []
 
     def rehearse(self, function: Callable[[], Any]) -> Any:
         """Run on the stream that will capture, since libraries set up their workspaces for each stream."""
@@ -54,9 +58,7 @@ class CudaDriver:
             self._stream.synchronize()
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        if not self._graphs:  # a pool ends with its last graph
-            self._pool = torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -67,8 +69,16 @@ class CudaDriver:
                     graph.capture_end()
                 raise
             graph.capture_end()
-        self._graphs.add(graph)
         return graph.replay
+
+    def release(self) -> None:
+        torch.cuda.synchronize(self._device)
+        self._graphs.clear()
+        # Under cudaMallocAsync the driver keeps a graph's memory until it is asked for it, which torch never does.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(
+                self._device.index
+            )
 
 
 #: By device type. On any other device, asking for graphs changes nothing.
@@ -106,16 +116,25 @@ class Graphs:
         self._drivers: dict[torch.device, CudaDriver] = {}
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self._captures: dict[str, int] = {}
+        self._made = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._drivers)
 
     def __len__(self) -> int:
         return sum(map(len, self._graphs.values()))
 
     def new_run(self) -> None:
         self._captures.clear()
+        if self._made > 2 * len(self) + _MOST_RETIRED:
+            self.release()
 
     def release(self) -> None:
         with self._lock:
             self._graphs.clear()
+            self._made = 0
+            while self._drivers:
+                self._drivers.popitem()[1].release()
 
     def run(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> Any:
         with self._lock:
@@ -177,7 +196,8 @@ class Graphs:
         expected = [tensor.clone() for tensor in expected]
         if not is_complete(result) or (watch := recorder.sources().watch()) is None:
             raise NoGraph("the model returns or keeps something that a replay can't produce")
-        _fill(inputs, tensors)
+        # From here to the replay the inputs differ, so that what a run left in memory can't pass for a result.
+        _fill(inputs, [tensor * 0.5 if tensor.is_floating_point() else tensor for tensor in tensors])
         started = time.perf_counter()
         driver.rehearse(flat)
         if time.perf_counter() - started > driver.longest_block_seconds * work.blocks:
@@ -185,6 +205,7 @@ class Graphs:
 
         # Nothing that is allocated in a capture outlives it, so graphs can share a pool and replay in any order.
         outputs = self._buffers_like("output", expected)
+        self._made += 1
         replay = driver.capture(lambda: _fill(outputs, flat()[1]))
         _fill(inputs, tensors)
         _fill(outputs, [torch.zeros_like(tensor) for tensor in expected])
@@ -217,9 +238,15 @@ class _Capturable(TorchDispatchMode):
         tensors = tensors_in([args, list(kwargs.values())])
         if is_random(func, args, kwargs):
             raise NoGraph("the model draws random numbers")
-        is_waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        if str(func) == "aten.index.Tensor":
-            is_waiting = {tensor for tensor in tensors[1:] if tensor.dtype == torch.bool}
+        is_waiting = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
+        if func.__name__.startswith(("index.", "index_put")):
+            is_waiting = any(tensor.dtype == torch.bool for tensor in tensors_in(args[1]))
+        if (
+            func.__name__.startswith("lift_fresh")
+            and args[0].device == self._device
+            and (args[0].ndim or args[0].is_cuda)
+        ):
+            raise NoGraph("the model makes a tensor from Python data in the middle of a step")
         if (is_waiting or str(func) in _READS) and any(tensor.device == self._device for tensor in tensors):
             raise NoGraph("the model reads a result back in the middle of a step")
         result = func(*args, **kwargs)

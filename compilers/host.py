@@ -123,6 +123,10 @@ class Host:
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
         return Adapter(module, path)
 
+    def may_capture(self, kernel: str) -> bool:
+        """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
+        return False
+
     def lasting(self) -> AbstractContextManager[Any]:
         """Return a context for allocating memory that outlives the call."""
         return nullcontext()

@@ -1,7 +1,9 @@
 """What the worker can be asked to do. Requests and replies are JSON."""
 
 import dataclasses
+import gc
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,5 +50,11 @@ def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
     place = torch.device(device)
     if place.type == "cuda" and place.index is not None:
         torch.cuda.set_device(place)
-    with torch.no_grad():
-        return {"build": build, "probe": probe, "trial": trial}[task](device=device, **details)  # type: ignore[no-any-return, operator]
+    tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial}
+    try:
+        with torch.no_grad():
+            return tasks[task](device=device, **details)
+    finally:
+        if place.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -51,7 +51,8 @@ def mismatch(needed: dict[str, str], device: torch.device) -> str | None:
     ):
         if needed.get(name) != here.get(name):
             return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
-    if lacking := set(needed.get("cpu", "").split()) - set(here["cpu"].split()) - {"default"}:
+    present = {"default", *here["cpu"].split(), *["avx2"] * ("avx512" in here["cpu"])}
+    if lacking := set(needed.get("cpu", "").split()) - present:
         return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
     return None
 
@@ -62,7 +63,7 @@ def room_for_workers(device: torch.device) -> int:
     limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
     limits.append(psutil.virtual_memory().available // _WORKER_BYTES)
     if device.type == "cuda":
-        limits.append(torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES)
+        limits.append(torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES - 1)  # sampling needs some too
     return max(1, min(limits))
 
 

@@ -72,7 +72,9 @@ class Request:
 
     def key(self, backend: Backend) -> str:
         options = sorted(self.settings.options.items())
-        return digest([self.program.digest, backend.name, backend.flavour(), describe_machine(self.device), options])
+        return digest(
+            [self.program.digest, backend.name, backend.flavour(self.device), describe_machine(self.device), options]
+        )
 
 
 class _NeedsWorker(Exception):
@@ -132,8 +134,14 @@ class Packages:
         if (package is None or not backend.loads_anywhere) and (lack := backend.missing(request.device)):
             raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
         package = package or self._build_once(key, backend, request, poll)
-        if poll is None:  # on the thread that will run it, and here, where `auto` can still move on
-            package.run  # noqa: B018
+        if failure := self._failures.get(package.name):
+            raise BuildError(failure)
+        if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
+            try:
+                package.run  # noqa: B018
+            except BuildError as error:
+                self._failures[package.name] = str(error)
+                raise
         return package
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
@@ -197,7 +205,10 @@ class Packages:
             "contract": dataclasses.asdict(contract),
             "recipes": list(map(dataclasses.asdict, recipes)),
         }
-        record_build(self._store, manifest, program, request.shapes, content)
+        try:
+            record_build(self._store, manifest, program, request.shapes, content)
+        except OSError as error:
+            STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, manifest)
         prune(self._store, keep=key)
         if backend.name == "aoti":
@@ -213,8 +224,9 @@ class Packages:
         try:
             reply, content = self.builder.ask(details, poll, room_for_workers(job.device))
         except BuildError as error:
-            if not isinstance(error, Mishap):
-                require_probe()
-            raise
+            if isinstance(error, Mishap) and not error.is_crash:
+                raise
+            require_probe()
+            raise BuildError(str(error)) from error
         require_probe()
         return content, Contract(**reply["contract"])

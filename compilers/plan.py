@@ -40,6 +40,8 @@ class Plan:
         self.is_foreign = isinstance(package, ForeignPackage)
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        if not all(host.may_capture(name) for _, name, _ in trace.call_outs):
+            self.unreplayable = "the chosen attention kernel is not known to be safe in one"
         if any(kind != "kernel" for kind, *_ in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
         #: The eager and the compiled time of one call, where the check has measured them.

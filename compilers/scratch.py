@@ -7,7 +7,9 @@ import glob
 import os
 import re
 import shutil
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,7 @@ from pathlib import Path
 import filelock
 
 _PREFIX = "quickstep-scratch-"
+_redirection = threading.Lock()
 _GRACE_SECONDS = 5  # between a folder's creation and its owner taking the lock
 
 
@@ -52,6 +55,10 @@ def adopting(member: str) -> Iterator[None]:
         return {path for pattern in patterns for path in glob.glob(pattern)}
 
     folder = own_folder()
+    if sys.platform == "win32":  # there torch unpacks into the temporary folder itself, and later empties all of it
+        with _temporary_folder_at(tempfile.mkdtemp(dir=folder)):
+            yield
+        return
     with filelock.FileLock(folder.with_name(f"quickstep-{_owner(folder)}.lock")):  # or we might adopt another process's
         before = unpacked()
         try:
@@ -60,6 +67,19 @@ def adopting(member: str) -> Iterator[None]:
             for path in map(Path, unpacked() - before):
                 top = next(parent for parent in path.parents if str(parent.parent) in _parents())
                 (folder / f"{top.name}.adopted").write_text(str(top), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _temporary_folder_at(folder: str) -> Iterator[None]:
+    with _redirection:
+        before = {name: os.environ.get(name) for name in ("TMP", "TEMP")}
+        os.environ.update(dict.fromkeys(before, folder))
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})
 
 
 def _parents() -> set[str]:

@@ -13,7 +13,7 @@ from .block import Block
 from .check import Check, Verdict
 from .digests import digest
 from .discovery import find_pieces
-from .errors import Fallback, Untraceable, summary
+from .errors import BuildError, Fallback, Untraceable, summary
 from .factory import Factory, Match
 from .host import Host
 from .machine import unsupported
@@ -76,8 +76,7 @@ class Session:
         return routed(self._routers, self._call)
 
     def close(self) -> None:
-        if not self._settings.background:
-            self.progress.cancel()
+        self._supply.close()
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := self._sites.get(router.module)) is None:
@@ -92,6 +91,7 @@ class Session:
             pass
         except Fallback as fallback:
             is_split = isinstance(fallback, Untraceable)
+            self.tally.lacks_packages |= isinstance(fallback, BuildError)
             self._fall_back(site.label, f"{fallback}{'; its parts are compiled where they can be' * is_split}")
         self._note(None)
         with routed(self._pieces(site, router.module), self._call) if is_split else handled_by(None):

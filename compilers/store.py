@@ -20,7 +20,8 @@ from .digests import digest_bytes, encode
 
 #: Raise this when a stored document or a program changes its meaning.
 FORMAT = 1
-KINDS = ("traces", "packages", "verdicts", "probes", "trials", "listings", "imports")
+#: What pruning may remove. Listings stay: they are small, and without them nothing loads offline.
+KINDS = ("traces", "packages", "verdicts", "probes", "trials", "imports")
 
 log = logging.getLogger("quickstep")
 
@@ -86,8 +87,9 @@ class Store:
         with contextlib.suppress(OSError):
             content = path.read_bytes()
             if digest_bytes(content) == path.stem:
-                with contextlib.suppress(OSError):
-                    os.utime(path)  # pruning goes by this
+                if path.parent.parent.name != "packages" or path.suffix != ".json":  # listing a package is no use of it
+                    with contextlib.suppress(OSError):
+                        os.utime(path)  # pruning goes by this
                 return content
             log.warning("Quickstep found a damaged file in its cache and will make it again: %s", path)
             path.unlink()

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from .arguments import Call
 from .block import Block
 from .builder import Mishap
@@ -46,6 +48,12 @@ class Supply:
         for repository in settings.repositories:
             repository.new_run()
 
+    def close(self) -> None:
+        if not self._settings.background:
+            self._progress.cancel()
+        if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
+            self._factory.packages.builder.stop(only_idle=True)
+
     def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError, Pending):
             self._get(need)
@@ -85,14 +93,19 @@ class Supply:
         return self._built(request)
 
     def _from_repository(self, repository: Repository, need: Need, request: Request) -> Package | ForeignPackage:
-        if adapter := self._host.adapter(need.block.module, need.path):
+        """Our own packages come first: they state their platform, and can be replayed."""
+        try:
+            return repository.package(request, self._host.poll)
+        except BuildError:
+            if (adapter := self._host.adapter(need.block.module, need.path)) is None:
+                raise
             foreign = Foreign(repository, adapter, self._host, self._factory.store, self._factory.packages.builder)
-            if name := foreign.file_name():
-                package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
-                if package.tolerance:
-                    self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
-                return package
-        return repository.package(request, self._host.poll)
+            if (name := foreign.file_name()) is None:
+                raise
+        package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
+        if package.tolerance:
+            self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
+        return package
 
     def _built(self, request: Request) -> Package:
         """After a mishap, the next attempt is left to the next run."""

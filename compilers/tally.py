@@ -13,6 +13,7 @@ class Tally:
         self.compiled_calls = self.eager_calls = 0
         self.reasons: dict[str, None] = {}
         self.notes: list[str] = []
+        self.lacks_packages = False
 
     def compiled(self, *plans: Plan) -> None:
         self.plans.update(plans)

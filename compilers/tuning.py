@@ -133,7 +133,7 @@ class _Tuner:
 
     def _multiply(self, args: list[Any], size: list[Expr], is_folded: bool = False) -> Any:
         """Inductor lowers oneDNN's own linear only with a constant weight, so use a 1x1 convolution."""
-        x, weight, bias = [*args, None][:3]
+        x, weight, bias = args if len(args) == 3 else [*args, None]
         outputs, *rest = self._program.shapes[weight["value"]]
         inputs, geometry = math.prod(rest), [[0, 0], [1, 1], [1, 1], 1]
         self.recipes.append(Recipe(weight["value"], geometry, [1, inputs, ["Mul", 1, *size[:-1]], 1], is_folded))

@@ -16,6 +16,7 @@ class Watch:
         self._values: list[Any] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
+        self._attributes: list[tuple[object, str, Any]] = []
         self._lists: list[tuple[list[Any], list[Any]]] = []
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
@@ -27,6 +28,9 @@ class Watch:
     def length(self, container: Sized) -> None:
         self._containers.append(container)
         self._lengths.append(len(container))
+
+    def attributes(self, owner: object, values: dict[str, Any]) -> None:
+        self._attributes += [(owner, name, value) for name, value in values.items()]
 
     def contents(self, value: object) -> None:
         """Also notice an item being replaced within a small list or dictionary."""
@@ -44,6 +48,8 @@ class Watch:
             if not all(map(_same, now, self._values)):
                 return False
             self._values = now
+        if not all(_same(getattr(owner, name, None), value) for owner, name, value in self._attributes):
+            return False
         return all(all(map(_same, items, seen)) for items, seen in self._lists)
 
 

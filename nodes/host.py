@@ -62,6 +62,10 @@ class ComfyHost(Host):
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
         return adapter_for(module, path)
 
+    def may_capture(self, kernel: str) -> bool:
+        """Some releases of SageAttention launch on the default stream."""
+        return kernel.endswith((":attention_xformers", ":attention_flash"))
+
     def lasting(self) -> AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a step's allocations and replays them."""
         return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()

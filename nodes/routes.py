@@ -5,8 +5,9 @@ import html
 import ipaddress
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
@@ -39,6 +40,15 @@ def register(before_prompt: Callable[[], None]) -> None:
     server.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
     server.routes.post("/quickstep/trust")(_route(_trust))
     server.add_on_prompt_handler(on_prompt)
+
+
+def web_directory() -> str | None:
+    """ComfyUI serves it under our folder's name, and fails to if that has a space, as in "Quickstep (1)"."""
+    root = Path(__file__).parents[1]
+    if quote(root.name) == root.name:
+        return "web"
+    getattr(sys.modules.get("nodes"), "EXTENSION_WEB_DIRS", {})["quickstep"] = str(root / "web")
+    return None
 
 
 def write_on_node(text: str, node_ids: Sequence[str]) -> None:

@@ -1,17 +1,11 @@
-import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
-from harness.host import PROJECT, import_comfyui
+from harness.host import PROJECT, import_comfyui, import_quickstep
 
-# The repository's root is the package, whatever its folder is called.
-spec = importlib.util.spec_from_file_location("quickstep", PROJECT / "__init__.py")
-sys.modules["quickstep"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["quickstep"])
-
+import_quickstep()
 if os.environ.get("QUICKSTEP_TEST_DEVICE") == "cuda":
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI sets it
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the tolerances are fp32's

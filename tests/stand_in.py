@@ -39,6 +39,9 @@ class StandInDriver:
     def __init__(self, device):
         pass
 
+    def release(self):
+        pass
+
     def rehearse(self, function):
         return function()
 

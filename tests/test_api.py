@@ -93,6 +93,11 @@ def test_a_class_a_method_and_a_function():
 
     assert compiled_calls(quickstep.compile(gate, **QUICK), gate, tokens()) == 1
     assert quickstep.uncompile(quickstep.compile(gate)) is gate
+    shift = 1.0
+    shifted = quickstep.compile(plain := lambda x: x + shift, **QUICK)
+    assert compiled_calls(shifted, plain, tokens()) == 1
+    shift = 5.0
+    assert compiled_calls(shifted, plain, tokens()) == 1
     net = Net()
     assert compiled_calls(quickstep.compile(net.encode, **QUICK), net.encode, tokens()) == 2
 
@@ -169,6 +174,7 @@ def test_named_dimensions():
     [
         ({"dynamic": {"y": 0}}, "'y', but the arguments are x"),
         ({"dynamic": {"x": {0: (5, 1)}}}, "least, most"),
+        ({"dynamic": {"x": {1: 512}}}, "least, most"),
         ({"method": "decode"}, "no method 'decode'"),
         ({"backend": "fast"}, "Choose auto, aoti"),
         ({"options": {"max_autotuen": True}}, "no option max_autotuen"),
@@ -262,6 +268,31 @@ def test_offloading(tmp_path, monkeypatch):
     assert len(places) == 2 and not places & set(homes)
     assert [weight.data_ptr() for weight in net.blocks.parameters()] == homes
     assert not net.forward.runner._memory.derived
+    with torch.enable_grad(), pytest.raises(quickstep.UserError, match="no_grad"):
+        net(tokens().to(device))
+
+
+@quick
+def test_a_method_that_runs_no_block_is_compiled_whole():
+    class Headed(Net):
+        def finish(self, x):
+            return self.head(x).relu()
+
+    net, plain = pair(Headed, method="finish")
+    assert [compiled_calls(net.finish, plain.finish, tokens()) for _ in range(2)] == [0, 1]
+
+
+@quick
+@pytest.mark.parametrize("hook_first", [True, False])
+def test_beside_an_accelerate_hook(hook_first):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    net = copy.deepcopy(plain := Net())
+    steps = [lambda: add_hook_to_module(net, ModelHook()), lambda: quickstep.compile(net, dynamic={"x": 1}, **QUICK)]
+    for step in steps if hook_first else reversed(steps):
+        step()
+    assert compiled_calls(net, plain, tokens()) == compiled_calls(copy.deepcopy(net), plain, tokens()) == 2
+    assert compiled_calls(quickstep.uncompile(net), plain, tokens()) == 0
 
 
 def test_save_and_load(tmp_path, monkeypatch):
@@ -313,7 +344,8 @@ def test_foreign_packages_for_a_whole_model_and_for_blocks(hub, tmp_path):
     torch._inductor.aoti_compile_and_package(
         torch.export.export(Net(), (tokens(),)), package_path=whole, inductor_configs=quickly
     )
-    assert compiled_calls(quickstep.load(copy.deepcopy(net), whole), net, tokens()) == 1
+    assert compiled_calls(loaded := quickstep.load(copy.deepcopy(net), whole), net, tokens()) == 1
+    assert not loaded(tokens()).is_inference()
 
     spaces.aoti_compile_and_save(tmp_path, torch.export.export(Block(), (), {"x": tokens()}), quickly)
     hub.add("fleet/net", {"package/submodules/blocks/package.pt2": (tmp_path / "root" / "package.pt2").read_bytes()})

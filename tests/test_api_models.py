@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCTC, AutoModelForImageClassification
+from transformers import AutoModelForCTC, AutoModelForImageClassification, LlamaConfig, LlamaModel
 
 import quickstep
 from harness.host import PROJECT
@@ -47,6 +47,17 @@ print(json.dumps(quickstep.status()))
 """
     status = json.loads(python(code, tmp_path))
     assert (status["builds"], status["eager_calls"], status["compiled_calls"]) == (0, 0, moved["compiled_calls"])
+
+
+@pytest.mark.quick
+def test_llama():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model, tokens = LlamaModel(LlamaConfig(vocab_size=50, use_cache=False, **sizes)).eval(), torch.randint(50, (2, 7))
+    with torch.no_grad():
+        expected = model(tokens).last_hidden_state
+        with counting() as moved:
+            assert distance(quickstep.compile(model, backend="torchscript")(tokens).last_hidden_state, expected) < 1e-4
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (2, 0), moved.fallbacks
 
 
 def flux_pipeline():

@@ -8,11 +8,13 @@ import comfy.ldm.wan.model as wan
 import pytest
 import torch
 from host_support import ON_GPU, all_compiled, assert_differs, quickstep, same_picture
+from stand_in import StandInDriver
 from torch import nn
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample
+from quickstep.compilers import graphs
 from quickstep.compilers.backends import BACKENDS, torchscript
-from quickstep.compilers.builder import Builder
+from quickstep.compilers.builder import Builder, Mishap
 from quickstep.compilers.factory import shared_factory
 from support import Compiled, Stack, counting
 
@@ -70,6 +72,21 @@ def test_a_broken_compiler_is_probed_once_until_it_changes(tmp_path, monkeypatch
 
 @pytest.mark.quick
 @pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("fault", ["crashes", "does not load"])
+def test_auto_moves_past_a_backend_that_fails_late(fault, monkeypatch):
+    def ask(self, job, *rest):
+        if fault == "crashes" and job["task"] == "build":
+            (crash := Mishap("the build died")).is_crash = True
+            raise crash
+        return {"contract": {"required": [], "assumed": []}}, job["backend"].encode()
+
+    monkeypatch.setattr(Builder, "ask", ask)
+    moved = Compiled(Stack(Block(), Block()), "auto").check(torch.randn(2, 8))
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (2, 0) and "torchscript backend is in use" in moved.notes
+
+
+@pytest.mark.quick
+@pytest.mark.usefixtures("empty_cache")
 @pytest.mark.parametrize("failure", ["ImportError('undefined symbol')", "OSError('libcudnn.so.8')"])
 def test_a_broken_stable_fast_is_left_out(failure, tmp_path, monkeypatch, caplog, request):
     (tmp_path / "sfast.py").write_text(f"raise {failure}")
@@ -85,12 +102,12 @@ def test_a_broken_stable_fast_is_left_out(failure, tmp_path, monkeypatch, caplog
 @pytest.mark.extras
 @pytest.mark.skipif(not importlib.util.find_spec("sfast"), reason="stable-fast is not installed")
 def test_stable_fast_changes_the_graph_and_not_the_result(monkeypatch):
-    graphs, apply = [], torchscript._apply_passes
+    seen, apply = [], torchscript._apply_passes
 
     def watched(function, device):
         before = [node.kind() for node in function.graph.nodes()]
         apply(function, device)
-        graphs.append((before, [node.kind() for node in function.graph.nodes()]))
+        seen.append((before, [node.kind() for node in function.graph.nodes()]))
 
     def settings():
         return attention.optimized_attention, torch.nn.functional.group_norm, torch._C._get_graph_executor_optimize()
@@ -99,7 +116,7 @@ def test_stable_fast_changes_the_graph_and_not_the_result(monkeypatch):
     monkeypatch.setattr(torchscript, "_apply_passes", watched)
     shared_factory().packages._known.clear()
     all_compiled(make_model(NARROW_UNET), "torchscript")
-    assert graphs and all(before != after for before, after in graphs)
+    assert seen and all(before != after for before, after in seen)
     assert settings() == before
 
 
@@ -124,11 +141,12 @@ def test_a_chosen_kernel_stays_inside_the_block_and_in_the_key(backend, monkeypa
     plain = all_compiled(model, backend)
     with monkeypatch.context() as patch:
         patch.setattr(wan, "optimized_attention", attention_chosen)
+        patch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
         assert_differs(all_compiled(model, backend), plain)
         KERNEL_CALLS.clear()
         with counting() as moved:
-            sample(quickstep(model, backend))
-        assert len(KERNEL_CALLS) == 2 * moved["compiled_calls"] > 0
+            sample(quickstep(model, backend, cuda_graph=True), steps=3)
+        assert len(KERNEL_CALLS) == 2 * moved["compiled_calls"] > 0 and "not known to be safe" in moved.notes
     assert torch.equal(all_compiled(model, backend, builds=0), plain)
 
 

@@ -103,7 +103,7 @@ def test_warm_leaves_nothing_to_build(tmp_path, monkeypatch):
     with Server(tmp_path / "server", tmp_path / "cache") as server:
         flags = ["--cpu", "--base-directory", server.folder, "--extra-model-paths-config", server.folder / "paths.yaml"]
         command = [sys.executable, PROJECT, "warm", tmp_path / "workflow.json", "--json", "--comfyui", comfyui_path()]
-        flags += ["--database-url", f"sqlite:///{tmp_path / 'db'}", "--disable-api-nodes"]
+        flags += ["--disable-api-nodes"]
         assert json.loads(subprocess.check_output([*command, "--", *flags]))["builds"] == 5
         server.latent(output)
         assert server.status()["builds"] == 0 < server.status()["compiled_calls"]

@@ -57,7 +57,10 @@ def values(page, kind):
 
 
 def choose(page, kind, **chosen):
-    code = "([kind, chosen]) => app.graph.findNodesByType(kind)[0].widgets.forEach(w => w.name in chosen && (w.value = chosen[w.name]))"
+    code = """([kind, chosen]) => {
+        for (const widget of app.graph.findNodesByType(kind)[0].widgets)
+            if (widget.name in chosen) widget.value = chosen[widget.name];
+    }"""
     page.evaluate(code, [kind, chosen])
 
 

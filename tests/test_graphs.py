@@ -181,6 +181,11 @@ class Reading(Stack):
         return super().forward(x) * x.sum().item()
 
 
+class Listing(Stack):
+    def forward(self, x):
+        return super().forward(x)[:, [0, 2]]
+
+
 class Counting(Stack):
     calls = 0
 
@@ -193,7 +198,9 @@ def small(backend, kind=Stack):
     return Compiled(kind(Block(), Block()).to(DEVICE), backend, cuda_graph=True)
 
 
-@pytest.mark.parametrize(("kind", "reason"), [(Stack, ""), (Reading, "reads a result back"), (Counting, "changes")])
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(Stack, ""), (Reading, "reads a result back"), (Listing, "Python data"), (Counting, "changes")]
+)
 def test_inputs_are_fresh_and_outputs_are_not_overwritten(kind, reason, backend):
     model = small(backend, kind)
     inputs = [torch.randn(2, 5, 8, device=DEVICE) for _ in range(8)]

@@ -20,7 +20,7 @@ class Block(nn.Module):
         return x + self.linear(self.norm(self.conv(x)).movedim(1, -1)).movedim(-1, 1)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[pytest.param(backend, marks=pytest.mark.extras) for backend in BACKENDS])
 def model(request):
     return Compiled(Stack(Block(), Block()), request.param)
 
@@ -66,6 +66,20 @@ def test_wide_convolution(backend, stride):
     model.check_compiled(image())
     for x in (image(1), image(3, 9, 4)):
         model.check_compiled(x, builds=0)
+
+
+def test_a_block_that_ends_in_a_strided_convolution(model):
+    class Down(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(32, 32, 3, 2, 1)
+
+        def forward(self, x):
+            return self.conv(x)
+
+    down = Compiled(Stack(Down()), model.settings.backend)
+    down.check_compiled(image())
+    down.check_compiled(image(3, 9, 12), builds=0)
 
 
 def test_without_room_for_prepacked_weights(model):

@@ -20,6 +20,8 @@ TABLE = torch.ones(8)
 
 
 class Block(nn.Module):
+    shared_gain = 1.0
+
     def __init__(self):
         super().__init__()
         self.norm = nn.LayerNorm(8)
@@ -27,7 +29,7 @@ class Block(nn.Module):
         self.scale = 1.0
 
     def forward(self, x):
-        return x + self.mlp(self.norm(x)) * self.scale * GAIN
+        return x + self.mlp(self.norm(x)) * self.scale * GAIN * self.shared_gain
 
 
 def model_of(forward=Block.forward):
@@ -64,6 +66,7 @@ def test_one_build_serves_all_blocks_and_sizes():
         lambda block, patch: block.norm.register_forward_pre_hook(lambda module, args: args[0].flip(-1)),
         lambda block, patch: setattr(block.mlp[1], "forward", torch.sin),
         lambda block, patch: patch.setitem(globals(), "GAIN", 2.0),
+        lambda block, patch: patch.setattr(Block, "shared_gain", 2.0),
     ],
 )
 def test_a_change_in_the_middle_of_a_run_is_noticed(change, monkeypatch):

@@ -4,6 +4,7 @@ python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
 python tools/run.py benchmark [--help]
+python tools/run.py benchmark-api
 python tools/run.py lint
 """
 
@@ -66,7 +67,7 @@ def lint(programs: Path) -> int:
 
 
 def main(command: str = "", *arguments: str) -> int:
-    scripts = {"demo": "tools/demo.py", "benchmark": "benchmarks/sampling.py"}
+    scripts = {"demo": "tools/demo.py", "benchmark": "benchmarks/sampling.py", "benchmark-api": "benchmarks/models.py"}
     if command not in ("test", "test-extras", "lint", *scripts):
         print(__doc__)
         return 2

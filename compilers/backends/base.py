@@ -36,8 +36,8 @@ class Backend(ABC):
         """Say what this machine lacks for building, and how to get it. None means ready."""
         return None
 
-    def flavour(self) -> str:
-        """Name any optional library that changes what this backend makes."""
+    def flavour(self, device: torch.device) -> str:
+        """Name anything else that changes what this backend makes."""
         return ""
 
     @abstractmethod

@@ -32,7 +32,7 @@ class TorchScript(Backend):
     suffix = ".txt"
     uses_worker = False
 
-    def flavour(self) -> str:
+    def flavour(self, device: torch.device) -> str:
         return "stable-fast" if _stable_fast() else ""
 
     def build(self, job: Job) -> tuple[bytes, Contract]:
@@ -43,7 +43,7 @@ class TorchScript(Backend):
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
             # The optimising executor compiles again for each size, after the check and inside a CUDA graph's capture.
-            with torch.jit.optimized_execution(False):
+            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 return [output.contiguous() for output in function(*inputs)]
 
         return run

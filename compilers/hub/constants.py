@@ -84,12 +84,17 @@ class Loaded:
         self._lock = threading.Lock()
 
     def run(self, constants: dict[str, Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
-        with self._lock, torch.inference_mode():
+        with self._lock, torch.no_grad():
             try:
                 for name, tensor in constants.items():
-                    self._shells.setdefault(name, tensor.new_empty(0)).set_(tensor.detach())
+                    if name not in self._shells:
+                        with torch.inference_mode(False):
+                            self._shells[name] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                    self._shells[name].set_(
+                        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                    )
                 self._loader.load_constants(self._shells, False, True, True)
                 return self._loader.run(inputs)  # type: ignore[no-any-return]
             finally:
                 for shell in self._shells.values():
-                    shell.set_()
+                    shell.set_(torch.UntypedStorage(0, device=shell.device), 0, [0], [1])

@@ -76,7 +76,7 @@ class Foreign:
             raise BuildError("its package has no place for the patch that this block carries")
         kernels = repository.once("kernels", self._kernels)
         file = repository.fetch(name, pt2.MOST_BYTES, self._host.poll)
-        blueprint, sha256 = repository.once(("blueprint", name), lambda: (read_blueprint(file), file_hash(file)))
+        blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))
         if blueprint.device != call.device.type:
             raise BuildError(
                 f"its package needs the device {blueprint.device}, and the model runs on {call.device.type}"
@@ -97,7 +97,7 @@ class Foreign:
                 yield _inputs(blueprint, adapter, arguments), back
 
         self._try_in_worker(file, sha256, next(pieces(call.tensors))[0], kernels)
-        loaded = repository.once(("loaded", name, call.device), lambda: _load(file, call.device, kernels))
+        loaded = repository.once(("foreign", sha256, call.device), lambda: _load(file, call.device, kernels))
         kept: dict[int, dict[str, Tensor]] = {}
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:

@@ -30,7 +30,7 @@ class Entry:
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Entry":
         known = {field.name: document[field.name] for field in fields(cls)}
-        parts = {
+        parts: dict[str, Any] = {
             "contract": Contract(**known["contract"]),
             "recipes": [Recipe(**recipe) for recipe in known["recipes"]],
         }
@@ -62,6 +62,6 @@ def read_index(content: bytes) -> list[Entry]:
 
 def write_index(entries: list[Entry], onto: bytes | None = None) -> bytes:
     """Add entries to an index, keeping all that it holds, even fields that a later release has added."""
-    document = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
+    document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
     document["packages"] += map(asdict, entries)
     return json.dumps(document, separators=(",", ":")).encode()

@@ -55,7 +55,11 @@ class Repository:
         self.require_trust()
         has_failed = any(isinstance(result, BuildError) for result in self._results.values())
         if has_failed and time.monotonic() - self._opened > RETRY_SECONDS:
-            self._results, self._opened = {}, time.monotonic()
+            # What has been loaded is keyed by its hash, and stays.
+            self._results = {
+                k: v for k, v in self._results.items() if type(k) is tuple and not isinstance(v, BuildError)
+            }
+            self._opened = time.monotonic()
 
     def listing(self, poll: Poll) -> dict[str, int]:
         return self.once("listing", lambda: in_task(self._place.listing, poll))

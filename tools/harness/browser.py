@@ -18,6 +18,7 @@ def front_end(server: Server, errors: list[str]) -> Iterator[Page]:
         "/settings",
         {
             "Comfy.TutorialCompleted": True,
+            "Comfy.Graph.CanvasInfo": False,
             "Comfy.Workflow.ShowMissingModelsWarning": False,
             "Comfy.Minimap.Visible": False,
         },
@@ -29,8 +30,9 @@ def front_end(server: Server, errors: list[str]) -> Iterator[Page]:
             viewport={"width": 1500, "height": 900}, permissions=["clipboard-read", "clipboard-write"]
         )
         context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        context.add_init_script("localStorage.setItem('vueNodesBannerDismissed', 'true')")
         page = context.new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
 
         def note(text: str) -> None:
             errors.extend([text] * ("quickstep" in text.lower()))

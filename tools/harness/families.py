@@ -78,6 +78,12 @@ FAMILIES = {
     ),
 }
 NARROW_UNET = _unet("SD15", "sd15-narrow")
+_FLUX_DEV = {"vec_in_dim": 768, "context_in_dim": 4096, "hidden_size": 3072, "num_heads": 24, "axes_dim": [16, 56, 56]}
+FULL_SIZE = {
+    "SD1.5": _unet("SD15", "sd15"),
+    "SDXL": _unet("SDXL", "sdxl"),
+    "Flux": Family("Flux", _FLUX | _FLUX_DEV | {"depth": 19, "depth_single_blocks": 38}, 4096, 768),
+}
 
 
 def make_model(
@@ -86,17 +92,23 @@ def make_model(
     dtype: torch.dtype = torch.float32,
     stored: torch.dtype | None = None,
     operations: Any = None,
+    on_device: bool = False,
 ) -> Any:
-    """Return a ModelPatcher that computes in `dtype`, with weights kept in `stored`."""
+    """Return a ModelPatcher that computes in `dtype`, with weights kept in `stored`.
+
+    `on_device` makes the weights where they will be used, which for a full-size model saves minutes.
+    """
     settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
     settings.set_inference_dtype(stored or dtype, dtype if stored else None)
     settings.custom_operations = operations
-    offload = comfy.model_management.unet_offload_device()
+    device = comfy.model_management.get_torch_device()
+    offload = device if on_device else comfy.model_management.unet_offload_device()
     model = settings.get_model({}, device=offload)
     network = model.diffusion_model
-    network.load_state_dict(seeded_weights(network.state_dict().items(), seed))
+    for name, weight in network.state_dict().items():
+        weight.copy_(seeded_weights([(name, weight)], seed, offload)[name])
     model.family = family
-    return ModelPatcher(model, comfy.model_management.get_torch_device(), offload)
+    return ModelPatcher(model, device, offload)
 
 
 def with_lora(patcher: Any, seed: int = 0, strength: float = 1.0) -> Any:

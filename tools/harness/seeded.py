@@ -68,11 +68,14 @@ UNETS: dict[str, dict[str, Any]] = {
 }
 
 
-def seeded_weights(shapes: Iterable[tuple[str, torch.Tensor]], seed: int) -> dict[str, torch.Tensor]:
+def seeded_weights(
+    shapes: Iterable[tuple[str, torch.Tensor]], seed: int, device: Any = "cpu"
+) -> dict[str, torch.Tensor]:
     """Scale matrices by fan-in and keep norm scales near 1, so that every layer, and so every patch, shows."""
     weights = {}
     for name, like in shapes:
-        noise = torch.randn(like.shape, generator=torch.Generator().manual_seed(zlib.crc32(f"{seed}{name}".encode())))
+        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{seed}{name}".encode()))
+        noise = torch.randn(like.shape, generator=generator, device=device)
         if like.ndim > 1:
             weights[name] = noise * like[0].numel() ** -0.5
         else:
