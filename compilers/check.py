@@ -50,7 +50,7 @@ class Check:
         #: The compiled outputs, for the caller to use if the verdict allows.
         self.outputs: Sequence[Tensor] = ()
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self, may_time: bool) -> Verdict | None:
         """Return None if this call proves nothing, because the eager block overflows on it."""
         self._plan.write_options(self._call)
         with ExitStack() as stack, handled_by(None):
@@ -65,7 +65,7 @@ class Check:
                 return None
             if not self._agree(actual, expected):
                 return Verdict("its compiled result differs from the eager one")
-        return self._race(eager_seconds) if self._plan.is_fully_tuned else Verdict()
+        return self._race(eager_seconds) if may_time else Verdict()
 
     def _compiled(self, stack: ExitStack) -> Sequence[Tensor]:
         return self._plan.execute(self._call.tensors, self._plan.weights(stack), self._tape)

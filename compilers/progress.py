@@ -39,6 +39,10 @@ class Progress:
                 task.then(self._show)
                 self._show()
 
+    def wait(self) -> None:
+        for task in list(self._tasks):
+            task.wait(self._host.poll)
+
     def cancel(self) -> None:
         with self._lock:
             tasks, self._tasks = self._tasks, []

@@ -234,11 +234,12 @@ class Session:
     def _verdict(self, plan: Plan, match: Match, call: Call) -> tuple[Verdict, Check | None]:
         """Return the stored verdict, or else a new one with the check that gave it."""
         bends = [match.bends, plan.package.contract.bends(match.shapes)]
-        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned])
+        may_time = plan.is_fully_tuned and not self.progress.is_building
+        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time])
         if verdict := self._factory.verdict(key):
             return verdict, None
         check = Check(plan, call, self._host)
-        if (verdict := check.verdict()) is None:
+        if (verdict := check.verdict(may_time)) is None:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
         self._factory.judge(key, verdict)
         return verdict, check

@@ -63,13 +63,12 @@ class Supply:
         while True:
             try:
                 return self._get(need)
-            except Pending as pending:
+            except Pending:
                 if self._settings.background:
                     raise
-                task = pending.task
             try:
                 meanwhile()
-                task.wait(self._host.poll)
+                self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
             except BaseException:
                 self._progress.cancel()
                 raise

@@ -9,6 +9,8 @@ import torch
 
 UNKNOWN = "<?>"
 _MOST_ITEMS = 256
+_MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
+_MODULE_STATE = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _HEAP_TYPE = 1 << 9  # set on classes that are written in Python
 SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 SEQUENCES = frozenset({list, tuple, torch.Size})
@@ -80,11 +82,19 @@ def _describe_object(value: Any, depth: int) -> str:
         return f"{qualified_name(value)}@{code.co_name}:{code.co_firstlineno}{describe(captured, depth)}"
     if isinstance(value, functools.partial):
         return f"partial{describe((value.func, value.args, value.keywords), depth)}"
+    if isinstance(value, torch.nn.Module) and _is_stateless(value):
+        # A function in a module's form. As with any method, what its decorators hold doesn't count.
+        own = {name: item for name, item in vars(value).items() if name not in _MODULE_MACHINERY}
+        return describe(type(value).forward).replace(UNKNOWN, "") + describe(own, depth)
     if isinstance(value, torch.Tensor | torch.nn.Module | types.ModuleType | types.MethodType):
         return UNKNOWN
     if type(value).__base__ is object and hasattr(value, "__dict__"):
         return f"{qualified_name(type(value))}{describe(vars(value), depth)}"
     return UNKNOWN
+
+
+def _is_stateless(module: torch.nn.Module) -> bool:
+    return not any(vars(module)[name] for name in _MODULE_STATE)
 
 
 def seal(value: Any, label: str) -> Any:

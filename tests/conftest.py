@@ -5,6 +5,10 @@ import pytest
 
 from harness.host import PROJECT, import_comfyui, import_quickstep
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # each process then has one core's worth of the machine
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("QUICKSTEP_WORKERS", "1")
+
 import_quickstep()
 if os.environ.get("QUICKSTEP_TEST_DEVICE") == "cuda":
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI sets it
@@ -23,6 +27,14 @@ class RootIsNoTestPackage:
 
 def pytest_configure(config):
     config.pluginmanager.register(RootIsNoTestPackage())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that start servers share builds, and so do the rest, so each half gets a process."""
+    for item in items:
+        has_server = item.path.stem.removeprefix("test_").startswith(("server", "front_end", "install", "cli", "api"))
+        item.add_marker(pytest.mark.xdist_group("servers" if has_server else "library"))
 
 
 @pytest.fixture(scope="session", autouse=True)

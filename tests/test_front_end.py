@@ -30,7 +30,7 @@ def server(tmp_path_factory):
         for name in ["example.png"] if place.name == "input" else names - {CHECKPOINT}:
             (place / name).touch()
     (folder / "models" / "checkpoints" / CHECKPOINT).symlink_to(seeded.checkpoint_file("sd15-tiny"))
-    env = {"QUICKSTEP_CONFIG": str(folder / "config"), "HF_HUB_OFFLINE": "1"}
+    env = {"QUICKSTEP_CONFIG": str(folder / "config"), "HF_HUB_OFFLINE": "1", "QUICKSTEP_WORKERS": "2"}
     with Server(folder, folder / "cache", ["--cpu", "--enable-cors-header"], env) as server:
         yield server
 
@@ -88,6 +88,7 @@ def panel(page):
 def screenshots(page, name):
     for theme in ("light", "dark") if (folder := os.environ.get("QUICKSTEP_SCREENSHOTS")) else ():
         page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme)
+        page.evaluate("app.canvas.ds.offset = [400, 70]; app.canvas.setDirty(true, true)")
         page.wait_for_timeout(1000)
         page.screenshot(path=Path(folder, f"{name}-{theme}.png"))
 

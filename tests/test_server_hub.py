@@ -3,9 +3,9 @@
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import seeded
@@ -19,8 +19,9 @@ def loaded(model, repo_id="fleet/sd15"):
     return Node("LoadAOTIBlocks", model=model, repo_id=repo_id)
 
 
-def unpacked():
-    return {path.parents[4] for path in Path(tempfile.gettempdir()).glob("??????/*/data/aotinductor/model/*.so")}
+def unpacked(server):
+    libraries = [Path(region.path) for region in psutil.Process(server.process.pid).memory_maps()]
+    return {path.parents[4] for path in libraries if path.match("data/aotinductor/model/*.so")}
 
 
 def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_path):
@@ -32,7 +33,6 @@ def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_pa
     published = subprocess.check_output([sys.executable, PROJECT, "publish", "fleet/sd15", "--json"])
     assert json.loads(published)["published"] >= 5
 
-    before = unpacked()
     with Server(tmp_path / "second", tmp_path / "empty", env={"CXX": str(tmp_path / "missing")}) as second:
         hub.requests.clear()
         with pytest.raises(WorkflowError, match="not trusted on this machine.*quickstep trust stranger/sd15"):
@@ -48,10 +48,10 @@ def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_pa
         status = second.status()
         assert status["builds"] == status["eager_calls"] == 0 < status["compiled_calls"]
         assert len(hub.downloads) == 5 and distance(*expected) > 0.02
-        assert len(left := unpacked() - before) == 5
+        assert len(left := unpacked(second)) == 5
 
     def is_swept():  # the server was killed, and the next process to need a scratch folder clears up
         Scratch().remove()
-        return not left & unpacked()
+        return not any(folder.exists() for folder in left)
 
     wait_for(is_swept, 20, "the unpacked packages to be removed")

@@ -169,7 +169,9 @@ def test_kernels_need_trust_of_their_own(built, hub, tmp_path, monkeypatch):
 
     (tmp_path / "kernels.py").write_text("asked = []\ndef get_kernel(**arguments): asked.append(arguments)")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "kernels", None)  # the real one, if it was imported, is put back afterwards
+    del sys.modules["kernels"]
     monkeypatch.setenv("QUICKSTEP_TRUST", "fleet/*, others/attention")
     shared_factory().packages.builder.stop()  # so that the next worker finds the module
     assert run(model)["eager_calls"] == 0
-    assert sys.modules.pop("kernels").asked == [{"repo_id": "others/attention", "revision": "main"}]
+    assert sys.modules["kernels"].asked == [{"repo_id": "others/attention", "revision": "main"}]

@@ -2,6 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
+const NODES = ["ApplyStableFastUnet", "LoadAOTIBlocks"];
 const REFRESH_MS = 2000;
 
 function h(tag, properties = {}, ...children) {
@@ -147,7 +148,16 @@ class Panel {
 }
 
 app.registerExtension({
-  name: "quickstep.panel",
+  name: "quickstep",
+  // ComfyUI would save a node's status text as one more of its values, where a later input would meet it.
+  nodeCreated(node) {
+    if (!NODES.includes(node.comfyClass)) return;
+    const { onSerialize, widgets: { length } } = node;
+    node.onSerialize = function (saved) {
+      onSerialize?.call(this, saved);
+      saved.widgets_values?.splice(length);
+    };
+  },
   setup() {
     document.head.append(h("link", { rel: "stylesheet", href: new URL("quickstep.css", import.meta.url) }));
     app.extensionManager.registerSidebarTab({
