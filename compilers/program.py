@@ -30,7 +30,7 @@ class Program:
     written: list[int]
     #: Modules that register the program's custom operators.
     imports: list[str]
-    #: The shape of every tensor, by its number.
+    #: The shape of every tensor, by its number. A tuned program keeps only those of the inputs.
     shapes: list[list[Expr]]
     #: Inputs that arrive channels-last. All others are contiguous.
     channels_last: list[int] = field(default_factory=list)

@@ -51,6 +51,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+_INEQUALITIES = ("Unequality", "StrictLessThan", "StrictGreaterThan")
 _SIGNS = {"Add": "+", "Mul": "*", "And": "and", "Or": "or", "Equality": "==", "Unequality": "!="}
 _SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">"}
 _SIGNS |= {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "IntTrueDiv": "/", "FloatTrueDiv": "/"}
@@ -97,9 +98,15 @@ class Contract:
     def bends(self, shapes: Shapes) -> list[int] | None:
         """Return the assumptions that these sizes break, or None if they don't fit at all."""
         try:
-            if not all(evaluate(condition, shapes) for condition in self.required):
-                return None
-            return [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
+            broken = [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
+            for i, condition in enumerate(self.required, len(self.assumed)):
+                if not evaluate(condition, shapes):
+                    # Conditions on strides, such as rows < batch * rows, are that same assumption in another form.
+                    raised = [[2 if size == 1 else size for size in shape] for shape in shapes]
+                    if condition[0] not in _INEQUALITIES or not evaluate(condition, raised):
+                        return None
+                    broken.append(i)
+            return broken
         except (ArithmeticError, IndexError, TypeError):
             return None
 

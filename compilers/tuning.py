@@ -66,7 +66,9 @@ def tune(program: Program, device: torch.device) -> tuple[Program, list[Recipe]]
             list(recipe.as_kernel(torch.empty(program.shapes[recipe.input], device="meta")).shape),
         )
     layouts = [recipe.input for recipe in tuner.recipes]
-    return replace(program, inputs=inputs, steps=tuner.steps, shapes=[], channels_last=layouts), tuner.recipes
+    return replace(
+        program, inputs=inputs, steps=tuner.steps, shapes=program.shapes[: program.first_weight], channels_last=layouts
+    ), tuner.recipes
 
 
 class _Tuner:
@@ -135,10 +137,11 @@ class _Tuner:
         """Inductor lowers oneDNN's own linear only with a constant weight, so use a 1x1 convolution."""
         x, weight, bias = args if len(args) == 3 else [*args, None]
         outputs, *rest = self._program.shapes[weight["value"]]
+        count = ["Mul", 1, *size[:-1]]
         inputs, geometry = math.prod(rest), [[0, 0], [1, 1], [1, 1], 1]
-        self.recipes.append(Recipe(weight["value"], geometry, [1, inputs, ["Mul", 1, *size[:-1]], 1], is_folded))
+        self.recipes.append(Recipe(weight["value"], geometry, [1, inputs, count, 1], is_folded))
         rows = self._emit(
-            "aten.permute.default", self._emit("aten.reshape.default", x, [1, -1, 1, inputs]), [0, 3, 1, 2]
+            "aten.permute.default", self._emit("aten.reshape.default", x, [1, {"size": count}, 1, inputs]), [0, 3, 1, 2]
         )
         rows = self._emit("aten.contiguous.default", rows, memory_format={"torch": "channels_last"})
         result = self._emit(_ONEDNN, rows, weight, bias, *geometry, "none", [], "")

@@ -111,10 +111,14 @@ def seal(value: Any, label: str) -> Any:
 
 def is_record(value: Any) -> bool:
     """Say whether all of an object's state is in its attributes, as with a model's configuration."""
-    kind = type(value)
+    return _is_plain_class(type(value)) and type(getattr(value, "__dict__", None)) is dict  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_class(kind: type) -> bool:
     is_python = all(base.__flags__ & _HEAP_TYPE and not getattr(base, "__slots__", ()) for base in kind.__mro__[:-1])
     is_special = issubclass(kind, torch.Tensor | torch.nn.Module | enum.Enum | functools.partial | Sealed)
-    return is_python and not is_special and type(getattr(value, "__dict__", None)) is dict
+    return is_python and not is_special
 
 
 def sealed_record(value: Any, label: str) -> Any:

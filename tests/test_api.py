@@ -342,10 +342,12 @@ def test_foreign_packages_for_a_whole_model_and_for_blocks(hub, tmp_path):
     quickly = {"cpp.vec_isa_ok": True, "aot_inductor.compile_wrapper_opt_level": "O0", "compile_threads": 1}
     whole = str(tmp_path / "whole.pt2")
     torch._inductor.aoti_compile_and_package(
-        torch.export.export(Net(), (tokens(),)), package_path=whole, inductor_configs=quickly
+        torch.export.export(net, (tokens(),)), package_path=whole, inductor_configs=quickly
     )
     assert compiled_calls(loaded := quickstep.load(copy.deepcopy(net), whole), net, tokens()) == 1
     assert not loaded(tokens()).is_inference()
+    other = Net().eval()  # plain AOTInductor builds the shortest biases in, so these weights can't use the package
+    assert "differs" in calls(quickstep.load(copy.deepcopy(other), whole), other, tokens()).fallbacks
 
     spaces.aoti_compile_and_save(tmp_path, torch.export.export(Block(), (), {"x": tokens()}), quickly)
     hub.add("fleet/net", {"package/submodules/blocks/package.pt2": (tmp_path / "root" / "package.pt2").read_bytes()})

@@ -15,6 +15,11 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
     class Entry(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
             symbols.append(Symbols(inputs[: program.first_weight]))
+            # Sizes that the trace found equal become one symbol, which keeps the compiler's index arithmetic simple.
+            for tensor, shape in zip(inputs, program.shapes, strict=False):
+                for size, expr in zip(tensor.shape, shape, strict=True):
+                    if isinstance(expr, list) and expr[0] == "dim":
+                        torch._check(size == inputs[expr[1]].shape[expr[2]])
             return program.run(inputs)
 
     auto = torch.export.Dim.AUTO

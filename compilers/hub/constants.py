@@ -21,12 +21,17 @@ def is_quantised(blueprint: Blueprint) -> bool:
     return any(map(_INNER.fullmatch, blueprint.constants))
 
 
+def source_of(constant: str) -> str:
+    """Return the name of the weight that a constant is, or is a part of."""
+    return _INNER.sub(r"\1.\2", constant)
+
+
 def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     constants: dict[str, Tensor] = {}
     groups: dict[str, dict[str, Slot]] = {}
     for name, slot in blueprint.constants.items():
-        if match := _INNER.fullmatch(name):
-            groups.setdefault(f"{match[1]}.{match[2]}", {})[name] = slot
+        if _INNER.fullmatch(name):
+            groups.setdefault(source_of(name), {})[name] = slot
         elif not name.startswith("_tensor_constant"):
             constants[name] = _weight(weights, name)
     for name, slots in groups.items():

@@ -7,6 +7,7 @@ server loads it, and then passes the usual check against the eager block.
 import importlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ from ..trace import Trace
 from ..tuning import Recipe
 from .address import parse_address
 from .blueprint import Blueprint, read_blueprint
-from .constants import Loaded, is_quantised, laid_out, make_constants
+from .constants import Loaded, is_quantised, laid_out, make_constants, source_of
 from .places import file_hash
 from .repository import Repository
 from .trust import require_trust
@@ -119,9 +120,15 @@ class Foreign:
             return _as_program_outputs(trace, tensors, whole)
 
         is_lossy = bool(repository.asked_variant)
-        return ForeignPackage(
-            digest([sha256, is_lossy, [t.shape for t in call.tensors]]), run, _LOSSY_TOLERANCE if is_lossy else None
-        )
+        identity = [sha256, is_lossy, [tensor.shape for tensor in call.tensors], self._unbound(blueprint, block)]
+        return ForeignPackage(digest(identity), run, _LOSSY_TOLERANCE if is_lossy else None)
+
+    def _unbound(self, blueprint: Blueprint, block: Block) -> list[float]:
+        """Sum up the weights that the package doesn't take. It may have small ones built in, so new ones need a check."""
+        bound = {source_of(name) for name in blueprint.constants}
+        with ExitStack() as stack:
+            weights = self._adapter.weights(dict(zip(block.weight_names(), block.current_weights(stack), strict=True)))
+            return [float(weight.flatten().cumsum(0).sum()) for name, weight in weights.items() if name not in bound]
 
     def _kernels(self) -> list[dict[str, str]]:
         """The config may name more native code, which needs trust of its own."""
