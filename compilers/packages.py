@@ -131,7 +131,7 @@ class Packages:
     def _get(self, backend: Backend, request: Request, poll: Poll | None) -> Package:
         key = request.key(backend)
         package = self._find(key, backend, request)
-        if (package is None or not backend.loads_anywhere) and (lack := backend.missing(request.device)):
+        if package is None and (lack := backend.missing(request.device)):
             raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
         package = package or self._build_once(key, backend, request, poll)
         if failure := self._failures.get(package.name):

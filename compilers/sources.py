@@ -1,7 +1,9 @@
 """Which Python a trace ran through, and whether that Python is still the same."""
 
 import functools
+import gc
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,17 +58,26 @@ class Recorder:
     def __init__(self, may_trace: Callable[[str], bool]) -> None:
         self._may_trace = may_trace
         self._seen: dict[types.CodeType, dict[str, Any]] = {}
+        self._collector: int | None = None
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "call" and (code := frame.f_code) not in self._seen:
+        if event == "call" and (code := frame.f_code) not in self._seen and self._collector != threading.get_ident():
             self._seen[code] = frame.f_globals
             if not _is_covered(frame.f_globals.get("__name__", "")) and not self._may_trace(code.co_filename):
                 raise Touched(f"{code.co_name}() in {Path(code.co_filename).name}")
 
+    def _on_collection(self, phase: str, details: object) -> None:
+        """The finalisers of unrelated garbage can run at any moment, and are no part of the block."""
+        self._collector = threading.get_ident() if phase == "start" else None
+
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with profiled_by(self._on_event):
-            yield
+        gc.callbacks.append(self._on_collection)
+        try:
+            with profiled_by(self._on_event):
+                yield
+        finally:
+            gc.callbacks.remove(self._on_collection)
 
     def sources(self) -> Sources:
         files: dict[str, str] = {}

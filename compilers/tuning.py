@@ -135,7 +135,7 @@ class _Tuner:
 
     def _multiply(self, args: list[Any], size: list[Expr], is_folded: bool = False) -> Any:
         """Inductor lowers oneDNN's own linear only with a constant weight, so use a 1x1 convolution."""
-        x, weight, bias = args if len(args) == 3 else [*args, None]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         outputs, *rest = self._program.shapes[weight["value"]]
         count = ["Mul", 1, *size[:-1]]
         inputs, geometry = math.prod(rest), [[0, 0], [1, 1], [1, 1], 1]

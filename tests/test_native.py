@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from harness.server import distance, wait_for
+from quickstep.compilers.backends import inductor
 from quickstep.compilers.host import Host
 from support import Compiled, Stack
 
@@ -68,18 +69,26 @@ def test_wide_convolution(backend, stride):
         model.check_compiled(x, builds=0)
 
 
-def test_a_block_that_ends_in_a_strided_convolution(model):
+def test_a_block_that_has_a_stride_and_a_constant(model):
     class Down(nn.Module):
         def __init__(self):
             super().__init__()
             self.conv = nn.Conv2d(32, 32, 3, 2, 1)
 
         def forward(self, x):
-            return self.conv(x)
+            return self.conv(x) * torch.tensor([float(n) for n in range(32)])[:, None, None]
 
     down = Compiled(Stack(Down()), model.settings.backend)
     down.check_compiled(image())
     down.check_compiled(image(3, 9, 12), builds=0)
+
+
+def test_the_inductor_artifact_that_a_gpu_loads(monkeypatch):
+    monkeypatch.setattr(inductor, "_load_with_libraries", lambda folder, constants: inductor._load_artifact(folder))
+    model = Compiled(Stack(Block(), Block()), "inductor")
+    model.restart()
+    model.check_compiled(image())
+    model.check_compiled(image(3, 9, 4), builds=0)
 
 
 def test_without_room_for_prepacked_weights(model):

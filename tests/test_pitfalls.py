@@ -1,5 +1,6 @@
 """Ways in which a trace could be silently wrong. Each must give eager's result."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -228,3 +229,25 @@ def test_another_thread_on_the_same_model_stays_eager():
         other.join()
         model.eager(x)
     assert (moved["compiled_calls"], moved["eager_calls"]) == (2, 0)
+
+
+def test_garbage_that_is_collected_during_a_trace_is_no_part_of_it():
+    class Garbage:
+        def __del__(self):
+            finalised.append("finalised")
+
+    def forward(self, x):
+        gc.collect()
+        return Block.forward(self, x)
+
+    model, finalised = model_of(forward), []
+    gc.disable()
+    try:
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        model(tokens())
+    finally:
+        gc.enable()
+    (plan, *_) = model.session.tally.plans
+    assert finalised and "finalised" not in plan.trace.conditions.sources.names

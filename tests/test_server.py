@@ -166,11 +166,11 @@ def test_unloading_gives_memory_back(server, backend):
 
 
 def test_restart_builds_nothing(expected, server, backend, cache, tmp_path):
-    """The cache has moved, the home and temporary folders are new, and aoti's compiler is gone."""
+    """The cache has moved, the home and temporary folders are new, and there is no compiler."""
     moved = tmp_path / "my módels 模型"
     shutil.copytree(cache, moved / "cache")
     env = {"HOME": str(moved), "TMPDIR": str(moved), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    env |= {} if backend == "inductor" else {"CXX": str(tmp_path / "missing")}
+    env["CXX"] = str(tmp_path / "missing")
     with Server(tmp_path / "server", moved / "cache", env=env) as restarted:
         latent, counts = run(restarted, SAME_BUILDS["lora after"], backend)
         seconds = [restarted.last_seconds, restarted.status()["seconds"]]

@@ -29,8 +29,6 @@ class Backend(ABC):
     suffix: str
     #: Builds run a compiler, and so belong in the worker.
     uses_worker = True
-    #: A finished package loads on a machine that lacks what `missing` asks for.
-    loads_anywhere = True
 
     def missing(self, device: torch.device) -> str | None:
         """Say what this machine lacks for building, and how to get it. None means ready."""

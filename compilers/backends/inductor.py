@@ -1,27 +1,33 @@
 """Inductor with its Python wrapper. On a GPU this needs Triton, and no C++ compiler."""
 
 import importlib
+import importlib.util
 import io
 import json
+import re
 import tempfile
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..scratch import own_folder
 from ..sizes import Contract
-from ..store import write_whole
 from . import toolchain
 from .base import Backend, Job, Runner
 from .exporting import export, inductor_settings
 
-_ARTIFACT, _SOURCE, _SIZES = "artifact", "wrapper.py", "sizes.json"
+_ARTIFACT, _SOURCE, _SIZES, _CONSTANTS = "artifact", "wrapper.py", "sizes.json", "constants.pt"
+_CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?^'''\)", re.MULTILINE | re.DOTALL)
+# An artifact is made of Inductor's cache entries, so these must be on whatever the environment says.
+_CACHED = {"fx_graph_cache": True, "force_disable_caches": False}
 
 
 class Inductor(Backend):
     name = "inductor"
     suffix = ".zip"
-    loads_anywhere = False
 
     def missing(self, device: torch.device) -> str | None:
         tool = toolchain.missing_compiler() if device.type == "cpu" else toolchain.missing_triton()
@@ -34,37 +40,58 @@ class Inductor(Backend):
         inductor = importlib.import_module("torch._inductor")
         exported, symbols = export(job)
         graph = exported.graph_module
-        sizes = _pass_sizes(graph)
+        # Export turns the program's constants into leading inputs.
+        lifted = [exported.constants[name] for name in exported.graph_signature.lifted_tensor_constants]
+        sizes = [(index - len(lifted), axis) for index, axis in _pass_sizes(graph)]
         inputs = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
         with inductor.config.patch(inductor_settings() | _CACHED | job.options):
             with torch._guards.tracing(torch._guards.TracingContext(inputs[-1].fake_mode)):
                 artifact = inductor.standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
             artifact.save(path=_ARTIFACT, format="binary")
+        wrapper = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules[-1]
         package = io.BytesIO()
         with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.write(_ARTIFACT)
             archive.writestr(_SIZES, json.dumps(sizes))
-            # The artifact carries Triton's kernels, but only the source of a CPU's.
-            wrapper = importlib.import_module("torch._inductor.codecache").PyCodeCache.modules[-1]
-            archive.write(wrapper.__file__, _SOURCE)
-            for library in _cpu_kernels(wrapper):
-                archive.write(library, library.relative_to(_cache_folder()).as_posix())
+            archive.writestr(_SOURCE, source := Path(wrapper.__file__).read_text(encoding="utf-8"))
+            for name in _CPP_KERNEL.findall(source):
+                library = Path(getattr(wrapper, name).__self__.__file__)
+                archive.write(library, f"kernels/{name}{library.suffix}")
+            with archive.open(_CONSTANTS, "w") as constants:
+                folded = {name: value for name, value in vars(wrapper).items() if isinstance(value, torch.Tensor)}
+                torch.save((lifted, folded), constants)
         return package.getvalue(), symbols.contract()
 
     def load(self, file: Path, device: torch.device) -> Runner:
-        inductor = importlib.import_module("torch._inductor")
-        with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
-            sizes = json.loads(archive.read(_SIZES))
-            for name in archive.namelist():
-                if name not in (_ARTIFACT, _SOURCE, _SIZES) and not (library := _cache_folder() / name).exists():
-                    write_whole(library, archive.read(name))
-            with inductor.config.patch(inductor_settings() | _CACHED | {"cpp_cache_precompile_headers": False}):
-                artifact = inductor.CompiledArtifact.load(path=archive.extract(_ARTIFACT, folder), format="binary")
-        return lambda inputs: artifact(*[inputs[index].shape[axis] for index, axis in sizes], *inputs)
+        folder = Path(tempfile.mkdtemp(dir=own_folder()))
+        with zipfile.ZipFile(file) as archive:
+            archive.extractall(folder)
+        sizes = json.loads((folder / _SIZES).read_bytes())
+        lifted, folded = torch.load(folder / _CONSTANTS, weights_only=True)
+        call = _load_with_libraries(folder, folded) if device.type == "cpu" else _load_artifact(folder)
+        return lambda inputs: call([*[inputs[index].shape[axis] for index, axis in sizes], *lifted, *inputs])
 
 
-# An artifact is made of Inductor's cache entries, so these must be on whatever the environment says.
-_CACHED = {"fx_graph_cache": True, "force_disable_caches": False}
+def _load_artifact(folder: Path) -> Callable[[list[Any]], Any]:
+    """Inductor's own format carries Triton's compiled kernels."""
+    inductor = importlib.import_module("torch._inductor")
+    with inductor.config.patch(inductor_settings() | _CACHED):
+        artifact = inductor.CompiledArtifact.load(path=str(folder / _ARTIFACT), format="binary")
+    return lambda arguments: artifact(*arguments)
+
+
+def _load_with_libraries(folder: Path, constants: dict[str, torch.Tensor]) -> Any:
+    """Of C++ kernels that format carries only the source, so give the wrapper the finished libraries instead."""
+    source = folder / _SOURCE
+    source.write_text(_CPP_KERNEL.sub("", source.read_text(encoding="utf-8")), encoding="utf-8")
+    spec: Any = importlib.util.spec_from_file_location(f"quickstep_wrapper_{folder.name}", source)
+    wrapper = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(wrapper)
+    vars(wrapper).update(constants)
+    bindings = importlib.import_module("torch._inductor.codecache").CppPythonBindingsCodeCache
+    for library in folder.glob("kernels/*"):
+        setattr(wrapper, library.stem, bindings._load_library_inner(str(library), folder.name + library.stem).kernel)
+    return wrapper.call
 
 
 def _pass_sizes(graph: torch.fx.GraphModule) -> list[tuple[int, int]]:
@@ -78,12 +105,3 @@ def _pass_sizes(graph: torch.fx.GraphModule) -> list[tuple[int, int]]:
                     graph.graph.placeholder(f"size_{index}_{axis}").meta["val"] = size
     graph.recompile()
     return list(places.values())
-
-
-def _cache_folder() -> Path:
-    return Path(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
-
-
-def _cpu_kernels(wrapper: object) -> list[Path]:
-    modules = [getattr(value, "__self__", None) for name, value in vars(wrapper).items() if name.startswith("cpp_")]
-    return list({Path(module.__file__) for module in modules if module is not None})

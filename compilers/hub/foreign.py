@@ -124,7 +124,7 @@ class Foreign:
         return ForeignPackage(digest(identity), run, _LOSSY_TOLERANCE if is_lossy else None)
 
     def _unbound(self, blueprint: Blueprint, block: Block) -> list[float]:
-        """Sum up the weights that the package doesn't take. It may have small ones built in, so new ones need a check."""
+        """Sum up the weights that the package doesn't take. It may have them built in, so new ones need a check."""
         bound = {source_of(name) for name in blueprint.constants}
         with ExitStack() as stack:
             weights = self._adapter.weights(dict(zip(block.weight_names(), block.current_weights(stack), strict=True)))

@@ -26,6 +26,7 @@ RETRY_SECONDS = 60.0
 #: Names the unnamed variant, and allows it to be quantised.
 LOSSY = "lossy"
 _VARIANT = re.compile(r"quickstep\.([^/]+)\.json|[^/.]+\.([^/]+)/package\.pt2")
+_loaded: dict[Any, Package] = {}
 
 
 def clean_variant(variant: str) -> str:
@@ -40,7 +41,6 @@ class Repository:
         self.require_trust()
         self._place: Place = Folder(Path(address.name)) if address.is_folder else Hub(address, Store(cache_folder()))
         self._results: dict[Any, Any] = {}
-        self._packages: dict[Any, Package] = {}
         self._opened = time.monotonic()
 
     def __reduce__(self) -> Any:
@@ -101,12 +101,12 @@ class Repository:
             )
         if (entry := next((e for e in ours if e.contract.bends(request.shapes) is not None), None)) is None:
             raise self.lacking("its package does not accept these sizes")
-        if (key := (entry.sha256, request.device)) not in self._packages:
-            file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
+        file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
+        if (key := (entry.sha256, request.device)) not in _loaded:
             package = Package(BACKENDS["aoti"], file, request.device, entry.contract, entry.recipes)
             self.once(key, lambda: package.run)
-            self._packages[key] = package
-        return self._packages[key]
+            _loaded[key] = package
+        return _loaded[key]
 
     def lacking(self, reason: str) -> BuildError:
         self._results["lacking"] = BuildError(reason)
