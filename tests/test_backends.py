@@ -115,7 +115,8 @@ def test_stable_fast_changes_the_graph_and_not_the_result(monkeypatch):
     before = settings()
     monkeypatch.setattr(torchscript, "_apply_passes", watched)
     shared_factory().packages._known.clear()
-    all_compiled(make_model(NARROW_UNET), "torchscript")
+    moved = same_picture(make_model(NARROW_UNET), "torchscript")
+    assert (moved["eager_calls"], moved.notes) == (0, "")
     assert seen and all(before != after for before, after in seen)
     assert settings() == before
 

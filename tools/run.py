@@ -36,7 +36,7 @@ WITHOUT_DEPENDENCIES = [
     "comfy-kitchen==0.2.31",
     "comfy-aimdo==0.4.13",
     "spaces==0.51.3",
-    "torchao",
+    "torchao==0.18.0",
 ]
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..errors import summary
 from ..program import Program, Step, operator
 from ..sizes import Contract, spell
+from ..status import STATUS
 from .base import Backend, Job, Runner
 
 log = logging.getLogger("quickstep")
@@ -50,14 +51,22 @@ class TorchScript(Backend):
 
 
 def script(source: str, device: torch.device) -> Any:
+    function = _define(source)
+    if source.startswith(_WITH_PASSES):
+        try:
+            _apply_passes(function, device)
+        except RuntimeError as error:
+            STATUS.note(f"Some blocks run without stable-fast, whose passes failed ({summary(error)}).")
+            return _define(source)
+    return function
+
+
+def _define(source: str) -> Any:
     unit: Any = torch._C.CompilationUnit()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         unit.define(source, _NAMES.get)
-    function = unit.find_function("block")
-    if source.startswith(_WITH_PASSES):
-        _apply_passes(function, device)
-    return function
+    return unit.find_function("block")
 
 
 @functools.cache
@@ -72,6 +81,9 @@ def _stable_fast() -> Any:
 
 def _apply_passes(function: Any, device: torch.device) -> None:
     compiler = _stable_fast()
+    for node in function.graph.findAllNodes("aten::contiguous"):  # its pattern rewriter fails on two in a row
+        if (source := node.inputsAt(0).node()).kind() == "aten::contiguous":
+            node.replaceInput(0, source.inputsAt(0))
     is_fusing = device.type == "cuda" and compiler.CompilationConfig.Default.enable_cnn_optimization
     if is_fusing:
         compiler.passes.jit_pass_lower_conv(function.graph)  # its patterns match the form that a trace has
