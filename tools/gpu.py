@@ -31,7 +31,7 @@ def pack() -> int:
     for part in PARTS:
         source, target = comfyui_path() / part, PACK / "comfyui" / part
         if source.is_dir():
-            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", "*_tokenizer"))
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(source, target)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
