@@ -43,6 +43,8 @@ class ModelMemory(Memory):
 
     def release(self) -> None:
         super().release()
+        if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
+            self._token.callbacks.clear()
         self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive
 
 

@@ -109,11 +109,14 @@ def test_unloading_drops_the_graphs(graphed):
     model = make_model(WAN)
     graphed(model)
     kept = memory_of(model.model).graphs
+    token = memory_of(model.model)._token
     buffers = [weakref.ref(buffer) for buffer in kept._buffers.values()]
     comfy.model_management.unload_all_models()
     gc.collect()
     assert len(kept) == 0 and buffers and not any(buffer() is not None for buffer in buffers)
     assert_whole(graphed(model), captures=1)
+    token.detach()  # as its finaliser does
+    assert len(kept) == 1
 
 
 def block_replacement(model, scale):
