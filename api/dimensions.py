@@ -50,6 +50,13 @@ class Dimensions:
                 yield value, axis % value.ndim, limits
 
 
+def out_of_range(size: int, limits: Range | None) -> str | None:
+    """Give the reason for which a call of this size runs eagerly, if it must."""
+    if limits is None or limits[0] <= size <= limits[1]:
+        return None
+    return f"a size is outside its range of {limits[0]} to {limits[1]}"
+
+
 def _is_range(limits: Any) -> bool:
     return isinstance(limits, tuple | list) and list(map(type, limits)) == [int, int] and 0 <= limits[0] <= limits[1]
 

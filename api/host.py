@@ -15,7 +15,7 @@ from ..compilers.errors import Fallback
 from ..compilers.host import Adapter, Host
 from ..compilers.settings import Settings
 from ..compilers.values import describe
-from .dimensions import Dimensions
+from .dimensions import Dimensions, out_of_range
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class TorchHost(Host):
         # Empty tensors carry the integer arguments, which always may vary.
         free = [set(range(tensor.ndim)) if tensor.numel() == 0 else set() for tensor in call.tensors]
         for tensor, axis, limits in dimensions.find(function, *unflatten(call.spec, call.tensors)):
-            if limits is not None and not limits[0] <= tensor.shape[axis] <= limits[1]:
-                raise Fallback(f"a size is outside its range of {limits[0]} to {limits[1]}")
+            if reason := out_of_range(tensor.shape[axis], limits):
+                raise Fallback(reason)
             free[[id(known) for known in call.tensors].index(id(tensor))].add(axis)
         return [sorted(axes) for axes in free]
 

@@ -19,6 +19,7 @@ from ..compilers.routing import IS_REHEARSING
 from ..compilers.session import Session
 from ..compilers.status import STATUS
 from ..compilers.watch import Watch
+from .dimensions import out_of_range
 from .host import Options, TorchHost, Unit, bound
 from .offload import Offload
 
@@ -65,10 +66,8 @@ class Runner:
     def _is_in_range(self, args: Any, kwargs: dict[str, Any]) -> bool:
         dimensions = self.options.dimensions
         for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs) if dimensions else ():
-            if limits is not None and not limits[0] <= tensor.shape[axis] <= limits[1]:
-                STATUS.fall_back(
-                    self._host.label(self.unit, ""), f"a size is outside its range of {limits[0]} to {limits[1]}"
-                )
+            if reason := out_of_range(tensor.shape[axis], limits):
+                STATUS.fall_back(self._host.label(self.unit, ""), reason)
                 return False
         return True
 
