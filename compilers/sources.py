@@ -19,6 +19,7 @@ from .watch import Watch
 
 # The key already covers these, through the versions of torch and of our format.
 _COVERED = frozenset({"torch", "sympy", "mpmath", "typing_extensions", *sys.stdlib_module_names})
+_REPORTERS = ("callHandlers", "_showwarnmsg")
 _ABSENT = "<absent>"
 
 
@@ -52,32 +53,58 @@ class Sources:
         return all((file := _file(module)) is not None and file.stat().st_mtime < started for module in self.files)
 
 
+class _Collections(threading.local):
+    """Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block."""
+
+    is_running = False
+    _lock, _watchers = threading.Lock(), list[object]()
+
+    def _first(self, phase: str, details: object) -> None:
+        self.is_running = True
+
+    def _last(self, phase: str, details: object) -> None:
+        self.is_running = phase == "start"
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        with self._lock:
+            if not self._watchers:
+                gc.callbacks[:] = [self._first, *gc.callbacks, self._last]
+            self._watchers.append(None)
+            self.is_running = False
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._watchers.pop()
+                if not self._watchers:
+                    gc.callbacks.remove(self._first)
+                    gc.callbacks.remove(self._last)
+
+
+_collections = _Collections()
+
+
 class Recorder:
     """Notes each function that is called. Code that `may_trace` rejects is stopped before it runs."""
 
     def __init__(self, may_trace: Callable[[str], bool]) -> None:
         self._may_trace = may_trace
         self._seen: dict[types.CodeType, dict[str, Any]] = {}
-        self._collector: int | None = None
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "call" and (code := frame.f_code) not in self._seen and self._collector != threading.get_ident():
+        if event == "call" and (code := frame.f_code) not in self._seen and not _collections.is_running:
+            is_covered = _is_covered(frame.f_globals.get("__name__", ""))
+            if not is_covered and _is_reporting(frame):
+                return
             self._seen[code] = frame.f_globals
-            if not _is_covered(frame.f_globals.get("__name__", "")) and not self._may_trace(code.co_filename):
+            if not is_covered and not self._may_trace(code.co_filename):
                 raise Touched(f"{code.co_name}() in {Path(code.co_filename).name}")
-
-    def _on_collection(self, phase: str, details: object) -> None:
-        """The finalisers of unrelated garbage can run at any moment, and are no part of the block."""
-        self._collector = threading.get_ident() if phase == "start" else None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        gc.callbacks.append(self._on_collection)
-        try:
-            with profiled_by(self._on_event):
-                yield
-        finally:
-            gc.callbacks.remove(self._on_collection)
+        with _collections.watched(), profiled_by(self._on_event):
+            yield
 
     def sources(self) -> Sources:
         files: dict[str, str] = {}
@@ -107,6 +134,13 @@ def profiled_by(function: Any) -> Iterator[None]:
 
 def _is_covered(module: str) -> bool:
     return module.partition(".")[0] in _COVERED or module.startswith(f"{__package__}.")
+
+
+def _is_reporting(frame: types.FrameType | None) -> bool:
+    """Say whether this is a handler of a log message or a warning, which has no part in any result."""
+    while frame is not None and frame.f_code.co_name not in _REPORTERS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _strings(constants: Any) -> Iterator[str]:

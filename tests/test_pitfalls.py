@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import logging
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from support import Compiled, Stack, counting
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("interpreter")]
 
 GAIN = 1.0
+EVENTS = 0
 TABLE = torch.ones(8)
 
 
@@ -251,3 +253,26 @@ def test_garbage_that_is_collected_during_a_trace_is_no_part_of_it():
         gc.enable()
     (plan, *_) = model.session.tally.plans
     assert finalised and "finalised" not in plan.trace.conditions.sources.names
+
+
+@pytest.mark.parametrize("cause", ["collection", "logging"])
+def test_a_bystander_that_counts_in_a_global_is_no_part_of_a_trace(cause, monkeypatch):
+    def count(*event):
+        global EVENTS
+        EVENTS += 1
+
+    def forward(self, x):
+        gc.collect(0) if cause == "collection" else logger.warning("traced")
+        return Block.forward(self, x)
+
+    logger = logging.Logger("bystander")
+    logger.addHandler(handler := logging.Handler())
+    handler.emit = count
+    gc.callbacks.insert(0, count)
+    try:
+        model, before = model_of(forward), EVENTS
+        model.check_compiled(tokens())
+    finally:
+        gc.callbacks.remove(count)
+    assert before < EVENTS
+    assert all("EVENTS" not in plan.trace.conditions.sources.names for plan in model.session.tally.plans)
