@@ -53,6 +53,8 @@ def bound(module: nn.Module) -> Callable[..., Any]:
 
 
 class TorchHost(Host):
+    allows_own_operators = False  # torch's loader must open what `save` writes
+
     def __init__(self, options: Options) -> None:
         self._options = options
 

@@ -22,6 +22,7 @@ from .watch import Watch
 
 _MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _DATA = SCALARS | SEQUENCES | {dict}
+_IMMUTABLE = SCALARS | {tuple}
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -114,9 +115,10 @@ class Block:
 
     def _read(self, path: str, module: nn.Module) -> _Part:
         layer = self._host.layer(module, self.dtype, self.device)
-        own = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
         own = {
-            name: value for name, value in own.items() if not self._host.ignores(name) and not isinstance(value, Entry)
+            name: value
+            for name, value in vars(module).items()
+            if name not in _MACHINERY and not self._host.ignores(name) and not isinstance(value, Entry)
         }
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
@@ -165,7 +167,7 @@ class Block:
         for container in (module._modules, module._forward_hooks, module._forward_pre_hooks, *own.values()):
             if isinstance(container, list | dict | set):
                 watch.length(container)
-        for value in own.values():
+        for value in (value for value in own.values() if type(value) not in _IMMUTABLE):
             watch.contents(vars(value) if is_record(value) else value)
             for cell in value.__closure__ or () if type(value) is types.FunctionType else ():
                 watch.attributes(cell, {"cell_contents": cell.cell_contents})
@@ -229,6 +231,8 @@ def _is_own_method(module: nn.Module, value: Any) -> bool:
 
 
 def _describe(module: nn.Module, value: Any) -> str:
+    if type(value) in SCALARS:
+        return repr(value)
     if is_record(value):
         return qualified_name(type(value)) + "".join(f" {name}={describe(item)}" for name, item in vars(value).items())
     return describe(value.__func__ if _is_own_method(module, value) else value)
@@ -242,14 +246,11 @@ def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
         forward = forward.replaced
     # Undoing an object patch leaves the class's own method behind as an instance attribute.
     for name, value in [("forward", forward), *part.attributes.items()]:
+        if not callable(value) or isinstance(value, Entry):
+            continue
         method = getattr(type(module), name, None)
         is_restored = _is_own_method(module, value) and getattr(value, "__func__", None) is method
-        if (
-            callable(value)
-            and not isinstance(value, Entry)
-            and isinstance(method, types.FunctionType | Entry)
-            and not is_restored
-        ):
+        if isinstance(method, types.FunctionType | Entry) and not is_restored:
             return f"a replaced {name}()"
     # Hooks on the block itself run around its router, as usual.
     if part.path and (module._forward_hooks or module._forward_pre_hooks):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .block import Weight
 from .host import Host
+from .recipes import Recipe
 from .status import STATUS
-from .tuning import Recipe
 
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
 _layouts: dict[str, bytes] = {}
@@ -83,12 +83,12 @@ class DerivedWeights:
         source = weight.resident
         if source is None:
             return None
-        if not recipe.geometry and source.is_contiguous(memory_format=torch.channels_last):
+        if recipe.takes_as_it_is(source):
             return source
         with self._lock:
             copies = self._copies.setdefault(weight.owner, {})
             held = copies.get(weight.name)
-            use = repr((weight.shape, recipe.geometry, recipe.is_folded, size))
+            use = repr((weight.shape, recipe.geometry, recipe.is_folded, recipe.is_adaptive, size))
             seen = (self.generation, source.data_ptr(), Glance([source]).values)
             if held is not None and held.seen == seen:
                 # Two sizes alternate in this run. Repacking for each would cost more than it gains.

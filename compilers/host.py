@@ -36,6 +36,9 @@ class Layer:
     opaque: bool = False
 
 
+#: A module and its arguments, and a function that turns its result into that of the call which it stands for.
+Restated = tuple[nn.Module, Any, dict[str, Any], Callable[[Any], Any]]
+
 #: One call of a foreign package: its arguments by name, in its order, and a function that converts its result.
 ForeignCall = tuple[dict[str, Any], Callable[[Any], Any]]
 
@@ -72,10 +75,16 @@ class Adapter:
 class Host:
     #: The argument through which blocks receive the host's options, if there is one.
     options_name: str | None = None
+    #: Whether packages may call the operators of `cpu.py`, and so load only where Quickstep is imported.
+    allows_own_operators = True
 
     def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
         return find_blocks(model)
+
+    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated | None:
+        """Put a call that changes its arguments as one that returns the changes. None leaves the call as it is."""
+        return None
 
     def kind(self, module: nn.Module) -> str:
         return type(module).__name__

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import callouts  # noqa: F401  (registers the operator)
+from . import callouts, cpu  # noqa: F401  (they register operators)
 from .backends import BACKENDS
 from .backends.base import Job
 from .hub.foreign import trial

@@ -67,8 +67,16 @@ def room_for_workers(device: torch.device) -> int:
     return max(1, min(limits))
 
 
+def has_fast_blas() -> bool:
+    """torch's own matrix product is MKL's, which reaches the peak only on Intel's processors."""
+    return torch.backends.mkl.is_available() and "GenuineIntel" in _cpu_details()
+
+
+@functools.cache
+def _cpu_details() -> str:
+    return Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else platform.processor()
+
+
 def _cpu_flags() -> list[str]:
-    if platform.system() != "Linux":
-        return []
-    line = re.search(r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    line = re.search(r"^(?:flags|Features)\s*:(.*)$", _cpu_details(), re.MULTILINE)
     return [flag for flag in (line[1].split() if line else []) if _INSTRUCTIONS.match(flag)]

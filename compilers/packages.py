@@ -18,12 +18,13 @@ from .errors import BuildError, summary
 from .machine import describe_machine, room_for_workers
 from .probes import Probes
 from .program import Program
+from .recipes import Recipe
 from .settings import Settings
 from .sizes import Contract, Shapes
 from .status import STATUS
 from .store import Store
 from .tasks import Pending, Poll, Task
-from .tuning import Recipe, tune
+from .tuning import tune
 from .upkeep import prune
 
 
@@ -60,7 +61,7 @@ class Package:
 class Request:
     block: str
     program: Program
-    #: The sizes that the package must accept, and sizes without 1s to build it with.
+    #: The sizes of inputs and weights that the package must accept, and sizes without 1s to build it with.
     shapes: Shapes
     example: Shapes
     device: torch.device
@@ -206,7 +207,7 @@ class Packages:
             "recipes": list(map(dataclasses.asdict, recipes)),
         }
         try:
-            record_build(self._store, manifest, program, request.shapes, content)
+            record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
             STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, manifest)

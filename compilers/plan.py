@@ -50,6 +50,9 @@ class Plan:
 
     def __call__(self, call: Call) -> Any:
         self.write_options(call)
+        self._prepare()
+        if self._ready is not None:  # the usual case
+            return self.finish(call, self.execute(call.tensors, self._ready, self.answer(call)))
         with ExitStack() as stack:
             outputs = self.execute(call.tensors, self.weights(stack), self.answer(call))
         return self.finish(call, outputs)

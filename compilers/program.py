@@ -39,9 +39,14 @@ class Program:
     def digest(self) -> str:
         return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written])
 
+    @functools.cached_property
+    def takes_any_width(self) -> bool:
+        """Say whether the sizes of weights vary too."""
+        return any(None in shape for _, shape in self.inputs[self.first_weight :])
+
     def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
-        """Make uninitialised inputs of the given sizes, followed by weights."""
-        sizes = [*shapes, *[shape for _, shape in self.inputs[len(shapes) :]]]
+        """Make uninitialised inputs, of the given sizes where they may vary."""
+        sizes: Any = [shapes[i] if None in shape else shape for i, (_, shape) in enumerate(self.inputs)]
         layouts = dict.fromkeys(self.channels_last, torch.channels_last)
         return [
             torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=layouts.get(i))

@@ -86,7 +86,9 @@ class Session:
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
-            return self._run_compiled(site, router.module, Call(router.module, args, kwargs, self._host.options_name))
+            if (restated := self._host.restate(router.module, args, kwargs)) is None:
+                return self._run_compiled(site, router.module, args, kwargs)
+            return restated[3](self._run_compiled(site, *restated[:3]))
         except Pending:
             pass
         except Fallback as fallback:
@@ -146,12 +148,13 @@ class Session:
         else:
             self.tally.compiled(plan)
 
-    def _run_compiled(self, site: _Site, module: nn.Module, call: Call) -> Any:
-        block = site.block
+    def _run_compiled(self, site: _Site, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        block, call = site.block, Call(module, args, kwargs, self._host.options_name)
         is_full = len(site.choices) > _MOST_KINDS_OF_CALL
         if (
             block is None
             or is_full
+            or block.module is not module
             or (block.dtype, block.device) != (call.dtype, call.device)
             or not block.unchanged()
         ):
@@ -168,7 +171,7 @@ class Session:
             del choices[:-_MOST_KINDS_OF_CALL]
         try:
             if is_new:
-                result = self._guarded(lambda: self._choose(choice, block, call))
+                result = self._guarded(lambda: self._choose(site.path, choice, block, call))
             elif isinstance(plan := choice.outcome, Plan):
                 replays = self.replays
                 result = self._guarded(lambda: replays.block(site.label, plan, call) if replays else plan(call))
@@ -202,7 +205,7 @@ class Session:
                 raise
             raise Fallback(f"it failed when compiled ({summary(error)})") from error
 
-    def _choose(self, choice: _Choice, block: Block, call: Call) -> Any:
+    def _choose(self, path: str, choice: _Choice, block: Block, call: Call) -> Any:
         """Fill in the choice, and answer the call with it."""
         if reason := unsupported():
             raise Fallback(reason)
@@ -216,7 +219,7 @@ class Session:
             choice.match = match
             if isinstance(match.trace, Refusal):
                 raise Untraceable(match.trace.reason)
-            need = Need(self._sites[block.module].path, block, call, match, match.trace)
+            need = Need(path, block, call, match, match.trace)
             package = self._supply.get(need, meanwhile=self._scout)
             plan = Plan(block, match.trace, package, match.shapes, self._host, self._memory.derived)
             verdict, check = self._verdict(plan, match, call)
@@ -233,7 +236,7 @@ class Session:
 
     def _verdict(self, plan: Plan, match: Match, call: Call) -> tuple[Verdict, Check | None]:
         """Return the stored verdict, or else a new one with the check that gave it."""
-        bends = [match.bends, plan.package.contract.bends(match.shapes)]
+        bends = [match.bends, plan.package.contract.bends([*match.shapes, *[w.shape for w in plan.block.weights]])]
         may_time = plan.is_fully_tuned and not self.progress.is_building
         key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time])
         if verdict := self._factory.verdict(key):

@@ -114,7 +114,7 @@ class Contract:
 class Symbols:
     """The symbolic sizes of a graph's inputs. Create this before any operator has run on them."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], first_weight: int | None = None) -> None:
         self._fixed: list[Expr] = []
         self._dims: dict[Any, Expr] = {}
         self._environment: Any = None
@@ -124,7 +124,7 @@ class Symbols:
                 if node is not None and node.expr.is_Symbol and node.expr not in self._dims:
                     self._dims[node.expr] = ["dim", i, axis]
                     self._environment = node.shape_env
-                else:
+                elif first_weight is None or i < first_weight or node is not None:  # the key fixes the others
                     self._fixed.append(["Equality", ["dim", i, axis], self.expr(size)])
 
     def expr(self, size: Any) -> Expr:

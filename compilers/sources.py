@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import sys
 import threading
 import types
@@ -177,11 +178,15 @@ def _file(module: str) -> Path | None:
 
 
 def _file_digest(module: str) -> str:
-    if (file := _file(module)) is None:
-        return "" if module in sys.modules else _ABSENT
-    return _read_digest(file, file.stat().st_mtime_ns)
+    if module not in sys.modules:
+        return _ABSENT
+    try:
+        name = str(sys.modules[module].__file__)
+        return _read_digest(name, os.stat(name).st_mtime_ns)
+    except (AttributeError, OSError):  # it has no file
+        return ""
 
 
 @functools.cache
-def _read_digest(file: Path, modified: int) -> str:
-    return digest_bytes(file.read_bytes())
+def _read_digest(name: str, modified: int) -> str:
+    return digest_bytes(Path(name).read_bytes())

@@ -76,9 +76,10 @@ class Supply:
     def _get(self, need: Need) -> Package | ForeignPackage:
         trace, match = need.trace, need.match
         example = trace.example if match.bends else match.shapes
-        request = Request(
-            self._host.kind(need.block.module), trace.program, match.shapes, example, need.call.device, self._settings
-        )
+        device, kind = need.call.device, self._host.kind(need.block.module)
+        program = trace.shared_program if device.type == "cpu" and self._host.allows_own_operators else trace.program
+        widths = [weight.shape for weight in need.block.weights]
+        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, self._settings)
         reasons = []
         for repository in self._settings.repositories:
             try:

@@ -16,7 +16,8 @@ class Tally:
         self.lacks_packages = False
 
     def compiled(self, *plans: Plan) -> None:
-        self.plans.update(plans)
+        for plan in plans:
+            self.plans[plan] += 1
         self.compiled_calls += len(plans)
         STATUS.count("compiled_calls", len(plans))
 

@@ -19,6 +19,7 @@ from .routing import IS_REHEARSING
 from .sizes import Contract, FreeAxes, Shapes
 from .sources import Recorder, Sources
 from .status import STATUS
+from .tuning import for_any_width
 from .values import ALL_NAMES, Touched, describe_data, seal
 
 
@@ -74,6 +75,10 @@ class Trace:
     @functools.cached_property
     def digest(self) -> str:
         return digest(self.document)
+
+    @functools.cached_property
+    def shared_program(self) -> Program:
+        return for_any_width(self.program)
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Trace":

@@ -1,56 +1,44 @@
-"""Device-specific forms of a program's convolutions and matrix products, and the weights that they want.
+"""Device-specific forms of a program's convolutions and matrix products.
 
 On a CPU the gain is in oneDNN with prepacked weights; on a GPU, in channels-last convolutions.
 """
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from .cpu import ONE_BY_ONE
+from .machine import has_fast_blas
 from .program import Program, Step, values_in
+from .recipes import Recipe
 from .sizes import Expr
 
-_CONV, _LINEAR = "aten.conv2d.default", "aten.linear.default"
+_CONV, _LINEAR, _GROUP_NORM = "aten.conv2d.default", "aten.linear.default", "aten.group_norm.default"
 _ONEDNN = "mkldnn._convolution_pointwise.default"
-_WIDE = 1024
+_LARGE = 1536
 _CONV_DEFAULTS = [None, None, None, [1, 1], [0, 0], [1, 1], 1]
+_GROUP_NORM_DEFAULTS = [None, None, None, None, 1e-5, True]
+#: What a program declares for a weight that it only hands on, in a form that is chosen later.
+_ANY_KERNEL = [1, 1, 1, 1]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How to turn a stored weight into the one that a package takes."""
-
-    input: int
-    #: Padding, stride, dilation and groups of a oneDNN convolution; empty for plain channels-last.
-    geometry: list[Any]
-    #: The size of the convolution's input, by which oneDNN picks the weight's layout.
-    size: list[Expr]
-    #: The kernel's positions are folded into its input channels, which makes it 1x1.
-    is_folded: bool = False
-
-    def as_kernel(self, weight: Tensor) -> Tensor:
-        if self.is_folded:
-            weight = weight.permute(0, 2, 3, 1).flatten(1)
-        return weight if weight.ndim == 4 else weight[:, :, None, None]
-
-    def stand_in(self, weight: Tensor) -> Tensor:
-        """Return a form that needs no preparation, and is right but slower."""
-        # The strides must say channels-last even along axes of size 1: oneDNN picks its output layout by them.
-        rows = self.as_kernel(weight).permute(0, 2, 3, 1).contiguous()
-        return rows.view(-1).view(rows.shape).permute(0, 3, 1, 2)
-
-    def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-        """Return the fast form, and a name for its layout."""
-        if not self.geometry:
-            return self.stand_in(weight), b""
-        packed = torch.ops.mkldnn._reorder_convolution_weight(self.as_kernel(weight), *self.geometry, list(size))
-        return packed, bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
+def for_any_width(program: Program) -> Program:
+    """Let the widths of a convolutional block vary like its other sizes. On a CPU that costs no speed."""
+    tuner = _Tuner(program, torch.device("cpu"))
+    steps = [step for step in program.steps if tuner.is_tunable(step)]
+    convolutions = [_with_defaults(args, _CONV_DEFAULTS) for name, args, *_ in steps if name == _CONV]
+    is_plain = all(bias and max(dilation) == groups == 1 for _, _, bias, _, _, dilation, groups in convolutions)
+    kernels = [program.shapes[weight["value"]][2:] for _, weight, *_ in convolutions]
+    if len(convolutions) < len(steps) or not is_plain or [3, 3] not in kernels:
+        return program
+    inputs = [
+        (dtype, [None if axis < 2 and size and size > 1 else size for axis, size in enumerate(shape)])
+        for dtype, shape in program.inputs
+    ]
+    return replace(program, inputs=inputs)
 
 
 def tune(program: Program, device: torch.device) -> tuple[Program, list[Recipe]]:
@@ -60,15 +48,15 @@ def tune(program: Program, device: torch.device) -> tuple[Program, list[Recipe]]
         tuner.add(step)
     inputs = list(program.inputs)
     for recipe in tuner.recipes:
-        dtype = inputs[recipe.input][0]
-        inputs[recipe.input] = (
-            dtype,
-            list(recipe.as_kernel(torch.empty(program.shapes[recipe.input], device="meta")).shape),
-        )
+        dtype, shape = inputs[recipe.input]
+        inputs[recipe.input] = (dtype, list(_ANY_KERNEL) if recipe.is_adaptive else [*shape, 1, 1][:4])
     layouts = [recipe.input for recipe in tuner.recipes]
-    return replace(
-        program, inputs=inputs, steps=tuner.steps, shapes=program.shapes[: program.first_weight], channels_last=layouts
-    ), tuner.recipes
+    shapes = program.shapes[: program.first_weight]
+    return replace(program, inputs=inputs, steps=tuner.steps, shapes=shapes, channels_last=layouts), tuner.recipes
+
+
+def _with_defaults(args: list[Any], defaults: list[Any]) -> list[Any]:
+    return args + defaults[len(args) :]
 
 
 class _Tuner:
@@ -81,71 +69,76 @@ class _Tuner:
 
     def add(self, step: Step) -> None:
         name, args, kwargs, results = step
-        if name in (_CONV, _LINEAR) and not kwargs and self._is_tunable(name, args[0]["value"], args[1]["value"]):
+        if self.is_tunable(step):
             (self._convolve if name == _CONV else self._multiply)(args, self._program.shapes[args[0]["value"]])
-            self.steps[-1] = (*self.steps[-1][:3], results)
-        elif name == "aten.view.default":  # channels-last results can't always be viewed as the trace's were
-            self.steps.append(("aten.reshape.default", args, kwargs, results))
-        else:
-            self.steps.append(step)
+        elif name == _GROUP_NORM and self._program.takes_any_width and self._is_affine_on_pictures(step):
+            self._normalise(*_with_defaults(args, _GROUP_NORM_DEFAULTS)[:5])
+        else:  # channels-last results can't always be viewed as the trace's were
+            self.steps.append(("aten.reshape.default" if name == "aten.view.default" else name, args, kwargs, []))
+        self.steps[-1] = (*self.steps[-1][:3], results)
 
-    def _is_tunable(self, name: str, x: int, weight: int) -> bool:
+    def is_tunable(self, step: Step) -> bool:
         """Say whether the step is the only user of a weight that has a faster form here."""
-        program = self._program
+        program, (name, args, kwargs, _) = self._program, step
+        if name not in (_CONV, _LINEAR) or kwargs:
+            return False
+        x, weight = args[0]["value"], args[1]["value"]
         if not program.first_weight <= weight < len(program.inputs) or self._uses[weight] > 1:
             return False
         if len(program.shapes[weight]) != (4 if name == _CONV else 2) or (name == _CONV and len(program.shapes[x]) < 4):
             return False
         if self._device.type == "cpu":
             is_one_row = name == _LINEAR and all(size == 1 for size in program.shapes[x][1:-1])  # bound by memory
-            return torch.backends.mkldnn.is_available() and program.inputs[weight][0] == "float32" and not is_one_row
+            is_at_peak = name == _LINEAR and min(program.shapes[weight]) >= _LARGE and has_fast_blas()
+            is_float = program.inputs[weight][0] == "float32"
+            return torch.backends.mkldnn.is_available() and is_float and not is_one_row and not is_at_peak
         return self._device.type == "cuda" and name == _CONV
+
+    def _is_affine_on_pictures(self, step: Step) -> bool:
+        _, args, kwargs, _ = step
+        return not kwargs and len(args) > 3 and all(args[2:4]) and len(self._program.shapes[args[0]["value"]]) == 4
 
     def _emit(self, name: str, *args: Any, **kwargs: Any) -> dict[str, int]:
         number = next(self._numbers)
         self.steps.append((name, list(args), kwargs, [number]))
         return {"value": number}
 
-    def _convolve(self, args: list[Any], size: list[Expr]) -> Any:
-        x, weight, bias, stride, padding, dilation, groups = args + _CONV_DEFAULTS[len(args) :]
-        outputs, _, *kernel = self._program.shapes[weight["value"]]
-        if self._device.type == "cpu" and outputs >= _WIDE and kernel == [3, 3] and groups == max(dilation) == 1:
-            return self._convolve_patches(x, weight, bias, (stride * 2)[:2], (padding * 2)[:2], size)
+    def _convolve(self, args: list[Any], size: list[Expr]) -> None:
+        x, weight, bias, stride, padding, dilation, groups = _with_defaults(args, _CONV_DEFAULTS)
         x = self._emit("aten.contiguous.default", x, memory_format={"torch": "channels_last"})
+        geometry = [(padding * 2)[:2], (stride * 2)[:2], (dilation * 2)[:2], groups]
         if self._device.type != "cpu":
             self.recipes.append(Recipe(weight["value"], [], []))
-            return self._emit(_CONV, x, weight, bias, stride, padding, dilation, groups)
-        geometry = [(padding * 2)[:2], (stride * 2)[:2], (dilation * 2)[:2], groups]
-        self.recipes.append(Recipe(weight["value"], geometry, size))
-        return self._emit(_ONEDNN, x, weight, bias, *geometry, "none", [], "")
+            self._emit(_CONV, x, weight, bias, stride, padding, dilation, groups)
+        elif self._program.takes_any_width:
+            self.recipes.append(Recipe(weight["value"], geometry, [size[0], 0, *size[2:]], is_adaptive=True))
+            kernel = self._program.shapes[weight["value"]][2:]
+            self._emit("quickstep.convolve.default", x, weight, bias, kernel, *geometry[:2])
+        else:
+            self.recipes.append(Recipe(weight["value"], geometry, size))
+            self._emit(_ONEDNN, x, weight, bias, *geometry, "none", [], "")
 
-    def _convolve_patches(
-        self, x: Any, weight: Any, bias: Any, stride: list[int], pad: list[int], size: list[Expr]
-    ) -> Any:
-        """Wide layers work on small pictures, whose short rows starve oneDNN's direct convolution."""
-        x = self._emit("aten.permute.default", x, [0, 2, 3, 1])
-        x = self._emit("aten.constant_pad_nd.default", x, [0, 0, pad[1], pad[1], pad[0], pad[0]])
-        x = self._emit("aten.unfold.default", self._emit("aten.unfold.default", x, 1, 3, stride[0]), 2, 3, stride[1])
-        x = self._emit("aten.contiguous.default", self._emit("aten.permute.default", x, [0, 1, 2, 4, 5, 3]))
-        sides = [
-            ["Add", ["FloorDiv", ["Add", n, 2 * p - 3], s], 1] for n, p, s in zip(size[2:], pad, stride, strict=True)
-        ]
-        result = self._multiply([x, weight, bias], [size[0], *sides, None], is_folded=True)
-        return self._emit("aten.permute.default", result, [0, 3, 1, 2])
+    def _normalise(self, x: Any, groups: int, weight: Any, bias: Any, eps: float) -> None:
+        """Leave only a product and a sum for each pixel, which a compiler fuses with the activation."""
+        emit = self._emit
+        mean, variance = {"value": next(self._numbers)}, {"value": next(self._numbers)}
+        self.steps.append(("quickstep.group_moments.default", [x, groups], {}, [mean["value"], variance["value"]]))
+        scale = emit("aten.mul.Tensor", emit("aten.rsqrt.default", emit("aten.add.Scalar", variance, eps)), weight)
+        shift = emit("aten.sub.Tensor", bias, emit("aten.mul.Tensor", mean, scale))
+        scale, shift = (emit("aten.unsqueeze.default", emit("aten.unsqueeze.default", t, 2), 3) for t in (scale, shift))
+        emit("aten.add.Tensor", emit("aten.mul.Tensor", x, scale), shift)
 
-    def _multiply(self, args: list[Any], size: list[Expr], is_folded: bool = False) -> Any:
+    def _multiply(self, args: list[Any], size: list[Expr]) -> None:
         """Inductor lowers oneDNN's own linear only with a constant weight, so use a 1x1 convolution."""
-        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        outputs, *rest = self._program.shapes[weight["value"]]
-        count = ["Mul", 1, *size[:-1]]
-        inputs, geometry = math.prod(rest), [[0, 0], [1, 1], [1, 1], 1]
-        self.recipes.append(Recipe(weight["value"], geometry, [1, inputs, count, 1], is_folded))
-        rows = self._emit(
-            "aten.permute.default", self._emit("aten.reshape.default", x, [1, {"size": count}, 1, inputs]), [0, 3, 1, 2]
-        )
+        x, weight, bias = _with_defaults(args, [None] * 3)
+        outputs, inputs = self._program.shapes[weight["value"]]
+        count, geometry = ["Mul", 1, *size[:-1]], [*ONE_BY_ONE, 1]
+        self.recipes.append(Recipe(weight["value"], geometry, [1, inputs, count, 1]))
+        rows = self._emit("aten.reshape.default", x, [1, {"size": count}, 1, inputs])
+        rows = self._emit("aten.permute.default", rows, [0, 3, 1, 2])
         rows = self._emit("aten.contiguous.default", rows, memory_format={"torch": "channels_last"})
         result = self._emit(_ONEDNN, rows, weight, bias, *geometry, "none", [], "")
         leading = [{"size": item} if isinstance(item, list) else item for item in size[:-1]]
-        return self._emit(
+        self._emit(
             "aten.reshape.default", self._emit("aten.permute.default", result, [0, 2, 3, 1]), [*leading, outputs]
         )

@@ -16,21 +16,21 @@ class Watch:
         self._values: list[Any] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
-        self._attributes: list[tuple[object, str, Any]] = []
+        self._attributes: dict[tuple[int, str], tuple[object, Any]] = {}
         self._lists: list[tuple[list[Any], list[Any]]] = []
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
-        for key in keys:
-            self._dicts.append(owner)
-            self._keys.append(key)
-            self._values.append(owner.get(key))
+        keys = list(keys)
+        self._dicts += [owner] * len(keys)
+        self._keys += keys
+        self._values += map(owner.get, keys)
 
     def length(self, container: Sized) -> None:
         self._containers.append(container)
         self._lengths.append(len(container))
 
     def attributes(self, owner: object, values: dict[str, Any]) -> None:
-        self._attributes += [(owner, name, value) for name, value in values.items()]
+        self._attributes |= {(id(owner), name): (owner, value) for name, value in values.items()}
 
     def contents(self, value: object) -> None:
         """Also notice an item being replaced within a small list or dictionary."""
@@ -48,8 +48,9 @@ class Watch:
             if not all(map(_same, now, self._values)):
                 return False
             self._values = now
-        if not all(_same(getattr(owner, name, None), value) for owner, name, value in self._attributes):
-            return False
+        for (_, name), (owner, value) in self._attributes.items():
+            if (present := getattr(owner, name, None)) is not value and not _same(present, value):
+                return False
         return all(all(map(_same, items, seen)) for items, seen in self._lists)
 
 

@@ -1,6 +1,7 @@
 """The build worker. It compiles programs, which hold no weights, away from the server's settings and memory."""
 
 import contextlib
+import gc
 import json
 import os
 import re
@@ -22,6 +23,7 @@ _PASSING = re.compile(r"out of memory|MemoryError|annot allocate memory|Killed s
 
 def serve(server: int) -> None:
     """For each line on standard input, do what the file `job` says, and answer with a line of JSON."""
+    gc.set_threshold(100_000)  # compilers make millions of objects, and few cycles
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # compilers print
     threading.Thread(target=_end_with, args=(psutil.Process(server),), daemon=True).start()

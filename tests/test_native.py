@@ -53,20 +53,32 @@ def test_prepacked_weights_follow_their_sources(model):
             assert distance(results[-1], results[-2]) > 0.02
 
 
-@pytest.mark.parametrize(("backend", "stride"), [("aoti", 2), ("torchscript", 1), ("torchscript", 2)])
-def test_wide_convolution(backend, stride):
-    class Wide(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv = nn.Conv2d(32, 1024, 3, stride, padding=(1, 2))
+class Convolving(nn.Module):
+    def __init__(self, inputs, outputs, stride=1, padding=1):
+        super().__init__()
+        self.norm, self.conv = nn.GroupNorm(4, inputs), nn.Conv2d(inputs, outputs, 3, stride, padding)
 
-        def forward(self, x):
-            return self.conv(x).relu()
+    def forward(self, x):
+        return self.conv(self.norm(x).relu())
 
-    model = Compiled(Stack(Wide()), backend)
-    model.check_compiled(image())
-    for x in (image(1), image(3, 9, 4)):
+
+def test_widths_share_a_build_whichever_method_convolves(model):
+    """The three layers convolve directly, by Winograd's tiles and by patches."""
+    widths = [(32, 192), (192, 200), (200, 1024)]
+    model = Compiled(Stack(*[Convolving(*pair) for pair in widths]), model.settings.backend)
+    assert model.check(image(2, 16, 16) + 5)["builds"] <= 1
+    assert len({plan.package.name for plan in model.session.tally.plans}) == 1
+    for x in (image(1, 1, 1), image(3, 13, 9), image(1, 70, 66), image(2, 64, 48)):
+        model.new_run()
         model.check_compiled(x, builds=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_wide_convolution_needs_no_copy_of_its_weight(layout):
+    model = Compiled(Stack(Convolving(32, 1024, 2, (1, 2))).to(memory_format=layout), "torchscript")
+    for x in (image(), image(1), image(3, 29, 24)):
+        model.check_compiled(x)
+    assert not model.memory
 
 
 def test_a_block_that_has_a_stride_and_a_constant(model):

@@ -31,6 +31,8 @@ class Aoti(Backend):
     def build(self, job: Job) -> tuple[bytes, Contract]:
         inductor = importlib.import_module("torch._inductor")
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
+        if hasattr(inductor.config.aot_inductor, "enable_line_tables"):
+            settings["aot_inductor.enable_line_tables"] = False
         if job.device.type == "cpu":  # the wrapper is most of the build, and none of a CPU's run time
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         exported, symbols = export(job)

@@ -14,7 +14,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
 
     class Entry(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
-            symbols.append(Symbols(inputs[: program.first_weight]))
+            symbols.append(Symbols(inputs, program.first_weight))
             # Sizes that the trace found equal become one symbol, which keeps the compiler's index arithmetic simple.
             for tensor, shape in zip(inputs, program.shapes, strict=False):
                 for size, expr in zip(tensor.shape, shape, strict=True):
@@ -32,6 +32,9 @@ def inductor_settings() -> dict[str, Any]:
     return {
         "compile_threads": 1,  # a pool of processes takes longer to start than a block takes to build
         "cpp.dynamic_threads": True,  # otherwise this machine's core count is built in
+        # With few threads in mind, Inductor would split only the batch among them, which is often 1.
+        "cpp.threads": 17,
+        "cpp.min_chunk_size": 1,
         "cpp.vec_isa_ok": True,  # skips several trial compilations
         "size_asserts": False,  # the contract has checked the sizes, and prepacked weights have no strides
     }

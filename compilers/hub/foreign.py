@@ -25,10 +25,10 @@ from ..errors import BuildError, UserError, summary
 from ..host import Adapter, Host
 from ..machine import describe_machine
 from ..program import tensors_in
+from ..recipes import Recipe
 from ..sizes import Contract
 from ..store import Store
 from ..trace import Trace
-from ..tuning import Recipe
 from .address import parse_address
 from .blueprint import Blueprint, read_blueprint
 from .constants import Loaded, is_quantised, laid_out, make_constants, source_of

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from ..errors import BuildError, summary
+from ..recipes import Recipe
 from ..sizes import Contract, is_expression
-from ..tuning import Recipe
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20

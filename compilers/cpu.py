@@ -1,0 +1,149 @@
+"""Operators for fp32 on a CPU that take any width, so that blocks which differ only in width share a build.
+
+`convolve` has three methods, and picks one by the shape of the weight that it is given.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+ONE_BY_ONE = [[0, 0], [1, 1], [1, 1]]
+_WIDE = 1024
+_NARROW = 192  # below this, the transforms cost what the products save
+_MOST_PATCHES = 256
+_FEWEST_TILES = 24  # with fewer, reading four times the weights takes longer than the products that are saved
+_MOST_TILES = 256  # at once, which keeps the intermediate results in the cache and their pages mapped
+
+
+def _squared(rows: list[list[float]]) -> Tensor:
+    matrix = torch.tensor(rows, dtype=torch.float64, device="cpu")
+    return torch.kron(matrix, matrix).float()
+
+
+# Winograd's F(4x4, 3x3) on the points 0, 1, -1, 2, -2 and infinity: 36 products for 16 pixels, in place of 144.
+_INTO = _squared(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_KERNEL = _squared([[1 / n, p / n, p * p / n] for p, n in ((0, 4), (1, -6), (-1, -6), (2, 24), (-2, 24))] + [[0, 0, 1]])
+_BACK = _squared([[p**power for p in (0, 1, -1, 2, -2)] + [power == 3] for power in range(4)])
+_EVERYWHERE = 7  # the product that `_BACK` adds to all 16 pixels once, and so the place for the bias
+
+
+def is_wide(weight: Tensor) -> bool:
+    """Say whether `convolve` is fastest on the weight as it is stored."""
+    return weight.shape[0] >= _WIDE and weight.shape[2:] == (3, 3)
+
+
+def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tuple[Tensor, list[Any], list[int]]:
+    """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest."""
+    (outputs, inputs, *kernel), (batch, _, height, width) = weight.shape, size
+    tiles = math.prod(_band(batch, height, width))
+    if [kernel, *geometry[:2]] != [[3, 3], [1, 1], [1, 1]] or min(inputs, outputs) < _NARROW or tiles < _FEWEST_TILES:
+        return weight, geometry, [batch, inputs, height, width]
+    transformed = (_KERNEL @ weight.reshape(-1, 9).T).view(36 * outputs, inputs, 1, 1)
+    return transformed, [*ONE_BY_ONE, 36], [1, 36 * inputs, tiles, 1]
+
+
+@torch.library.custom_op("quickstep::convolve", mutates_args=())
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor, kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    if weight.shape[0] != bias.shape[0]:
+        return _by_tiles(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
+    if is_wide(weight):
+        return _by_patches(x.permute(0, 2, 3, 1), weight, bias, padding, stride).permute(0, 3, 1, 2)
+    result = torch.ops.mkldnn._convolution_pointwise(x, weight, bias, padding, stride, [1, 1], 1, "none", [], "")
+    return result.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # type: ignore[no-any-return]
+
+
+@convolve.register_fake
+def _(
+    x: Tensor, weight: Tensor, bias: Tensor, kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    return x.new_empty(x.shape[0], *_sides(x.shape[2:], kernel, padding, stride), bias.shape[0]).permute(0, 3, 1, 2)
+
+
+@torch.library.custom_op("quickstep::group_moments", mutates_args=())
+def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last pictures."""
+    moments = [torch.batch_norm_update_stats(picture, None, None, 0.0) for picture in x.split(1)]
+    means, variances = (torch.stack(each).view(len(x), groups, -1) for each in zip(*moments, strict=True))
+    spread, mean = torch.var_mean(means, 2, correction=0)
+    members = x.shape[1] // groups
+    return mean.repeat_interleave(members, 1), (spread + variances.mean(2)).repeat_interleave(members, 1)
+
+
+@group_moments.register_fake
+def _(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[:2]), x.new_empty(x.shape[:2])
+
+
+def _by_patches(x: Tensor, weight: Tensor, bias: Tensor, padding: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """Wide layers work on small pictures, whose short rows starve oneDNN's direct convolution.
+
+    The patches take the weight's part in the product. oneDNN then packs them, and the weight needs no copy.
+    """
+    x = pad(x, [0, 0, padding[1], padding[1], padding[0], padding[0]])
+    patches = x.unfold(1, 3, stride[0]).unfold(2, 3, stride[1])
+    result = x.new_empty(*patches.shape[:3], len(bias))
+    if not weight.is_contiguous():
+        weight, patches = weight.permute(0, 2, 3, 1), patches.permute(0, 1, 2, 4, 5, 3)
+    rows = max(1, _MOST_PATCHES // (patches.shape[0] * patches.shape[2]))
+    for band, target in zip(patches.split(rows, 1), result.split(rows, 1), strict=True):
+        products = _multiply(weight.flatten(1), band.reshape(-1, weight[0].numel(), 1, 1), None, 1)
+        torch.add(products.T.view(target.shape), bias, out=target)
+    return result
+
+
+def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    batch, height, width, _ = x.shape
+    pictures, rows, columns = _band(batch, height, width)
+    tiles = pictures * rows * columns
+    biases = pad(bias[None], [0, 0, _EVERYWHERE, 35 - _EVERYWHERE]).flatten()
+    result = x.new_empty(batch, height, width, len(bias))
+    for first in range(0, batch, pictures):
+        for top in range(0, height, 4 * rows):
+            band = x[first : first + pictures, max(top - 1, 0) : top + 4 * rows + 1]
+            band = pad(
+                band, [0, 0, 1, 4 * columns + 1 - width, int(top == 0), 4 * rows + 2 - band.shape[1] - (top == 0)]
+            )
+            patches = band.unfold(1, 6, 4).unfold(2, 6, 4).permute(0, 1, 2, 4, 5, 3).reshape(tiles, 36, -1)
+            products = _multiply(torch.bmm(_INTO.expand(tiles, -1, -1), patches).flatten(1), weight, biases, 36)
+            pixels = torch.bmm(_BACK.expand(tiles, -1, -1), products.view(tiles, 36, -1))
+            pixels = pixels.view(pictures, rows, columns, 4, 4, -1).transpose(2, 3)
+            target = result[first : first + pictures, top : top + 4 * rows]
+            if target.numel() == pixels.numel():
+                target.view(pixels.shape).copy_(pixels)
+            else:
+                target.copy_(pixels.reshape(pictures, 4 * rows, 4 * columns, -1)[:, : target.shape[1], :width])
+    return result
+
+
+def _band(batch: int, height: int, width: int) -> tuple[int, int, int]:
+    """Return the pictures, rows and columns of tiles to take at once. All bands are alike, for one layout."""
+    rows, columns = -(-height // 4), -(-width // 4)
+    if batch * rows * columns <= _MOST_TILES:
+        return batch, rows, columns
+    bands = min(rows, -(-rows * columns // _MOST_TILES))
+    return 1, -(-rows // bands), columns
+
+
+def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+    picture = rows.contiguous().view(1, len(rows), 1, -1).permute(0, 3, 1, 2)
+    result = torch.ops.mkldnn._convolution_pointwise(picture, weight, bias, *ONE_BY_ONE, groups, "none", [], "")
+    return result.permute(0, 2, 3, 1).reshape(len(rows), -1).contiguous()  # type: ignore[no-any-return]
+
+
+def _sides(sides: Sequence[int], kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]) -> list[int]:
+    return [(n + 2 * p - k) // s + 1 for n, k, p, s in zip(sides, kernel, padding, stride, strict=True)]
