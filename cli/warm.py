@@ -16,7 +16,7 @@ from typing import Any
 from ..compilers.environment import variable
 from ..compilers.errors import UserError
 
-_OUR_NODES = ("ApplyStableFastUnet", "LoadAOTIBlocks")
+_OUR_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks")
 _MOST_BYTES = 64 * 2**20
 
 

@@ -31,6 +31,13 @@ def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def is_flat(module: nn.Module) -> bool:
+    """Say whether a module computes with layers of its own, and holds nothing deeper."""
+    return (
+        _is_callable(module) and _has_weights(module) and not is_leaf(module) and all(map(is_leaf, module.children()))
+    )
+
+
 def is_leaf(module: nn.Module) -> bool:
     return next(module.children(), None) is None
 

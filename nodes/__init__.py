@@ -1,11 +1,17 @@
 """Everything that knows ComfyUI. Importing this registers the routes; the compiler loads on first use."""
 
 from . import neighbours, routes
-from .apply import ApplyStableFastUnet
+from .apply import ApplyStableFastControlNet, ApplyStableFastUnet, ApplyStableFastVAE
 from .load import LoadAOTIBlocks
 
-NODE_CLASS_MAPPINGS = {"ApplyStableFastUnet": ApplyStableFastUnet, "LoadAOTIBlocks": LoadAOTIBlocks}
-NODE_DISPLAY_NAME_MAPPINGS = {"ApplyStableFastUnet": "Apply Stable Fast UNet", "LoadAOTIBlocks": "Load AOTI Blocks"}
+_NODES = {
+    ApplyStableFastUnet: "Apply Stable Fast UNet",
+    ApplyStableFastControlNet: "Apply Stable Fast ControlNet",
+    ApplyStableFastVAE: "Apply Stable Fast VAE",
+    LoadAOTIBlocks: "Load AOTI Blocks",
+}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}
 WEB_DIRECTORY = routes.web_directory()
 
 neighbours.note_shared_id(ApplyStableFastUnet, is_loading=True)

@@ -1,13 +1,37 @@
-"""The node "Apply Stable Fast UNet"."""
+"""The nodes that compile a diffusion model, a ControlNet and a VAE."""
 
 from typing import Any
 
 from comfy.cli_args import args
 
+from ..compilers.settings import Settings
 from ..compilers.status import STATUS
 from . import neighbours
 
-BACKEND_CHOICES = ["auto", "aoti", "inductor", "torchscript"]
+_GRAPH = (
+    "BOOLEAN",
+    {"default": True, "tooltip": "Replay each step as a CUDA graph. Has no effect without an NVIDIA card."},
+)
+_BACKGROUND = "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
+
+
+def _inputs(**required: Any) -> dict[str, Any]:
+    backend = {"default": "auto", "tooltip": "The compiler. auto takes the first that works on this machine."}
+    return {
+        "required": required,
+        "optional": {
+            "backend": (["auto", "aoti", "inductor", "torchscript"], backend),
+            "build_in_background": ("BOOLEAN", {"default": False, "tooltip": _BACKGROUND}),
+        },
+        "hidden": {"unique_id": "UNIQUE_ID"},
+    }
+
+
+def _wants_graphs(is_ticked: bool) -> bool:
+    if is_ticked and getattr(args, "disable_cuda_graphs", False):
+        STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
+        return False
+    return is_ticked
 
 
 class ApplyStableFastUnet:
@@ -19,22 +43,8 @@ class ApplyStableFastUnet:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        graphs = "Replay each step as a CUDA graph. Has no effect without an NVIDIA card."
-        backend = "The compiler. auto takes the first that works on this machine."
-        background = (
-            "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
-        )
-        return {
-            "required": {
-                "model": ("MODEL", {"tooltip": "LoRAs and patches may come before or after this node."}),
-                "enable_cuda_graph": ("BOOLEAN", {"default": True, "tooltip": graphs}),
-            },
-            "optional": {
-                "backend": (BACKEND_CHOICES, {"default": "auto", "tooltip": backend}),
-                "build_in_background": ("BOOLEAN", {"default": False, "tooltip": background}),
-            },
-            "hidden": {"unique_id": "UNIQUE_ID"},
-        }
+        model = ("MODEL", {"tooltip": "LoRAs and patches may come before or after this node."})
+        return _inputs(model=model, enable_cuda_graph=_GRAPH)
 
     def apply(
         self,
@@ -46,13 +56,54 @@ class ApplyStableFastUnet:
     ) -> tuple[Any]:
         from .wrapper import Wrapper
 
-        if enable_cuda_graph and getattr(args, "disable_cuda_graphs", False):
-            STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
-            enable_cuda_graph = False
         clone = model.clone()
         if (present := Wrapper.of(clone)).settings.backend is not None:
             neighbours.note_repeated_node()
-        present.changed(
-            unique_id, backend=backend, cuda_graph=enable_cuda_graph, background=build_in_background
-        ).attach(clone)
+        cuda_graph = _wants_graphs(enable_cuda_graph)
+        present.changed(unique_id, backend=backend, cuda_graph=cuda_graph, background=build_in_background).attach(clone)
         return (clone,)
+
+
+class ApplyStableFastControlNet:
+    DESCRIPTION = "Compiles a ControlNet's blocks on first use. It shares builds with its model family."
+    CATEGORY = "loaders"
+    RETURN_TYPES = ("CONTROL_NET",)
+    OUTPUT_TOOLTIPS = ("The same ControlNet, running compiled.",)
+    FUNCTION = "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        control_net = ("CONTROL_NET", {"tooltip": "From the loader. Pass the output on to Apply ControlNet."})
+        return _inputs(control_net=control_net, enable_cuda_graph=_GRAPH)
+
+    def apply(
+        self,
+        control_net: Any,
+        enable_cuda_graph: bool,
+        backend: str = "auto",
+        build_in_background: bool = False,
+        unique_id: str | None = None,
+    ) -> tuple[Any]:
+        from .control import compiled_control
+
+        settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
+        return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
+
+
+class ApplyStableFastVAE:
+    DESCRIPTION = "Compiles a VAE's blocks on first use, for decoding and encoding, whole or tiled."
+    CATEGORY = "loaders"
+    RETURN_TYPES = ("VAE",)
+    OUTPUT_TOOLTIPS = ("The same VAE, running compiled.",)
+    FUNCTION = "apply"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return _inputs(vae=("VAE", {"tooltip": "From the loader. Pass the output on to VAE Decode or VAE Encode."}))
+
+    def apply(
+        self, vae: Any, backend: str = "auto", build_in_background: bool = False, unique_id: str | None = None
+    ) -> tuple[Any]:
+        from .vae import compiled_vae
+
+        return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

@@ -47,11 +47,13 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
-    """Return the stock layer that computes the same from dense weights, if any does, and their source."""
+    """Return the layer that computes the same from dense weights, if any does, and their source."""
     kind: Any = type(module)
     base = _stock_base(kind)
     if base is not None and _same_methods(kind, base, _COMPUTING):
         return (None if base is comfy.ops.disable_weight_init.Embedding else base), _cast
+    if base is not None and kind.__module__.startswith("comfy.ldm.") and _same_methods(kind, base, _COMPUTING[1:]):
+        return kind, _cast  # it only prepares the input, as a causal convolution does
     if base is not None and hasattr(module, "is_ggml_quantized") and _same_methods(kind, base, _COMPUTING[:2]):
         return base, _dequantise_gguf
     if kind.__module__ != "comfy.ops" or kind.__name__ != "Linear":

@@ -55,7 +55,7 @@ class QuickstepMemory(torch.nn.Module):
 _memories: weakref.WeakKeyDictionary[Any, ModelMemory] = weakref.WeakKeyDictionary()
 
 
-def memory_of(model: Any) -> ModelMemory:
-    if (memory := _memories.get(model)) is None:
-        memory = _memories[model] = ModelMemory()
+def memory_of(network: torch.nn.Module) -> ModelMemory:
+    if (memory := _memories.get(network)) is None:
+        memory = _memories[network] = ModelMemory()
     return memory

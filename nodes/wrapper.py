@@ -6,14 +6,10 @@ from typing import Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from ..compilers.factory import shared_factory
-from ..compilers.session import Session
 from ..compilers.settings import Settings
 from . import neighbours
 from .host import ComfyHost
-from .memory import memory_of
-from .routes import write_on_node
-from .summary import summarise
+from .run import Run
 
 KEY = "quickstep"
 
@@ -23,7 +19,7 @@ class Wrapper:
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
         self.settings, self.node_ids = settings, node_ids
-        self._sessions: weakref.WeakKeyDictionary[Any, Session] = weakref.WeakKeyDictionary()
+        self._runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: Any) -> "Wrapper":
         return self
@@ -50,20 +46,12 @@ class Wrapper:
         model = executor.class_obj
         if neighbours.yields_to_core_compile(model.current_patcher):
             return executor(*args, **kwargs)
-        memory = memory_of(model)
-        if (session := self._sessions.get(model)) is None:
-            host = ComfyHost(self.node_ids)
-            session = Session(model.diffusion_model, host, shared_factory(), memory, self.settings)
-            self._sessions[model] = session
-        memory.notice_hooks(model.current_patcher)
-        try:
-            with session.routing():
-                return executor(*args, **kwargs)
-        finally:
-            memory.enrol(args[0].device)
+        if (run := self._runs.get(model)) is None:
+            run = self._runs[model] = Run(model.diffusion_model, ComfyHost(self.node_ids), self.settings)
+        run.memory.notice_hooks(model.current_patcher)
+        with run.compiled(args[0].device):
+            return executor(*args, **kwargs)
 
     def _end_run(self, patcher: Any) -> None:
-        session = self._sessions.pop(patcher.model, None)
-        if session is not None:
-            session.close()
-            write_on_node(summarise(session), self.node_ids)
+        if (run := self._runs.pop(patcher.model, None)) is not None:
+            run.end()

@@ -85,7 +85,7 @@ def test_sizes_are_captured_and_the_oldest_evicted(graphed):
     sizes = [(8, 8 + 2 * n) for n in range(graphs.MOST_GRAPHS + 1)]
     for size in sizes:
         assert_whole(graphed(model, size=size), captures=1)
-    assert len(memory_of(model.model).graphs) == graphs.MOST_GRAPHS
+    assert len(memory_of(model.model.diffusion_model).graphs) == graphs.MOST_GRAPHS
     assert_whole(graphed(model, size=sizes[1]), captures=0)
     assert_whole(graphed(model, size=sizes[0]), captures=1)
 
@@ -108,8 +108,8 @@ def test_the_flag_that_disables_graphs(monkeypatch):
 def test_unloading_drops_the_graphs(graphed):
     model = make_model(WAN)
     graphed(model)
-    kept = memory_of(model.model).graphs
-    token = memory_of(model.model)._token
+    kept = memory_of(model.model.diffusion_model).graphs
+    token = memory_of(model.model.diffusion_model)._token
     buffers = [weakref.ref(buffer) for buffer in kept._buffers.values()]
     comfy.model_management.unload_all_models()
     gc.collect()

@@ -2,7 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const NODES = ["ApplyStableFastUnet", "LoadAOTIBlocks"];
+const NODES = ["ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks"];
 const REFRESH_MS = 2000;
 
 function h(tag, properties = {}, ...children) {

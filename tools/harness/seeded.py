@@ -128,13 +128,21 @@ def lora_file(name: str, seed: int = 0) -> Path:
 
 
 def vae_weights() -> dict[str, torch.Tensor]:
-    """Make the weights of SD1.5's VAE."""
+    """Make the weights of SD1.5's VAE, at full size."""
     import_comfyui("--cpu")
     from comfy.ldm.models.autoencoder import AutoencoderKL
 
     config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
     config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}
     return seeded_weights(AutoencoderKL(ddconfig=config, embed_dim=4).named_parameters(), 3)
+
+
+def wan_vae_weights(width: int = 96) -> dict[str, torch.Tensor]:
+    import_comfyui("--cpu")
+    from comfy.ldm.wan.vae import WanVAE
+
+    weights = seeded_weights(WanVAE(width, 16, temperal_downsample=[False, True, True]).named_parameters(), 4)
+    return {name: weight * 0.05 + 1 if name.endswith("gamma") else weight for name, weight in weights.items()}
 
 
 def checkpoint_file(name: str) -> Path:

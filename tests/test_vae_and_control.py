@@ -1,0 +1,88 @@
+"""The nodes for the rest of the picture."""
+
+import gc
+import weakref
+
+import comfy.controlnet
+import comfy.sd
+import pytest
+import torch
+from host_support import QUICK_BACKEND, TOLERANCE, assert_differs, quickstep
+from stand_in import StandInDriver
+
+from harness import seeded
+from harness.families import FAMILIES, make_model, sample
+from harness.server import distance
+from quickstep.compilers import graphs
+from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
+from support import counting
+
+
+def compare(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
+    with torch.inference_mode():
+        with counting() as idle:
+            expected = getattr(vae, method)(*args, **kwargs)
+        with counting() as moved:
+            actual = getattr(ApplyStableFastVAE().apply(vae, backend)[0], method)(*args, **kwargs)
+    assert expected.std() > 0.05 and distance(actual, expected) < TOLERANCE
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
+    assert builds in (None, moved["builds"])
+
+
+@pytest.mark.parametrize("backend", ["torchscript", "aoti"])
+def test_a_picture_whole_and_tiled(backend):
+    vae = comfy.sd.VAE(seeded.vae_weights())
+    compare(vae, "decode", torch.randn(1, 4, 8, 8), backend=backend)
+    compare(vae, "decode", torch.randn(2, 4, 5, 7), backend=backend, builds=0)
+    compare(vae, "decode_tiled", torch.randn(1, 4, 9, 6), tile_x=6, tile_y=6, overlap=2, backend=backend, builds=0)
+
+
+def test_encoding():
+    vae = comfy.sd.VAE(seeded.vae_weights())
+    vae.first_stage_model.regularization.sample = False
+    compare(vae, "encode", torch.rand(1, 64, 48, 3))
+    compare(vae, "encode_tiled", torch.rand(1, 64, 96, 3), tile_x=64, tile_y=64, overlap=16, builds=0)
+
+
+def test_a_video_keeps_its_cache_of_earlier_frames():
+    vae = comfy.sd.VAE(seeded.wan_vae_weights(width=8))
+    compare(vae, "decode", torch.randn(1, 16, 5, 4, 4))
+    compare(vae, "decode", torch.randn(1, 16, 7, 3, 5), builds=0)
+    compare(vae, "decode_tiled", torch.randn(1, 16, 3, 6, 6), tile_x=4, tile_y=4, overlap=2, tile_t=3, overlap_t=1)
+    compare(vae, "encode", torch.rand(5, 32, 32, 3))
+
+
+def test_a_vae_is_freed():
+    vae = comfy.sd.VAE(seeded.wan_vae_weights(width=8))
+    compare(vae, "decode", torch.randn(1, 16, 2, 4, 4))
+    network = weakref.ref(vae.first_stage_model)
+    del vae
+    gc.collect()
+    assert network() is None
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_two_controlnets_run_on_the_unets_builds(cuda_graph, monkeypatch):
+    monkeypatch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
+    model = make_model(FAMILIES["SD1.5"])
+    plain = sample(quickstep(model), steps=4)
+    stock = comfy.controlnet.load_controlnet(str(seeded.controlnet_file("sd15-tiny")))
+    ours = ApplyStableFastControlNet().apply(stock, cuda_graph, QUICK_BACKEND)[0]
+    hints = torch.rand(2, 1, 3, 64, 64)
+
+    def run(control, strength):
+        first = control.copy().set_cond_hint(hints[0], strength, (0.0, 0.6))
+        return sample(
+            model, steps=4, control=control.copy().set_cond_hint(hints[1], 0.3).set_previous_controlnet(first)
+        )
+
+    results = [plain]
+    for strength in (1.0, 0.4):
+        with counting() as idle:
+            expected = run(stock, strength)
+        with counting() as moved:
+            results.append(run(ours, strength))
+        assert distance(results[-1], expected) < TOLERANCE
+        assert_differs(*results[-2:])
+        assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
+        assert (moved["builds"], moved["replays"] > 0) == (0, cuda_graph), moved.notes
