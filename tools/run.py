@@ -3,7 +3,9 @@
 python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
-python tools/run.py benchmark [--help]
+python tools/run.py benchmark [--help]                  (through ComfyUI servers)
+python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
+python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
 python tools/run.py lint
 """
@@ -27,6 +29,13 @@ ENVIRONMENTS = {
         "stable-fast-pruna==1.0.8",
         "xformers==0.0.33.post2",
     ],
+}
+SCRIPTS = {
+    "demo": "tools/demo.py",
+    "benchmark": "benchmarks/sampling.py",
+    "benchmark-step": "benchmarks/step.py",
+    "benchmark-overhead": "benchmarks/overhead.py",
+    "benchmark-api": "benchmarks/models.py",
 }
 # These would pull in another torch, or are only imported.
 WITHOUT_DEPENDENCIES = [
@@ -67,8 +76,7 @@ def lint(programs: Path) -> int:
 
 
 def main(command: str = "", *arguments: str) -> int:
-    scripts = {"demo": "tools/demo.py", "benchmark": "benchmarks/sampling.py", "benchmark-api": "benchmarks/models.py"}
-    if command not in ("test", "test-extras", "lint", *scripts):
+    if command not in ("test", "test-extras", "lint", *SCRIPTS):
         print(__doc__)
         return 2
     programs = environment("extras" if command == "test-extras" else "venv")
@@ -78,8 +86,12 @@ def main(command: str = "", *arguments: str) -> int:
     if command.startswith("test"):
         # Not `python -m pytest`, which would let our nodes/ hide ComfyUI's nodes.py.
         return subprocess.call([programs / "pytest", *arguments], cwd=PROJECT, env=env)
+    if command == "benchmark-step":  # without its dependencies, which include telemetry
+        subprocess.run(
+            [programs / "python", "-m", "pip", "install", "--quiet", "--no-deps", "openvino==2026.5.1"], check=True
+        )
     env["PYTHONPATH"] = str(PROJECT / "tools")
-    return subprocess.call([programs / "python", PROJECT / scripts[command], *arguments], env=env)
+    return subprocess.call([programs / "python", PROJECT / SCRIPTS[command], *arguments], env=env)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Small seeded models of each family, built from ComfyUI's own classes, and sampling with them in this process."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
@@ -20,6 +20,9 @@ class Family:
     config: dict[str, Any]
     context_width: int
     pooled_width: int = 32
+
+    def changed(self, **config: Any) -> "Family":
+        return replace(self, config=self.config | config)
 
 
 def _unet(config_class: str, name: str) -> Family:
@@ -83,6 +86,7 @@ FULL_SIZE = {
     "SD1.5": _unet("SD15", "sd15"),
     "SDXL": _unet("SDXL", "sdxl"),
     "Flux": Family("Flux", _FLUX | _FLUX_DEV | {"depth": 19, "depth_single_blocks": 38}, 4096, 768),
+    "Wan": Family("WAN21_T2V", {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, 4096),
 }
 
 
@@ -109,6 +113,23 @@ def make_model(
         weight.copy_(seeded_weights([(name, weight)], seed, offload)[name])
     model.family = family
     return ModelPatcher(model, device, offload)
+
+
+def first_call(patcher: Any, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the arguments with which `sample` calls the network, which does not run."""
+
+    class Seen(Exception):
+        pass
+
+    def stop(network: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        raise Seen(args, kwargs)
+
+    with patcher.model.diffusion_model.register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            sample(patcher, **settings)
+        except Seen as seen:
+            return seen.args
+    raise RuntimeError("Sampling did not call the network.")
 
 
 def with_lora(patcher: Any, seed: int = 0, strength: float = 1.0) -> Any:

@@ -1,0 +1,94 @@
+"""Time Quickstep's own Python for an SD1.5 step, with blocks that do nothing, beside eager's Python."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from harness.host import import_comfyui, import_quickstep
+
+import_quickstep()
+import_comfyui("--cpu", "--use-pytorch-cross-attention")
+
+from harness.families import FULL_SIZE, first_call, make_model
+from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.memory import Memory
+from quickstep.compilers.routing import Router, routed
+from quickstep.compilers.session import Session
+from quickstep.compilers.settings import Settings
+from quickstep.nodes.host import ComfyHost
+
+ROUNDS = 40
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    function()
+    return time.perf_counter() - started
+
+
+def time_in_operators(function: Callable[[], Any]) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return sum(event.cpu_time_total for event in profile.events() if event.cpu_parent is None) / 1e6
+
+
+@torch.inference_mode()
+def main() -> None:
+    torch.set_num_threads(1)
+    # All its blocks and layers, with next to nothing to compute.
+    model = make_model(FULL_SIZE["SD1.5"].changed(model_channels=32))
+    network, host, memory = model.model.diffusion_model, ComfyHost(), Memory()
+    args, kwargs = first_call(model, size=(8, 8), tokens=2)
+    step = functools.partial(network, *args, **kwargs)
+
+    def new_session() -> Session:
+        return Session(network, host, shared_factory(), memory, Settings("torchscript"))
+
+    def ours(session: Session) -> None:
+        with session.routing():
+            step()
+
+    ours(idle := new_session())
+    assert idle.tally.compiled_calls and not idle.tally.eager_calls
+
+    def idle_after_one_call(run: Callable[[Any], Any]) -> Any:
+        outputs = []
+        return SimpleNamespace(run=lambda inputs: outputs or outputs.extend(run(inputs)) or outputs)
+
+    for plan in idle.tally.plans:
+        plan.package = idle_after_one_call(plan.package.run)
+    results = {}
+
+    def remembered(router: Router, args: Any, kwargs: dict[str, Any]) -> Any:
+        return (
+            results[router.module]
+            if router.module in results
+            else results.setdefault(router.module, router.plain(args, kwargs))
+        )
+
+    working = new_session()
+    times: dict[str, list[float]] = {name: [] for name in ("eager", "operators", "idle", "between", "first", "later")}
+    for _ in range(ROUNDS):
+        times["eager"].append(seconds(step))
+        times["operators"].append(time_in_operators(step))
+        times["idle"].append(seconds(lambda: ours(idle)))
+        with routed(map(Router, host.blocks(network).values()), remembered):
+            times["between"].append(seconds(step))
+    for _ in range(ROUNDS // 4):
+        times["first"].append(seconds(lambda: ours(new_session())))
+        ours(working)
+        times["later"].append(seconds(lambda: ours(working)))
+    ms = {name: statistics.median(values) * 1000 for name, values in times.items()}
+    overhead, python = ms["idle"] - ms["between"], ms["eager"] - ms["operators"]
+    print(f"An eager step: {ms['eager']:.1f} ms, of which {python:.1f} ms are outside torch's operators.")
+    print(f"Quickstep's own: {overhead:.1f} ms, or {overhead / ms['eager']:.0%} and {overhead / python:.0%} of those.")
+    print(f"Once for each run: {ms['first'] - ms['later']:.0f} ms.")
+
+
+if __name__ == "__main__":
+    main()
