@@ -14,10 +14,12 @@ from ..compilers import pt2
 from ..compilers.digests import digest_bytes
 from ..compilers.errors import BuildError, UserError
 from ..compilers.factory import shared_factory
+from ..compilers.hub import index
 from ..compilers.hub.address import Address, parse_address
 from ..compilers.hub.index import index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
+from ..compilers.scratch import own_folder
 from ..compilers.settings import Settings
 from ..compilers.status import STATUS
 from ..compilers.store import write_whole
@@ -106,20 +108,28 @@ def _repository(source: File, variant: str, revision: str) -> Repository:
 
 
 def _unpacked(content: bytes) -> Path:
-    """Lay an archive out as a repository."""
-    folder = shared_factory().store.root / "imports" / digest_bytes(content)
+    """Lay an archive out as a repository, which lasts as long as this process."""
+    folder = own_folder() / digest_bytes(content)
+    try:
+        for name, file in _as_repository(content).items():
+            if not (folder / name).exists():
+                write_whole(folder / name, file)
+    except OSError as error:
+        raise BuildError(f"it could not be unpacked ({error.strerror})") from error
+    return folder
+
+
+def _as_repository(content: bytes) -> pt2.Files:
     with pt2.opened(io.BytesIO(content)) as archive:
         if not (member := next((name for name in archive.namelist() if name.endswith(f"extra/{_INDEX}")), None)):
             pt2.read_model(archive)
-            write_whole(folder / "package.pt2", content)
-            return folder
-        entries = read_index(archive.read(member))
+            return {"package.pt2": content}
+        entries, files = read_index(archive.open(member).read(index.MOST_BYTES + 1)), {}
         for i, name in enumerate(_model_names([entry.block for entry in entries])):
             package = pt2.pack({"model": pt2.read_model(archive, name)})
             entries[i] = replace(entries[i], sha256=hashlib.sha256(package).hexdigest())
-            write_whole(folder / entries[i].file, package)
-    write_whole(folder / _INDEX, write_index(entries))
-    return folder
+            files[entries[i].file] = package
+    return files | {_INDEX: write_index(entries)}
 
 
 def _model_names(blocks: list[str]) -> list[str]:

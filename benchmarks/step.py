@@ -4,15 +4,14 @@ import argparse
 import contextlib
 import functools
 import gc
+import itertools
 import json
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from harness.host import import_comfyui, import_quickstep
@@ -69,26 +68,21 @@ def peak() -> float:
         lambda: a @ a,
         lambda: torch.ops.mkldnn._convolution_pointwise(picture, packed, None, *geometry, "none", [], ""),
     )
-    return 2 * 2048**3 / min(timed(product)[0] for product in products for _ in range(3))
+    return 2 * 2048**3 / min(timed(product) for product in products for _ in range(3))
 
 
-def timed(function: Callable[[], Any]) -> tuple[float, int]:
-    """Return the seconds that a call takes, and the most memory that it adds."""
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    (watcher := threading.Thread(target=watch)).start()
+def timed(function: Callable[[], Any]) -> float:
     started = time.perf_counter()
-    try:
+    function()
+    return time.perf_counter() - started
+
+
+def most_megabytes(function: Callable[[], Any]) -> float:
+    """Return the most that a call has allocated at once. The process's size would hide what its allocator reuses."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         function()
-        return time.perf_counter() - started, max(sizes) - sizes[0]
-    finally:
-        done.set()
-        watcher.join()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))) / 1e6
 
 
 def openvino_call(network: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Callable[[], torch.Tensor]:
@@ -115,27 +109,26 @@ def openvino_call(network: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -
 @contextlib.contextmanager
 def ours(network: torch.nn.Module, host: ComfyHost, call: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
     run, eager_calls = Run(network, host, Settings()), STATUS.report()["eager_calls"]
-    yield lambda: _within(run, call)
+
+    def compiled() -> Any:
+        with run.compiled(CPU):
+            return call()
+
+    yield compiled
     run.end()
     if (report := STATUS.report())["eager_calls"] > eager_calls:
         print(f"Some blocks ran eagerly: {report['fallbacks']}")
-
-
-def _within(run: Run, call: Callable[[], Any]) -> Any:
-    with run.compiled(CPU):
-        return call()
 
 
 def race(title: str, calls: Calls, rounds: int) -> dict[str, Any]:
     with Flops() as flops:
         expected = calls[EAGER]()
     distances = {name: distance(call(), expected) for name, call in calls.items() if name != EAGER}
-    peaks, turns = [], {name: [] for name in calls}
+    peaks, times = [], {name: [] for name in calls}
     for _ in range(rounds):
         peaks.append(peak())
         for name, call in calls.items():
-            turns[name].append(timed(call))
-    times = {name: [seconds for seconds, _ in results] for name, results in turns.items()}
+            times[name].append(timed(call))
     row = {
         "title": title,
         "gflop": flops.total / 1e9,
@@ -147,7 +140,7 @@ def race(title: str, calls: Calls, rounds: int) -> dict[str, Any]:
             for name, values in times.items()
             if name != OURS
         },
-        "megabytes": {name: max(size for _, size in results) / 1e6 for name, results in turns.items()},
+        "megabytes": {name: most_megabytes(calls[name]) for name in (EAGER, OURS)},
         "distances": distances,
     }
     print(json.dumps(row), flush=True)

@@ -7,13 +7,22 @@ _LEFT, _SCALE, _BAR = 150, 220, 15
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    heads = ["Network", "GFLOP", "Seconds", "Share of peak", *[f"Over {peer}" for peer in _PEERS], "Distance"]
+    heads = [
+        "Network",
+        "GFLOP",
+        "Seconds",
+        "Share of peak",
+        *[f"Over {peer}" for peer in _PEERS],
+        "MB (eager)",
+        "Distance",
+    ]
     lines = [heads, ["---"] * len(heads)]
     for row in rows:
         gains = [f"{row['gains'][peer]:.2f}×" if peer in row["gains"] else "" for peer in _PEERS]
         share = f"{row['share']:.0%} of {row['peak']:.0f}"
+        memory = "{Quickstep:.0f} ({Best flags:.0f})".format_map(row["megabytes"])
         seconds, distance = row["seconds"]["Quickstep"], row["distances"]["Quickstep"]
-        lines.append([row["title"], f"{row['gflop']:.0f}", f"{seconds:.2f}", share, *gains, f"{distance:.0e}"])
+        lines.append([row["title"], f"{row['gflop']:.0f}", f"{seconds:.2f}", share, *gains, memory, f"{distance:.0e}"])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

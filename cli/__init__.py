@@ -69,9 +69,18 @@ def _gigabytes(text: str) -> int:
     return int(size * 1e9)
 
 
+def _require_torch() -> None:
+    """The other commands start at once, because they don't import it."""
+    from ..compilers.machine import unsupported
+
+    if reason := unsupported():
+        raise UserError(f"Quickstep can't run here: {reason}.")
+
+
 def _doctor(options: Any) -> Result:
     """Say what works on this machine, and how to fix what doesn't."""
-    from ..compilers.diagnosis import diagnose  # imports torch
+    _require_torch()
+    from ..compilers.diagnosis import diagnose
 
     report = diagnose(probing=not options.quick)
     lines = [f"{name}: {value}" for name, value in report["machine"].items()]
@@ -112,7 +121,8 @@ def _trust(options: Any) -> Result:
 
 def _publish(options: Any) -> Result:
     """Upload the cache's AOTI packages to the Hugging Face Hub, or copy them to a folder."""
-    from ..compilers.hub.publish import publish  # imports torch
+    _require_torch()
+    from ..compilers.hub.publish import publish
 
     address = parse_address(options.repo_id)
     count = publish(address, Store(cache_folder()), options.variant, private=not options.public)

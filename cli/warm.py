@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool) -> Any
     prompt = read_workflow(Path(file.strip().strip('"')).expanduser())
     if only_check:
         return prompt
-    with tempfile.TemporaryDirectory() as folder:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         server = _Server(_find_comfyui(comfyui), Path(folder), flags)
         try:
             return server.run(prompt)
@@ -73,21 +75,10 @@ class _Server:
             port = free.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
         self._http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        ours = [
-            "--listen",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--output-directory",
-            str(scratch),
-            "--disable-auto-launch",
-        ]
-        ours += [
-            "--temp-directory",
-            str(scratch),
-            "--database-url",
-            f"sqlite:///{scratch / 'db'}",
-        ]  # spare a running one's
+        ours = ["--listen", "127.0.0.1", "--port", str(port), "--disable-auto-launch"]
+        # Spare the files of a ComfyUI that is already running.
+        ours += ["--output-directory", str(scratch), "--temp-directory", str(scratch)]
+        ours += ["--database-url", f"sqlite:///{scratch / 'db'}"]
         # The caller publishes when all is built. An upload under way would be cut off.
         env = {name: value for name, value in os.environ.items() if name != "QUICKSTEP_PUBLISH"}
         self.process = subprocess.Popen([sys.executable, str(comfyui / "main.py"), *flags, *ours], stdout=2, env=env)

@@ -59,6 +59,11 @@ def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | N
     return ("sealed", kind.__name__)
 
 
+def literal(number: Any) -> Spec:
+    """For `flatten`: keep an integer as it is."""
+    return ("int", int(number))
+
+
 def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any:
     kind = spec[0]
     if kind == "tensor":

@@ -1,9 +1,7 @@
-"""A block as the compiler sees it: structure, attributes and weights, and a copy of it to trace."""
+"""A block as the compiler sees it: structure, attributes and weights."""
 
-import copy
-import functools
 import types
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import dtype_name
-from .callouts import CallOut, layer_stand_in
 from .digests import digest
 from .discovery import is_leaf
 from .host import Host, Layer
 from .routing import Entry, Router
-from .values import SCALARS, SEQUENCES, UNKNOWN, Sealed, describe, is_record, qualified_name, sealed_record
+from .values import SCALARS, SEQUENCES, describe, is_record, qualified_name
 from .watch import Watch
 
-_MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _DATA = SCALARS | SEQUENCES | {dict}
 _IMMUTABLE = SCALARS | {tuple}
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
@@ -39,7 +36,9 @@ class Weight:
 
 
 @dataclass
-class _Part:
+class Part:
+    """One of a block's modules."""
+
     path: str
     module: nn.Module
     layer: Layer
@@ -61,16 +60,16 @@ class Block:
         self._watch = Watch()
         for hooks in _GLOBAL_HOOKS:
             self._watch.length(hooks)
-        self._parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
+        self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
         self._addresses = list(map(Tensor.data_ptr, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)
-        self.calls_out = any(part.called_out for part in self._parts)
-        self.classes = list(dict.fromkeys(part.layer.traced_as for part in self._parts))
+        self.calls_out = any(part.called_out for part in self.parts)
+        self.classes = list(dict.fromkeys(part.layer.traced_as for part in self.parts))
         self._settings = [self._read_class(kind) for kind in self.classes]
         self.key = digest(
             [
-                [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self._parts],
+                [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts],
                 [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights],
                 [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes],
             ]
@@ -81,7 +80,7 @@ class Block:
 
     def attribute_digest(self, names: Container[str]) -> str:
         """Hash the attributes that code mentioning only `names` can have read."""
-        tables = [part.descriptions for part in self._parts] + self._settings
+        tables = [part.descriptions for part in self.parts] + self._settings
         return digest([sorted(item for item in table.items() if item[0] in names) for table in tables])
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
@@ -89,7 +88,7 @@ class Block:
         if self.is_resident:
             return list(self._resident)
         tensors: list[Tensor] = []
-        for part in self._parts:
+        for part in self.parts:
             weights = [self.weights[index] for index in part.weights]
             if weights and part.layer.fetch is not None:
                 tensors += part.layer.fetch(stack)
@@ -100,7 +99,7 @@ class Block:
     def anchor(self, stack: ExitStack) -> tuple[int, ...] | None:
         """Return the addresses that `current_weights` reads, good until the stack closes, or None if they move."""
         addresses = list(self._addresses)
-        for part in () if self.is_resident else self._parts:
+        for part in () if self.is_resident else self.parts:
             if part.layer.fetch is None:
                 stored: Any = [getattr(part.module, self.weights[index].name) for index in part.weights]
             elif part.layer.pin is None or (stored := part.layer.pin(stack)) is None:
@@ -111,19 +110,21 @@ class Block:
         return tuple(addresses)
 
     def weight_names(self) -> list[str]:
-        return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self._parts for index in part.weights]
+        return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
 
-    def _read(self, path: str, module: nn.Module) -> _Part:
+    def _read(self, path: str, module: nn.Module) -> Part:
         layer = self._host.layer(module, self.dtype, self.device)
         own = {
             name: value
             for name, value in vars(module).items()
-            if name not in _MACHINERY and not self._host.ignores(name) and not isinstance(value, Entry)
+            if name not in MACHINERY and not self._host.ignores(name) and not isinstance(value, Entry)
         }
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
-        part = _Part(path, module, layer, attributes, {name: _describe(module, v) for name, v in attributes.items()})
+        part = Part(
+            path, module, layer, attributes, {name: describe_attribute(module, v) for name, v in attributes.items()}
+        )
         self._observe(part, own)
 
         if patch := _patch_on(part, tensors):
@@ -147,7 +148,7 @@ class Block:
         self._watch.attributes(kind, data)
         return {name: describe(value) for name, value in data.items()}
 
-    def _add(self, part: _Part, weight: Weight) -> None:
+    def _add(self, part: Part, weight: Weight) -> None:
         part.weights.append(len(self.weights))
         self.weights.append(weight)
 
@@ -157,7 +158,7 @@ class Block:
         is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
         return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
 
-    def _observe(self, part: _Part, own: dict[str, Any]) -> None:
+    def _observe(self, part: Part, own: dict[str, Any]) -> None:
         module, watch = part.module, self._watch
         watch.entries(vars(module), [*own, *part.layer.attributes, "forward"])
         if type(router := vars(module).get("forward")) is Router:
@@ -176,69 +177,19 @@ class Block:
             watch.length(vars(module))
 
 
-class Twin:
-    """A copy of a block that computes with the given weights, and leaves the real block untouched."""
-
-    def __init__(self, block: Block, weights: Sequence[Tensor], call_out: CallOut) -> None:
-        self._copies = {part.path: self._copy(block, part, weights, call_out) for part in block._parts}
-        for path, twin in self._copies.items():
-            if path:
-                parent, _, name = path.rpartition(".")
-                self._copies[parent]._modules[name] = twin
-        self.module = self._copies[""]
-        self._initial = self._state()
-
-    def changed_attribute(self) -> str | None:
-        """Name an attribute that running the copy has written."""
-        changed = self._state().items() ^ self._initial.items()
-        return min(changed)[0] if changed else None
-
-    def _state(self) -> dict[str, tuple[int, str]]:
-        return {
-            f"{path}.{name}".lstrip("."): (id(value), _describe(twin, value))
-            for path, twin in self._copies.items()
-            for name, value in (vars(twin) | twin._parameters | twin._buffers).items()
-            if name not in _MACHINERY
-        }
-
-    @staticmethod
-    def _copy(block: Block, part: _Part, weights: Sequence[Tensor], call_out: CallOut) -> nn.Module:
-        twin = object.__new__(part.layer.traced_as)
-        nn.Module.__init__(twin)
-        twin._modules.update(part.module._modules)
-        for name, value in part.attributes.items():
-            if is_record(value):
-                value = sealed_record(value, f"the attribute {part.path}.{name}")
-            elif UNKNOWN in part.descriptions[name]:
-                value = Sealed(f"the attribute {part.path}.{name}")
-            elif _is_own_method(part.module, value):
-                value = types.MethodType(value.__func__, twin)
-            vars(twin)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
-        for name, tensor in (part.module._parameters | part.module._buffers).items():
-            # A layer that is called out keeps its weights, and its parent may only ask what they are like.
-            blank: Any = None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            twin._parameters[name] = blank
-        for index in part.weights:
-            name = block.weights[index].name
-            (twin._parameters if name in twin._parameters else twin._buffers)[name] = weights[index]  # type: ignore[assignment]
-        if part.called_out:
-            vars(twin)["forward"] = functools.partial(layer_stand_in, call_out, part.path, part.module)
-        return twin
-
-
-def _is_own_method(module: nn.Module, value: Any) -> bool:
+def is_own_method(module: nn.Module, value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
 
-def _describe(module: nn.Module, value: Any) -> str:
+def describe_attribute(module: nn.Module, value: Any) -> str:
     if type(value) in SCALARS:
         return repr(value)
     if is_record(value):
         return qualified_name(type(value)) + "".join(f" {name}={describe(item)}" for name, item in vars(value).items())
-    return describe(value.__func__ if _is_own_method(module, value) else value)
+    return describe(value.__func__ if is_own_method(module, value) else value)
 
 
-def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
+def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
     """Say what makes a module run Python that a graph can't hold."""
     module = part.module
     forward = vars(module).get("forward")
@@ -249,7 +200,7 @@ def _patch_on(part: _Part, tensors: dict[str, Any]) -> str | None:
         if not callable(value) or isinstance(value, Entry):
             continue
         method = getattr(type(module), name, None)
-        is_restored = _is_own_method(module, value) and getattr(value, "__func__", None) is method
+        is_restored = is_own_method(module, value) and getattr(value, "__func__", None) is method
         if isinstance(method, types.FunctionType | Entry) and not is_restored:
             return f"a replaced {name}()"
     # Hooks on the block itself run around its router, as usual.

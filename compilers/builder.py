@@ -9,19 +9,20 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from .errors import BuildError, summary
+from .errors import SHORTAGE, BuildError, Mishap, summary
 from .scratch import Scratch
 from .status import STATUS
+from .tasks import Poll
 
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
 _WINDOWS_EXCEPTIONS = 0xC0000000
+_WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
 
 # Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
 _BOOTSTRAP = """
@@ -32,13 +33,6 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 importlib.import_module("quickstep_compilers.worker").serve(int(sys.argv[2]))
 """
-
-
-class Mishap(BuildError):
-    """The worker died, or ran out of memory or space. That need not be the job's fault, so it isn't remembered."""
-
-    #: The worker ended by a fault of its own, and was not killed.
-    is_crash = False
 
 
 def kill_tree(pid: int) -> None:
@@ -89,7 +83,7 @@ class _Worker:
             for line in replies:
                 self._replies.put(line)
 
-    def ask(self, job: dict[str, Any], poll: Callable[[], None]) -> dict[str, Any]:
+    def ask(self, job: dict[str, Any], poll: Poll) -> dict[str, Any]:
         assert self.process.stdin is not None
         # The job goes by file: a pipe would block, deaf to Cancel, until the worker has started.
         (self.scratch.path / "job").write_text(json.dumps(job), encoding="ascii")
@@ -99,9 +93,11 @@ class _Worker:
             poll()
             with contextlib.suppress(queue.Empty):
                 return json.loads(self._replies.get(timeout=0.1))  # type: ignore[no-any-return]
-        last_words = self._log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-        death = Mishap(f"the build died (exit code {self.process.returncode}). {summary(last_words)}".strip())
-        death.is_crash = self.process.returncode in _CRASHES or self.process.returncode >= _WINDOWS_EXCEPTIONS
+        code, log = self.process.returncode, self._log.read_text(encoding="utf-8", errors="replace").strip()
+        last_words = log.rpartition("\n")[2]
+        death = Mishap(f"the build died (exit code {code}). {summary(last_words)}".strip())
+        is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
+        death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
         raise death
 
     def stop(self) -> None:
@@ -124,7 +120,7 @@ class Builder:
         self._timer: threading.Timer | None = None
         atexit.register(self.stop)
 
-    def ask(self, job: dict[str, Any], poll: Callable[[], None], most: int = 1) -> tuple[dict[str, Any], bytes]:
+    def ask(self, job: dict[str, Any], poll: Poll, most: int = 1) -> tuple[dict[str, Any], bytes]:
         """Return the worker's reply, and the file that it made if any. An exception from `poll` cancels the job.
 
         `most` is how many workers there is room for, and counts when the first one starts.
@@ -151,7 +147,7 @@ class Builder:
                 worker.stop()
             self._idle.clear()
 
-    def _take(self, poll: Callable[[], None], most: int) -> _Worker:
+    def _take(self, poll: Poll, most: int) -> _Worker:
         with self._changed:
             if not self._idle and not self._busy:
                 self._limit = most

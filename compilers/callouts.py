@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .arguments import Spec, flatten, is_complete, resolve, unflatten
+from .arguments import Spec, flatten, is_complete, literal, resolve, unflatten
 from .errors import Untraceable
 from .routing import handled_by
 
@@ -84,7 +84,7 @@ class Slots:
 
     def __call__(self, target: Target, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
         tensors: list[Tensor] = []
-        spec = flatten((args, kwargs), tensors, lambda number: ("int", int(number)))
+        spec = flatten((args, kwargs), tensors, literal)
         if not is_complete(spec):
             raise Untraceable(f"{target.name} takes an argument that a graph can't pass on")
         if self._turn is None:

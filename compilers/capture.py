@@ -4,6 +4,7 @@
 which would disturb a second sampling thread and hide Cancel. A dispatch mode is local to its thread.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,7 @@ from .sources import profiled_by
 
 Example = tuple[Sequence[int], torch.dtype]
 _MOST_CONSTANT_ELEMENTS = 256
+_patching = threading.Lock()  # older releases of torch patch a setting for all threads
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -36,7 +38,7 @@ class Capture(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._environment = ShapeEnv(duck_shape=False)
         # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
-        with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        with _patching, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._fake_mode = FakeTensorMode(shape_env=self._environment)
         with self._faking():
             sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]

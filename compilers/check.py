@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Call, flatten, unflatten
+from .arguments import Call, flatten, literal, unflatten
 from .callouts import Tape, answering
 from .host import Host
 from .plan import Plan
@@ -49,6 +49,8 @@ class Check:
         self._tape = Tape(plan.answer(call))
         #: The compiled outputs, for the caller to use if the verdict allows.
         self.outputs: Sequence[Tensor] = ()
+        #: The fp32 reference did not fit in memory, so a looser tolerance decided.
+        self.was_coarse = False
 
     def verdict(self, may_time: bool) -> Verdict | None:
         """Return None if this call proves nothing, because the eager block overflows on it."""
@@ -86,7 +88,7 @@ class Check:
             args, kwargs = unflatten(call.spec, inputs, dict(call.options))
             result = type(block.module).forward(block.module, *args, **kwargs)
         tensors = list(inputs)
-        flatten(result, tensors, lambda number: ("int", number))
+        flatten(result, tensors, literal)
         return tensors[len(inputs) :] + [inputs[index] for index in self._plan.trace.program.written]
 
     def _with_questions(self, results: Sequence[Tensor]) -> list[Tensor]:
@@ -101,6 +103,7 @@ class Check:
         try:
             exact = self._with_questions(self._eager(widen=True))
         except torch.OutOfMemoryError:  # that reference takes twice the memory of anything that the workflow does
+            self.was_coarse = True
             return all(self._is_close(actual[i], expected[i], _COARSE_TOLERANCE) for i in doubtful)
         return all(_distance(actual[i], exact[i]) <= 2 * _distance(expected[i], exact[i]) for i in doubtful)
 

@@ -15,6 +15,7 @@ ONE_BY_ONE = [[0, 0], [1, 1], [1, 1]]
 _WIDE = 1024
 _NARROW = 192  # below this, the transforms cost what the products save
 _MOST_PATCHES = 256
+_MOST_PIXELS = 4096
 _FEWEST_TILES = 24  # with fewer, reading four times the weights takes longer than the products that are saved
 _MOST_TILES = 256  # at once, which keeps the intermediate results in the cache and their pages mapped
 
@@ -77,11 +78,18 @@ def _(
 @torch.library.custom_op("quickstep::group_moments", mutates_args=())
 def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last pictures."""
-    moments = [torch.batch_norm_update_stats(picture, None, None, 0.0) for picture in x.split(1)]
-    means, variances = (torch.stack(each).view(len(x), groups, -1) for each in zip(*moments, strict=True))
-    spread, mean = torch.var_mean(means, 2, correction=0)
-    members = x.shape[1] // groups
-    return mean.repeat_interleave(members, 1), (spread + variances.mean(2)).repeat_interleave(members, 1)
+    # On channels-last pictures torch adds pixels one by one in fp32, which is exact enough only for a band.
+    rows = x.shape[2] if x.is_contiguous() else max(1, _MOST_PIXELS // x.shape[3])
+    moments = [
+        torch.batch_norm_update_stats(band, None, None, 0.0) for each in x.split(1) for band in each.split(rows, 2)
+    ]
+    means, variances = (
+        torch.stack(each).view(len(x), -1, groups, x.shape[1] // groups) for each in zip(*moments, strict=True)
+    )
+    shares = x.new_tensor([min(rows, x.shape[2] - top) / x.shape[2] for top in range(0, x.shape[2], rows)])[:, None]
+    mean = (means.mean(3) * shares).sum(1)
+    variance = ((variances + (means - mean[:, None, :, None]).square()).mean(3) * shares).sum(1)
+    return mean.repeat_interleave(means.shape[3], 1), variance.repeat_interleave(means.shape[3], 1)
 
 
 @group_moments.register_fake

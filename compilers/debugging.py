@@ -3,19 +3,19 @@
 import io
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from .environment import variable
+from .manifest import Manifest
 from .program import Program
 from .sizes import Shapes
 from .store import Store
 
 
-def record_build(store: Store, manifest: dict[str, Any], program: Program, shapes: Shapes, content: bytes) -> None:
+def record_build(store: Store, manifest: Manifest, program: Program, shapes: Shapes, content: bytes) -> None:
     """Call this before the manifest is stored."""
     if not (chosen := variable("QUICKSTEP_DEBUG")):
         return
-    folder = Path(chosen).expanduser() / f"{manifest['block']}-{manifest['backend']}-{manifest['file'][:8]}"
+    folder = Path(chosen).expanduser() / f"{manifest.block}-{manifest.backend}-{manifest.file[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
     lines = [f"{number}: {dtype}{shape}" for number, (dtype, shape) in enumerate(program.inputs)]
     lines += [f"{results} = {name}{tuple(args)} {kwargs or ''}" for name, args, kwargs, results in program.steps]
@@ -30,15 +30,17 @@ def record_build(store: Store, manifest: dict[str, Any], program: Program, shape
                 (folder / Path(name).name).write_bytes(archive.read(name))
 
 
-def _reason(store: Store, new: dict[str, Any], shapes: Shapes) -> str:
-    known = [old for key in store.keys("packages") for old in store.documents("packages", key)]
-    same = [old for old in known if old["program"] == new["program"]]
-    differences = [[name for name in ("backend", "machine", "options") if old[name] != new[name]] for old in same]
+def _reason(store: Store, new: Manifest, shapes: Shapes) -> str:
+    known = [old for key in store.keys("packages") for old in store.documents("packages", key, Manifest.read)]
+    same = [old for old in known if old.program == new.program]
+    differences = [
+        [name for name in ("backend", "machine", "options") if getattr(old, name) != getattr(new, name)] for old in same
+    ]
     if [] in differences:
         return f"No earlier build of this graph accepts the sizes {[list(shape) for shape in shapes]}."
     if same:
         closest = min(differences, key=len)
         return f"Earlier builds of this graph differ in: {', '.join(closest)}."
-    if any(old["block"] == new["block"] for old in known):
-        return f"Earlier builds of {new['block']} differ in their code, attributes, weights' shapes or arguments."
-    return f"This is the first build of {new['block']}."
+    if any(old.block == new.block for old in known):
+        return f"Earlier builds of {new.block} differ in their code, attributes, weights' shapes or arguments."
+    return f"This is the first build of {new.block}."

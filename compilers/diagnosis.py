@@ -12,7 +12,7 @@ from .backends.base import Backend
 from .environment import cache_folder
 from .errors import BuildError, summary
 from .factory import shared_factory
-from .machine import describe_machine, unsupported
+from .machine import describe_machine
 
 
 def diagnose(probing: bool) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def diagnose(probing: bool) -> dict[str, Any]:
 
 def _backend_fault(backend: Backend, device: torch.device, probing: bool) -> str | None:
     probes = shared_factory().packages.probes
-    if lack := unsupported() or backend.missing(device):
+    if lack := backend.missing(device):
         return lack
     if not probing or not backend.uses_worker:
         return probes.known_fault(backend, device)

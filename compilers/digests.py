@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 
@@ -16,3 +17,8 @@ def digest_bytes(data: bytes) -> str:
 
 def digest(document: Any) -> str:
     return digest_bytes(encode(document))
+
+
+def file_hash(path: Path) -> str:
+    """Return the whole SHA-256, as the Hub states it."""
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""

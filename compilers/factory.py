@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +22,11 @@ from .packages import Packages
 from .sizes import Shapes
 from .store import Store
 from .trace import Refusal, Trace, trace_call
+from .upkeep import prune
 from .watch import Watch
 
 MOST_VARIANTS = 32
+_MOST_OF_ONE_NAME = 512
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,11 @@ class Match:
 class Factory:
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder)
+        prune(self.store)
         self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
         self._traces: dict[str, list[Trace | Refusal]] = {}
-        self._traced_here: dict[str, int] = {}
+        self._traced_here: Counter[Hashable] = Counter()
+        self._shortages: set[Hashable] = set()
         self._verdicts: dict[str, Verdict] = {}
         self._lock = threading.RLock()
 
@@ -56,8 +61,7 @@ class Factory:
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
 
-        if self._traced_here.get(key, 0) >= MOST_VARIANTS:
-            raise Fallback(f"it keeps changing, and has reached the limit of {MOST_VARIANTS} variants")
+        self._count_variant(block, host)
         free = named or [list(range(len(shape))) for shape in shapes]
         # A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
         grown = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
@@ -77,25 +81,40 @@ class Factory:
         if match := _match(trace, block, call, host):
             yield match
 
+    def ran_short_before(self, check: Hashable) -> bool:
+        """Note that a check ran out of memory, and say whether it has done so before."""
+        is_known = check in self._shortages
+        self._shortages.add(check)
+        return is_known
+
     def verdict(self, key: str) -> Verdict | None:
-        if key not in self._verdicts and (documents := self.store.documents("verdicts", key)):
-            self._verdicts[key] = Verdict(**documents[0])
+        if key not in self._verdicts and (found := self.store.documents("verdicts", key, lambda d: Verdict(**d))):
+            self._verdicts[key] = found[0]
         return self._verdicts.get(key)
 
-    def judge(self, key: str, verdict: Verdict) -> None:
+    def judge(self, key: str, verdict: Verdict, is_lasting: bool) -> None:
         self._verdicts[key] = verdict
-        self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
+        if is_lasting:
+            self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
+
+    def _count_variant(self, block: Block, host: Host) -> None:
+        name = host.kind(block.module)
+        limits = {(block.key, name): MOST_VARIANTS, name: _MOST_OF_ONE_NAME}  # a monkey patch can change the key itself
+        with self._lock:
+            for kind, most in limits.items():
+                if self._traced_here[kind] >= most:
+                    raise Fallback(f"it keeps changing, and has reached the limit of {most} variants")
+            self._traced_here.update(list(limits))
 
     def _known(self, key: str) -> list[Trace | Refusal]:
         with self._lock:
-            if key not in self._traces:
-                self._traces[key] = [Trace.read(document) for document in self.store.documents("traces", key)]
-            return list(self._traces[key])
+            if key not in self._traces and (stored := self.store.documents("traces", key, Trace.read)):
+                self._traces[key] = stored
+            return list(self._traces.get(key, ()))
 
     def _remember(self, key: str, trace: Trace | Refusal) -> None:
         with self._lock:
-            self._traces[key].append(trace)
-            self._traced_here[key] = self._traced_here.get(key, 0) + 1
+            self._traces.setdefault(key, []).append(trace)
         if isinstance(trace, Trace) and trace.conditions.sources.match_their_files():
             self.store.add_document("traces", key, trace.document)
 

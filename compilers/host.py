@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .discovery import find_blocks
+from .errors import is_out_of_memory
 
 if TYPE_CHECKING:
     from .arguments import Call
@@ -100,7 +101,7 @@ class Host:
 
     def must_see(self, error: Exception) -> bool:
         """Say whether an error is the host's to handle, and so no reason to fall back."""
-        return isinstance(error, torch.OutOfMemoryError | MemoryError)
+        return is_out_of_memory(error)
 
     def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
         """Say whether code from this file may be frozen into the graph of a block made of `classes`."""

@@ -1,8 +1,10 @@
 """What native code built here depends on."""
 
 import functools
+import os
 import platform
 import re
+import shutil
 from pathlib import Path
 
 import psutil
@@ -32,6 +34,16 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     # A GPU package has host code too.
     description["cpu"] = " ".join(sorted({torch.backends.cpu.get_cpu_capability().lower(), *_cpu_flags()}))
     return description
+
+
+def driver_stamp() -> float:
+    """Return a number that changes with the NVIDIA driver, whose installer replaces this program."""
+    return _stamp(os.environ.get("PATH"))
+
+
+@functools.cache
+def _stamp(path: str | None) -> float:
+    return os.stat(program).st_mtime if (program := shutil.which("nvidia-smi", path=path)) else 0
 
 
 def unsupported() -> str | None:
@@ -74,7 +86,7 @@ def has_fast_blas() -> bool:
 
 @functools.cache
 def _cpu_details() -> str:
-    return Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else platform.processor()
+    return Path("/proc/cpuinfo").read_text(encoding="utf-8") if platform.system() == "Linux" else platform.processor()
 
 
 def _cpu_flags() -> list[str]:

@@ -11,11 +11,12 @@ import torch
 
 from .backends import BACKENDS
 from .backends.base import Backend, Job, Runner
-from .builder import Builder, Mishap
+from .builder import Builder
 from .debugging import record_build
 from .digests import digest
-from .errors import BuildError, summary
+from .errors import SHORTAGE, BuildError, Mishap, is_out_of_memory, summary
 from .machine import describe_machine, room_for_workers
+from .manifest import Manifest
 from .probes import Probes
 from .program import Program
 from .recipes import Recipe
@@ -51,10 +52,12 @@ class Package:
         try:
             with STATUS.timing("load"):
                 return self.backend.load(self.file, self.device)
-        except BuildError:
-            raise
         except Exception as error:
-            raise BuildError(f"its package did not load ({summary(error)})") from error
+            if is_out_of_memory(error):
+                raise
+            is_passing = isinstance(error, OSError) or SHORTAGE.search(str(error)) or not self.file.exists()
+            reason = str(error) if isinstance(error, BuildError) else f"its package did not load ({summary(error)})"
+            raise (Mishap if is_passing else BuildError)(reason) from error
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,8 @@ class Packages:
         if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
             try:
                 package.run  # noqa: B018
+            except Mishap:
+                raise
             except BuildError as error:
                 self._failures[package.name] = str(error)
                 raise
@@ -156,11 +161,9 @@ class Packages:
                 yield package
             else:  # the cache was cleared or pruned
                 known.pop(name, None)
-        for manifest in self._store.documents("packages", key):
-            name = manifest["file"]
-            if name not in known and (file := self._store.file("packages", key, name)):
-                recipes = [Recipe(**recipe) for recipe in manifest["recipes"]]
-                yield known.setdefault(name, Package(backend, file, device, Contract(**manifest["contract"]), recipes))
+        for manifest in self._store.documents("packages", key, Manifest.read):
+            if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
+                yield known.setdefault(name, Package(backend, file, device, manifest.contract, manifest.recipes))
 
     def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
@@ -175,8 +178,7 @@ class Packages:
                 if self._find(key, backend, request) is None:  # unless another process has just built it
                     self._build(key, backend, request, poll)
         except OSError as error:
-            remedy = "Free some space, or set QUICKSTEP_CACHE"
-            raise Mishap(f"a build could not be written ({summary(error)}). {remedy}") from error
+            raise Mishap(f"a build could not be written ({summary(error)}). Free some disk space") from error
         except Mishap:
             raise
         except BuildError as error:
@@ -184,6 +186,8 @@ class Packages:
             raise BuildError(self._failures[key]) from error
         if package := self._find(key, backend, request):
             return package
+        if not any(self._candidates(key, backend, request.device)):
+            raise Mishap("its build was removed from the cache before it could be used")
         self._failures[attempt] = "its build does not accept these sizes"
         raise BuildError(self._failures[attempt])
 
@@ -196,21 +200,16 @@ class Packages:
         else:
             content, contract = self._in_worker(backend, job, request.is_auto, poll)
         STATUS.count("builds")
-        manifest = {
-            "file": self._store.add_file("packages", key, content, backend.suffix),
-            "backend": backend.name,
-            "block": request.block,
-            "program": request.program.digest,
-            "machine": describe_machine(request.device),
-            "options": request.settings.options,
-            "contract": dataclasses.asdict(contract),
-            "recipes": list(map(dataclasses.asdict, recipes)),
-        }
+        file = self._store.add_file("packages", key, content, backend.suffix)
+        machine, options = describe_machine(request.device), request.settings.options
+        manifest = Manifest(
+            request.block, request.program.digest, machine, options, contract, recipes, file, backend.name
+        )
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
             STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
-        self._store.add_document("packages", key, manifest)
+        self._store.add_document("packages", key, dataclasses.asdict(manifest))
         prune(self._store, keep=key)
         if backend.name == "aoti":
             self._after_build()

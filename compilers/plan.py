@@ -11,6 +11,7 @@ from .arguments import Call, unflatten
 from .block import Block
 from .callouts import Answer, answering, live_answer
 from .derived import DerivedWeights, Glance
+from .errors import is_out_of_memory
 from .host import Host
 from .hub.foreign import ForeignPackage
 from .packages import Package
@@ -93,8 +94,8 @@ class Plan:
         """Run the package, and leave the tensors as they are."""
         inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(tensors, self.shapes, strict=True)]
         if self.trace.call_outs:
-            return answering(answer, lambda: self.package.run(inputs + weights))  # type: ignore[no-any-return]
-        return self.package.run(inputs + weights)
+            return answering(answer, lambda: self._run(inputs + weights))  # type: ignore[no-any-return]
+        return self._run(inputs + weights)
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the inputs that the block writes into, and build its result."""
@@ -103,15 +104,25 @@ class Plan:
             call.tensors[index].copy_(value)
         return unflatten(self.trace.result, [*call.tensors, *outputs])
 
+    def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            return self.package.run(inputs)
+        except RuntimeError as error:
+            if type(error) is RuntimeError and is_out_of_memory(error):  # hosts know it only by its own type
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
+
     def _prepare(self) -> None:
         if self._generation == self._derived.generation and not self._glance.is_same():
             self._derived.suspect(mid_run=True)
         if self._generation != self._derived.generation:
+            generation = self._derived.generation
             self._glance = Glance([self.block.weights[index].resident for index in self._recipes])
-            self._generation, self._ready, self._prepared = self._derived.generation, None, {}
+            self._generation, self._ready, self._prepared = -1, None, {}
             for index, (recipe, size) in self._recipes.items():
                 self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
             self._anchor = tuple(0 if tensor is None else _address(tensor) for tensor in self._prepared.values())
+            self._generation = generation  # only now, as making a copy may run out of memory
 
     def _form(self, index: int, source: Tensor) -> Tensor:
         if index not in self._recipes:

@@ -1,17 +1,17 @@
 """Whether a backend really works on this machine. Tools can be present and still be broken."""
 
 import threading
-from collections.abc import Callable
 
 import torch
 
 from .backends import toolchain
 from .backends.base import Backend
-from .builder import Builder, Mishap
+from .builder import Builder
 from .digests import digest
-from .errors import BuildError
+from .errors import BuildError, Mishap
 from .machine import describe_machine
 from .store import Store
+from .tasks import Poll
 
 
 class Probes:
@@ -20,17 +20,15 @@ class Probes:
         self._lock = threading.Lock()
 
     def known_fault(self, backend: Backend, device: torch.device) -> str | None:
-        return next((document["fault"] for document in self._store.documents("probes", _key(backend, device))), None)
+        return next(iter(self._answers(_key(backend, device))), None)
 
-    def fault(
-        self, backend: Backend, device: torch.device, poll: Callable[[], None], afresh: bool = False
-    ) -> str | None:
+    def fault(self, backend: Backend, device: torch.device, poll: Poll, afresh: bool = False) -> str | None:
         """Say why the backend can't build here. The answer is kept until torch, the machine or a tool changes."""
         key = _key(backend, device)
         with self._lock:
             if afresh:
                 self._store.forget("probes", key)
-            if self._store.documents("probes", key):
+            if self._answers(key):
                 return self.known_fault(backend, device)
             fault = None
             try:
@@ -41,6 +39,9 @@ class Probes:
                     raise
             self._store.add_document("probes", key, {"fault": fault})
             return fault
+
+    def _answers(self, key: str) -> list[str | None]:
+        return self._store.documents("probes", key, lambda document: document["fault"])
 
 
 def _key(backend: Backend, device: torch.device) -> str:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from .errors import BuildError, summary
+from .errors import MALFORMED, BuildError, summary
 
 #: The most that one package may hold, packed or unpacked.
 MOST_BYTES = 2 * 2**30
@@ -33,11 +33,13 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
                 raise BuildError(
                     f"the archive unpacks to more than the limit of {MOST_BYTES >> 30} GiB or {_MOST_MEMBERS} files"
                 )
+            if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+                raise BuildError("the archive is compressed in a way that torch doesn't read")
             for name in archive.namelist():
                 if name.startswith("/") or "\\" in name or ":" in name or ".." in name.split("/"):
                     raise BuildError(f"the archive has a path that leaves its folder ({name[:80]!r})")
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, struct.error) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, struct.error, *MALFORMED) as error:
         raise BuildError(f"the file is not a whole .pt2 archive ({summary(error)})") from error
 
 

@@ -18,7 +18,7 @@ class Recipe:
     geometry: list[Any]
     #: The size of the convolution's input, by which oneDNN picks the weight's layout.
     size: list[Expr]
-    #: The kernel's positions are folded into its input channels. Stored packages may ask for this; new ones don't.
+    #: The kernel's positions are folded into its input channels.
     is_folded: bool = False
     #: The weight goes to `cpu.convolve`, in whichever form is fastest for its shape and the size.
     is_adaptive: bool = False

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from .arguments import Call, is_complete, unflatten
 from .block import Block
-from .graphs import DRIVERS, Graphs, NoGraph, Work
+from .errors import MALFORMED, NoGraph, summary
+from .graphs import DRIVERS, Graphs, Work
 from .host import Host
 from .plan import Plan
 from .tally import Tally
@@ -40,6 +41,9 @@ class Replays:
         #: "model" or "blocks", once a graph has been replayed.
         self.level: str | None = None
         graphs.new_run()
+
+    def let_go(self) -> None:
+        self._reading, self._steps = None, {}
 
     def observe(self, plan: Plan | None) -> None:
         """Hear of each block call, with None for an eager one."""
@@ -92,7 +96,10 @@ class Replays:
         if self._readings > 3:
             raise NoGraph("the model changes from call to call")
         if self._reading is None or not self._reading.unchanged():
-            self._reading = Block(self._model, self._host, call.dtype, call.device)
+            try:
+                self._reading = Block(self._model, self._host, call.dtype, call.device)
+            except MALFORMED as error:
+                raise NoGraph(f"the model could not be read ({summary(error)})") from error
             self._readings += 1
             self._steps.clear()
         if self._reading.obstacle or self._reading.calls_out:

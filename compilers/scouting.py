@@ -12,6 +12,7 @@ from torch import nn
 
 from .arguments import Call, is_complete, unflatten
 from .block import Block
+from .errors import is_out_of_memory
 from .factory import Match
 from .host import Host
 from .routing import Router, handled_by
@@ -27,10 +28,6 @@ def scout(
     model: nn.Module, call: Call, host: Host, blocks: Container[nn.Module], order: Callable[[nn.Module, Call], Match]
 ) -> None:
     """Give each block call of one call of the model to `order`, for as long as that returns a trace."""
-    options = host.replayable_options(call.options)
-    reading = Block(model, host, call.dtype, call.device)
-    if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
-        return
 
     def pretend(router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if router.module not in blocks:
@@ -44,9 +41,13 @@ def scout(
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]
             return unflatten(trace.result, [*inner.tensors, *blanks])
 
-    args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-    recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes))
     try:
+        options = host.replayable_options(call.options)
+        reading = Block(model, host, call.dtype, call.device)
+        if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
+            return
+        args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
+        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes))
         with (
             torch.random.fork_rng([call.device] * (call.device.type == "cuda")),
             handled_by(pretend),
@@ -54,6 +55,6 @@ def scout(
         ):
             type(model).forward(model, *args, **kwargs)
     except (Exception, Touched) as error:
-        if isinstance(error, Exception) and host.must_see(error) and not isinstance(error, torch.OutOfMemoryError):
+        if isinstance(error, Exception) and host.must_see(error) and not is_out_of_memory(error):
             raise
         log.debug("Quickstep stopped looking ahead: %s", error)

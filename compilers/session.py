@@ -13,10 +13,10 @@ from .block import Block
 from .check import Check, Verdict
 from .digests import digest
 from .discovery import find_pieces
-from .errors import BuildError, Fallback, Untraceable, summary
+from .errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
 from .factory import Factory, Match
 from .host import Host
-from .machine import unsupported
+from .machine import describe_machine, driver_stamp
 from .memory import Memory
 from .plan import Plan
 from .progress import Progress
@@ -77,6 +77,14 @@ class Session:
 
     def close(self) -> None:
         self._supply.close()
+
+    def let_go(self) -> None:
+        """Stop holding weights and their copies. A later call reads its block again."""
+        for site in self._sites.values():
+            site.block, site.choices = None, {}
+        self.tally.plans.clear()
+        if self.replays is not None:
+            self.replays.let_go()
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := self._sites.get(router.module)) is None:
@@ -207,8 +215,6 @@ class Session:
 
     def _choose(self, path: str, choice: _Choice, block: Block, call: Call) -> Any:
         """Fill in the choice, and answer the call with it."""
-        if reason := unsupported():
-            raise Fallback(reason)
         if block.obstacle:
             raise Untraceable(block.obstacle)
         if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != call.device for tensor in call.tensors):
@@ -238,11 +244,19 @@ class Session:
         """Return the stored verdict, or else a new one with the check that gave it."""
         bends = [match.bends, plan.package.contract.bends([*match.shapes, *[w.shape for w in plan.block.weights]])]
         may_time = plan.is_fully_tuned and not self.progress.is_building
-        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time])
+        machine = [describe_machine(call.device), driver_stamp()]
+        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time, machine])
         if verdict := self._factory.verdict(key):
             return verdict, None
         check = Check(plan, call, self._host)
-        if (verdict := check.verdict(may_time)) is None:
+        try:
+            verdict = check.verdict(may_time)
+        except Exception as error:
+            # A check needs more memory than the block. The host may free some; if that isn't enough, go without.
+            if is_out_of_memory(error) and self._factory.ran_short_before((key, call.signature)):
+                raise Fallback("there is too little memory to check it at this size. Run a smaller size once") from None
+            raise
+        if verdict is None:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
-        self._factory.judge(key, verdict)
+        self._factory.judge(key, verdict, is_lasting=not check.was_coarse)
         return verdict, check

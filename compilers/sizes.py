@@ -13,16 +13,24 @@ from typing import Any
 
 import torch
 
-from .errors import Untraceable
+from .errors import MALFORMED, Untraceable
 
 Expr = Any
 Shapes = Sequence[Sequence[Any]]
 #: For each input, the axes whose sizes may vary.
 FreeAxes = list[list[int]]
+_MOST_BITS = 1024
 
 
 def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(function, operands)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """An index may come from anyone, and Python would work out an integer of any length."""
+    if type(base) is type(exponent) is int and base.bit_length() * exponent > _MOST_BITS:
+        raise OverflowError("a size is too large")
+    return base**exponent
 
 
 # Keyed by the class names of sympy and of torch's additions to it.
@@ -46,7 +54,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "CeilToInt": math.ceil,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), _power),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
 }
 
@@ -107,7 +115,7 @@ class Contract:
                         return None
                     broken.append(i)
             return broken
-        except (ArithmeticError, IndexError, TypeError):
+        except (ArithmeticError, AssertionError, *MALFORMED):
             return None
 
 

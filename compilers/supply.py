@@ -8,9 +8,8 @@ import torch
 
 from .arguments import Call
 from .block import Block
-from .builder import Mishap
 from .derived import DerivedWeights
-from .errors import BuildError
+from .errors import BuildError, Mishap
 from .factory import Factory, Match
 from .host import Host
 from .hub.foreign import Foreign, ForeignPackage

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from .arguments import Call, Spec, flatten, is_complete, unflatten
-from .block import Block, Twin
+from .block import Block
 from .callouts import Slots
 from .digests import digest
-from .errors import Untraceable, summary
+from .errors import Untraceable, is_out_of_memory, summary
 from .host import Host
 from .program import Program
 from .routing import IS_REHEARSING
@@ -20,6 +20,7 @@ from .sizes import Contract, FreeAxes, Shapes
 from .sources import Recorder, Sources
 from .status import STATUS
 from .tuning import for_any_width
+from .twin import Twin
 from .values import ALL_NAMES, Touched, describe_data, seal
 
 
@@ -126,7 +127,7 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: Free
     except Untraceable as error:
         reason = str(error)
     except Exception as error:
-        if host.must_see(error):
+        if host.must_see(error) or is_out_of_memory(error):
             raise
         reason = f"tracing it failed ({summary(error)})"
     return Refusal(Conditions.of(recorder.sources(), block, call, host), reason)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from .status import STATUS
 from .store import KINDS, Store
 
 _DEFAULT_GB = 5.0
-_ABANDONED_SECONDS = 600
+_ABANDONED_SECONDS = 5
 
 
 def limit() -> int:
@@ -26,21 +27,28 @@ def limit() -> int:
 
 
 def survey(store: Store) -> dict[str, Any]:
-    packages = [
-        {"block": m["block"], "backend": m["backend"], "torch": m["machine"]["torch"], "bytes": _measure(file)[1]}
-        for key in store.keys("packages")
-        for m in store.documents("packages", key)
-        if (file := store.root / "packages" / key / m["file"]).exists()
-    ]
+    def row(key: str, manifest: Any) -> dict[str, Any]:
+        names = {"block": manifest["block"], "backend": manifest["backend"], "torch": manifest["machine"]["torch"]}
+        size = _measure(store.root / "packages" / key / Path(manifest["file"]).name)[1]
+        return {field: str(name) for field, name in names.items()} | {"bytes": size}
+
+    rows = [each for key in store.keys("packages") for each in store.documents("packages", key, partial(row, key))]
+    packages = [package for package in rows if package["bytes"]]
     return {"folder": str(store.root.parent), "bytes": _measure(store.root)[1], "limit": limit(), "packages": packages}
 
 
-def prune(store: Store, size: int | None = None, keep: str = "") -> None:
-    """Remove what was used longest ago until the rest fits, sparing the key `keep`, and what killed writers left."""
-    for partial in [file for kind in KINDS for file in (store.root / kind).glob("*/*.partial")]:
+def _remove_partial_files(store: Store) -> None:
+    """Remove what killed writers left."""
+    for kind in (*KINDS, "listings"):
         with contextlib.suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                partial.unlink()
+            for file in list((store.root / kind).glob("*/*.partial")):
+                if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                    file.unlink()
+
+
+def prune(store: Store, size: int | None = None, keep: str = "") -> None:
+    """Remove what was used longest ago until the rest fits, sparing the key `keep`."""
+    _remove_partial_files(store)
     entries = sorted((*_measure(folder), folder) for kind in KINDS for folder in (store.root / kind).glob("*"))
     excess = sum(size for _, size, _ in entries) - (limit() if size is None else size)
     for _, freed, folder in entries:
@@ -57,7 +65,8 @@ def clear(store: Store) -> None:
 def _measure(path: Path) -> tuple[float, int]:
     """Return the time of the last use, and the size."""
     used, size = 0.0, 0
-    for member in [path, *path.rglob("*")]:
-        with contextlib.suppress(OSError):
-            used, size = max(used, member.stat().st_mtime), size + member.stat().st_size * member.is_file()
+    with contextlib.suppress(OSError):  # another process may be pruning it
+        for member in [path, *path.rglob("*")]:
+            with contextlib.suppress(OSError):
+                used, size = max(used, member.stat().st_mtime), size + member.stat().st_size * member.is_file()
     return used, size

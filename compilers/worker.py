@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 import os
-import re
 import sys
 import threading
 import traceback
@@ -14,11 +13,8 @@ from typing import Any
 import psutil
 
 from .builder import kill_tree
-from .errors import summary
+from .errors import SHORTAGE, summary
 from .scratch import remove_folder
-
-# Compilers wrap and rename their errors, so only the text tells of a shortage.
-_PASSING = re.compile(r"out of memory|MemoryError|annot allocate memory|Killed signal|No space left", re.IGNORECASE)
 
 
 def serve(server: int) -> None:
@@ -32,7 +28,7 @@ def serve(server: int) -> None:
             reply = _perform(json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
             traceback.print_exc()
-            reply = {"error": summary(error), "is_passing": bool(_PASSING.search(traceback.format_exc()))}
+            reply = {"error": summary(error), "is_passing": bool(SHORTAGE.search(traceback.format_exc()))}
         print(json.dumps(reply), file=replies, flush=True)
     _clean_up()
 

@@ -7,6 +7,7 @@ from comfy.cli_args import args
 from ..compilers.settings import Settings
 from ..compilers.status import STATUS
 from . import neighbours
+from .old_torch import is_too_old
 
 _GRAPH = (
     "BOOLEAN",
@@ -54,6 +55,8 @@ class ApplyStableFastUnet:
         unique_id: str | None = None,
         build_in_background: bool = False,
     ) -> tuple[Any]:
+        if is_too_old():
+            return (model,)
         from .wrapper import Wrapper
 
         clone = model.clone()
@@ -84,6 +87,8 @@ class ApplyStableFastControlNet:
         build_in_background: bool = False,
         unique_id: str | None = None,
     ) -> tuple[Any]:
+        if is_too_old():
+            return (control_net,)
         from .control import compiled_control
 
         settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
@@ -104,6 +109,8 @@ class ApplyStableFastVAE:
     def apply(
         self, vae: Any, backend: str = "auto", build_in_background: bool = False, unique_id: str | None = None
     ) -> tuple[Any]:
+        if is_too_old():
+            return (vae,)
         from .vae import compiled_vae
 
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

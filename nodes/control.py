@@ -1,43 +1,55 @@
-"""A ControlNet whose network runs compiled."""
+"""A ControlNet whose network runs compiled.
+
+ComfyUI offers no wrappers around one, so a copy gets methods of its own. Its class must stay as it is:
+Advanced-ControlNet applies masks and keyframes only to the exact classes that it knows.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
+import comfy.controlnet
+
 from ..compilers.settings import Settings
 from ..compilers.status import STATUS
 from .host import ComfyHost
-from .mixins import Mixin
 from .run import Run
+
+_METHODS = ("copy", "get_control", "pre_run", "cleanup")
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    if not hasattr(control, "control_model") and not hasattr(control, "control_weights"):
-        STATUS.note(f"A {type(control).__name__} has no network that runs at each step, so it is left as it is.")
+    if isinstance(control, comfy.controlnet.ControlLora) or not hasattr(control, "control_model"):
+        STATUS.note(f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
         return control
-    copy = control.copy()
+    present = getattr(control.copy, "__self__", None)
+    copy = present.own["copy"]() if isinstance(present, _Methods) else control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it
-    return _Control.added_to(copy, settings, node_ids)
+    return _Methods(copy, settings, node_ids).control
 
 
-class _Control(Mixin):
-    _run: Run | None = None
+class _Methods:
+    def __init__(self, control: Any, settings: Settings, node_ids: Sequence[str]) -> None:
+        self.control, self._settings, self._node_ids = control, settings, node_ids
+        self.own = {name: getattr(control, name) for name in _METHODS}
+        self._run: Run | None = None
+        vars(control).update({name: getattr(self, name) for name in _METHODS})
 
-    def copy(self: Any) -> Any:
-        return _Control.added_to(super().copy(), self.quickstep_settings, self.quickstep_node_ids)  # type: ignore[misc]
+    def copy(self) -> Any:
+        return _Methods(self.own["copy"](), self._settings, self._node_ids).control
 
-    def get_control(self: Any, x_noisy: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_control(self, x_noisy: Any, *args: Any, **kwargs: Any) -> Any:
         if self._run is None:
-            self._run = Run(self.control_model, ComfyHost(self.quickstep_node_ids), self.quickstep_settings)
+            self._run = Run(self.control.control_model, ComfyHost(self._node_ids), self._settings)
         with self._run.compiled(x_noisy.device):
-            return super().get_control(x_noisy, *args, **kwargs)  # type: ignore[misc]
+            return self.own["get_control"](x_noisy, *args, **kwargs)
 
     def pre_run(self, *args: Any, **kwargs: Any) -> None:
-        self._end_run()  # in case the last run never reached its clean-up
-        super().pre_run(*args, **kwargs)  # type: ignore[misc]
+        self._end_run()  # after an error or Cancel, ComfyUI skips the clean-up
+        self.own["pre_run"](*args, **kwargs)
 
     def cleanup(self) -> None:
         self._end_run()
-        super().cleanup()  # type: ignore[misc]
+        self.own["cleanup"]()
 
     def _end_run(self) -> None:
         run, self._run = self._run, None

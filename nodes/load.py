@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .old_torch import is_too_old
+
 
 class LoadAOTIBlocks:
     DESCRIPTION = (
@@ -32,6 +34,8 @@ class LoadAOTIBlocks:
     def load(
         self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
     ) -> tuple[Any]:
+        if is_too_old():
+            return (model,)
         from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository
         from .wrapper import Wrapper

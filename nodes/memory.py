@@ -9,6 +9,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
 from ..compilers.memory import Memory
+from ..compilers.session import Session
 
 
 class ModelMemory(Memory):
@@ -16,6 +17,8 @@ class ModelMemory(Memory):
         super().__init__()
         self._token: Any = None
         self._hooks: Any = None
+        #: A run that was cancelled may never be ended, and would hold on to the copies.
+        self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     def notice_hooks(self, patcher: Any) -> None:
         """Scheduled LoRAs write into the weights between two calls of one run."""
@@ -43,6 +46,8 @@ class ModelMemory(Memory):
 
     def release(self) -> None:
         super().release()
+        for session in self.sessions:
+            session.let_go()
         if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
             self._token.callbacks.clear()
         self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive

@@ -65,6 +65,9 @@ def replayable_options(options: dict[str, Any]) -> dict[str, Any] | None:
     # A replayed step has all its weights in place, and so nothing to prefetch.
     plain = {name: value for name, value in options.items() if name not in (*_BOOKKEEPING, "prefetch_dynamic_vbars")}
     has_wrappers = any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
-    if has_wrappers or UNKNOWN in describe_data(plain):
+    try:
+        if has_wrappers or UNKNOWN in describe_data(plain):
+            return None
+    except RecursionError:  # they hold themselves
         return None
     return {name: _SEALED[name] for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}

@@ -18,6 +18,7 @@ from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.status import STATUS
 from ..compilers.store import Store
+from .old_torch import is_too_old
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
 
@@ -100,6 +101,8 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
+    if is_too_old():
+        return {"status": STATUS.report()}
     from ..compilers.diagnosis import diagnose  # loads the compiler
 
     comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)

@@ -21,6 +21,7 @@ class Run:
     def __init__(self, network: nn.Module, host: ComfyHost, settings: Settings) -> None:
         self.memory, self._host = memory_of(network), host
         self._session = Session(network, host, shared_factory(), self.memory, settings)
+        self.memory.sessions.add(self._session)
 
     @contextmanager
     def compiled(self, device: torch.device) -> Iterator[None]:

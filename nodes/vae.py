@@ -1,41 +1,50 @@
 """A VAE whose blocks run compiled."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..compilers.arguments import Call
 from ..compilers.discovery import find_blocks, is_flat
+from ..compilers.errors import is_out_of_memory
 from ..compilers.host import Restated
 from ..compilers.settings import Settings
 from .host import ComfyHost
-from .mixins import Mixin
 from .run import Run
 
+_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _SLOTS = 2  # of Wan's cache of earlier frames: one for each convolution of a residual block
 
 
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
+    """ComfyUI offers no wrappers around a VAE, so a copy gets a subclass."""
     vae.throw_exception_if_invalid()
-    return _Vae.added_to(copy.copy(vae), settings, node_ids)
+    vae = copy.copy(vae)
+    if not hasattr(vae, "quickstep"):
+        vae.__class__ = _subclass(vae.__class__)
+    vae.quickstep = (settings, node_ids)
+    return vae
 
 
-def _compiled(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        run = Run(self.first_stage_model, VaeHost(self.quickstep_node_ids), self.quickstep_settings)
-        try:
-            with run.compiled(self.device):
-                return getattr(super(_Vae, self), name)(*args, **kwargs)
-        finally:
-            run.end()
+@functools.cache
+def _subclass(base: Any) -> type:
+    def compiled(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            settings, node_ids = self.quickstep
+            run = Run(self.first_stage_model, VaeHost(node_ids), settings)
+            try:
+                with run.compiled(self.device):
+                    return getattr(base, name)(self, *args, **kwargs)
+            finally:
+                run.end()
 
-    return method
+        return method
 
-
-class _Vae(Mixin):
-    decode, decode_tiled, encode, encode_tiled = map(_compiled, ("decode", "decode_tiled", "encode", "encode_tiled"))
+    return type(base.__name__, (base,), {name: compiled(name) for name in _METHODS})
 
 
 class VaeHost(ComfyHost):
@@ -51,7 +60,7 @@ class VaeHost(ComfyHost):
             for name, child in parent.named_children():
                 if hasattr(child, "optimized_attention"):
                     continue
-                if _is_wan_residual(child) or ((child in repeated or is_flat(child)) and not _takes_cache(child)):
+                if _is_wan_residual(child) or ((child in repeated or is_flat(child)) and not _keeps_frames(child)):
                     yield prefix + name, child
                 else:
                     yield from search(child, f"{prefix}{name}.")
@@ -60,6 +69,14 @@ class VaeHost(ComfyHost):
 
     def kind(self, module: nn.Module) -> str:
         return super().kind(module.block if isinstance(module, _Window) else module)
+
+    def must_see(self, error: Exception) -> bool:
+        """ComfyUI would answer a shortage with tiles, which change the picture. The eager block may still fit."""
+        return super().must_see(error) and not is_out_of_memory(error)
+
+    def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
+        """Code that takes the last two frames of several would read outside a single one, so their number is fixed."""
+        return [[0, 3, 4] for _ in call.tensors] if isinstance(module, _Window) else None
 
     def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated | None:
         """Wan's blocks all write into one list. Given only their own slots, blocks of one shape share a build."""
@@ -98,5 +115,6 @@ def _is_wan_residual(module: nn.Module) -> bool:
     return kind.__name__ == "ResidualBlock" and kind.__module__.startswith("comfy.ldm.wan.vae")
 
 
-def _takes_cache(module: nn.Module) -> bool:
-    return "feat_cache" in inspect.signature(type(module).forward).parameters
+def _keeps_frames(module: nn.Module) -> bool:
+    is_given_them = "feat_cache" in inspect.signature(type(module).forward).parameters
+    return is_given_them or any(hasattr(part, "temporal_cache_state") for part in module.modules())

@@ -25,6 +25,15 @@ class RootIsNoTestPackage:
         return pytest.Dir.from_parent(parent, path=path) if path == PROJECT else None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the kills, sharing, soak and fuzzing at full length")
+
+
+@pytest.fixture(scope="session")
+def is_long(request):
+    return request.config.getoption("--long")
+
+
 def pytest_configure(config):
     config.pluginmanager.register(RootIsNoTestPackage())
 

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import shutil
+import sys
 from collections import Counter
 
 import torch
@@ -19,6 +21,9 @@ from quickstep.compilers.session import Session
 from quickstep.compilers.settings import Settings
 from quickstep.compilers.sizes import Contract
 from quickstep.compilers.status import STATUS
+from quickstep.compilers.store import Store
+
+COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
 
 
 class Interpreter(Backend):
@@ -61,6 +66,22 @@ def counting():
         moved.update({name: after[name] - before[name] for name in after if type(after[name]) is int})
         moved.notes = " | ".join(after["notes"])
         moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
+
+
+def copy_without(cache, folder, *blocks):
+    """Copy a cache, leaving out the packages of some kinds of block. Return the copy, and the keys that it lacks."""
+    store = Store(folder)
+    for kind in ("traces", "packages", "verdicts", "probes"):
+        with contextlib.suppress(OSError):  # other tests may be writing to it
+            shutil.copytree(Store(cache).root / kind, store.root / kind, ignore=shutil.ignore_patterns("*.partial"))
+    return store, forget(store, *blocks)
+
+
+def forget(store, *blocks):
+    keys = [key for key in store.keys("packages") for m in store.documents("packages", key) if m["block"] in blocks]
+    for key in keys:
+        store.forget("packages", key)
+    return set(keys)
 
 
 class Stack(nn.Module):

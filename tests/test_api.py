@@ -17,6 +17,7 @@ from torch._inductor.package import load_package
 
 import quickstep
 from harness.host import PROJECT
+from harness.portable import link_folder
 from harness.server import distance, wait_for
 from support import counting
 
@@ -238,7 +239,7 @@ def test_copies_threads_and_settings():
 def test_a_compiled_module_in_another_process(tmp_path):
     net, plain = pair()
     net(x := tokens())
-    (tmp_path / "quickstep").symlink_to(PROJECT)
+    link_folder(tmp_path / "quickstep", PROJECT)
     (tmp_path / "job").write_bytes(pickle.dumps((net, x, plain(x))))
     code = (
         f"import sys; sys.path.append({str(PROJECT / 'tests')!r}); import json, pickle, quickstep, torch\n"

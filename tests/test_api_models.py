@@ -11,6 +11,7 @@ from transformers import AutoModelForCTC, AutoModelForImageClassification, Llama
 
 import quickstep
 from harness.host import PROJECT
+from harness.portable import link_folder
 from harness.server import distance
 from support import counting
 
@@ -21,7 +22,7 @@ MODELS = {
 
 
 def python(code, folder):
-    (folder / "quickstep").symlink_to(PROJECT)
+    link_folder(folder / "quickstep", PROJECT)
     (folder / "script.py").write_text(code)
     return subprocess.check_output([sys.executable, "script.py"], cwd=folder, text=True)
 

@@ -12,11 +12,13 @@ from stand_in import StandInDriver
 from torch import nn
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample
+from harness.portable import write_program
 from quickstep.compilers import graphs
 from quickstep.compilers.backends import BACKENDS, torchscript
-from quickstep.compilers.builder import Builder, Mishap
+from quickstep.compilers.builder import Builder
+from quickstep.compilers.errors import Mishap
 from quickstep.compilers.factory import shared_factory
-from support import Compiled, Stack, counting
+from support import COMPILER_REMEDY, Compiled, Stack, counting
 
 WAN = FAMILIES["Wan"]
 
@@ -43,16 +45,15 @@ def test_without_a_compiler_auto_runs_compiled_and_a_named_backend_gives_the_rem
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     moved = Compiled(Stack(Block(), Block()), "auto").check(torch.randn(2, 8))
     assert (moved["compiled_calls"], moved["eager_calls"]) == (2, 0)
-    assert "torchscript backend is in use" in moved.notes and "apt install g++" in moved.notes
+    assert "torchscript backend is in use" in moved.notes and COMPILER_REMEDY in moved.notes
     for backend in ("aoti", "inductor"):
         moved = Compiled(Stack(Block(), Block()), backend).check(torch.randn(2, 8))
-        assert moved["eager_calls"] == 2 and "apt install g++" in moved.fallbacks and "auto" in moved.fallbacks
+        assert moved["eager_calls"] == 2 and COMPILER_REMEDY in moved.fallbacks and "auto" in moved.fallbacks
 
 
 @pytest.mark.usefixtures("empty_cache")
 def test_a_broken_compiler_is_probed_once_until_it_changes(tmp_path, monkeypatch):
-    (compiler := tmp_path / "c++").write_text("#!/bin/sh\nexit 1\n")
-    compiler.chmod(0o755)
+    compiler = write_program(tmp_path / "c++", "sys.exit(1)")
     monkeypatch.setenv("CXX", str(compiler))
     tasks, ask = [], Builder.ask
     monkeypatch.setattr(Builder, "ask", lambda self, job, *rest: tasks.append(job["task"]) or ask(self, job, *rest))

@@ -16,6 +16,7 @@ from harness.workflows import load_unet, quickstep, sample, to_prompt
 from quickstep import build, compile
 from quickstep.cli import main
 from quickstep.compilers.backends import toolchain
+from support import COMPILER_REMEDY
 
 PROMPT = {"1": {"class_type": "ApplyStableFastUnet", "inputs": {"enable_cuda_graph": True}, "_meta": {"title": "é 速"}}}
 
@@ -29,7 +30,7 @@ def answer(capsys, *words, code=0):
 def test_doctor_gives_the_remedy(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     backends = answer(capsys, "doctor")["backends"]
-    assert "apt install g++" in backends["aoti"] and backends["torchscript"] is None
+    assert COMPILER_REMEDY in backends["aoti"] and backends["torchscript"] is None
     (tmp_path / "file").touch()
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "file" / "cache"))
     assert "Set QUICKSTEP_CACHE" in answer(capsys, "doctor", code=1)["features"]["cache"]

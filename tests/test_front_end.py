@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def server(tmp_path_factory):
         place.mkdir(parents=True)
         for name in ["example.png"] if place.name == "input" else names - {CHECKPOINT}:
             (place / name).touch()
-    (folder / "models" / "checkpoints" / CHECKPOINT).symlink_to(seeded.checkpoint_file("sd15-tiny"))
+    shutil.copy(seeded.checkpoint_file("sd15-tiny"), folder / "models" / "checkpoints" / CHECKPOINT)
     env = {"QUICKSTEP_CONFIG": str(folder / "config"), "HF_HUB_OFFLINE": "1", "QUICKSTEP_WORKERS": "2"}
     with Server(folder, folder / "cache", ["--cpu", "--enable-cors-header"], env) as server:
         yield server

@@ -19,6 +19,7 @@ from torch import nn
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
 from harness.server import distance
 from quickstep.compilers import graphs
+from quickstep.compilers.status import STATUS
 from quickstep.nodes.layers import read_layer
 from quickstep.nodes.memory import memory_of
 from support import Compiled, Stack, counting
@@ -70,6 +71,26 @@ def test_lora_swap(stored, graphed):
     for before, after in zip(results, results[1:], strict=False):
         assert (after["builds"], after["replays"]) == (0, STEPS - 1)
         assert_differs(after.result, before.result)
+
+
+def test_another_checkpoint_and_back(graphed):
+    models = [make_model(WAN, seed) for seed in (0, 1)]
+    runs = [graphed(model) for model in (*models, models[0])]
+    assert_differs(runs[0].result, runs[1].result)
+    assert all(run["replays"] > 0 for run in runs) and runs[1]["builds"] == runs[2]["builds"] == 0
+
+
+def test_cancel_stops_at_the_next_replay(backend):
+    def cancel_after_a_replay(apply, call):
+        result = apply(call["input"], call["timestep"], **call["c"])
+        comfy.model_management.interrupt_current_processing(STATUS.report()["replays"] > before)
+        return result
+
+    model, before = quickstep(make_model(WAN), backend, True), STATUS.report()["replays"]
+    model.set_model_unet_function_wrapper(cancel_after_a_replay)
+    with counting() as moved, pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(model, steps=STEPS)
+    assert (moved["replays"], moved.fallbacks) == (1, "")
 
 
 def test_weights_written_in_place(graphed):

@@ -15,12 +15,14 @@ from huggingface_hub import constants
 
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.host import PROJECT
+from harness.portable import write_program
 from harness.server import distance
 from quickstep.cli import main
 from quickstep.compilers import pt2
 from quickstep.compilers.factory import shared_factory
 from quickstep.compilers.hub import publish, repository
 from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
@@ -45,8 +47,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def fresh(files, hub, tmp_path, monkeypatch):
     """A machine with an empty cache, and a compiler that only logs."""
-    (compiler := tmp_path / "c++").write_text(f"#!/bin/sh\necho ran >> {tmp_path}/log\n")
-    compiler.chmod(0o755)
+    compiler = write_program(tmp_path / "c++", f"open({str(tmp_path / 'log')!r}, 'w')")
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
     yield hub.add("fleet/blocks", files)
@@ -252,3 +253,11 @@ def test_nothing_published_holds_weights_or_paths(files, cache):
     ]
     secrets += [w.detach().numpy().tobytes()[:32] for w in make_model(WAN).model.diffusion_model.blocks[0].parameters()]
     assert not [secret for secret in secrets if any(secret in content for content in contents)]
+
+
+def test_a_new_commit_that_does_not_arrive_leaves_the_old_one_working_offline(fresh, hub, monkeypatch):
+    assert_loads()
+    edit_index(fresh, lambda entry: entry.update(added_later=True))
+    Hub(parse_address("fleet/blocks"), shared_factory().store).listing()  # and then the process is killed
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in assert_loads().notes

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,12 @@ import pytest
 
 from harness import seeded
 from harness.host import PROJECT
+from harness.portable import link_folder
 from harness.server import Server, distance
 from harness.workflows import load_unet, quickstep, sample
+from quickstep.cli import main
+from quickstep.nodes import NODE_CLASS_MAPPINGS
+from support import counting
 
 
 def pip(*arguments):
@@ -39,19 +44,35 @@ def as_git_url(source):
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_installed_copy_linked_into_custom_nodes(package, source, cache, tmp_path):
     pip("install", package(source), "--target", tmp_path / "site")
-    shutil.rmtree(source)
+    source.rename(tmp_path / "gone")
     unet = load_unet(seeded.unet_file("sd15-tiny"))
     with Server(tmp_path / "server", cache, packs={"quickstep": tmp_path / "site" / "quickstep"}) as server:
         assert distance(server.latent(sample(quickstep(unet, "aoti"))), server.latent(sample(unet))) < 1e-3
         assert server.status()["compiled_calls"] > 0 == server.status()["eager_calls"]
         assert server.get("/workflow_templates")["quickstep"]
         assert "/extensions/quickstep/quickstep.js" in server.get("/extensions")
-    program, env = tmp_path / "site" / "bin" / "quickstep", os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    program, env = (
+        shutil.which("quickstep", path=tmp_path / "site" / "bin"),
+        os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+    )
     assert json.loads(subprocess.check_output([program, "cache", "--json"], env=env, cwd=tmp_path))["packages"]
 
 
 @pytest.mark.quick
 def test_importing_the_package_loads_neither_torch_nor_comfyui(tmp_path):
-    (tmp_path / "quickstep").symlink_to(PROJECT)
+    link_folder(tmp_path / "quickstep", PROJECT)
     code = "import quickstep, sys; print('torch' in sys.modules, 'comfy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == ["False", "False"]
+
+
+@pytest.mark.quick
+def test_an_older_torch_gets_a_message_and_the_workflow_runs(monkeypatch, capsys):
+    monkeypatch.setattr("torch.__version__", "2.7.1+cu128")
+    message, given = "torch 2.7.1+cu128 is too old. Update it to 2.8 or later", object()
+    for node in NODE_CLASS_MAPPINGS.values():
+        with counting() as moved:
+            assert getattr(node(), node.FUNCTION)(**dict.fromkeys(node.INPUT_TYPES()["required"], given)) == (given,)
+        assert message in moved.fallbacks
+    assert main(["doctor"]) == 1 and message in capsys.readouterr().err
+    with pytest.raises(ImportError, match=re.escape(message)):
+        sys.modules["quickstep"].compile  # noqa: B018

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from harness.portable import write_program
 from harness.server import distance, wait_for
 from quickstep.compilers.backends import inductor
 from quickstep.compilers.host import Host
@@ -124,9 +125,7 @@ def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeyp
 
 
 def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkeypatch):
-    compiler = tmp_path / "c++"
-    compiler.write_text("#!/bin/sh\nprintf 'fatal error \\377\\376\\n'\nexit 1\n")
-    compiler.chmod(0o755)
+    compiler = write_program(tmp_path / "c++", r"sys.stdout.buffer.write(b'fatal error \xff\xfe\n'); sys.exit(1)")
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     model = Compiled(Stack(Block(), Block()), "aoti")

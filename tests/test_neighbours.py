@@ -1,5 +1,9 @@
 """Our node beside other compile nodes, and beside itself."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import comfy.model_management
 import pytest
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from host_support import TOLERANCE, all_compiled, assert_differs, quickstep, same_picture
@@ -51,3 +55,21 @@ def test_another_pack_with_our_node_id(tmp_path, cache):
         holder = server.get("/object_info/ApplyStableFastUnet")["ApplyStableFastUnet"]["python_module"]
         outcome = "Workflows get Quickstep's" if holder.endswith("quickstep") else "Workflows get that one"
         assert f"ComfyUI_stable_fast also has a node ApplyStableFastUnet. {outcome}" in server.log
+
+
+def test_two_threads_sample_through_the_node_at_once(interpreter):
+    models = [make_model(FAMILIES["Wan"], seed) for seed in (0, 1)]
+    expected, in_step = [sample(model, steps=4) for model in models], threading.Barrier(2, timeout=60)
+
+    def together(apply, call):
+        in_step.wait()
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    nodes = [quickstep(model, "interpreter") for model in models]
+    for node in nodes:
+        node.set_model_unet_function_wrapper(together)
+    comfy.model_management.load_models_gpu(nodes)
+    with counting() as moved, ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(lambda node: sample(node, steps=4), nodes))
+    assert max(map(distance, results, expected)) < 1e-3
+    assert (moved["builds"], moved["compiled_calls"], moved["eager_calls"]) == (1, 24, 0), moved.fallbacks

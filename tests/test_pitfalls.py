@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -213,14 +214,23 @@ def test_only_auto_drops_a_slow_build(interpreter):
     model.check_compiled(tokens(), builds=0)
 
 
-def test_damaged_cache_files_are_made_again():
-    model = model_of()
-    model.check_compiled(tokens(), builds=1)
-    for file in model.factory.store.root.glob("*/*/*"):
-        file.write_bytes(file.read_bytes()[:-3])
-    for builds in (1, 0):
-        model.restart()
-        model.check_compiled(tokens(), builds=builds)
+def test_two_threads_sample_one_model_at_once():
+    """They start together on an empty cache, with different sizes, and share the prepacked weights."""
+    model, start = model_of(), threading.Barrier(2)
+    other = Compiled(model.model)
+    other.memory = model.memory
+
+    def work(runner, length):
+        start.wait()
+        for _ in range(20):
+            runner.new_run()
+            x = torch.linspace(-1, 1, 16 * length).view(2, length, 8).sin()
+            assert distance(runner(x), runner.eager(x)) < 1e-4
+
+    with counting() as moved, ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, (model, other), (5, 300)))
+    assert (moved["builds"], moved["compiled_calls"], moved["eager_calls"]) == (1, 80, 0), moved.fallbacks
+    assert not any("forward" in vars(module) for module in model.model.modules())
 
 
 def test_another_thread_on_the_same_model_stays_eager():

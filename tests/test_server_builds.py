@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-import shutil
 import time
 
 import aiohttp
-import psutil
 import pytest
 
 from harness import seeded
-from harness.server import Server, distance, saving, wait_for
+from harness.server import Server, distance, is_gone, saving, wait_for
 from harness.workflows import load_unet, quickstep, sample, to_prompt
-from quickstep.compilers.store import Store
+from support import COMPILER_REMEDY, copy_without
 
 
 @pytest.fixture(scope="module")
@@ -21,11 +19,7 @@ def unet():
 
 
 def compilers(server):
-    return [child for child in server.children() if child.is_running() and child.name() == "cc1plus"]
-
-
-def is_gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return [child for child in server.children() if child.is_running() and child.name() in ("cc1plus", "cl.exe")]
 
 
 async def first_text_on_a_node(server, output):
@@ -62,14 +56,12 @@ def test_building_in_the_background_does_not_delay_the_picture(unet, cache, tmp_
     with Server(tmp_path / "server", cache) as server:
         expected = server.latent(sample(unet))
         server.latent(sample(quickstep(unet, "aoti")))
-    store = Store(shutil.copytree(cache, tmp_path / "cache"))
-    keys = [key for key in store.keys("packages") if store.documents("packages", key)[0]["block"] == "Downsample"]
+    store, keys = copy_without(cache, tmp_path / "cache", "Downsample")
     node = quickstep(unet, "aoti")
     node.inputs["build_in_background"] = True
     with Server(tmp_path / "server", tmp_path / "cache") as server:
         with contextlib.ExitStack() as locks:
             for key in keys:
-                store.forget("packages", key)
                 locks.enter_context(store.exclusively(key, lambda: None))
             assert distance(server.latent(sample(node)), expected) < 1e-3
             first = server.status()
@@ -84,6 +76,6 @@ def test_without_a_compiler_one_message_says_what_to_install(unet, tmp_path):
         expected = server.latent(sample(unet))
         for _ in range(2):
             assert distance(server.latent(sample(quickstep(unet, "aoti"))), expected) < 1e-3
-        assert server.log.count("apt install g++") == 1
+        assert server.log.count(COMPILER_REMEDY) == 1
         assert all("C++ compiler" in fallback["reason"] for fallback in server.status()["fallbacks"])
         assert server.status()["eager_calls"] > 0

@@ -21,7 +21,7 @@ def loaded(model, repo_id="fleet/sd15"):
 
 def unpacked(server):
     libraries = [Path(region.path) for region in psutil.Process(server.process.pid).memory_maps()]
-    return {path.parents[4] for path in libraries if path.match("data/aotinductor/model/*.so")}
+    return {path.parents[4] for path in libraries if path.match("data/aotinductor/model/*")}
 
 
 def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_path):

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import comfy.controlnet
+import comfy.model_management
 import comfy.sd
 import pytest
 import torch
@@ -14,7 +15,9 @@ from harness import seeded
 from harness.families import FAMILIES, make_model, sample
 from harness.server import distance
 from quickstep.compilers import graphs
+from quickstep.compilers.cpu import group_moments
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
+from quickstep.nodes.memory import memory_of
 from support import counting
 
 
@@ -86,3 +89,43 @@ def test_two_controlnets_run_on_the_unets_builds(cuda_graph, monkeypatch):
         assert_differs(*results[-2:])
         assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
         assert (moved["builds"], moved["replays"] > 0) == (0, cuda_graph), moved.notes
+
+
+def test_a_controlnet_keeps_its_class_and_a_cancelled_run_holds_no_copies():
+    model = make_model(FAMILIES["SD1.5"])
+    stock = comfy.controlnet.load_controlnet(str(seeded.controlnet_file("sd15-tiny")))
+    ours = (
+        ApplyStableFastControlNet().apply(stock, False, QUICK_BACKEND)[0].copy().set_cond_hint(torch.rand(1, 3, 64, 64))
+    )
+    assert type(ours) is type(stock)
+
+    def cancel(apply, call):
+        raise comfy.model_management.InterruptProcessingException
+
+    model.set_model_unet_function_wrapper(cancel)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(model, control=ours)
+    kept = memory_of(stock.control_model).derived._copies.values()
+    copies = [weakref.ref(copy.tensor) for layer in kept for copy in layer.values()]
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    assert copies and not any(copy() is not None for copy in copies)
+
+
+def test_a_check_that_is_short_of_memory_does_not_make_a_decode_tiled(interpreter):
+    def short(outputs):
+        raise torch.OutOfMemoryError
+
+    interpreter.spoil, vae, latent = short, comfy.sd.VAE(seeded.vae_weights()), torch.randn(1, 4, 4, 4)
+    vae.decode_tiled_ = None
+    with torch.inference_mode(), counting() as moved:
+        assert torch.equal(ApplyStableFastVAE().apply(vae, "interpreter")[0].decode(latent), vae.decode(latent))
+    assert "emory" in moved.fallbacks
+
+
+@pytest.mark.quick
+def test_moments_of_a_large_flat_picture():
+    x = (3.3 + 0.01 * torch.randn(1, 1021, 1024, 16)).permute(0, 3, 1, 2)
+    variance, mean = torch.var_mean(x.double().reshape(4, -1), 1, correction=0)
+    actual = group_moments(x, 4)
+    assert distance(actual[0][0, ::4], mean) < 1e-5 and distance(actual[1][0, ::4], variance) < 1e-3

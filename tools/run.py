@@ -2,6 +2,7 @@
 
 python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
+python tools/run.py test-oldest [pytest's arguments]    (torch 2.8)
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
@@ -18,9 +19,11 @@ import venv
 from pathlib import Path
 
 from harness.host import PROJECT, comfyui_path, work_folder
+from harness.portable import link_folder
 
 ENVIRONMENTS = {
     "venv": ["torch==2.14.1", "torchvision==0.29.1"],
+    "oldest": ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"],
     # stable-fast and xformers are each built for one release of torch.
     "extras": [
         "torch==2.9.1",
@@ -70,16 +73,16 @@ def lint(programs: Path) -> int:
     failed = subprocess.call([programs / "ruff", "check", "."], cwd=PROJECT)
     failed |= subprocess.call([programs / "ruff", "format", "--check", "."], cwd=PROJECT)
     with tempfile.TemporaryDirectory() as folder:  # mypy names a package after its folder
-        Path(folder, "quickstep").symlink_to(PROJECT, target_is_directory=True)
+        link_folder(Path(folder, "quickstep"), PROJECT)
         settings = ["--config-file", str(PROJECT / "pyproject.toml"), "--cache-dir", str(work_folder() / "mypy")]
         return failed | subprocess.call([programs / "mypy", *settings], cwd=folder)
 
 
 def main(command: str = "", *arguments: str) -> int:
-    if command not in ("test", "test-extras", "lint", *SCRIPTS):
+    if command not in ("test", "test-oldest", "test-extras", "lint", *SCRIPTS):
         print(__doc__)
         return 2
-    programs = environment("extras" if command == "test-extras" else "venv")
+    programs = environment(command.removeprefix("test-") if command.startswith("test-") else "venv")
     if command == "lint":
         return lint(programs)
     env = {**os.environ, "COMFYUI_PATH": str(comfyui_path())}

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import pt2
-from ..errors import BuildError, summary
+from ..errors import MALFORMED, BuildError, summary
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,11 @@ def read_blueprint(file: Path) -> Blueprint:
         for number, field, value in re.findall(r"constants_info_\[(\d+)\]\.(\w+) = (.*);", source):
             fields.setdefault(number, {})[field] = value
         constants = {found["original_fqn"].strip('"'): _constant(found) for found in fields.values()}
+        if not all(isinstance(getattr(torch, slot.dtype), torch.dtype) for slot in [*inputs, *constants.values()]):
+            raise ValueError("a type is unknown")
         shape = (len(args["children_spec"]), json.loads(kwargs["context"]))
         return Blueprint(metadata["AOTI_DEVICE_KEY"], *shape, inputs, constants, _text("out_spec_", source))
-    except (StopIteration, ValueError, LookupError, TypeError, RecursionError) as error:
+    except (StopIteration, *MALFORMED) as error:
         raise BuildError(f"the package does not show which inputs it takes ({summary(error)})") from error
 
 

@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .. import pt2
-from ..arguments import Call, Spec, dtype_name, flatten, unflatten
+from ..arguments import Call, Spec, dtype_name, flatten, literal, unflatten
 from ..block import Block
-from ..builder import Builder, Mishap
-from ..digests import digest
-from ..errors import BuildError, UserError, summary
+from ..builder import Builder
+from ..digests import digest, file_hash
+from ..errors import MALFORMED, BuildError, Mishap, UserError, is_out_of_memory, summary
 from ..host import Adapter, Host
 from ..machine import describe_machine
 from ..program import tensors_in
@@ -32,7 +32,6 @@ from ..trace import Trace
 from .address import parse_address
 from .blueprint import Blueprint, read_blueprint
 from .constants import Loaded, is_quantised, laid_out, make_constants, source_of
-from .places import file_hash
 from .repository import Repository
 from .trust import require_trust
 
@@ -143,7 +142,7 @@ class Foreign:
                 kernels.append({key: entry[key] for key in ("repo_id", "revision", "version") if key in entry})
         except UserError as error:
             raise BuildError(f"its packages need a kernel. {str(error).rstrip('.')}") from error
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise BuildError(f"its {name} is damaged ({summary(error)})") from error
         return kernels
 
@@ -190,6 +189,8 @@ def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Lo
     except ModuleNotFoundError as error:
         raise BuildError(f"its package needs the Python package {error.name}. Install it with pip") from error
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise BuildError(f"its package did not load ({summary(error)})") from error
 
 
@@ -220,7 +221,7 @@ def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -
 def _as_program_outputs(trace: Trace, inputs: Sequence[Tensor], result: Any) -> list[Tensor]:
     """List a result's tensors as the traced program would: its outputs, then the inputs that it writes."""
     tensors: list[Tensor] = []
-    numbers = _tensor_numbers(flatten(result, tensors, lambda number: ("int", number)))
+    numbers = _tensor_numbers(flatten(result, tensors, literal))
     found = dict(enumerate(inputs)) | dict(
         zip(_tensor_numbers(trace.result), [tensors[n] for n in numbers], strict=True)
     )

@@ -1,6 +1,5 @@
 """Lists and fetches the files of a folder, or of a repository through huggingface_hub."""
 
-import hashlib
 import re
 import time
 from collections.abc import Iterator
@@ -8,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..digests import digest
-from ..errors import BuildError, summary
+from ..digests import digest, file_hash
+from ..errors import SHORTAGE, BuildError, summary
 from ..status import STATUS
 from ..store import Store
 from .address import Address
@@ -62,9 +61,6 @@ class Hub:
                 raise Unreachable(f"{error}, and nothing of this repository has been downloaded before") from error
             STATUS.note(f"Using what was downloaded of {self._address.name} before, because {error}.")
             self._state = last
-        else:
-            self._store.forget("listings", self._key)
-            self._store.add_document("listings", self._key, self._state)
         return dict(self._state["sizes"])
 
     def fetch(self, name: str, sha256: str | None = None) -> Path:
@@ -80,10 +76,13 @@ class Hub:
         with explained():
             path = Path(self.api.hf_hub_download(**where))
             if path.stat().st_size != self._state["sizes"][name] or sha256 not in (None, file_hash(path)):
-                path = Path(
-                    self.api.hf_hub_download(**where, force_download=True)
-                )  # the cached copy may be the bad one
+                path = Path(self.api.hf_hub_download(**where, force_download=True))  # the cached copy may be bad
+        self._keep_listing()
         return _verified(path, sha256)
+
+    def _keep_listing(self) -> None:
+        """Until a file of this commit has arrived, an earlier listing is the one that works offline."""
+        self._store.replace_documents("listings", self._key, self._state)
 
     def _ask(self) -> dict[str, Any]:
         name, revision = self._address.name, self._address.revision or None
@@ -127,6 +126,8 @@ def explained() -> Iterator[None]:
     except Exception as error:  # its HTTP library, and so the kinds of error, change from release to release
         responses = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
         code = next((response.status_code for response in responses if response is not None), None)
+        if isinstance(error, MemoryError) or SHORTAGE.search(str(error)):
+            raise BuildError(f"this machine is short of memory or disk space ({summary(error, 150)})") from error
         if constants.HF_HUB_OFFLINE:
             raise Unreachable("HF_HUB_OFFLINE is set") from error
         if code == 429:
@@ -136,10 +137,6 @@ def explained() -> Iterator[None]:
         if re.search("incomplete|complete message|consistency check", str(error), re.IGNORECASE):
             raise Unreachable("a download was cut short. It will be tried again") from error
         raise Unreachable(f"the Hub could not be reached ({summary(error, 150)})") from error
-
-
-def file_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""
 
 
 def _verified(path: Path, sha256: str | None) -> Path:

@@ -1,16 +1,18 @@
 """Upload the cache's AOTI packages."""
 
-import hashlib
 import logging
 import threading
 from collections.abc import Container
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from ..digests import file_hash
 from ..environment import variable
 from ..errors import BuildError, UserError
+from ..manifest import Manifest
 from ..status import STATUS
 from ..store import Store, write_whole
 from .address import Address, parse_address
@@ -30,11 +32,11 @@ def cached_packages(store: Store, programs: Container[str] | None = None) -> She
     """Return the whole AOTI packages in the cache, by their hashes."""
     shelf: Shelf = {}
     for key in store.keys("packages"):
-        for manifest in store.documents("packages", key):
-            is_wanted = manifest["backend"] == "aoti" and (programs is None or manifest["program"] in programs)
-            if is_wanted and (file := store.file("packages", key, manifest["file"])):
-                sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
-                shelf[sha256] = Entry.read(manifest | {"sha256": sha256}), file
+        for manifest in store.documents("packages", key, Manifest.read):
+            is_wanted = manifest.backend == "aoti" and (programs is None or manifest.program in programs)
+            if is_wanted and (file := store.file("packages", key, manifest.file)):
+                sha256 = file_hash(file)
+                shelf[sha256] = Entry.read(asdict(manifest) | {"sha256": sha256}), file
     return shelf
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from .. import pt2
 from ..backends import BACKENDS
 from ..environment import cache_folder
-from ..errors import BuildError, UserError
+from ..errors import BuildError, UserError, summary
 from ..machine import mismatch
 from ..packages import Package, Request
 from ..store import Store
@@ -119,6 +119,8 @@ class Repository:
                 self._results[key] = work()
             except BuildError as error:
                 self._results[key] = BuildError(str(error))
+            except OSError as error:
+                self._results[key] = BuildError(f"a file could not be read or written ({summary(error)})")
         if isinstance(result := self._results[key], BuildError):
             raise BuildError(str(result))
         return result  # type: ignore[no-any-return]

@@ -30,6 +30,10 @@ def comfyui_path() -> Path:
                 f"COMFYUI_PATH is {chosen}, which is not a ComfyUI folder: it has no comfy/model_patcher.py."
             )
         return folder
+    return oldest_comfyui()
+
+
+def oldest_comfyui() -> Path:
     folder = work_folder() / "comfyui-0.3.75"
     if not folder.is_dir():
         _download(folder)

@@ -1,10 +1,12 @@
 """A Hugging Face Hub on the loopback interface, with the routes that huggingface_hub uses for files."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import re
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -40,6 +42,8 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos: dict[str, Repo] = {}
         self.requests: list[str] = []
         self.rate_limited = self.cutting = False
+        #: Seconds to wait in the middle of each package.
+        self.pause = 0.0
         self.before_commit: Callable[[], Any] = lambda: None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -67,7 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             is_cut = self.server.cutting and self.path.endswith(".pt2")
-            self.wfile.write(content[: len(content) // 2] if is_cut else content)
+            self.wfile.write(content[: len(content) // 2])
+            time.sleep(self.server.pause * self.path.endswith(".pt2"))
+            with contextlib.suppress(ConnectionError):  # the client may have been killed
+                self.wfile.write(b"" if is_cut else content[len(content) // 2 :])
 
     def _answer(self) -> None:
         hub, path = self.server, urlsplit(self.path).path

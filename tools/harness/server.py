@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from .host import PROJECT, comfyui_path, work_folder
+from .portable import link_folder
 from .workflows import Node, to_prompt
 
 
@@ -27,6 +28,13 @@ class WorkflowError(Exception):
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Return the relative L2 distance."""
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_for(condition: Callable[[], Any], seconds: float, what: str) -> Any:
@@ -47,13 +55,14 @@ class Server:
         env: Mapping[str, str] | None = None,
         packs: Mapping[str, Path] | None = None,
         models: Mapping[str, Path] | None = None,
+        comfyui: Path | None = None,
     ) -> None:
         self.folder = folder
         (folder / "custom_nodes").mkdir(parents=True, exist_ok=True)
         links = {"harness": Path(__file__).with_name("pack"), **(packs or {"Quick-step v1.0": PROJECT})}
         for name, target in links.items():
             if not (link := folder / "custom_nodes" / name).exists():
-                link.symlink_to(target, target_is_directory=True)
+                link_folder(link, target)
         seeded = {kind: work_folder() / "models" / kind for kind in ("diffusion_models", "loras", "controlnet")}
         paths = {"harness": {kind: str(path) for kind, path in (seeded | dict(models or {})).items()}}
         (folder / "paths.yaml").write_text(json.dumps(paths))
@@ -73,7 +82,7 @@ class Server:
         arguments = [str(word) for pair in options.items() for word in pair]
         with (folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, comfyui_path() / "main.py", *arguments, "--disable-api-nodes", *flags],
+                [sys.executable, (comfyui or comfyui_path()) / "main.py", *arguments, "--disable-api-nodes", *flags],
                 env={**os.environ, "QUICKSTEP_CACHE": str(cache), **(env or {})},
                 cwd=folder,
                 stdout=log,
@@ -128,7 +137,10 @@ class Server:
 
     def run(self, output: Node) -> Any:
         """Run a workflow and return what its output node shows."""
-        entry = self.finish(self.queue(output))
+        return self._shown(self.queue(output))
+
+    def _shown(self, prompt_id: str) -> Any:
+        entry = self.finish(prompt_id)
         if entry["status"]["status_str"] != "success":
             details = entry["status"]["messages"][-1][1]
             raise WorkflowError(details.get("exception_message", "interrupted") + "".join(details.get("traceback", [])))
@@ -137,7 +149,14 @@ class Server:
         return next(iter(entry["outputs"].values()), {})
 
     def latent(self, samples: Node) -> torch.Tensor:
-        (saved,) = self.run(saving(samples))["latents"]
+        return self._saved(self.run(saving(samples)))
+
+    def latent_of(self, prompt_id: str) -> torch.Tensor:
+        """Wait for a queued `saving` workflow."""
+        return self._saved(self._shown(prompt_id))
+
+    def _saved(self, shown: Any) -> torch.Tensor:
+        (saved,) = shown["latents"]
         return load_file(self.folder / "output" / saved["subfolder"] / saved["filename"])["latent_tensor"]
 
     def _is_up(self) -> bool:

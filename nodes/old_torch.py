@@ -1,0 +1,11 @@
+"""On a torch that is too old the compiler can't even be imported, so the nodes pass their input on."""
+
+from ..compilers.status import STATUS
+
+
+def is_too_old() -> bool:
+    from ..compilers.machine import unsupported
+
+    if reason := unsupported():
+        STATUS.fall_back("the whole model", reason)
+    return reason is not None

@@ -1,0 +1,22 @@
+"""The manual points at things that exist."""
+
+import re
+
+import pytest
+
+from harness.host import PROJECT
+
+pytestmark = pytest.mark.quick
+
+
+def test_every_field_case_names_a_test():
+    named = re.findall(r"`(\w+): (\w+)`", (PROJECT / "docs" / "field-cases.md").read_text(encoding="utf-8"))
+    sources = {file: (PROJECT / "tests" / f"test_{file}.py").read_text(encoding="utf-8") for file, _ in named}
+    assert len(named) > 30 and not [(file, name) for file, name in named if f"def test_{name}" not in sources[file]]
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [PROJECT / "README.md", *PROJECT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+            content = (page.parent / file).read_bytes().lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}".encode() in content, (page.name, file, anchor)

@@ -1,0 +1,99 @@
+"""Cancel and a shortage of memory reach ComfyUI as themselves, and are not held against a block."""
+
+import itertools
+
+import comfy.model_management
+import pytest
+import torch
+from host_support import all_compiled, quickstep, same_picture
+from torch import nn
+
+from harness.families import FAMILIES, make_model, sample
+from quickstep.compilers import capture, recipes
+from quickstep.compilers.errors import is_out_of_memory
+from support import Compiled, Stack, counting
+
+Interrupt = comfy.model_management.InterruptProcessingException
+
+
+def fail_on(monkeypatch, owner, name, error, calls):
+    real, numbers = getattr(owner, name), itertools.count()
+
+    def failing(*args):
+        if next(numbers) in calls:
+            raise error
+        return real(*args)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("phase", "kind"),
+    [
+        *itertools.product(["trace", "build", "check", "call"], [Interrupt, torch.OutOfMemoryError, MemoryError]),
+        *itertools.product(["load", "prepack"], [torch.OutOfMemoryError, MemoryError]),
+    ],
+)
+def test_in_each_phase(phase, kind, interpreter, monkeypatch):
+    model = make_model(FAMILIES["Wan"])
+    network, node = model.model.diffusion_model, quickstep(model, "interpreter")
+    if phase == "call":
+        all_compiled(model, "interpreter")
+    places = {"trace": (capture.Capture, "_record"), "prepack": (recipes.Recipe, "prepare")}
+    places |= {"build": (interpreter, "build"), "load": (interpreter, "load")}
+    fail_on(monkeypatch, *places.get(phase, (interpreter, "spoil")), error := kind(), [2 * (phase == "call")])
+    with counting() as moved, pytest.raises(kind) as caught:
+        sample(node)
+    assert caught.value is error and moved.fallbacks == ""
+    assert not any("forward" in vars(module) for module in network.modules())
+    moved = same_picture(model, compiled=node)
+    assert (moved["eager_calls"], moved.fallbacks) == (0, "")
+
+
+@pytest.mark.quick
+def test_cancel_stops_a_step_at_the_next_block(interpreter):
+    model = make_model(FAMILIES["Wan"])
+    all_compiled(model, "interpreter")
+    interpreter.spoil = lambda outputs: comfy.model_management.interrupt_current_processing() or outputs
+    with counting() as moved, pytest.raises(Interrupt):
+        sample(quickstep(model, "interpreter"))
+    assert (moved["compiled_calls"], moved.fallbacks) == (1, "")
+
+
+@pytest.mark.quick
+def test_a_check_that_never_fits_in_memory_stops_only_one_run(interpreter, monkeypatch):
+    model = make_model(FAMILIES["Wan"])
+    node = quickstep(model, "interpreter")
+    with monkeypatch.context() as patch:
+        fail_on(patch, interpreter, "spoil", torch.OutOfMemoryError(), range(100))
+        with pytest.raises(torch.OutOfMemoryError):
+            sample(node)
+        with counting() as moved:
+            assert torch.equal(sample(node), sample(model))
+    assert "too little memory to check" in moved.fallbacks
+    all_compiled(model, "interpreter")
+
+
+class Cube(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Linear(1, 1)
+
+    def forward(self, x):
+        x = x * self.scale.weight[0]
+        return x[:, None, None] * x[:, None] * x
+
+
+@pytest.mark.extras
+@pytest.mark.parametrize("backend", ["aoti", "inductor", "torchscript"])
+def test_an_allocation_that_really_fails(backend):
+    model = Compiled(Stack(Cube()), backend)
+    model.check_compiled(torch.randn(5))
+    with counting() as moved, pytest.raises((RuntimeError, MemoryError)) as caught:
+        model(torch.randn(100_000))
+    assert is_out_of_memory(caught.value)
+    # Older AOTInductor libraries say only that a call failed, so the error is then the eager block's.
+    assert moved.fallbacks == "" or "API call failed" in moved.fallbacks
+    model.new_run()
+    model.check_compiled(torch.randn(7), builds=0)

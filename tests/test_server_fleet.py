@@ -1,0 +1,71 @@
+"""Servers that share a cache, run for long, or are updated."""
+
+import contextlib
+import random
+import statistics
+
+import psutil
+import pytest
+
+from harness import seeded
+from harness.host import comfyui_path, oldest_comfyui
+from harness.server import Server, distance, saving
+from harness.workflows import Node, load_unet, quickstep, sample
+from support import copy_without
+
+MODEL = "sd15-tiny"
+
+
+def unet(seed=0, lora=None):
+    model = load_unet(seeded.unet_file(MODEL, seed))
+    if lora is None:
+        return model
+    return Node("LoraLoaderModelOnly", model=model, lora_name=seeded.lora_file(MODEL, lora).name, strength_model=1.0)
+
+
+def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
+    if not is_long:
+        with Server(tmp_path / "0", cache) as server:
+            server.latent(sample(quickstep(unet(), "aoti")))
+        copy_without(cache, tmp_path / "cache", "Downsample", "Upsample")
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(Server(tmp_path / str(i), tmp_path / "cache")) for i in range(4)]
+        expected = servers[0].latent(sample(unet()))
+        prompts = [server.queue(saving(sample(quickstep(unet(), "aoti")))) for server in servers]
+        for server, prompt_id in zip(servers, prompts, strict=True):
+            assert distance(server.latent_of(prompt_id), expected) < 1e-3
+            assert server.status()["compiled_calls"] > 0 == server.status()["eager_calls"]
+        assert sum(server.status()["builds"] for server in servers) == (5 if is_long else 2)
+
+
+def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
+    choices, memory, files = random.Random(0), [], []
+    with Server(tmp_path / "server", cache) as server:
+        process = psutil.Process(server.process.pid)
+        server.latent(sample(quickstep(unet(), "aoti"), steps=1))
+        builds = server.status()["builds"]
+        for _ in range(330 if is_long else 30):
+            model = unet(choices.choice([0, 1]), choices.choice([None, 0, 1]))
+            size = (choices.randrange(64, 168, 8), choices.randrange(64, 168, 8))
+            server.latent(sample(quickstep(model, "aoti"), size, steps=1))
+            memory.append(process.memory_info().rss / 1e6)
+            files.append(process.num_handles() if psutil.WINDOWS else process.num_fds())
+        status = server.status()
+    third = len(memory) // 3
+    levels = [[statistics.median(series[i * third :][:third]) for i in range(3)] for series in (memory, files)]
+    print(f"Medians of each third: {[round(level) for level in levels[0]]} MB, {levels[1]} open files")
+    assert (status["builds"], status["eager_calls"]) == (builds, 0) and status["compiled_calls"] > len(memory)
+    assert levels[0][2] < levels[0][1] * (1.05 if is_long else 1.25)
+    assert levels[1][2] <= levels[1][1] + 2
+
+
+@pytest.mark.skipif(comfyui_path() == oldest_comfyui(), reason="needs a later ComfyUI in COMFYUI_PATH")
+def test_a_cache_from_an_older_comfyui(tmp_path):
+    with Server(tmp_path / "old", tmp_path / "cache", comfyui=oldest_comfyui()) as old:
+        plain = old.latent(sample(quickstep(unet(), "torchscript")))
+    with Server(tmp_path / "new", tmp_path / "cache") as new:
+        expected = new.latent(sample(unet(lora=0)))
+        assert distance(new.latent(sample(quickstep(unet(lora=0), "torchscript"))), expected) < 1e-3
+        status = new.status()
+    assert distance(plain, expected) > 0.02
+    assert status["compiled_calls"] > 0 == status["eager_calls"] and status["seconds"]["export"] > 0

@@ -1,0 +1,67 @@
+"""What users stored with version 1 of each format. Never edit these files: later releases must open them."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+import torch
+
+from harness.host import PROJECT
+from quickstep.cli.warm import read_workflow
+from quickstep.compilers import upkeep
+from quickstep.compilers.hub import trust
+from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.hub.index import read_index, write_index
+from quickstep.compilers.manifest import Manifest
+from quickstep.compilers.store import Store
+from quickstep.nodes import NODE_CLASS_MAPPINGS
+
+pytestmark = pytest.mark.quick
+V1 = PROJECT / "tests" / "stored" / "v1"
+
+
+def test_a_workflow_keeps_its_nodes_and_values():
+    """The editor saves a node's values by position, and the API by name."""
+    prompt = read_workflow(V1 / "workflow_api.json")
+    saved = {str(node["id"]): node for node in json.loads((V1 / "workflow.json").read_bytes())["nodes"]}
+    ours = {number: node for number, node in prompt.items() if node["class_type"] in NODE_CLASS_MAPPINGS}
+    assert len(ours) == 4
+    for number, node in ours.items():
+        kind = NODE_CLASS_MAPPINGS[node["class_type"]]
+        declared = kind.INPUT_TYPES()["required"] | kind.INPUT_TYPES()["optional"]
+        assert set(kind.INPUT_TYPES()["required"]) <= set(node["inputs"]) <= set(declared)
+        values = {name: value for name, value in node["inputs"].items() if not isinstance(value, list)}
+        widgets = [name for name, (form, _) in declared.items() if form not in ("MODEL", "VAE", "CONTROL_NET")]
+        assert dict(zip(widgets, saved[number]["widgets_values"], strict=False)) == values
+        assert all(value in declared[name][0] for name, value in values.items() if type(declared[name][0]) is list)
+
+
+def test_a_trust_list(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CONFIG", str(tmp_path))
+    shutil.copy(V1 / "trusted.txt", tmp_path)
+    names = ["fleet/blocks", "my-team/anything", "/srv/my blöcks", "fleet/other"]
+    assert [trust.is_trusted(parse_address(name)) for name in names] == [True, True, True, False]
+
+
+def test_a_manifest(tmp_path):
+    store, document = Store(tmp_path), json.loads((V1 / "manifest.json").read_bytes())
+    store.add_document("packages", "key", document)
+    (store.root / "packages" / "key" / document["file"]).write_bytes(b"12345")
+    (manifest,) = store.documents("packages", "key", Manifest.read)
+    assert (manifest.block, manifest.backend) == ("Downsample", "aoti")
+    assert manifest.contract.bends([(2, 1280, 8, 8)]) == [] and manifest.contract.bends([(2, 640, 8, 8)]) is None
+    assert manifest.recipes[0].stand_in(torch.empty(4, 2, 3, 3)).shape == (4, 18, 1, 1)
+    assert [package["bytes"] for package in upkeep.survey(store)["packages"]] == [5]
+
+
+def test_an_index():
+    content = (V1 / "quickstep.json").read_bytes()
+    (entry,) = read_index(content)
+    assert (entry.block, entry.machine["device"], entry.recipes[0].is_adaptive) == ("Downsample", "cpu", True)
+    assert entry.contract.bends([(2, 640, 8, 8), (640, 640, 3, 3), (640,)]) == []
+    later = json.loads(content)
+    later["packages"].append(later["packages"][0] | {"recipes": [{"added_later": True}]})
+    assert read_index(json.dumps(later).encode()) == [entry]
+    added = dataclasses.replace(entry, sha256="0" * 64)
+    assert read_index(write_index([added], onto=content)) == [entry, added]
