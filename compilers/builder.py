@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from .digests import digest
 from .errors import SHORTAGE, BuildError, Mishap, summary
 from .scratch import Scratch
 from .status import STATUS
@@ -53,7 +54,7 @@ class _Worker:
         self.scratch = Scratch()
         folder = str(self.scratch.path)
         self._log = self.scratch.path / "log"
-        paths = [os.path.abspath(entry) for entry in sys.path if entry]
+        paths = [self._without_spaces(os.path.abspath(entry)) for entry in sys.path if entry]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [
@@ -76,6 +77,14 @@ class _Worker:
             )
         self._replies: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
+
+    def _without_spaces(self, folder: str) -> str:
+        """Outside Windows, older releases of torch hand the linker their own folder unquoted."""
+        if sys.platform == "win32" or " " not in folder or not os.path.isdir(os.path.join(folder, "torch")):
+            return folder
+        (link := self.scratch.path / digest(folder)).unlink(missing_ok=True)
+        link.symlink_to(folder)
+        return str(link)
 
     def _listen(self) -> None:
         assert self.process.stdout is not None

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,6 @@ def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tupl
     return transformed, [*ONE_BY_ONE, 36], [1, 36 * inputs, tiles, 1]
 
 
-@torch.library.custom_op("quickstep::convolve", mutates_args=())
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor, kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]
 ) -> Tensor:
@@ -68,14 +67,12 @@ def convolve(
     return result.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # type: ignore[no-any-return]
 
 
-@convolve.register_fake
-def _(
+def _blank_result(
     x: Tensor, weight: Tensor, bias: Tensor, kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]
 ) -> Tensor:
     return x.new_empty(x.shape[0], *_sides(x.shape[2:], kernel, padding, stride), bias.shape[0]).permute(0, 3, 1, 2)
 
 
-@torch.library.custom_op("quickstep::group_moments", mutates_args=())
 def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last pictures."""
     # On channels-last pictures torch adds pixels one by one in fp32, which is exact enough only for a band.
@@ -92,8 +89,7 @@ def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return mean.repeat_interleave(means.shape[3], 1), variance.repeat_interleave(means.shape[3], 1)
 
 
-@group_moments.register_fake
-def _(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+def _blank_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[:2]), x.new_empty(x.shape[:2])
 
 
@@ -155,3 +151,16 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, groups: int) ->
 
 def _sides(sides: Sequence[int], kernel: Sequence[int], padding: Sequence[int], stride: Sequence[int]) -> list[int]:
     return [(n + 2 * p - k) // s + 1 for n, k, p, s in zip(sides, kernel, padding, stride, strict=True)]
+
+
+def _register(function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Not by `custom_op`, which on torch 2.8 looks at each argument's storage. A prepacked weight has none."""
+    if not hasattr(torch.ops.quickstep, function.__name__):  # this file may be loaded under two names
+        name = f"quickstep::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, fake)
+
+
+_register(convolve, _blank_result)
+_register(group_moments, _blank_moments)

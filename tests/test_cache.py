@@ -206,6 +206,6 @@ def test_python_the_cache_and_the_temporary_folder_under_an_awkward_name(backend
     for builds in (1, 0):
         status = json.loads(subprocess.check_output([python, "-c", BUILD], cwd=home, env=env))
         assert status["torch"].startswith(str(home))
-        assert (status["builds"], status["compiled_calls"], status["fallbacks"]) == (builds, 2, [])
+        assert (status["builds"], status["compiled_calls"], status["fallbacks"]) == (builds, 2, []), status["fallbacks"]
         cached = [len(str(path.relative_to(home / "cache"))) for path in home.glob("cache/**/*")]
         assert 61 + max(status["longest"], *cached) < 260

@@ -3,6 +3,7 @@
 python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
 python tools/run.py test-oldest [pytest's arguments]    (torch 2.8)
+python tools/run.py test-newest [pytest's arguments]    (the latest torch at the time of installing)
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
@@ -22,8 +23,9 @@ from harness.host import PROJECT, comfyui_path, work_folder
 from harness.portable import link_folder
 
 ENVIRONMENTS = {
-    "venv": ["torch==2.14.1", "torchvision==0.29.1"],
-    "oldest": ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0"],
+    "venv": ["torch==2.14.1", "torchvision==0.29.1", "torchao==0.18.0"],
+    "newest": ["torch", "torchvision", "torchao"],
+    "oldest": ["torch==2.8.0", "torchvision==0.23.0", "torchaudio==2.8.0", "torchao==0.13.0"],
     # stable-fast and xformers are each built for one release of torch.
     "extras": [
         "torch==2.9.1",
@@ -48,7 +50,6 @@ WITHOUT_DEPENDENCIES = [
     "comfy-kitchen==0.2.31",
     "comfy-aimdo==0.4.13",
     "spaces==0.51.3",
-    "torchao==0.18.0",
 ]
 
 
@@ -79,7 +80,7 @@ def lint(programs: Path) -> int:
 
 
 def main(command: str = "", *arguments: str) -> int:
-    if command not in ("test", "test-oldest", "test-extras", "lint", *SCRIPTS):
+    if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", *SCRIPTS):
         print(__doc__)
         return 2
     programs = environment(command.removeprefix("test-") if command.startswith("test-") else "venv")

@@ -3,9 +3,11 @@
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
+
+import filelock
 
 from ..digests import digest, file_hash
 from ..errors import SHORTAGE, BuildError, summary
@@ -67,12 +69,11 @@ class Hub:
         where = {"repo_id": self._state["id"], "filename": name, "revision": self._state["commit"]}
         sha256 = sha256 or self._state["hashes"].get(name)
         # A file that is named by its hash is as good from any earlier commit.
-        snapshots = Path(
-            self._hub.constants.HF_HUB_CACHE, f"models--{self._state['id'].replace('/', '--')}", "snapshots"
-        )
-        for path in snapshots.glob(f"*/{name}") if sha256 and sha256 in name else ():
+        folder = Path(self._hub.constants.HF_HUB_CACHE, f"models--{self._state['id'].replace('/', '--')}")
+        for path in folder.glob(f"snapshots/*/{name}") if sha256 and sha256 in name else ():
             if file_hash(path) == sha256:
                 return path
+        _remove_cut_downloads(folder)
         with explained():
             path = Path(self.api.hf_hub_download(**where))
             if path.stat().st_size != self._state["sizes"][name] or sha256 not in (None, file_hash(path)):
@@ -137,6 +138,14 @@ def explained() -> Iterator[None]:
         if re.search("incomplete|complete message|consistency check", str(error), re.IGNORECASE):
             raise Unreachable("a download was cut short. It will be tried again") from error
         raise Unreachable(f"the Hub could not be reached ({summary(error, 150)})") from error
+
+
+def _remove_cut_downloads(folder: Path) -> None:
+    """huggingface_hub gives each attempt a new name, and so never clears up after a killed one."""
+    for file in folder.glob("blobs/*.incomplete"):
+        lock = folder.parent / ".locks" / folder.name / f"{file.name.partition('.')[0]}.lock"
+        with suppress(OSError), filelock.FileLock(lock, timeout=0):  # a download under way holds it
+            file.unlink()
 
 
 def _verified(path: Path, sha256: str | None) -> Path:
