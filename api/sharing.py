@@ -16,6 +16,7 @@ from ..compilers.errors import BuildError, UserError
 from ..compilers.factory import shared_factory
 from ..compilers.hub import index
 from ..compilers.hub.address import Address, parse_address
+from ..compilers.hub.foreign import package_names
 from ..compilers.hub.index import index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
@@ -140,19 +141,11 @@ def _model_names(blocks: list[str]) -> list[str]:
 def _paths(module: nn.Module, repository: Repository) -> tuple[str, ...]:
     """Return the modules for which the repository has foreign packages."""
     listing, variant = repository.listing(lambda: None), repository.variant(lambda: None)
-    if not variant and any(
-        name == "package/root/package.pt2" or (name.endswith(".pt2") and "/" not in name) for name in listing
-    ):
+
+    def has_package(kind: str, path: str) -> bool:
+        return any(name in listing for name in package_names(kind, path, variant, listing))
+
+    if has_package("", ""):
         return ("",)
-
-    def has_package(path: str, part: nn.Module) -> bool:
-        parent, _, name = path.rpartition(".")
-        folders = [f"{type(part).__name__}.{variant}".rstrip(".")]
-        folders += (
-            []
-            if variant
-            else [f"package/submodules/{parent if name.isdecimal() else path}", f"package/submodules/{path}"]
-        )
-        return not isinstance(part, nn.ModuleList) and any(f"{folder}/package.pt2" in listing for folder in folders)
-
-    return tuple(path for path, part in module.named_modules() if has_package(path, part))
+    parts = [(path, part) for path, part in module.named_modules() if not isinstance(part, nn.ModuleList)]
+    return tuple(path for path, part in parts if has_package(type(part).__name__, path))

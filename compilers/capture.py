@@ -75,6 +75,8 @@ class Capture(TorchDispatchMode):
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = str(operator)
+        if name == "aten.dropout.default" and not is_random(operator, args, kwargs):
+            return args[0]  # older releases of torch copy it, and ComfyUI leaves a ControlNet in training mode
         if name == "aten.lift_fresh.default" and not isinstance(args[0], FakeTensor):
             step = self._constant(args[0])
         else:
@@ -82,7 +84,7 @@ class Capture(TorchDispatchMode):
         result = operator(*args, **kwargs)
         is_writing = self._note_writes(operator, args, kwargs)
         if not is_writing and (not tensors_in(result) or (args and result is args[0])):
-            return result  # a question about metadata, or a cast or dropout with nothing to do
+            return result  # a question about metadata, or a cast with nothing to do
         if is_random(operator, args, kwargs):
             raise Untraceable(f"it draws random numbers ({name})")
         if operator.namespace not in ("aten", "prims", "quickstep"):

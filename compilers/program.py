@@ -88,7 +88,7 @@ def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
     named = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
     if "attention" in str(function):
         return bool(named.get("dropout_p"))
-    return bool(named.get("train", True))
+    return bool(named.get("train", True) and ("dropout" not in str(function) or named.get("p", True)))
 
 
 def tensors_in(result: Any) -> list[Tensor]:

@@ -2,8 +2,10 @@
 
 import shutil
 
+import numpy
 import pytest
 import torch
+from PIL import Image
 
 from harness import seeded
 from harness.server import Server, distance
@@ -24,12 +26,12 @@ def lora(model, strength=1.0, seed=0):
     )
 
 
-def controlled(strength):
+def controlled(strength, compiled=lambda control: control):
     node = Node(
         "ControlNetApplyAdvanced",
         positive=seeded_prompt(1),
         negative=seeded_prompt(2),
-        control_net=Node("ControlNetLoader", control_net_name=seeded.controlnet_file(MODEL).name),
+        control_net=compiled(Node("ControlNetLoader", control_net_name=seeded.controlnet_file(MODEL).name)),
         image=Node("EmptyImage", width=128, height=128, batch_size=1, color=0x80C040),
         strength=strength,
         start_percent=0.0,
@@ -129,6 +131,25 @@ def test_freeu(server, backend):
     latent, moved = run(server, case, backend)
     assert distance(latent, eager) < TOLERANCE < distance(eager, server.latent(sample(wide))) / 20
     assert moved["compiled_calls"] > 0 == moved["eager_calls"]
+
+
+def test_controlnet_and_vae_nodes(server, backend):
+    def picture(control, vae):
+        before = server.status()
+        latent = sample(unet(), size=(64, 64), prompts=controlled(1.0, control))
+        decoded = Node("VAEDecode", samples=latent, vae=vae(Node("VAELoader", vae_name=seeded.vae_file().name)))
+        (saved,) = server.run(Node("SaveImage", images=decoded, filename_prefix="picture"))["images"]
+        assert server.status()["eager_calls"] == before["eager_calls"], server.status()["fallbacks"]
+        pixels = numpy.asarray(Image.open(server.folder / "output" / saved["filename"]), dtype=float)
+        return pixels, server.status()["compiled_calls"] - before["compiled_calls"]
+
+    plain, _ = picture(without, without)
+    for nodes in (
+        (lambda c: Node("ApplyStableFastControlNet", control_net=c, enable_cuda_graph=True, backend=backend), without),
+        (without, lambda vae: Node("ApplyStableFastVAE", vae=vae, backend=backend)),
+    ):
+        pixels, calls = picture(*nodes)
+        assert calls > 0 and plain.std() > 10 and abs(pixels - plain).max() <= 1
 
 
 def test_first_picture_equals_later_ones(server, backend):

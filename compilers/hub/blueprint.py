@@ -67,4 +67,4 @@ def _input(name: str, source: str) -> Slot:
 
 def _constant(fields: dict[str, str]) -> Slot:
     sizes, strides = (dict(enumerate(map(int, re.findall(r"\d+", fields[name])))) for name in ("shape", "stride"))
-    return Slot(fields["dtype"].removeprefix("cached_torch_dtype_"), sizes, strides)
+    return Slot(re.findall(r"cached_torch_dtype_(\w+)", fields["dtype"])[0], sizes, strides)

@@ -6,7 +6,7 @@ server loads it, and then passes the usual check against the eager block.
 
 import importlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +51,18 @@ class ForeignPackage:
     recipes = tuple[Recipe, ...]()
 
 
+def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) -> list[str]:
+    """Return the files that may hold the package of a module, where the path "" is the whole model."""
+    names = [f"{kind}{f'.{variant}' * bool(variant)}/package.pt2"]
+    if variant:
+        return names
+    if path:
+        parent, _, last = path.rpartition(".")
+        return names + [f"package/submodules/{place}/package.pt2" for place in [path, *[parent] * last.isdecimal()]]
+    alone = [name for name in listing if name.endswith(".pt2") and "/" not in name]
+    return [*names, "package/root/package.pt2", *alone * (len(alone) == 1)]
+
+
 class Foreign:
     """Looks for one block's package in one repository."""
 
@@ -60,12 +72,7 @@ class Foreign:
 
     def file_name(self) -> str | None:
         listing, variant = self._repository.listing(self._host.poll), self._repository.variant(self._host.poll)
-        names = [f"{self._adapter.kind}{f'.{variant}' * bool(variant)}/package.pt2"]
-        if not variant and (path := self._adapter.path):
-            names += [f"package/submodules/{place}/package.pt2" for place in (path, path.rpartition(".")[0])]
-        elif not variant:
-            alone = [name for name in listing if name.endswith(".pt2") and "/" not in name]
-            names += ["package/root/package.pt2", *(alone if len(alone) == 1 else [])]
+        names = package_names(self._adapter.kind, self._adapter.path, variant, listing)
         return next((name for name in names if name in listing), None)
 
     def package(

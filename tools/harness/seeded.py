@@ -137,6 +137,10 @@ def vae_weights() -> dict[str, torch.Tensor]:
     return seeded_weights(AutoencoderKL(ddconfig=config, embed_dim=4).named_parameters(), 3)
 
 
+def vae_file() -> Path:
+    return _file("vae", "sd15", vae_weights)
+
+
 def wan_vae_weights(width: int = 96) -> dict[str, torch.Tensor]:
     import_comfyui("--cpu")
     from comfy.ldm.wan.vae import WanVAE

@@ -63,7 +63,7 @@ class Server:
         for name, target in links.items():
             if not (link := folder / "custom_nodes" / name).exists():
                 link_folder(link, target)
-        seeded = {kind: work_folder() / "models" / kind for kind in ("diffusion_models", "loras", "controlnet")}
+        seeded = {kind: work_folder() / "models" / kind for kind in ("diffusion_models", "loras", "controlnet", "vae")}
         paths = {"harness": {kind: str(path) for kind, path in (seeded | dict(models or {})).items()}}
         (folder / "paths.yaml").write_text(json.dumps(paths))
 
