@@ -33,6 +33,8 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
                 raise BuildError(
                     f"the archive unpacks to more than the limit of {MOST_BYTES >> 30} GiB or {_MOST_MEMBERS} files"
                 )
+            if any(not 0 <= m.header_offset <= archive.start_dir - m.compress_size for m in members):
+                raise zipfile.BadZipFile("a member reaches past the end")  # zipfile would first allocate that much
             if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
                 raise BuildError("the archive is compressed in a way that torch doesn't read")
             for name in archive.namelist():

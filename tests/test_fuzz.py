@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import random
+import struct
 import time
 import zipfile
 
@@ -162,4 +163,11 @@ def test_an_archive_whose_unpacking_could_take_any_memory():
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_LZMA) as bomb:
         bomb.writestr("archive/data/aotinductor/model/a.so", b"0")
     with pytest.raises(BuildError, match="compressed in a way"), pt2.opened(content):
+        pass
+
+
+def test_an_archive_that_overstates_a_packed_size():
+    content = bytearray(pt2.pack({"model": MODEL}))
+    struct.pack_into("<I", content, content.rindex(b"PK\1\2") + 20, 2**31 - 1)
+    with pytest.raises(BuildError, match="past the end"), pt2.opened(io.BytesIO(content)):
         pass
