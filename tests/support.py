@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections import Counter
 
+import pytest
 import torch
 from torch import nn
 
@@ -24,6 +25,11 @@ from quickstep.compilers.status import STATUS
 from quickstep.compilers.store import Store
 
 COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
+
+
+def swept(*values):
+    """A case that runs with `-m sweep`. Its builds are slow, and another case of its test stays in CI."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 class Interpreter(Backend):

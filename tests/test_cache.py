@@ -18,7 +18,7 @@ from quickstep.compilers import factory, machine, upkeep
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.digests import digest_bytes
 from quickstep.compilers.errors import BuildError
-from support import Compiled, Stack
+from support import Compiled, Stack, swept
 
 quick = pytest.mark.quick
 X = torch.linspace(-1, 1, 80).view(2, 5, 8).sin()
@@ -41,7 +41,7 @@ def restarted(model, builds):
     return model.check_compiled(X, builds=builds)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("torchscript", marks=quick), "aoti"])
+@pytest.mark.parametrize("backend", [pytest.param("torchscript", marks=quick), swept("aoti")])
 def test_damaged_code_is_never_loaded_and_is_rebuilt(backend, folder, monkeypatch):
     loaded, load = [], BACKENDS[backend].load
     monkeypatch.setattr(
@@ -194,8 +194,7 @@ print(json.dumps(quickstep.status() | {"torch": torch.__file__, "longest": longe
 """
 
 
-@pytest.mark.extras
-@pytest.mark.parametrize("backend", ["aoti", "inductor"])
+@pytest.mark.parametrize("backend", [pytest.param("aoti", marks=pytest.mark.oldest), swept("inductor")])
 def test_python_the_cache_and_the_temporary_folder_under_an_awkward_name(backend, tmp_path):
     """The second process has never compiled. No path may reach Windows' limit below a folder of 60 characters."""
     (home := tmp_path / "my módels 模型").mkdir()

@@ -7,11 +7,17 @@ from host_support import QUICK_BACKEND, all_compiled, assert_differs, quickstep
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.host import PROJECT
 from harness.server import distance
-from support import counting
+from support import counting, swept
 
 
-@pytest.mark.parametrize("backend", [QUICK_BACKEND, "aoti", pytest.param("inductor", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("family", FAMILIES)
+def fp32_cases():
+    for family in FAMILIES:
+        yield family, QUICK_BACKEND
+        yield (family, "aoti") if family in ("Flux", "Wan") else swept(family, "aoti")
+        yield swept(family, "inductor")
+
+
+@pytest.mark.parametrize(("family", "backend"), list(fp32_cases()))
 def test_fp32(family, backend):
     model = make_model(FAMILIES[family])
     all_compiled(model, backend, cfg=1.0)
@@ -23,11 +29,11 @@ def test_fp32(family, backend):
 def half_precision_cases():
     for family in FAMILIES:
         for dtype in ("float16", "bfloat16"):
-            yield pytest.param(family, dtype, QUICK_BACKEND)
-            yield pytest.param(family, dtype, "aoti", marks=[] if family == "Wan" else [pytest.mark.sweep])
+            yield family, dtype, QUICK_BACKEND
+            yield (family, dtype, "aoti") if family == "Wan" else swept(family, dtype, "aoti")
 
 
-@pytest.mark.parametrize(("family", "dtype", "backend"), half_precision_cases())
+@pytest.mark.parametrize(("family", "dtype", "backend"), list(half_precision_cases()))
 def test_half_precision_errs_at_most_twice_as_much_as_eager(family, dtype, backend):
     model, exact = make_model(FAMILIES[family], dtype=getattr(torch, dtype)), make_model(FAMILIES[family])
     exact.model.diffusion_model.load_state_dict(model.model.diffusion_model.state_dict())

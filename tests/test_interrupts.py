@@ -85,7 +85,6 @@ class Cube(nn.Module):
         return x[:, None, None] * x[:, None] * x
 
 
-@pytest.mark.extras
 @pytest.mark.parametrize("backend", ["aoti", "inductor", "torchscript"])
 def test_an_allocation_that_really_fails(backend):
     model = Compiled(Stack(Cube()), backend)

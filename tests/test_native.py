@@ -22,7 +22,7 @@ class Block(nn.Module):
         return x + self.linear(self.norm(self.conv(x)).movedim(1, -1)).movedim(-1, 1)
 
 
-@pytest.fixture(params=[pytest.param(backend, marks=pytest.mark.extras) for backend in BACKENDS])
+@pytest.fixture(params=[pytest.param(backend, marks=pytest.mark.oldest) for backend in BACKENDS])
 def model(request):
     return Compiled(Stack(Block(), Block()), request.param)
 

@@ -10,10 +10,11 @@ from PIL import Image
 from harness import seeded
 from harness.server import Server, distance
 from harness.workflows import Node, load_unet, quickstep, sample, seeded_prompt
+from support import swept
 
 TOLERANCE = 1e-3
 MODEL = "sd15-tiny"
-BACKENDS = ["aoti", "inductor", "torchscript"]
+BACKENDS = ["aoti", swept("inductor"), "torchscript"]
 
 
 def unet(seed=0):

@@ -18,7 +18,7 @@ from quickstep.compilers import graphs
 from quickstep.compilers.cpu import group_moments
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
 from quickstep.nodes.memory import memory_of
-from support import counting
+from support import counting, swept
 
 
 def compare(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
@@ -32,7 +32,7 @@ def compare(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
     assert builds in (None, moved["builds"])
 
 
-@pytest.mark.parametrize("backend", ["torchscript", "aoti"])
+@pytest.mark.parametrize("backend", ["torchscript", swept("aoti")])
 def test_a_picture_whole_and_tiled(backend):
     vae = comfy.sd.VAE(seeded.vae_weights())
     compare(vae, "decode", torch.randn(1, 4, 8, 8), backend=backend)

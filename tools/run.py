@@ -10,6 +10,7 @@ python tools/run.py benchmark-step [--help]             (each network's call, be
 python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
 python tools/run.py lint
+python tools/run.py install NAME...                     (sets up these environments side by side)
 """
 
 import os
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.host import PROJECT, comfyui_path, work_folder
@@ -80,6 +82,10 @@ def lint(programs: Path) -> int:
 
 
 def main(command: str = "", *arguments: str) -> int:
+    if command == "install" and arguments and set(arguments) <= set(ENVIRONMENTS):
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(environment, set(arguments)))
+        return 0
     if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", *SCRIPTS):
         print(__doc__)
         return 2
