@@ -81,10 +81,10 @@ class Factory:
         if match := _match(trace, block, call, host):
             yield match
 
-    def ran_short_before(self, check: Hashable) -> bool:
-        """Note that a check ran out of memory, and say whether it has done so before."""
-        is_known = check in self._shortages
-        self._shortages.add(check)
+    def ran_short_before(self, work: Hashable) -> bool:
+        """Note that a check or a build ran out of memory, and say whether it has done so before."""
+        is_known = work in self._shortages
+        self._shortages.add(work)
         return is_known
 
     def verdict(self, key: str) -> Verdict | None:

@@ -9,7 +9,7 @@ import torch
 from .arguments import Call
 from .block import Block
 from .derived import DerivedWeights
-from .errors import BuildError, Mishap
+from .errors import NO_MEMORY, BuildError, Mishap
 from .factory import Factory, Match
 from .host import Host
 from .hub.foreign import Foreign, ForeignPackage
@@ -65,6 +65,12 @@ class Supply:
             except Pending:
                 if self._settings.background:
                     raise
+            except Mishap as error:
+                # The host may free some memory. If that isn't enough, later runs go without the build.
+                is_awaited_shortage = NO_MEMORY.search(str(error)) and not self._settings.background
+                if is_awaited_shortage and not self._factory.ran_short_before("build"):
+                    raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
+                raise
             try:
                 meanwhile()
                 self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine

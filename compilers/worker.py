@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from .builder import kill_tree
-from .errors import SHORTAGE, summary
+from .errors import NO_MEMORY, SHORTAGE, summary
 from .scratch import remove_folder
 
 
@@ -27,8 +27,9 @@ def serve(server: int) -> None:
         try:
             reply = _perform(json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
-            traceback.print_exc()
-            reply = {"error": summary(error), "is_passing": bool(SHORTAGE.search(traceback.format_exc()))}
+            print(story := traceback.format_exc(), file=sys.stderr)
+            reason = f"out of memory ({summary(error)})" if NO_MEMORY.search(story) else summary(error)
+            reply = {"error": reason, "is_passing": bool(SHORTAGE.search(story))}
         print(json.dumps(reply), file=replies, flush=True)
     _clean_up()
 

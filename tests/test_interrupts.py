@@ -9,6 +9,7 @@ from host_support import all_compiled, quickstep, same_picture
 from torch import nn
 
 from harness.families import FAMILIES, make_model, sample
+from harness.portable import write_program
 from quickstep.compilers import capture, recipes
 from quickstep.compilers.errors import is_out_of_memory
 from support import Compiled, Stack, counting
@@ -73,6 +74,23 @@ def test_a_check_that_never_fits_in_memory_stops_only_one_run(interpreter, monke
             assert torch.equal(sample(node), sample(model))
     assert "too little memory to check" in moved.fallbacks
     all_compiled(model, "interpreter")
+
+
+def test_a_build_that_never_fits_in_memory_stops_only_one_run(tmp_path, monkeypatch):
+    source = "print('g++ (GCC) 12.2.0') if len(sys.argv) == 2 else sys.exit('cc1plus: out of memory')"
+    compiler = write_program(tmp_path / "c++", source)
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", str(compiler))
+        model, x = Compiled(Stack(Cube()), "aoti"), torch.randn(5)
+        with counting() as moved, pytest.raises(torch.OutOfMemoryError, match="the build failed"):
+            model(x)
+        assert moved.fallbacks == ""
+        model.new_run()
+        assert "out of memory" in model.check(x).fallbacks
+        model.factory.packages.builder.stop()
+    model.new_run()
+    model.check_compiled(x, builds=1)
 
 
 class Cube(nn.Module):

@@ -17,7 +17,7 @@ def link_folder(link: Path, target: Path) -> Path:
 def write_program(path: Path, code: str) -> Path:
     """Make a program that runs some Python, and return the path by which to start it."""
     (script := path.with_suffix(".py")).write_text(f"import sys\n{code}\n", encoding="utf-8")
-    suffix, head = (".bat", "@") if sys.platform == "win32" else ("", "#!/bin/sh\nexec ")
-    (program := path.with_suffix(suffix)).write_text(f'{head}"{sys.executable}" "{script}"\n', encoding="utf-8")
+    suffix, head, tail = (".bat", "@", "%*") if sys.platform == "win32" else ("", "#!/bin/sh\nexec ", '"$@"')
+    (program := path.with_suffix(suffix)).write_text(f'{head}"{sys.executable}" "{script}" {tail}\n', encoding="utf-8")
     program.chmod(0o755)
     return program
