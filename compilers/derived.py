@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .block import Weight
+from .heap import return_free_pages
 from .host import Host
 from .recipes import Recipe
 from .status import STATUS
@@ -61,6 +62,7 @@ class DerivedWeights:
         #: A result of `get` is good while this number stays the same.
         self.generation = 0
         self._rewrites = 0
+        self._has_left_gaps = False
 
     def __bool__(self) -> bool:
         return any(self._copies.values())
@@ -77,6 +79,12 @@ class DerivedWeights:
     def release(self) -> None:
         self._copies.clear()
         self.generation += 1
+
+    def tidy(self) -> None:
+        """Give back the memory that making copies has freed. Over many runs it would reach several times their size."""
+        if self._has_left_gaps:
+            self._has_left_gaps = False
+            return_free_pages()
 
     def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], host: Host) -> Tensor | None:
         """Return the weight's fast form, or None where the caller must use the recipe's stand-in."""
@@ -104,6 +112,7 @@ class DerivedWeights:
             with host.lasting():
                 made = _Copy(*_prepare(use, recipe, source, size), fingerprint.clone(), seen)
             copies[weight.name] = made
+            self._has_left_gaps |= source.is_cpu
             return made.tensor
 
 

@@ -1,7 +1,7 @@
 """One run of one model: decide how each block call is answered, and answer it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,9 +71,12 @@ class Session:
             self._fall_back(type(model).__name__, "it has no repeated blocks")
         memory.derived.suspect()
 
-    def routing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def routing(self) -> Iterator[None]:
         """Within this context, and in this thread, the model's blocks run through the session."""
-        return routed(self._routers, self._call)
+        with routed(self._routers, self._call):
+            yield
+        self._memory.derived.tidy()
 
     def close(self) -> None:
         self._supply.close()

@@ -8,6 +8,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP
 
+from ..compilers.heap import return_free_pages
 from ..compilers.memory import Memory
 from ..compilers.session import Session
 
@@ -48,6 +49,7 @@ class ModelMemory(Memory):
         super().release()
         for session in self.sessions:
             session.let_go()
+        return_free_pages()
         if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
             self._token.callbacks.clear()
         self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive

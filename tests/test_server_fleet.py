@@ -2,14 +2,13 @@
 
 import contextlib
 import random
-import statistics
 
 import psutil
 import pytest
 
 from harness import seeded
 from harness.host import comfyui_path, oldest_comfyui
-from harness.server import Server, distance, saving
+from harness.server import Server, distance, saving, wait_for
 from harness.workflows import Node, load_unet, quickstep, sample
 from support import copy_without
 
@@ -44,19 +43,23 @@ def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
         process = psutil.Process(server.process.pid)
         server.latent(sample(quickstep(unet(), "aoti"), steps=1))
         builds = server.status()["builds"]
-        for _ in range(330 if is_long else 30):
-            model = unet(choices.choice([0, 1]), choices.choice([None, 0, 1]))
-            size = (choices.randrange(64, 168, 8), choices.randrange(64, 168, 8))
-            server.latent(sample(quickstep(model, "aoti"), size, steps=1))
-            memory.append(process.memory_info().rss / 1e6)
+        for prompts in (110, 110, 110) if is_long else (4, 13, 13):
+            for _ in range(prompts):
+                model = unet(choices.choice([0, 1]), choices.choice([None, 0, 1]))
+                size = (choices.randrange(64, 168, 8), choices.randrange(64, 168, 8))
+                server.latent(sample(quickstep(model, "aoti"), size, steps=1))
+            # What a workflow needs depends on its size and LoRA, so each reading follows the same one.
+            server.latent(sample(quickstep(unet(lora=2), "aoti"), (128, 128), steps=1))
+            memory.append(process.memory_info().rss // 10**6)
             files.append(process.num_handles() if psutil.WINDOWS else process.num_fds())
         status = server.status()
-    third = len(memory) // 3
-    levels = [[statistics.median(series[i * third :][:third]) for i in range(3)] for series in (memory, files)]
-    print(f"Medians of each third: {[round(level) for level in levels[0]]} MB, {levels[1]} open files")
-    assert (status["builds"], status["eager_calls"]) == (builds, 0) and status["compiled_calls"] > len(memory)
-    assert levels[0][2] < levels[0][1] * (1.05 if is_long else 1.25)
-    assert levels[1][2] <= levels[1][1] + 2
+        print(f"After each round: {memory} MB, {files} open files")
+        assert (status["builds"], status["eager_calls"]) == (builds, 0) and status["compiled_calls"] > 0
+        assert max(memory) < memory[0] * (1.05 if is_long else 1.1)
+        assert max(files) <= files[0] + 2
+
+        server.post("/free", {"unload_models": True})
+        wait_for(lambda: process.memory_info().rss // 10**6 < memory[-1] - 100, 60, "the system to get memory back")
 
 
 @pytest.mark.skipif(comfyui_path() == oldest_comfyui(), reason="needs a later ComfyUI in COMFYUI_PATH")
