@@ -5,6 +5,7 @@ import contextlib
 import time
 
 import aiohttp
+import psutil
 import pytest
 
 from harness import seeded
@@ -19,7 +20,9 @@ def unet():
 
 
 def compilers(server):
-    return [child for child in server.children() if child.is_running() and child.name() in ("cc1plus", "cl.exe")]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [child for child in server.children() if child.name() in ("cc1plus", "cl.exe")]
+    return []
 
 
 async def first_text_on_a_node(server, output):
