@@ -39,11 +39,12 @@ def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
 
 def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
     choices, memory, files = random.Random(0), [], []
+    rounds = (110, 110, 110) if is_long else (4, 13, 13)
     with Server(tmp_path / "server", cache) as server:
         process = psutil.Process(server.process.pid)
         server.latent(sample(quickstep(unet(), "aoti"), steps=1))
         builds = server.status()["builds"]
-        for prompts in (110, 110, 110) if is_long else (4, 13, 13):
+        for prompts in rounds:
             for _ in range(prompts):
                 model = unet(choices.choice([0, 1]), choices.choice([None, 0, 1]))
                 size = (choices.randrange(64, 168, 8), choices.randrange(64, 168, 8))
@@ -54,7 +55,7 @@ def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
             files.append(process.num_handles() if psutil.WINDOWS else process.num_fds())
         status = server.status()
         print(f"After each round: {memory} MB, {files} open files")
-        assert (status["builds"], status["eager_calls"]) == (builds, 0) and status["compiled_calls"] > 0
+        assert (status["builds"], status["eager_calls"]) == (builds, 0) and status["compiled_calls"] > sum(rounds)
         assert max(memory) < memory[0] * (1.05 if is_long else 1.1)
         assert max(files) <= files[0] + 2
 
