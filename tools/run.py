@@ -9,8 +9,12 @@ python tools/run.py benchmark [--help]                  (through ComfyUI servers
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
 python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
+python tools/run.py benchmark-counts [--help]           (launches, copies and memory, always on the null GPU)
+python tools/run.py python [Python's arguments]
 python tools/run.py lint
 python tools/run.py install NAME...                     (sets up these environments side by side)
+
+--null-gpu, before the command, runs it on a card that computes nothing. See docs/null-gpu.md.
 """
 
 import os
@@ -23,6 +27,7 @@ from pathlib import Path
 
 from harness.host import PROJECT, comfyui_path, work_folder
 from harness.portable import link_folder
+from null_gpu import launch
 
 ENVIRONMENTS = {
     "venv": ["torch==2.14.1", "torchvision==0.29.1", "torchao==0.18.0"],
@@ -43,6 +48,7 @@ SCRIPTS = {
     "benchmark-step": "benchmarks/step.py",
     "benchmark-overhead": "benchmarks/overhead.py",
     "benchmark-api": "benchmarks/models.py",
+    "benchmark-counts": "benchmarks/counts.py",
 }
 # These would pull in another torch, or are only imported.
 WITHOUT_DEPENDENCIES = [
@@ -81,18 +87,22 @@ def lint(programs: Path) -> int:
         return failed | subprocess.call([programs / "mypy", *settings], cwd=folder)
 
 
-def main(command: str = "", *arguments: str) -> int:
+def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
     if command == "install" and arguments and set(arguments) <= set(ENVIRONMENTS):
         with ThreadPoolExecutor() as pool:
             list(pool.map(environment, set(arguments)))
         return 0
-    if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", *SCRIPTS):
+    if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", "python", *SCRIPTS):
         print(__doc__)
         return 2
     programs = environment(command.removeprefix("test-") if command.startswith("test-") else "venv")
     if command == "lint":
         return lint(programs)
-    env = {**os.environ, "COMFYUI_PATH": str(comfyui_path())}
+    on_null_gpu |= command == "benchmark-counts"
+    env = launch.environment(programs / "python") if on_null_gpu else dict(os.environ)
+    env["COMFYUI_PATH"] = str(comfyui_path())
+    if on_null_gpu:
+        env["QUICKSTEP_TEST_DEVICE"] = "cuda"
     if command.startswith("test"):
         # Not `python -m pytest`, which would let our nodes/ hide ComfyUI's nodes.py.
         return subprocess.call([programs / "pytest", *arguments], cwd=PROJECT, env=env)
@@ -100,9 +110,10 @@ def main(command: str = "", *arguments: str) -> int:
         subprocess.run(
             [programs / "python", "-m", "pip", "install", "--quiet", "--no-deps", "openvino==2026.5.1"], check=True
         )
-    env["PYTHONPATH"] = str(PROJECT / "tools")
-    return subprocess.call([programs / "python", PROJECT / SCRIPTS[command], *arguments], env=env)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PROJECT / "tools"), env.get("PYTHONPATH")]))
+    script = [PROJECT / SCRIPTS[command]] if command in SCRIPTS else []
+    return subprocess.call([programs / "python", *script, *arguments], env=env)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(*[word for word in sys.argv[1:] if word != "--null-gpu"], on_null_gpu="--null-gpu" in sys.argv))

@@ -87,7 +87,23 @@ FULL_SIZE = {
     "SDXL": _unet("SDXL", "sdxl"),
     "Flux": Family("Flux", _FLUX | _FLUX_DEV | {"depth": 19, "depth_single_blocks": 38}, 4096, 768),
     "Wan": Family("WAN21_T2V", {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, 4096),
+    "Wan 14B": Family("WAN21_T2V", {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40}, 4096),
+    "LTX": Family("LTXV", {"num_layers": 28}, 4096),
 }
+
+
+def skeleton(
+    family: Family,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    stored: torch.dtype | None = None,
+    operations: Any = None,
+) -> Any:
+    """Return ComfyUI's model with uninitialised weights."""
+    settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
+    settings.set_inference_dtype(stored or dtype, dtype if stored else None)
+    settings.custom_operations = operations
+    return settings.get_model({}, device=device)
 
 
 def make_model(
@@ -102,12 +118,9 @@ def make_model(
 
     `on_device` makes the weights where they will be used, which for a full-size model saves minutes.
     """
-    settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
-    settings.set_inference_dtype(stored or dtype, dtype if stored else None)
-    settings.custom_operations = operations
     device = comfy.model_management.get_torch_device()
     offload = device if on_device else comfy.model_management.unet_offload_device()
-    model = settings.get_model({}, device=offload)
+    model = skeleton(family, offload, dtype, stored, operations)
     network = model.diffusion_model
     for name, weight in network.state_dict().items():
         weight.copy_(seeded_weights([(name, weight)], seed, offload)[name])

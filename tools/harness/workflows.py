@@ -49,8 +49,13 @@ def quickstep(model: Node, backend: str = "auto", cuda_graph: bool = True) -> No
     return Node("ApplyStableFastUnet", model=model, enable_cuda_graph=cuda_graph, backend=backend)
 
 
-def seeded_prompt(seed: int, tokens: int = 77, width: int = 768) -> Node:
-    return Node("SeededPrompt", seed=seed, tokens=tokens, width=width, nonce=next(_nonces))
+def afresh(kind: str, **inputs: Any) -> Node:
+    """Make one of the harness's nodes, which ComfyUI runs again whatever it has cached."""
+    return Node(kind, nonce=next(_nonces), **inputs)
+
+
+def seeded_prompt(seed: int, tokens: int = 77, width: int = 768, **more: Any) -> Node:
+    return afresh("SeededPrompt", seed=seed, tokens=tokens, width=width, **more)
 
 
 def sample(
@@ -60,8 +65,9 @@ def sample(
     steps: int = 2,
     cfg: float = 4.0,
     prompts: tuple[Any, Any] | None = None,
+    latent: Node | None = None,
 ) -> Node:
     positive, negative = prompts or (seeded_prompt(1), seeded_prompt(2))
-    latent = Node("EmptyLatentImage", width=size[0], height=size[1], batch_size=batch)
+    latent = latent or Node("EmptyLatentImage", width=size[0], height=size[1], batch_size=batch)
     settings = {"seed": 3, "steps": steps, "cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     return Node("KSampler", model=model, positive=positive, negative=negative, latent_image=latent, **settings)

@@ -1,6 +1,7 @@
 """A node pack for tests and benchmarks: prompts without a text encoder, and patches like other packs'."""
 
 import gc
+import json
 import weakref
 from typing import Any
 
@@ -8,7 +9,9 @@ import comfy.model_management
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
+NODE_CLASS_MAPPINGS: dict[str, type] = {}
 _watched: list[weakref.ref[Any]] = []
+_steps: list[Any] = []
 
 
 def _node(returns: tuple[str, ...], **inputs: str) -> Any:
@@ -23,17 +26,49 @@ def _node(returns: tuple[str, ...], **inputs: str) -> Any:
             "CATEGORY": "_for_testing",
             "run": staticmethod(function),
         }
-        return type(function.__name__, (), attributes)
+        return NODE_CLASS_MAPPINGS.setdefault(function.__name__, type(function.__name__, (), attributes))
 
     return declare
 
 
-@_node(("CONDITIONING",), seed="INT", tokens="INT", width="INT", nonce="INT")
-def SeededPrompt(seed: int, tokens: int, width: int, nonce: int) -> Any:
+@_node(("CONDITIONING",), seed="INT", tokens="INT", width="INT", nonce="INT", pooled_width="INT", masked="BOOLEAN")
+def SeededPrompt(seed: int, tokens: int, width: int, nonce: int, pooled_width: int = 1280, masked: bool = False) -> Any:
     """A new nonce makes ComfyUI sample again."""
     generator = torch.Generator().manual_seed(seed)
     context = torch.randn(1, tokens, width, generator=generator)
-    return ([[context, {"pooled_output": torch.randn(1, 1280, generator=generator)}]],)
+    mask = {"attention_mask": torch.ones(1, tokens, dtype=torch.long)} if masked else {}
+    return ([[context, {"pooled_output": torch.randn(1, pooled_width, generator=generator), **mask}]],)
+
+
+@_node(("LATENT",), shape="STRING", nonce="INT")
+def BlankLatent(shape: str, nonce: int) -> Any:
+    return ({"samples": torch.zeros(json.loads(shape))},)
+
+
+@_node((), samples="LATENT", images="IMAGE")
+def Discard(samples: Any = None, images: Any = None) -> Any:
+    return {}
+
+
+@_node(("MODEL",), model="MODEL")
+def CountSteps(model: Any) -> Any:
+    """Read the null GPU's counters after each step."""
+    import null_gpu
+
+    model = model.clone()
+    model.set_model_sampler_post_cfg_function(lambda step: _steps.append(null_gpu.snapshot()) or step["denoised"])
+    return (model,)
+
+
+@_node((), nonce="INT")
+def ReadCounters(nonce: int) -> Any:
+    """Show the counters after each step and now, and start anew."""
+    import null_gpu
+
+    readings = [vars(reading) for reading in (*_steps, null_gpu.snapshot())]
+    _steps.clear()
+    null_gpu.reset_peak()
+    return {"ui": {"readings": readings}}
 
 
 @_node(("MODEL",), model="MODEL", strength="FLOAT")
@@ -74,8 +109,3 @@ def CountSurvivors(nonce: int, model: Any = None) -> Any:
     gc.collect()
     packed = sum(type(thing) is torch.Tensor and thing.is_mkldnn for thing in gc.get_objects())
     return {"ui": {"watched": [sum(reference() is not None for reference in _watched)], "packed": [packed]}}
-
-
-NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (SeededPrompt, SigmaAttention, FunctionWrapper, LoadNow, CountSurvivors)
-}

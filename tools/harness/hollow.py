@@ -1,0 +1,68 @@
+"""Full-width checkpoints for the null GPU, as sparse files of zeros that ComfyUI's stock loaders accept."""
+
+import json
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+
+import torch
+
+from .families import Family, skeleton
+from .host import work_folder
+
+#: By name: the dtype of a quantised matrix in the file, and what ComfyUI is told of its layer.
+QUANTISED = {
+    "fp8": ("F8_E4M3", {"format": "float8_e4m3fn"}),
+    "int8": ("I8", {"format": "int8_tensorwise", "convrot": True}),
+}
+_DENSE = {"fp16": "F16", "bf16": "BF16"}
+_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1}
+
+Entries = dict[str, tuple[str, list[int]]]
+
+
+def model_file(name: str, family: Family, weights: str) -> Path:
+    """In a quantised file, the matrices of the blocks have 8 bits and the rest is fp16."""
+    entries = _entries(skeleton(family, torch.device("meta")).diffusion_model, _DENSE.get(weights, "F16"))
+    layers = {}
+    for key, (_, shape) in list(entries.items()):
+        if weights in QUANTISED and "blocks." in key and key.endswith(".weight") and len(shape) == 2:
+            layer = key.removesuffix(".weight")
+            dtype, layers[layer] = QUANTISED[weights]
+            entries[key] = (dtype, shape)
+            entries[f"{layer}.weight_scale"] = ("F32", [shape[0], 1] if weights == "int8" else [])
+            if weights == "fp8":
+                entries[f"{layer}.input_scale"] = ("F32", [])
+    metadata = {"_quantization_metadata": json.dumps({"layers": layers})} if layers else {}
+    return _write("diffusion_models", f"{name}-{weights}", entries, metadata)
+
+
+def wan_vae_file() -> Path:
+    from comfy.ldm.wan.vae import WanVAE
+
+    with torch.device("meta"):
+        return _write("vae", "wan", _entries(WanVAE(96, 16, temperal_downsample=[False, True, True]), "BF16"), {})
+
+
+def _entries(network: torch.nn.Module, dtype: str) -> Entries:
+    return {key: (dtype, list(tensor.shape)) for key, tensor in network.state_dict().items()}
+
+
+def _write(kind: str, name: str, entries: Entries, metadata: dict[str, str]) -> Path:
+    """Each ComfyUI gets files of its own, since releases name some weights differently."""
+    header, end = {"__metadata__": metadata}, 0
+    for key, (dtype, shape) in sorted(entries.items(), key=lambda entry: -_BYTES[entry[1][0]]):  # keeps them aligned
+        start, end = end, end + math.prod(shape) * _BYTES[dtype]
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path = work_folder() / "models" / kind / f"hollow-{name}-{zlib.crc32(text):08x}.safetensors"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (partial := path.with_suffix(f".{os.getpid()}")).open("wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(file.tell() + end)
+        partial.replace(path)
+    return path
