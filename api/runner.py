@@ -88,9 +88,9 @@ class Runner:
         return self._local.session.tally.lacks_packages and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
-        """A CPU's copies are glanced at on each call, and are repacked for a new size. A GPU's need a full look."""
+        """Prepacked copies are glanced at on each call, and are repacked for a new size."""
         sizes = [tensor.shape for tensor in tensors]
-        if sizes != self._sizes or not all(tensor.is_cpu for tensor in tensors):
+        if sizes != self._sizes:
             self._memory.derived.suspect()
         self._memory.derived.settle()
         self._sizes = sizes

@@ -1,8 +1,8 @@
 """A block as the compiler sees it: structure, attributes and weights."""
 
 import types
-from collections.abc import Container
-from contextlib import ExitStack
+from collections.abc import Container, Hashable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from .watch import Watch
 MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _DATA = SCALARS | SEQUENCES | {dict}
 _IMMUTABLE = SCALARS | {tuple}
+_OWN_WEIGHTS = "weights that only its own code can use"
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -45,6 +46,8 @@ class Part:
     attributes: dict[str, Any]
     descriptions: dict[str, str]
     called_out: bool = False
+    #: It is called out for its weights' sake alone, and its layer is pure.
+    is_pure: bool = False
     weights: list[int] = field(default_factory=list)
 
 
@@ -87,30 +90,37 @@ class Block:
         """Return the weights to compute with, valid until the stack closes."""
         if self.is_resident:
             return list(self._resident)
-        tensors: list[Tensor] = []
-        for part in self.parts:
-            weights = [self.weights[index] for index in part.weights]
-            if weights and part.layer.fetch is not None:
-                tensors += part.layer.fetch(stack)
-            else:
-                tensors += [getattr(w.owner, w.name).as_subclass(Tensor).to(self.device, w.dtype) for w in weights]
-        return tensors
+        parts = [part for part in self.parts if part.weights]
+        away = [part for part in parts if any(tensor.device != self.device for tensor in self._stored(part))]
+        with self._host.uploading(self, stack) if away else nullcontext():
+            uploaded = {part.path: self._fetch(part, stack) for part in away}
+        return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 
-    def anchor(self, stack: ExitStack) -> tuple[int, ...] | None:
-        """Return the addresses that `current_weights` reads, good until the stack closes, or None if they move."""
-        addresses = list(self._addresses)
+    def anchor(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
+        """Say where `current_weights` reads, which holds until the stack closes. None means that the weights move."""
+        stored = list(self._resident)
         for part in () if self.is_resident else self.parts:
             if part.layer.fetch is None:
-                stored: Any = [getattr(part.module, self.weights[index].name) for index in part.weights]
-            elif part.layer.pin is None or (stored := part.layer.pin(stack)) is None:
+                stored += self._stored(part)
+            elif part.layer.pin is None or (pinned := part.layer.pin(stack)) is None:
                 return None
-            if any(tensor.device != self.device for tensor in stored):
-                return None
-            addresses += map(Tensor.data_ptr, stored)
-        return tuple(addresses)
+            else:
+                stored += pinned
+        if any(tensor.device != self.device for tensor in stored):
+            return None
+        return (*map(Tensor.data_ptr, stored), *map(Tensor.is_contiguous, stored))
 
     def weight_names(self) -> list[str]:
         return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
+
+    def _stored(self, part: Part) -> list[Tensor]:
+        return [getattr(part.module, self.weights[index].name) for index in part.weights]
+
+    def _fetch(self, part: Part, stack: ExitStack) -> Sequence[Tensor]:
+        if part.layer.fetch is not None:
+            return part.layer.fetch(stack)
+        pairs = zip(self._stored(part), part.weights, strict=True)
+        return [tensor.as_subclass(Tensor).to(self.device, self.weights[index].dtype) for tensor, index in pairs]
 
     def _read(self, path: str, module: nn.Module) -> Part:
         layer = self._host.layer(module, self.dtype, self.device)
@@ -128,7 +138,7 @@ class Block:
         self._observe(part, own)
 
         if patch := _patch_on(part, tensors):
-            part.called_out = True
+            part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS
             part.descriptions |= {name: f"{t.dtype}{t.shape}" for name, t in tensors.items() if t is not None}
             if not path or not is_leaf(module):
                 self.obstacle = f"{path or 'it'} has {patch}"
@@ -207,7 +217,7 @@ def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
     if part.path and (module._forward_hooks or module._forward_pre_hooks):
         return "a forward hook"
     is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in tensors.values())
-    return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None
+    return _OWN_WEIGHTS if part.layer.opaque or is_wrapped else None
 
 
 def _own_bases(kind: type) -> list[type]:

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ class _Worker:
         self.scratch = Scratch()
         folder = str(self.scratch.path)
         self._log = self.scratch.path / "log"
+        self.is_in_background = self.is_dismissed = False
         paths = [self._without_spaces(os.path.abspath(entry)) for entry in sys.path if entry]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -127,23 +129,33 @@ class Builder:
         self._busy: list[_Worker] = []
         self._limit = 1
         self._timer: threading.Timer | None = None
+        self._pauses: weakref.WeakSet[object] = weakref.WeakSet()
         atexit.register(self.stop)
 
-    def ask(self, job: dict[str, Any], poll: Poll, most: int = 1) -> tuple[dict[str, Any], bytes]:
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._idle or self._busy)
+
+    def ask(
+        self, job: dict[str, Any], poll: Poll, most: int = 1, in_background: bool = False
+    ) -> tuple[dict[str, Any], bytes]:
         """Return the worker's reply, and the file that it made if any. An exception from `poll` cancels the job.
 
         `most` is how many workers there is room for, and counts when the first one starts.
         """
-        worker = self._take(poll, most)
-        try:
-            with STATUS.timing("build"):
-                reply = worker.ask(job, poll)
-            content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
-        except BaseException:
-            worker.stop()
-            raise
-        finally:
-            self._give_back(worker)
+        reply = None
+        while reply is None:
+            worker = self._take(poll, most, in_background)
+            try:
+                with STATUS.timing("build"):
+                    reply = worker.ask(job, poll)
+                content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
+            except BaseException as error:
+                worker.stop()
+                if not (worker.is_dismissed and isinstance(error, Mishap)):
+                    raise
+            finally:
+                self._give_back(worker)
         if "error" in reply:
             raise (Mishap if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
         return reply, content
@@ -156,23 +168,42 @@ class Builder:
                 worker.stop()
             self._idle.clear()
 
-    def _take(self, poll: Poll, most: int) -> _Worker:
+    def pause(self, owner: object) -> None:
+        """End the workers that nobody waits for, to free the card's memory. Their jobs start again on `resume`."""
+        with self._changed:
+            self._pauses.add(owner)
+            while self._idle:
+                self._idle.pop().stop()
+            for worker in self._busy:
+                if worker.is_in_background:
+                    worker.is_dismissed = True
+                    kill_tree(worker.process.pid)
+
+    def resume(self, owner: object = None) -> None:
+        """End this owner's pause, or else everyone's."""
+        with self._changed:
+            self._pauses -= {owner} if owner else set(self._pauses)
+
+    def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:
         with self._changed:
             if not self._idle and not self._busy:
                 self._limit = most
-            while len(self._busy) >= self._limit:
+            while len(self._busy) >= self._limit or (in_background and self._pauses):
                 self._changed.wait(0.1)
                 poll()
             while self._idle and self._idle[-1].process.poll() is not None:
                 self._idle.pop().stop()
             self._busy.append(self._idle.pop() if self._idle else _Worker())
+            self._busy[-1].is_in_background = in_background
             return self._busy[-1]
 
     def _give_back(self, worker: _Worker) -> None:
         with self._changed:
             self._busy.remove(worker)
-            if worker.process.poll() is None:
+            if worker.process.poll() is None and not worker.is_dismissed:
                 self._idle.append(worker)
+            else:
+                worker.stop()
             if self._timer is not None:
                 self._timer.cancel()
             self._timer = threading.Timer(_IDLE_SECONDS, self.stop, [True])

@@ -4,7 +4,7 @@ In the graph such a call is one operator that carries only a slot number. What f
 looked up at each call, so one build serves every hook and every kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,7 +16,8 @@ from .arguments import Spec, flatten, is_complete, literal, resolve, unflatten
 from .errors import Untraceable
 from .routing import handled_by
 
-Answer = Callable[[int, list[Tensor]], Tensor]
+#: Takes the slot, the call's tensors, and the size that the graph expects back.
+Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,11 @@ def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence
     exchange = _exchange.get()
     if exchange.error is None:
         try:
-            result = exchange.answer(slot, list(tensors))
+            result = exchange.answer(slot, list(tensors), size)
             if not isinstance(result, Tensor) or (list(result.shape), result.dtype) != (list(size), tensors[0].dtype):
                 raise Untraceable("a patch inside it changes the size or type of a result")
-            return torch.empty_like(turn), result.contiguous()
+            is_alias = any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
+            return torch.empty_like(turn), _own_copy(result) if is_alias else result.contiguous()
         except BaseException as error:
             exchange.error = error
     return torch.empty_like(turn), tensors[0].new_zeros(size)
@@ -94,42 +96,25 @@ class Slots:
         return result  # type: ignore[no-any-return]
 
 
-def live_answer(entries: Sequence[Sequence[Any]], block: nn.Module, options: dict[str, Any]) -> Answer:
-    """Answer with the real block's layers and the real options."""
+def live_answer(
+    entries: Sequence[Sequence[Any]], block: nn.Module, options: dict[str, Any], shielded: Container[int]
+) -> Answer:
+    """Answer with the real block's layers and the real options. The `shielded` slots work on copies."""
 
-    def answer(slot: int, tensors: list[Tensor]) -> Tensor:
+    def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
         kind, name, spec = entries[slot]
         function = block.get_submodule(name) if kind == "layer" else resolve(name)
-        # Compiled code reuses its buffers, and a patch may keep or edit what it is given or gives.
-        shield = (lambda tensor: tensor) if kind == "kernel" else _own_copy
-        args, kwargs = unflatten(spec, [shield(tensor) for tensor in tensors], options)
+        args, kwargs = unflatten(spec, list(map(_own_copy, tensors)) if slot in shielded else tensors, options)
         with handled_by(None):
             result = function(*args, **kwargs)
-        return shield(result) if isinstance(result, Tensor) else result
+        del args, kwargs  # so that the result's copy can take the place of theirs
+        return _own_copy(result) if slot in shielded and isinstance(result, Tensor) else result
 
     return answer
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-class Tape:
-    """Lets a check run a block several times while its patches run once."""
-
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-        self._results: dict[int, Any] = {}
-        #: What the latest run passed out. A check compares these too, since a replayed answer hides them.
-        self.questions: dict[int, list[Tensor]] = {}
-
-    def __call__(self, slot: int, tensors: list[Tensor]) -> Tensor:
-        self.questions[slot] = [tensor.clone() for tensor in tensors]
-        if slot in self._results:
-            return self._results[slot].to(tensors[0].dtype, copy=True)  # type: ignore[no-any-return]
-        result = self._answer(slot, tensors)
-        self._results[slot] = result.clone() if isinstance(result, Tensor) else result
-        return result
 
 
 def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

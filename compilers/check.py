@@ -1,26 +1,28 @@
-"""The first-use check: is the compiled block right, and is it worth using?"""
+"""The first-use check: is the compiled block right, and is it worth using?
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+The two paths run one after the other, and only sketches of their results are kept, so the check needs no more memory
+than the block. It runs no patch: both paths get the same made-up answers, and what they ask is compared too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .arguments import Call, flatten, literal, unflatten
-from .callouts import Tape, answering
+from .callouts import Answer, answering
 from .host import Host
+from .machine import timed
 from .plan import Plan
 from .routing import handled_by
+from .sketch import Sketch
 from .trace import Rehearsal
 
 _HALF = (torch.float16, torch.bfloat16)
 _TOLERANCE = {"cpu": 1e-3}
 _TF32_TOLERANCE = 5e-3  # GPUs run fp32 convolutions with 10 bits of mantissa
-_COARSE_TOLERANCE = 0.05
-_QUICK_SECONDS = 2.0
 _SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
 
 
@@ -41,113 +43,130 @@ class Verdict:
         return None
 
 
+#: One way to run the block. It lists its results as a program does.
+Way = Callable[[Answer], Sequence[Tensor]]
+
+
 class Check:
-    """Runs a plan beside the eager block, without touching the call's tensors or repeating a patch."""
+    """Runs a plan beside the eager block, and leaves the call's tensors as they were."""
 
     def __init__(self, plan: Plan, call: Call, host: Host) -> None:
         self._plan, self._call, self._host = plan, call, host
-        self._tape = Tape(plan.answer(call))
-        #: The compiled outputs, for the caller to use if the verdict allows.
-        self.outputs: Sequence[Tensor] = ()
-        #: The fp32 reference did not fit in memory, so a looser tolerance decided.
-        self.was_coarse = False
 
     def verdict(self, may_time: bool) -> Verdict | None:
         """Return None if this call proves nothing, because the eager block overflows on it."""
         self._plan.write_options(self._call)
-        with ExitStack() as stack, handled_by(None):
-            self.outputs = self._compiled(stack)
-            actual = self._with_questions(self.outputs)
-            started = _clock(self._call.device)
-            expected = self._with_questions(self._eager())
-            eager_seconds = _clock(self._call.device) - started
+        with handled_by(None):
+            eager = self._twin if self._plan.trace.call_outs else self._block
+            actual, expected = self._observe(self._compiled), self._observe(eager)
             if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
                 return Verdict("its compiled result has another size or type than the eager one")
-            if any(tensor.isnan().any() for tensor in expected):
+            if any(result.has_nan for result in expected):
                 return None
-            if not self._agree(actual, expected):
+            if not self._agree(actual, expected, eager):
                 return Verdict("its compiled result differs from the eager one")
-        return self._race(eager_seconds) if may_time else Verdict()
+            # The twin waits for its weights as the compiled block does, which keeps the bus out of the comparison.
+            return self._race(eager if self._plan.block.is_resident else self._twin) if may_time else Verdict()
 
-    def _compiled(self, stack: ExitStack) -> Sequence[Tensor]:
-        return self._plan.execute(self._call.tensors, self._plan.weights(stack), self._tape)
+    def _compiled(self, answer: Answer) -> Sequence[Tensor]:
+        with ExitStack() as stack:
+            return self._plan.execute(self._call.tensors, self._plan.weights(stack), answer)
 
-    def _eager(self, widen: bool = False) -> list[Tensor]:
-        """Run the real block where that repeats no patch, else its twin. List results as a program does."""
-        block, call = self._plan.block, self._call
+    def _block(self, answer: Answer) -> Sequence[Tensor]:
+        module, inputs = self._plan.block.module, self._inputs()
+        args, kwargs = unflatten(self._call.spec, inputs, dict(self._call.options))
+        return self._listed(type(module).forward(module, *args, **kwargs), inputs)
 
-        def convert(tensor: Tensor) -> Tensor:
-            return tensor.float() if widen and tensor.dtype in _HALF else tensor
+    def _twin(self, answer: Answer) -> Sequence[Tensor]:
+        block, inputs = self._plan.block, self._inputs()
+        with ExitStack() as stack:
+            rehearsal = Rehearsal(block, self._call, self._host, inputs, block.current_weights(stack))
+            return self._listed(answering(answer, rehearsal.run), inputs)
 
-        inputs = [convert(tensor.clone()) for tensor in call.tensors]
-        if widen or self._plan.trace.call_outs:
-            with ExitStack() as stack:
-                weights = list(map(convert, block.current_weights(stack)))
-                result = answering(self._tape, Rehearsal(block, call, self._host, inputs, weights).run)
-        else:
-            args, kwargs = unflatten(call.spec, inputs, dict(call.options))
-            result = type(block.module).forward(block.module, *args, **kwargs)
+    def _inputs(self) -> list[Tensor]:
+        written = self._plan.trace.program.written
+        return [tensor.clone() if index in written else tensor for index, tensor in enumerate(self._call.tensors)]
+
+    def _listed(self, result: object, inputs: list[Tensor]) -> list[Tensor]:
         tensors = list(inputs)
         flatten(result, tensors, literal)
         return tensors[len(inputs) :] + [inputs[index] for index in self._plan.trace.program.written]
 
-    def _with_questions(self, results: Sequence[Tensor]) -> list[Tensor]:
-        questions = {} if self._plan.is_foreign else self._tape.questions  # such a package has its own attention
-        return [*results, *[tensor for slot in sorted(questions) for tensor in questions.pop(slot)]]
+    def _observe(self, way: Way, is_nudged: bool = False) -> list[Sketch]:
+        """Sketch the results of one run, followed by all that it passed to its call-outs."""
+        questions: list[Sketch] = []
 
-    def _agree(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-        doubtful = [i for i in range(len(actual)) if not self._is_close(actual[i], expected[i])]
+        def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+            questions.extend(map(Sketch, tensors))
+            result = _made_up(slot, tensors[0], size)
+            if is_nudged:
+                _nudge(result)
+            return result
+
+        with _nudged(self._call.tensors if is_nudged else []):
+            # A foreign package does its own attention, so only the real kernel gives a result to compare with.
+            results = way(self._plan.answer(self._call) if self._plan.is_foreign else answer)
+            return [*map(Sketch, results), *questions]
+
+    def _agree(self, actual: Sequence[Sketch], expected: Sequence[Sketch], eager: Way) -> bool:
+        shapes = {result.shape for result in expected}
+        inputs = [Sketch(t) for t in self._call.tensors if t.shape in shapes and t.is_floating_point()]
+        errors = [ours.distance(theirs) for ours, theirs in zip(actual, expected, strict=True)]
+        doubtful = [i for i, error in enumerate(errors) if not error <= self._allowance(expected[i], inputs)]
         if not doubtful or self._call.dtype not in _HALF:
             return not doubtful
-        # Half precision is itself too coarse a reference. Allow twice its own error against fp32.
-        try:
-            exact = self._with_questions(self._eager(widen=True))
-        except torch.OutOfMemoryError:  # that reference takes twice the memory of anything that the workflow does
-            self.was_coarse = True
-            return all(self._is_close(actual[i], expected[i], _COARSE_TOLERANCE) for i in doubtful)
-        return all(_distance(actual[i], exact[i]) <= 2 * _distance(expected[i], exact[i]) for i in doubtful)
+        # Half precision is a coarse reference. Allow twice what eager moves when last digits of its inputs change.
+        nudged = self._observe(eager, is_nudged=True)
+        return all(errors[i] <= 2 * nudged[i].distance(expected[i]) < torch.inf for i in doubtful)
 
-    def _is_close(self, actual: Tensor, expected: Tensor, least: float = 0.0) -> bool:
-        if not expected.is_floating_point():
-            return torch.equal(actual, expected)
+    def _allowance(self, expected: Sketch, inputs: Sequence[Sketch]) -> float:
+        if not expected.dtype.is_floating_point:
+            return 0.0
         # A residual connection would hide errors, so measure them against what the block adds.
-        size = _distance(expected, torch.zeros_like(expected))
-        added = min([size] + [_distance(expected, t) for t in self._call.tensors if t.shape == expected.shape])
+        added = min([expected.size] + [expected.distance(given) for given in inputs if given.shape == expected.shape])
         rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
-        tolerance = self._plan.package.tolerance or _TOLERANCE.get(expected.device.type, _TF32_TOLERANCE)
-        return _distance(actual, expected) <= max(tolerance, least) * added + rounding * size
+        tolerance = self._plan.package.tolerance or _TOLERANCE.get(self._call.device.type, _TF32_TOLERANCE)
+        return tolerance * added + rounding * expected.size
 
-    def _race(self, eager_seconds: float) -> Verdict:
+    def _race(self, eager: Way) -> Verdict:
         """Time both paths in turns, for as long as the compiled one looks slower."""
-
-        def compiled() -> None:
-            with ExitStack() as stack:
-                self._compiled(stack)
-
-        with handled_by(None):
-            if eager_seconds < _QUICK_SECONDS:  # its first run also chose kernels and faulted in memory
-                eager_seconds = min(eager_seconds, self._time(self._eager))
-            verdict = Verdict(None, eager_seconds, self._time(compiled))
-            for _ in range(_SLOW_ROUNDS):
-                if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:
-                    eager = min(verdict.eager_seconds, self._time(self._eager))
-                    verdict = Verdict(None, eager, min(verdict.compiled_seconds, self._time(compiled)))
+        verdict = Verdict(None, self._time(eager), self._time(self._compiled))
+        for _ in range(_SLOW_ROUNDS):
+            if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:
+                seconds = min(verdict.eager_seconds, self._time(eager))
+                verdict = Verdict(None, seconds, min(verdict.compiled_seconds, self._time(self._compiled)))
         return replace(verdict, sizes="×".join(map(str, self._call.tensors[0].shape)))
 
-    def _time(self, function: Callable[[], Any]) -> float:
+    def _time(self, way: Way) -> float:
+        """Kernels and quantised layers are part of the time. Patches can't be, as they must not run twice."""
+        live, pure = self._plan.answer(self._call), self._plan.pure_slots
+
+        def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+            return live(slot, tensors, size) if slot in pure else tensors[0].new_zeros(size)
+
         self._host.poll()
-        started = _clock(self._call.device)
-        function()
-        return _clock(self._call.device) - started
+        return timed(lambda: way(answer), self._call.device)[1]
 
 
-def _clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
+def _made_up(slot: int, like: Tensor, size: Sequence[int]) -> Tensor:
+    if not like.is_floating_point():
+        return like.new_zeros(size)
+    return like.new_empty(size).normal_(generator=torch.Generator(like.device).manual_seed(slot))
 
 
-def _distance(a: Tensor, b: Tensor) -> float:
-    """Equal infinities, as in a mask, are no distance apart; an infinity against zero isn't counted either."""
-    difference = (a.float() - b.float()).masked_fill_((a == b) | (a.isinf() & (b == 0)), 0)
-    return float(torch.linalg.vector_norm(difference))
+@contextmanager
+def _nudged(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Copies would not fit wherever the block does, so nudge in place, and then back."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            _nudge(tensor)
+            stack.callback(_nudge, tensor)
+        yield
+
+
+@torch.inference_mode()
+def _nudge(tensor: Tensor) -> None:
+    """Flip the last bit of every seventh number. Zeros and infinities stay, since masks are made of them."""
+    if tensor.dtype in _HALF and tensor.ndim and 0 not in tensor.stride():
+        some = tensor[..., ::7]
+        some.view(torch.int16).bitwise_xor_(some.isfinite() & (some.abs() >= torch.finfo(some.dtype).tiny))

@@ -1,11 +1,10 @@
-"""Prepacked and channels-last copies of one model's weights, kept from run to run."""
+"""Prepacked copies of one model's weights on a CPU, kept from run to run."""
 
 import functools
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +23,10 @@ _MOST_REWRITES = 3
 
 
 class Glance:
-    """A few values of some weights. On a CPU it is nearly free to compare them on every call."""
+    """A few values of some weights, which are nearly free to compare on every call."""
 
     def __init__(self, weights: Sequence[Tensor | None]) -> None:
-        self._views = [_spread(weight) for weight in weights if weight is not None and weight.is_cpu]
+        self._views = [_spread(weight) for weight in weights if weight is not None]
         self.values = self._look()
 
     def is_same(self) -> bool:
@@ -103,16 +102,14 @@ class DerivedWeights:
                 layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
                 return held.tensor if layout == held.layout else None
             fingerprint = _fingerprint(source)
-            if held is not None and held.layout == _layouts.get(use) and _same(held.fingerprint, fingerprint):
+            if held is not None and held.layout == _layouts.get(use) and torch.equal(held.fingerprint, fingerprint):
                 held.seen = seen
                 return held.tensor
             has_room = copies.pop(weight.name, None) is not None or host.has_room(source.nbytes, source.device)
             if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
-            with host.lasting():
-                made = _Copy(*_prepare(use, recipe, source, size), fingerprint.clone(), seen)
-            copies[weight.name] = made
-            self._has_left_gaps |= source.is_cpu
+            made = copies[weight.name] = _Copy(*_prepare(use, recipe, source, size), fingerprint, seen)
+            self._has_left_gaps = True
             return made.tensor
 
 
@@ -129,16 +126,9 @@ def _fingerprint(weight: Tensor) -> Tensor:
     if weight.ndim == 4 and not weight.is_contiguous():
         weight = weight.permute(0, 2, 3, 1)
     rows = weight.reshape(weight.shape[0], -1)
-    if rows.element_size() == 2 and rows.shape[1] % 2 == 0:
-        # A half-precision sum would round a faint LoRA away, so add up the bits instead.
-        return rows.contiguous().view(torch.int32).sum(1)
-    return rows.float() @ _probe(rows.shape[1], rows.device)
+    return rows @ _probe(rows.shape[1])
 
 
 @functools.lru_cache(maxsize=64)
-def _probe(length: int, device: torch.device) -> Tensor:
-    return torch.randn(length, generator=torch.Generator().manual_seed(0)).to(device)
-
-
-def _same(a: Tensor, b: Any) -> bool:
-    return a.device == b.device and a.dtype == b.dtype and torch.equal(a, b)
+def _probe(length: int) -> Tensor:
+    return torch.randn(length, generator=torch.Generator().manual_seed(0))

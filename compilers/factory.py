@@ -18,6 +18,7 @@ from .environment import cache_folder
 from .errors import Fallback
 from .host import Host
 from .hub.publish import publish_if_asked
+from .machine import describe_machine
 from .packages import Packages
 from .sizes import Shapes
 from .store import Store
@@ -57,7 +58,8 @@ class Factory:
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
-        key = digest([block.key, call.spec, kinds, named, call.device.type, str(torch.__version__)])
+        device = describe_machine(call.device).get("gpu", call.device.type)  # attention's kernel depends on the card
+        key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
 
@@ -92,10 +94,9 @@ class Factory:
             self._verdicts[key] = found[0]
         return self._verdicts.get(key)
 
-    def judge(self, key: str, verdict: Verdict, is_lasting: bool) -> None:
+    def judge(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
-        if is_lasting:
-            self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
+        self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
 
     def _count_variant(self, block: Block, host: Host) -> None:
         name = host.kind(block.module)

@@ -1,13 +1,13 @@
 """CUDA graphs around any function of tensors.
 
 A replay runs no Python, and reads and writes the addresses that were captured. So inputs are copied
-in, outputs are copied out, and the caller names the places of everything else in an `anchor`.
+in, outputs are copied out, and the caller names the places of everything else with `Work.pin`.
 """
 
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from .arguments import Spec, flatten, is_complete, literal, unflatten
 from .cuda import Capturable, CudaDriver
-from .errors import NoGraph, summary
+from .errors import NoGraph, is_out_of_memory, summary
 from .host import Host
+from .machine import free_on_card
+from .sketch import Sketch
 from .sources import Recorder
 from .status import STATUS
 from .values import Touched
@@ -27,10 +29,12 @@ from .watch import Watch
 MOST_GRAPHS = 4
 _MOST_FAILURES = 1000
 _MOST_RETIRED = 8
+_NO_ROOM = "the card has too little free memory for one"
+_OFFLOADED = "weights are offloaded, or are patched at each call"
 
 
 #: By device type. On any other device, asking for graphs changes nothing.
-DRIVERS: dict[str, Callable[[torch.device], CudaDriver]] = {"cuda": CudaDriver}
+DRIVERS: dict[str, type[CudaDriver]] = {"cuda": CudaDriver}
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,8 @@ class Work:
 
     function: Callable[[list[Tensor]], Any]
     key: Hashable
-    anchor: Hashable
-    blocks: int = 1
+    #: Keeps the weights in place until the stack closes, and says where they are. None means that they move.
+    pin: Callable[[ExitStack], Hashable | None]
     may_run: Callable[[str], bool] = lambda filename: True
 
 
@@ -52,6 +56,8 @@ class _Graph:
     inputs: list[Tensor]
     outputs: list[Tensor]
     result: Spec
+    #: Memory that the graph reads, and that nothing else holds.
+    tables: object
 
 
 class Graphs:
@@ -65,6 +71,10 @@ class Graphs:
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self._captures: dict[str, int] = {}
         self._made = 0
+        #: The bytes that the graphs hold on the card, and what they held when a kind of call was last captured.
+        self._held = 0
+        self._needs: dict[Hashable, int] = {}
+        self._has_given_up = False
 
     def __bool__(self) -> bool:
         return bool(self._drivers)
@@ -74,104 +84,143 @@ class Graphs:
 
     def new_run(self) -> None:
         self._captures.clear()
+        self._has_given_up = False
         if self._made > 2 * len(self) + _MOST_RETIRED:
             self.release()
 
     def release(self) -> None:
         with self._lock:
             self._graphs.clear()
-            self._made = 0
+            self._made = self._held = 0
             while self._drivers:
                 self._drivers.popitem()[1].release()
 
+    def give_up(self) -> None:
+        """Leave the card's memory to the model for the rest of the run."""
+        self._has_given_up = True
+        self.release()
+
     def run(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> Any:
         with self._lock:
+            if self._has_given_up:
+                raise NoGraph(_NO_ROOM)
+            graph = self._graphs.get(site, {}).pop(work.key, None)
+            try:
+                if graph is None or not _replay(graph, work, tensors):
+                    del graph
+                    with host.lasting(), host.undisturbed():
+                        graph = self._capture_or_refuse(site, work, tensors, host)
+                outputs = [output.clone() for output in graph.outputs]
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self.give_up()
+                raise NoGraph(_NO_ROOM) from None
             graphs = self._graphs.setdefault(site, {})
-            graph = graphs.pop(work.key, None)
-            if graph is None or graph.anchor != work.anchor or not graph.globals.unchanged():
-                del graph
-                with host.lasting():
-                    graph = self._capture_or_refuse(site, work, tensors, host)
             graphs[work.key] = graph
             if len(graphs) > MOST_GRAPHS:
                 del graphs[next(iter(graphs))]
-            _fill(graph.inputs, tensors)
-            graph.replay()
             STATUS.count("replays")
-            return unflatten(graph.result, [output.clone() for output in graph.outputs])
+            return unflatten(graph.result, outputs)
 
     def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
         if failure := self._failures.get(work.key):
             raise NoGraph(failure)
+        # Graphs keep their memory between calls, so an ordinary call must still fit beside them.
+        _require_room(host, 2 * self._needs.get(work.key, 0) - self._held, tensors[0].device)
+        with ExitStack() as stack:
+            if work.pin(stack) is None:
+                raise NoGraph(_OFFLOADED)
         self._captures[site] = self._captures.get(site, 0) + 1
         if self._captures[site] > 2 * MOST_GRAPHS:
             raise NoGraph("sizes or weights keep changing within the run")
+        if len(self._failures) + len(self._needs) >= _MOST_FAILURES:
+            self._failures.clear()
+            self._needs.clear()
         try:
-            return self._capture(work, tensors)
+            return self._capture(work, tensors, host)
         except Touched as touched:
             raise NoGraph(f"the model uses {touched}, which must run as Python") from None
         except NoGraph as refusal:
             failure = str(refusal)
-        except torch.OutOfMemoryError:
-            raise NoGraph("there is too little free memory for one") from None
         except Exception as error:
-            if host.must_see(error):
+            if host.must_see(error) or is_out_of_memory(error):
                 raise
             failure = f"the capture failed ({summary(error)})"
-        if len(self._failures) >= _MOST_FAILURES:
-            self._failures.clear()
         self._failures[work.key] = failure
         raise NoGraph(failure)
 
-    def _capture(self, work: Work, tensors: Sequence[Tensor]) -> _Graph:
+    def _capture(self, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
+        """Return a graph that has been replayed once, on these tensors."""
         device = tensors[0].device
         if (driver := self._drivers.get(device)) is None:
             driver = self._drivers[device] = DRIVERS[device.type](device)
-        inputs = self._buffers_like("input", tensors)
+        inputs = self._buffers_like("input", tensors, device)
+        capturable, recorder = Capturable(device), Recorder(work.may_run, host.chores)
 
         def flat() -> tuple[Spec, list[Tensor]]:
             results: list[Tensor] = []
-            return flatten(work.function(list(inputs)), results, literal), results
+            with capturable.watching():
+                return flatten(work.function(list(inputs)), results, literal), results
 
-        def watched() -> tuple[Spec, list[Tensor]]:
-            with Capturable(device), recorder.recording():
-                return flat()
+        def watched() -> tuple[Spec, list[Sketch]]:
+            with recorder.recording():
+                result, results = flat()
+            return result, list(map(Sketch, results))
 
         # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
-        recorder = Recorder(work.may_run)
         _fill(inputs, tensors)
         result, expected = driver.rehearse(watched)
-        expected = [tensor.clone() for tensor in expected]
         if not is_complete(result) or (watch := recorder.sources().watch()) is None:
             raise NoGraph("the model returns or keeps something that a replay can't produce")
-        # From here to the replay the inputs differ, so that what a run left in memory can't pass for a result.
-        _fill(inputs, [tensor * 0.5 if tensor.is_floating_point() else tensor for tensor in tensors])
-        started = time.perf_counter()
-        driver.rehearse(flat)
-        if time.perf_counter() - started > driver.longest_block_seconds * work.blocks:
-            raise NoGraph("the blocks run so long that graphs would gain nothing")
+        if recorder.ran("torch.", ("synchronize", "empty_cache")):
+            raise NoGraph("the model waits for the card in the middle of a step")
 
         # Nothing that is allocated in a capture outlives it, so graphs can share a pool and replay in any order.
-        outputs = self._buffers_like("output", expected)
-        self._made += 1
-        replay = driver.capture(lambda: _fill(outputs, flat()[1]))
-        _fill(inputs, tensors)
-        _fill(outputs, [torch.zeros_like(tensor) for tensor in expected])
-        replay()
-        if not all(map(_is_close, outputs, expected)):  # as when a kernel ignores the current stream
+        outputs = self._buffers_like("output", expected, device)
+        # From here to the replay the inputs differ, so that a kernel which runs at once can't leave the right result.
+        for buffer in filter(Tensor.is_floating_point, inputs):
+            buffer.mul_(0.5)
+        torch.cuda.empty_cache()  # graphs can't draw on what torch has cached
+        free, self._made = free_on_card(device), self._made + 1
+        with ExitStack() as stack:
+            anchor = work.pin(stack)
+            replay = driver.capture(lambda: _fill(outputs, flat()[1]))
+            _fill(inputs, tensors)
+            for buffer in outputs:
+                buffer.zero_()
+            replay()
+        self._held = self._needs[work.key] = self._held + max(0, free - free_on_card(device))
+        _require_room(host, self._held, device)
+        if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
         STATUS.count("captures")
-        return _Graph(replay, work.anchor, watch, inputs, outputs, result)
+        return _Graph(replay, anchor, watch, inputs, outputs, result, capturable.tables)
 
-    def _buffers_like(self, role: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
         buffers = []
         for index, tensor in enumerate(tensors):
-            key = (role, index, tensor.shape, tensor.dtype, tensor.device)
+            key = (role, index, tensor.shape, tensor.dtype, device)
             if (buffer := self._buffers.get(key)) is None:
                 with torch.inference_mode(False):  # so that any later mode can write it
-                    buffer = self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                    buffer = self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
             buffers.append(buffer)
         return buffers
+
+
+def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
+    """Replay the graph if it still stands. Nothing is allocated while the weights are pinned."""
+    with ExitStack() as stack:
+        if work.pin(stack) != graph.anchor or not graph.globals.unchanged():
+            return False
+        _fill(graph.inputs, tensors)
+        graph.replay()
+        return True
+
+
+def _require_room(host: Host, size: int, device: torch.device) -> None:
+    if not host.has_room(max(0, size), device):
+        raise torch.OutOfMemoryError("Graphs would take memory that the model needs.")
 
 
 def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
@@ -179,8 +228,8 @@ def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         buffer.copy_(tensor)
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
+def _is_close(actual: Sketch, expected: Sketch) -> bool:
     """The kernels are the same, but some of them add in no fixed order."""
-    difference = (actual.float() - expected.float()).nan_to_num(0, 0, 0)
-    is_near = difference.norm() <= 1e-2 * expected.float().nan_to_num(0, 0, 0).norm()
-    return bool(is_near) and torch.equal(actual.isfinite(), expected.isfinite())
+    if expected.has_nan:
+        return actual.has_nan
+    return actual.distance(expected) <= (1e-2 * expected.size if expected.dtype.is_floating_point else 0)

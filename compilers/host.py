@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from .discovery import find_blocks
 from .errors import is_out_of_memory
+from .machine import free_on_card
 
 if TYPE_CHECKING:
     from .arguments import Call
+    from .block import Block, Weight
     from .callouts import CallOut
 
 
@@ -35,6 +37,8 @@ class Layer:
     pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
     # The layer's own Python must run on every call.
     opaque: bool = False
+    # That Python can run twice, and keeps neither its input nor its result.
+    is_pure: bool = False
 
 
 #: A module and its arguments, and a function that turns its result into that of the call which it stands for.
@@ -78,6 +82,8 @@ class Host:
     options_name: str | None = None
     #: Whether packages may call the operators of `cpu.py`, and so load only where Quickstep is imported.
     allows_own_operators = True
+    #: The host's functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
+    chores: tuple[str, ...] = ()
 
     def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
@@ -137,12 +143,34 @@ class Host:
         """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
         return False
 
+    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
+        """Say whether the patches that these options put around attention neither keep nor edit their tensors."""
+        return False
+
+    def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
+        """Return a context for fetching those of a block's weights that are stored on another device.
+
+        The block's work is launched after the context ends, and before the stack closes.
+        """
+        return nullcontext()
+
+    def channels_last(self, block: "Block", weight: "Weight", current: Tensor) -> Tensor:
+        """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
+        return current
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
+        return nullcontext()
+
     def lasting(self) -> AbstractContextManager[Any]:
         """Return a context for allocating memory that outlives the call."""
         return nullcontext()
 
     def has_room(self, size: int, device: torch.device) -> bool:
         """Say whether `size` more bytes may stay on the device between calls."""
-        if device.type == "cuda":
-            return torch.cuda.mem_get_info(device)[0] > size + 2**31
-        return bool(psutil.virtual_memory().available > size + 2**31)
+        free = free_on_card(device) if device.type == "cuda" else psutil.virtual_memory().available
+        return bool(free > size + 2**31)
+
+    def make_room(self, size: int, device: torch.device) -> None:
+        """Leave `size` bytes of a card to other processes, as far as the running call allows."""
+        torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import callouts, cpu  # noqa: F401  (they register operators)
-from .backends import BACKENDS
+from .backends import BACKENDS, headers
 from .backends.base import Job
 from .hub.foreign import trial
 from .program import Program
@@ -47,6 +47,7 @@ def probe(backend: str, device: str) -> dict[str, Any]:
 
 
 def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
+    headers.share(Path.cwd().parent)
     place = torch.device(device)
     if place.type == "cuda" and place.index is not None:
         torch.cuda.set_device(place)

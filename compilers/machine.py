@@ -5,16 +5,20 @@ import os
 import platform
 import re
 import shutil
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 
 from .environment import variable
 
+T = TypeVar("T")
 OLDEST_TORCH = (2, 8)
 _MOST_WORKERS = 8
-_WORKER_BYTES = 5 * 2**29
+WORKER_BYTES = 5 * 2**29
 
 # The instruction sets that -march=native may turn on. The kernel's list also holds flags that no compiler uses.
 _INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|vaes|asimd|sve|bf16|i8mm|fphp")
@@ -73,10 +77,34 @@ def room_for_workers(device: torch.device) -> int:
     """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
     chosen = variable("QUICKSTEP_WORKERS")
     limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
-    limits.append(psutil.virtual_memory().available // _WORKER_BYTES)
+    limits.append(psutil.virtual_memory().available // WORKER_BYTES)
     if device.type == "cuda":
-        limits.append(torch.cuda.mem_get_info(device)[0] // _WORKER_BYTES - 1)  # sampling needs some too
+        limits.append(free_on_card(device) // WORKER_BYTES - 1)  # sampling needs some too
     return max(1, min(limits))
+
+
+def timed(function: Callable[[], T], device: torch.device) -> tuple[T, float]:
+    """Also return the seconds that the device took over the function's work."""
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(stream := torch.cuda.current_stream(device))
+        result = function()
+        end.record(stream)
+        end.synchronize()
+        return result, start.elapsed_time(end) / 1000
+    started, result = _clock(device), function()
+    return result, _clock(device) - started
+
+
+def _clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def free_on_card(device: torch.device) -> int:
+    """Count the bytes that neither this process nor another holds. Other devices than CUDA's have none."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
 def has_fast_blas() -> bool:

@@ -198,7 +198,7 @@ class Packages:
             with STATUS.timing("build"):
                 content, contract = backend.build(job)
         else:
-            content, contract = self._in_worker(backend, job, request.is_auto, poll)
+            content, contract = self._in_worker(backend, job, request, poll)
         STATUS.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
         machine, options = describe_machine(request.device), request.settings.options
@@ -214,15 +214,15 @@ class Packages:
         if backend.name == "aoti":
             self._after_build()
 
-    def _in_worker(self, backend: Backend, job: Job, is_auto: bool, poll: Poll) -> tuple[bytes, Contract]:
+    def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, Contract]:
         def require_probe() -> None:
             """The probe follows the first build, when a worker is warm, and so holds up no other build."""
-            if is_auto and (fault := self.probes.fault(backend, job.device, poll)):
+            if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
                 raise BuildError(fault)
 
         details = dataclasses.asdict(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
         try:
-            reply, content = self.builder.ask(details, poll, room_for_workers(job.device))
+            reply, content = self.builder.ask(details, poll, room_for_workers(job.device), request.settings.background)
         except BuildError as error:
             if isinstance(error, Mishap) and not error.is_crash:
                 raise

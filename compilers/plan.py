@@ -33,12 +33,19 @@ class Plan:
         self._host, self._derived = host, derived
         first = trace.program.first_weight
         self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in package.recipes}
+        #: A GPU's weights get no lasting copies, since memory is what a card is shortest of.
+        self._packed = {index: entry for index, entry in self._recipes.items() if entry[0].geometry}
         self._prepared: dict[int, Tensor | None] = {}
         self._generation = -1
         self._ready: list[Tensor] | None = None
         self._anchor: tuple[int, ...] = ()
         self._glance = Glance([])
         self.is_foreign = isinstance(package, ForeignPackage)
+        pure = {("layer", part.path) for part in block.parts if part.is_pure}
+        #: The call-outs that can run twice, and that keep none of their tensors.
+        self.pure_slots = {
+            i for i, (kind, name, _) in enumerate(trace.call_outs) if kind == "kernel" or (kind, name) in pure
+        }
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
         if not all(host.may_capture(name) for _, name, _ in trace.call_outs):
@@ -70,7 +77,15 @@ class Plan:
         return self._anchor
 
     def answer(self, call: Call) -> Answer:
-        return live_answer(self.trace.call_outs, self.block.module, call.options)
+        entries, shielded = self.trace.call_outs, set[int]()
+        if (
+            len(self.pure_slots) < len(entries)
+            and isinstance(self.package, Package)
+            and self.package.backend.reuses_buffers
+        ):
+            kinds = ("layer",) if self._host.overrides_are_pure(call.options) else ("layer", "patch")
+            shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds} - self.pure_slots
+        return live_answer(entries, self.block.module, call.options, shielded)
 
     def write_options(self, call: Call) -> None:
         if len(self.trace.option_writes) > 1:
@@ -86,7 +101,7 @@ class Plan:
         is_lasting = all(
             w is s or w is self._prepared.get(i) for i, (w, s) in enumerate(zip(weights, sources, strict=True))
         )
-        if self.block.is_resident and is_lasting:
+        if self.block.is_resident and is_lasting and len(self._packed) == len(self._recipes):
             self._ready = weights
         return weights
 
@@ -117,9 +132,9 @@ class Plan:
             self._derived.suspect(mid_run=True)
         if self._generation != self._derived.generation:
             generation = self._derived.generation
-            self._glance = Glance([self.block.weights[index].resident for index in self._recipes])
+            self._glance = Glance([self.block.weights[index].resident for index in self._packed])
             self._generation, self._ready, self._prepared = -1, None, {}
-            for index, (recipe, size) in self._recipes.items():
+            for index, (recipe, size) in self._packed.items():
                 self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
             self._anchor = tuple(0 if tensor is None else _address(tensor) for tensor in self._prepared.values())
             self._generation = generation  # only now, as making a copy may run out of memory
@@ -127,8 +142,11 @@ class Plan:
     def _form(self, index: int, source: Tensor) -> Tensor:
         if index not in self._recipes:
             return _dense(source)
-        prepared = self._prepared[index]
-        return self._recipes[index][0].stand_in(source) if prepared is None else prepared
+        recipe = self._recipes[index][0]
+        if index not in self._packed and not recipe.takes_as_it_is(source):
+            source = self._host.channels_last(self.block, self.block.weights[index], source)
+        prepared = self._prepared.get(index)
+        return recipe.stand_in(source) if prepared is None else prepared
 
 
 def _address(tensor: Tensor) -> int:

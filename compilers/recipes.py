@@ -37,9 +37,7 @@ class Recipe:
         return rows.view(-1).view(rows.shape).permute(0, 3, 1, 2)
 
     def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-        """Return the fast form, and a name for its layout."""
-        if not self.geometry:
-            return self.stand_in(weight), b""
+        """Return oneDNN's form, and a name for its layout."""
         kernel, geometry = self._as_kernel(weight), self.geometry
         if self.is_adaptive:
             kernel, geometry, size = cpu.kernel_for(weight, geometry, size)

@@ -1,5 +1,7 @@
 """Which part of a step becomes a CUDA graph: the whole model where nothing foreign runs in it, else each block."""
 
+import functools
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,11 +14,12 @@ from .block import Block
 from .errors import MALFORMED, NoGraph, summary
 from .graphs import DRIVERS, Graphs, Work
 from .host import Host
+from .machine import timed
 from .plan import Plan
 from .tally import Tally
 from .values import ALL_NAMES, describe_data, seal
 
-_OFFLOADED = "weights are offloaded, or are patched at each call"
+_TOO_LONG = "the blocks run so long that graphs would gain nothing"
 
 
 @dataclass
@@ -36,6 +39,10 @@ class Replays:
         self._readings = 0
         self._steps: dict[Hashable, _Step | str] = {}
         self._seen: list[Plan | None] | None = None
+        #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
+        self._timings: dict[Hashable, list[bool]] = {}
+        self._seen_long: list[bool] = []
+        self._used: weakref.WeakSet[Plan] = weakref.WeakSet()
         #: True while the model runs only to be captured, when its block calls don't count.
         self.is_capturing = False
         #: "model" or "blocks", once a graph has been replayed.
@@ -51,21 +58,29 @@ class Replays:
             self._seen.append(plan)
 
     def block(self, label: str, plan: Plan, call: Call) -> Any:
-        if self._seen is not None or self.is_capturing or call.device.type not in DRIVERS:
+        if self.is_capturing or call.device.type not in DRIVERS:
             return plan(call)
+        key = (plan.identity, call.signature)
+        were_long = self._timings.setdefault(key, [])
+        is_ordinary = self._seen is not None or plan not in self._used
+        self._used.add(plan)
+        # A package's first call also loads its kernels, so one long call proves nothing.
+        is_timed = all(were_long) and len(were_long) < 2 and not plan.unreplayable
+        if is_ordinary or is_timed:
+            result = self._timed(plan, call, were_long) if is_timed else plan(call)
+            if self._seen is not None:
+                self._seen_long.append(all(were_long))
+            return result
 
         def function(tensors: list[Tensor]) -> Any:
             with ExitStack() as stack:
                 return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
 
         try:
-            if plan.unreplayable:
-                raise NoGraph(plan.unreplayable)
-            with ExitStack() as stack:
-                if (anchor := plan.block.anchor(stack)) is None:
-                    raise NoGraph(_OFFLOADED)
-                work = Work(function, (plan.identity, call.signature), (anchor, plan.anchor))
-                outputs = self._graphs.run(label, work, call.tensors, self._host)
+            if plan.unreplayable or all(were_long):
+                raise NoGraph(plan.unreplayable or _TOO_LONG)
+            work = Work(function, key, functools.partial(_pin, plan.block, [plan]))
+            outputs = self._graphs.run(label, work, call.tensors, self._host)
         except NoGraph as refusal:
             self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
@@ -92,6 +107,14 @@ class Replays:
             return self._observe_step(kind, reading, plain)
         return plain()
 
+    def _timed(self, plan: Plan, call: Call, were_long: list[bool]) -> Any:
+        plan.write_options(call)
+        with ExitStack() as stack:
+            weights = plan.weights(stack)
+            outputs, seconds = timed(lambda: plan.execute(call.tensors, weights, plan.answer(call)), call.device)
+        were_long.append(seconds > DRIVERS[call.device.type].longest_block_seconds)
+        return plan.finish(call, outputs)
+
     def _read(self, call: Call) -> Block:
         if self._readings > 3:
             raise NoGraph("the model changes from call to call")
@@ -108,13 +131,17 @@ class Replays:
 
     def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
         seen = self._seen = []
+        self._seen_long = []
         try:
             result = plain()
         finally:
             self._seen = None
         plans = [plan for plan in seen if plan is not None and not plan.unreplayable]
         key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
-        self._steps[kind] = _Step(plans, key) if len(plans) == len(seen) > 0 else "some blocks are not compiled whole"
+        if not len(plans) == len(seen) > 0:
+            self._steps[kind] = "some blocks are not compiled whole"
+        else:
+            self._steps[kind] = _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _Step(plans, key)
         return result
 
     def _replay(self, kind: Hashable, step: _Step, reading: Block, call: Call, options: dict[str, Any]) -> Any:
@@ -125,14 +152,9 @@ class Replays:
         self._host.poll()
         self.is_capturing = True
         try:
-            with ExitStack() as stack:
-                if (anchor := reading.anchor(stack)) is None:
-                    raise NoGraph(_OFFLOADED)
-                anchors = (anchor, *[plan.anchor for plan in step.plans])
-                work = Work(
-                    function, step.key, anchors, len(step.plans), lambda f: self._host.may_trace(f, reading.classes)
-                )
-                result = self._graphs.run("", work, call.tensors, self._host)
+            pin = functools.partial(_pin, reading, step.plans)
+            work = Work(function, step.key, pin, lambda file: self._host.may_trace(file, reading.classes))
+            result = self._graphs.run("", work, call.tensors, self._host)
         except NoGraph as refusal:
             self._steps[kind] = str(refusal)
             raise
@@ -142,3 +164,8 @@ class Replays:
         self._readings = 0
         self._tally.compiled(*step.plans)
         return result
+
+
+def _pin(reading: Block, plans: list[Plan], stack: ExitStack) -> Hashable | None:
+    anchor = reading.anchor(stack)
+    return None if anchor is None else (anchor, *[plan.anchor for plan in plans])

@@ -47,7 +47,7 @@ def scout(
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes))
+        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes), host.chores)
         with (
             torch.random.fork_rng([call.device] * (call.device.type == "cuda")),
             handled_by(pretend),

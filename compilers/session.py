@@ -172,7 +172,7 @@ class Session:
             self.tally.forget([choice.outcome for choices in site.choices.values() for choice in choices])
             site.choices.clear()
             site.pieces = None
-            block = site.block = self._guarded(lambda: Block(module, self._host, call.dtype, call.device))
+            block = site.block = self._guarded(call, lambda: Block(module, self._host, call.dtype, call.device))
             self.progress.meet(module)
         choices = site.choices.setdefault(call.signature, [])
         choice = next((choice for choice in choices if self._stands(choice, block, call)), None)
@@ -182,19 +182,20 @@ class Session:
             del choices[:-_MOST_KINDS_OF_CALL]
         try:
             if is_new:
-                result = self._guarded(lambda: self._choose(site.path, choice, block, call))
-            elif isinstance(plan := choice.outcome, Plan):
-                replays = self.replays
-                result = self._guarded(lambda: replays.block(site.label, plan, call) if replays else plan(call))
-            if isinstance(choice.outcome, Plan):
-                self._note(choice.outcome)
-                return result
+                with self._host.lasting():  # a package's constants and workspaces are allocated on first use
+                    choice.outcome = self._guarded(call, lambda: self._choose(site.path, choice, block, call))
+            if not isinstance(plan := choice.outcome, Plan):
+                raise type(plan)(*plan.args)
+            replays = self.replays
+            result = self._guarded(call, lambda: replays.block(site.label, plan, call) if replays else plan(call))
         except Fallback as fallback:
             choice.outcome = type(fallback)(*fallback.args)  # without the traceback, which holds tensors
+            raise
         except BaseException:
             choices.remove(choice)
             raise
-        raise type(choice.outcome)(*choice.outcome.args)
+        self._note(plan)
+        return result
 
     def _stands(self, choice: _Choice, block: Block, call: Call) -> bool:
         if isinstance(choice.outcome, Pending) and choice.outcome.task.done.is_set():
@@ -204,7 +205,7 @@ class Session:
             match.globals.unchanged() and match.trace.conditions.options_hold(block, call, self._host)
         )
 
-    def _guarded(self, action: Callable[[], Any]) -> Any:
+    def _guarded(self, call: Call, action: Callable[[], Any]) -> Any:
         """Turn any failure into a fallback. If the fault is the workflow's own, the eager block raises it again."""
         try:
             return action()
@@ -212,12 +213,18 @@ class Session:
             raise Untraceable(f"it uses {touched}, which must run as Python") from None
         except Exception as error:
             is_capturing = self.replays is not None and self.replays.is_capturing  # then it is the capture's failure
-            if isinstance(error, Fallback) or is_capturing or self._host.must_see(error):
+            if isinstance(error, Fallback) or is_capturing:
+                raise
+            if call.device.type != "cpu" and is_out_of_memory(error):  # eager may fit, once our own memory is gone
+                self._supply.leave_the_card()
+                self._memory.graphs.give_up()
+                raise Fallback("the card has too little free memory to run it compiled at this size") from None
+            if self._host.must_see(error):
                 raise
             raise Fallback(f"it failed when compiled ({summary(error)})") from error
 
-    def _choose(self, path: str, choice: _Choice, block: Block, call: Call) -> Any:
-        """Fill in the choice, and answer the call with it."""
+    def _choose(self, path: str, choice: _Choice, block: Block, call: Call) -> Plan:
+        """Return a plan that has passed its check, and note in the choice what it depends on."""
         if block.obstacle:
             raise Untraceable(block.obstacle)
         if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != call.device for tensor in call.tensors):
@@ -231,7 +238,7 @@ class Session:
             need = Need(path, block, call, match, match.trace)
             package = self._supply.get(need, meanwhile=self._scout)
             plan = Plan(block, match.trace, package, match.shapes, self._host, self._memory.derived)
-            verdict, check = self._verdict(plan, match, call)
+            verdict = self._verdict(plan, match, call)
             if verdict.fault and match.bends:
                 continue
             if verdict.eager_seconds and verdict.compiled_seconds:
@@ -239,27 +246,25 @@ class Session:
                 STATUS.time_block(f"{self._host.kind(block.module)} {verdict.sizes}", *plan.seconds)
             if reason := verdict.fault or (verdict.slowness if self._settings.backend == "auto" else None):
                 raise Fallback(reason)
-            choice.outcome = plan
-            return plan(call) if check is None else plan.finish(call, check.outputs)
+            return plan
         raise Fallback("the Python that it runs changes while it runs")
 
-    def _verdict(self, plan: Plan, match: Match, call: Call) -> tuple[Verdict, Check | None]:
-        """Return the stored verdict, or else a new one with the check that gave it."""
+    def _verdict(self, plan: Plan, match: Match, call: Call) -> Verdict:
+        """Return the stored verdict, or else check the plan."""
         bends = [match.bends, plan.package.contract.bends([*match.shapes, *[w.shape for w in plan.block.weights]])]
         may_time = plan.is_fully_tuned and not self.progress.is_building
         machine = [describe_machine(call.device), driver_stamp()]
         key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time, machine])
         if verdict := self._factory.verdict(key):
-            return verdict, None
-        check = Check(plan, call, self._host)
+            return verdict
         try:
-            verdict = check.verdict(may_time)
+            verdict = Check(plan, call, self._host).verdict(may_time)
         except Exception as error:
-            # A check needs more memory than the block. The host may free some; if that isn't enough, go without.
+            # The host may free some memory. If that isn't enough, go without.
             if is_out_of_memory(error) and self._factory.ran_short_before((key, call.signature)):
                 raise Fallback("there is too little memory to check it at this size. Run a smaller size once") from None
             raise
         if verdict is None:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
-        self._factory.judge(key, verdict, is_lasting=not check.was_coarse)
-        return verdict, check
+        self._factory.judge(key, verdict)
+        return verdict

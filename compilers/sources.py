@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from .watch import Watch
 
 # The key already covers these, through the versions of torch and of our format.
 _COVERED = frozenset({"torch", "sympy", "mpmath", "typing_extensions", *sys.stdlib_module_names})
+#: What handles a log message or a warning has no part in any result.
 _REPORTERS = ("callHandlers", "_showwarnmsg")
 _ABSENT = "<absent>"
 
@@ -89,14 +90,14 @@ _collections = _Collections()
 class Recorder:
     """Notes each function that is called. Code that `may_trace` rejects is stopped before it runs."""
 
-    def __init__(self, may_trace: Callable[[str], bool]) -> None:
-        self._may_trace = may_trace
+    def __init__(self, may_trace: Callable[[str], bool], chores: Collection[str] = ()) -> None:
+        self._may_trace, self._unwatched = may_trace, {*_REPORTERS, *chores}
         self._seen: dict[types.CodeType, dict[str, Any]] = {}
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "call" and (code := frame.f_code) not in self._seen and not _collections.is_running:
             is_covered = _is_covered(frame.f_globals.get("__name__", ""))
-            if not is_covered and _is_reporting(frame):
+            if not is_covered and _is_within(frame, self._unwatched):
                 return
             self._seen[code] = frame.f_globals
             if not is_covered and not self._may_trace(code.co_filename):
@@ -106,6 +107,10 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with _collections.watched(), profiled_by(self._on_event):
             yield
+
+    def ran(self, package: str, names: Container[str]) -> bool:
+        """Say whether a function with one of these names was called in a module whose name starts with `package`."""
+        return any(c.co_name in names and s.get("__name__", "").startswith(package) for c, s in self._seen.items())
 
     def sources(self) -> Sources:
         files: dict[str, str] = {}
@@ -137,9 +142,8 @@ def _is_covered(module: str) -> bool:
     return module.partition(".")[0] in _COVERED or module.startswith(f"{__package__}.")
 
 
-def _is_reporting(frame: types.FrameType | None) -> bool:
-    """Say whether this is a handler of a log message or a warning, which has no part in any result."""
-    while frame is not None and frame.f_code.co_name not in _REPORTERS:
+def _is_within(frame: types.FrameType | None, functions: Container[str]) -> bool:
+    while frame is not None and frame.f_code.co_name not in functions:
         frame = frame.f_back
     return frame is not None
 

@@ -14,12 +14,16 @@ from .factory import Factory, Match
 from .host import Host
 from .hub.foreign import Foreign, ForeignPackage
 from .hub.repository import Repository
+from .machine import WORKER_BYTES
 from .packages import Package, Request
 from .progress import Progress
 from .settings import Settings
 from .tally import Tally
 from .tasks import Pending
 from .trace import Trace
+
+#: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
+_WORKING_MEMORY = 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Need:
     call: Call
     match: Match
     trace: Trace
+
+    @property
+    def card_bytes(self) -> int:
+        """What a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
+        return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in self.call.tensors)
 
 
 class Supply:
@@ -43,6 +52,7 @@ class Supply:
     ) -> None:
         self._factory, self._host, self._settings = factory, host, settings
         self._progress, self._derived, self._tally = progress, derived, tally
+        self._builder = factory.packages.builder
         self._mishaps: dict[str, str] = {}
         for repository in settings.repositories:
             repository.new_run()
@@ -51,7 +61,12 @@ class Supply:
         if not self._settings.background:
             self._progress.cancel()
         if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
-            self._factory.packages.builder.stop(only_idle=True)
+            self._builder.stop(only_idle=True)
+        self._builder.resume(self)
+
+    def leave_the_card(self) -> None:
+        """Keep workers off the card until the run ends, or waits for one."""
+        self._builder.pause(self)
 
     def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError, Pending):
@@ -59,6 +74,15 @@ class Supply:
 
     def get(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
         """Raises Pending only if builds run in the background."""
+        try:
+            return self._awaited(need, meanwhile)
+        finally:
+            is_sharing = need.call.device.type == "cuda" and (self._builder.has_workers or self._progress.is_building)
+            if is_sharing and not self._host.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
+                self.leave_the_card()
+
+    def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
+        is_on_card = need.call.device.type == "cuda"
         while True:
             try:
                 return self._get(need)
@@ -67,12 +91,15 @@ class Supply:
                     raise
             except Mishap as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
-                is_awaited_shortage = NO_MEMORY.search(str(error)) and not self._settings.background
-                if is_awaited_shortage and not self._factory.ran_short_before("build"):
+                may_ask = not (self._settings.background or is_on_card)  # a card has been cleared already
+                if may_ask and NO_MEMORY.search(str(error)) and not self._factory.ran_short_before("build"):
                     raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
                 raise
             try:
+                self._builder.resume()
                 meanwhile()
+                if is_on_card:
+                    self._host.make_room(need.card_bytes, need.call.device)
                 self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
             except BaseException:
                 self._progress.cancel()
@@ -104,7 +131,7 @@ class Supply:
         except BuildError:
             if (adapter := self._host.adapter(need.block.module, need.path)) is None:
                 raise
-            foreign = Foreign(repository, adapter, self._host, self._factory.store, self._factory.packages.builder)
+            foreign = Foreign(repository, adapter, self._host, self._factory.store, self._builder)
             if (name := foreign.file_name()) is None:
                 raise
         package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)

@@ -6,27 +6,32 @@ import os
 import site
 import sys
 from collections.abc import Container, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..compilers.block import Block, Weight
 from ..compilers.callouts import CallOut
 from ..compilers.host import Adapter, Host, Layer
-from . import layers
+from . import attention, layers, vram
 from .adapters import adapter_for
 from .options import replayable_options, traced_options, visible_options
 from .routes import write_on_node
 
+_UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
+
 
 class ComfyHost(Host):
     options_name = "transformer_options"
+    chores = ("cast_modules_with_vbar", "extra_ram_release")
 
     def __init__(self, node_ids: Sequence[str] = ()) -> None:
         self._node_ids = node_ids
+        self.layouts = vram.Layouts()
 
     def poll(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -64,15 +69,32 @@ class ComfyHost(Host):
 
     def may_capture(self, kernel: str) -> bool:
         """Some releases of SageAttention launch on the default stream."""
-        return kernel.endswith((":attention_xformers", ":attention_flash"))
+        return kernel.endswith((":attention_pytorch", ":attention_xformers", ":attention_flash"))
+
+    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
+        """ComfyUI's own override only picks a kernel."""
+        return getattr(options.get(attention.OVERRIDE), "__module__", None) == "comfy.model_patcher"
+
+    def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
+        return vram.uploading(block, stack)
+
+    def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
+        """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
+        return self.layouts.channels_last(weight.owner, current) if type(block.module).__module__ == _UNET else current
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        return vram.undisturbed()
 
     def lasting(self) -> AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a step's allocations and replays them."""
         return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 
     def has_room(self, size: int, device: torch.device) -> bool:
-        manager = comfy.model_management
-        return bool(manager.get_free_memory(device) > size + 2 * manager.minimum_inference_memory())
+        return vram.has_room(size, device)
+
+    def make_room(self, size: int, device: torch.device) -> None:
+        super().make_room(size, device)
+        vram.page_out(size, device)
 
 
 @functools.cache

@@ -5,7 +5,6 @@ runs, and passed in as dense tensors. So every storage format runs on the same b
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compilers.host import Layer
+from . import vram
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
 
@@ -37,7 +37,7 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         return Layer(type(module))
     base, fetch = _route(module, device)
     if base is None:
-        return Layer(type(module), opaque=True)
+        return Layer(type(module), opaque=True, is_pure=type(module).forward.__module__ == "comfy.ops")
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, _TRACED)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
@@ -92,8 +92,10 @@ def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    if vram.is_on_upload_stream(device):  # each tensor gets memory of its own there
+        return _all_dense(comfy.ops.cast_bias_weight(module, None, dtype, device, dtype), dtype)
     weight, bias, loan = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
-    tensors = [_dense(tensor, dtype) for tensor in (weight, bias) if tensor is not None]
+    tensors = _all_dense([weight, bias], dtype)
     stream = loan[0] if isinstance(loan, tuple) else loan
     if stream is None:  # the weights stay where they are, and dynamic VRAM keeps them there until the loan ends
         stack.callback(comfy.ops.uncast_bias_weight, module, weight, bias, loan)
@@ -112,23 +114,14 @@ def _cast_and_scale(module: Any, dtype: torch.dtype, device: torch.device, stack
 def _dequantise_gguf(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
     if not module.is_ggml_quantized():
         return _cast(module, dtype, device, stack)
-    return [
-        _dense(tensor, dtype) for tensor in module.cast_bias_weight(None, dtype, device, dtype) if tensor is not None
-    ]
+    return _all_dense(module.cast_bias_weight(None, dtype, device, dtype), dtype)
 
 
 def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor] | None:
     if module.weight_function or module.bias_function or getattr(module.weight, "patches", None):
         return None
-    stored = [module.weight, module.bias]
-    if hasattr(module, "_v") and module.weight.device != device:  # dynamic VRAM
-        vram = importlib.import_module("comfy_aimdo.model_vbar")
-        if (signature := vram.vbar_fault(module._v)) is None:
-            return None
-        stack.callback(vram.vbar_unpin, module._v)
-        if not vram.vbar_signature_compare(signature, module._v_signature):
-            return None
-        stored = [module._v_weight, module._v_bias]
+    if (stored := vram.pinned(module, device, stack)) is None:
+        return None
     return [
         part
         for tensor in (*stored, getattr(module, "scale_weight", None))
@@ -144,7 +137,6 @@ def _parts(tensor: Any) -> list[Tensor]:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] + scales
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if hasattr(tensor, "__tensor_flatten__"):
-        tensor = tensor.dequantize()
-    return tensor.as_subclass(Tensor).to(dtype)
+def _all_dense(tensors: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    plain = [t.dequantize() if hasattr(t, "__tensor_flatten__") else t for t in tensors if t is not None]
+    return [tensor.as_subclass(Tensor).to(dtype) for tensor in plain]

@@ -33,6 +33,7 @@ class Run:
 
     def end(self) -> None:
         self._session.close()
+        self._host.layouts.restore()
         self._host.progress(self._summary())
 
     def _summary(self) -> str:

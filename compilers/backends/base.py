@@ -29,6 +29,8 @@ class Backend(ABC):
     suffix: str
     #: Builds run a compiler, and so belong in the worker.
     uses_worker = True
+    #: Its code reorders operators and reuses their buffers, so a patch that it calls out to must be given copies.
+    reuses_buffers = True
 
     def missing(self, device: torch.device) -> str | None:
         """Say what this machine lacks for building, and how to get it. None means ready."""

@@ -1,8 +1,10 @@
 """What the two Inductor backends share."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 
 from ..sizes import Symbols
 from .base import Job
@@ -24,7 +26,8 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]
-    example = tuple(program.example(job.example, job.device))
+    with FakeTensorMode() if job.device.type == "cuda" else nullcontext():  # real ones would take the card's memory
+        example = tuple(program.example(job.example, job.device))
     return torch.export.export(Entry(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
 
 

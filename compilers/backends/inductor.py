@@ -44,7 +44,11 @@ class Inductor(Backend):
         lifted = [exported.constants[name] for name in exported.graph_signature.lifted_tensor_constants]
         sizes = [(index - len(lifted), axis) for index, axis in _pass_sizes(graph)]
         inputs = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
-        with inductor.config.patch(inductor_settings() | _CACHED | job.options):
+        settings = inductor_settings() | _CACHED
+        # Without this the artifact lacks each kernel that has yet to be tuned, and loading it compiles them, loudly.
+        if hasattr(inductor.config, "keep_static_cubin_raw"):
+            settings["keep_static_cubin_raw"] = True
+        with inductor.config.patch(settings | job.options):
             with torch._guards.tracing(torch._guards.TracingContext(inputs[-1].fake_mode)):
                 artifact = inductor.standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
             artifact.save(path=_ARTIFACT, format="binary")

@@ -42,8 +42,10 @@ def missing_compiler() -> str | None:
 
 
 def missing_cuda_toolkit() -> str | None:
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    if shutil.which("nvcc") or any(home and Path(home, "include", "cuda.h").is_file() for home in homes):
+    """Look where torch will: it takes the first of these that is set, whether or not a toolkit is there."""
+    beside_nvcc = (nvcc := shutil.which("nvcc")) and Path(nvcc).parents[1]
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or beside_nvcc or "/usr/local/cuda"
+    if Path(home, "include", "cuda.h").is_file():
         return None
     return "the CUDA toolkit was not found. Install the version that torch was built for, and set CUDA_HOME"
 

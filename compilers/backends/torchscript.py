@@ -32,6 +32,7 @@ class TorchScript(Backend):
     name = "torchscript"
     suffix = ".txt"
     uses_worker = False
+    reuses_buffers = False
 
     def flavour(self, device: torch.device) -> str:
         return "stable-fast" if _stable_fast() else ""

@@ -1,0 +1,56 @@
+"""Compare large tensors without keeping them.
+
+A sketch adds a tensor's values, each with a random sign, into a fixed number of buckets. Every value counts, and the
+L2 distance between two sketches is that between their tensors: to about 1% where many values differ, and
+roughly where a few do.
+"""
+
+import torch
+from torch import Tensor
+
+_BUCKETS = 2**16
+_CHUNK = 16 * _BUCKETS
+#: Masks hold infinities, or the most negative number, which would swamp a sum. Such values are only counted.
+_HUGE = 1e15
+
+
+class Sketch:
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+        self._huge = torch.zeros((), dtype=torch.int64, device=tensor.device)
+        self._values = self._fold(tensor.detach().reshape(-1)) if tensor.is_floating_point() else tensor.clone()
+
+    @property
+    def size(self) -> float:
+        return float(torch.linalg.vector_norm(self._values))
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(self._values.isnan().any())
+
+    def distance(self, other: "Sketch") -> float:
+        """Tensors that don't hold floating-point numbers are either equal or infinitely far apart."""
+        if not (self.dtype.is_floating_point and other.dtype.is_floating_point):
+            return 0.0 if self.dtype == other.dtype and torch.equal(self._values, other._values) else torch.inf
+        if not torch.equal(self._huge, other._huge):
+            return torch.inf
+        return float(torch.linalg.vector_norm(self._values - other._values))
+
+    def _fold(self, values: Tensor) -> Tensor:
+        if len(values) <= _BUCKETS:
+            return self._tamed(values)
+        chunks = values.split(_CHUNK)
+        generator = torch.Generator(values.device).manual_seed(0)
+        signs = torch.randint(2, [len(chunks[0]) + len(chunks)], generator=generator, device=values.device)
+        signs = signs.float().mul_(2).sub_(1)
+        buckets = signs.new_zeros(_BUCKETS)
+        for shift, chunk in enumerate(chunks):
+            signed = self._tamed(chunk).mul_(signs[shift : shift + len(chunk)])
+            buckets += torch.nn.functional.pad(signed, (0, -len(chunk) % _BUCKETS)).view(-1, _BUCKETS).sum(0)
+        return buckets
+
+    def _tamed(self, values: Tensor) -> Tensor:
+        values = values.float()
+        is_huge = values.abs() > _HUGE
+        self._huge += (values > _HUGE).sum() * 2**32 + is_huge.sum()
+        return values.masked_fill(is_huge, 0)
