@@ -10,7 +10,8 @@ from harness.host import comfyui_path, import_comfyui
 
 import_comfyui("--cpu")  # only to write the checkpoints
 
-from harness.counts import CASES, HAS_INT8, Case, Count, CountedServer, ours, plain
+from harness.cases import CASES, HAS_INT8, Case
+from harness.counts import Count, CountedServer, ours, plain
 from harness.server import WorkflowError
 from harness.workflows import Node
 

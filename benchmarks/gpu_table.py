@@ -1,69 +1,91 @@
-"""Print one model's row of the GPU table. It samples in this process, and so needs little of ComfyUI.
+"""Time one case on a card. It samples in this process, and so needs no server.
 
-tools/gpu.py starts one of these for each model, so that they build at the same time, and times them one by one.
+tools/gpu.py starts one of these for each case. Each builds, says that it is ready, and waits for its turn to be timed.
 """
 
 import argparse
-import os
 import statistics
+import tempfile
 import time
+from pathlib import Path
+from typing import Any
 
-from harness.host import import_comfyui, import_quickstep
+from harness.host import import_comfyui_on_card, import_quickstep
 
-os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI sets it
+import_comfyui_on_card("--use-pytorch-cross-attention", "--force-channels-last")
+import_quickstep()
 
+import comfy.model_management
+import comfy.sd
 import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from gpu import READY, RESULT
 
-#: Picture size, prompt length, cfg, and precision.
-CASES = {"SD1.5": (512, 77, 7.0, "float16"), "SDXL": (1024, 77, 7.0, "float16"), "Flux": (1024, 512, 1.0, "bfloat16")}
-STEPS, ROUNDS = 20, 3
+import null_gpu
+from harness import hollow
+from harness.cases import CASES, HAS_INT8, Case
+from harness.families import sample
+from harness.server import distance
+from quickstep.compilers.status import STATUS
+from quickstep.nodes import ApplyStableFastUnet
+
+ROUNDS = 3
+
+
+def run(case: Case, patcher: Any, steps: int) -> tuple[float, torch.Tensor]:
+    started = time.perf_counter()
+    latent = sample(patcher, case.latent[1:], tokens=case.tokens, steps=steps, cfg=case.cfg, family=case.family).cpu()
+    return (time.perf_counter() - started) / steps, latent
+
+
+def compare(case: Case, ours: Any, peers: dict[str, Any]) -> None:
+    """Print Quickstep's gain over each peer: the median of rounds in which they take turns."""
+    contenders, steps = [ours, *peers.values()], 2 if len(case.latent) == 4 else 20
+    latents = [run(case, patcher, 3)[1] for patcher in contenders]
+    input(READY + "\n")
+    ballast = []
+    if case.is_offloaded:  # leave only the memory of the case's card
+        comfy.model_management.unload_all_models()
+        torch.cuda.empty_cache()
+        ballast.append(
+            torch.empty(max(0, torch.cuda.mem_get_info()[0] - (case.gib << 30)), dtype=torch.uint8, device="cuda")
+        )
+        run(case, ours, 1)
+    before = STATUS.report()
+    times = [[run(case, patcher, steps)[0] for patcher in contenders] for _ in range(ROUNDS)]
+    after = STATUS.report()
+    figures = [f"{statistics.median(row[0] for row in times):.4f} s a step"]
+    figures += [f"{statistics.median(t[i] / t[0] for t in times):.2f}× {name}" for i, name in enumerate(peers, 1)]
+    figures.append(f"distance {distance(latents[0], latents[1]):.0e}")
+    if null_gpu.IS_PRESENT:
+        figures = [f"rehearsed against {' and '.join(peers)}"]
+    figures += [f"{after[name] - before[name]} {name}" for name in ("compiled_calls", "eager_calls", "replays")]
+    reasons = dict.fromkeys([*after["notes"], *[fallback["reason"] for fallback in after["fallbacks"]]])
+    print(RESULT + ", ".join(figures) + ".", *reasons, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=CASES)
+    parser.add_argument("model", choices=[title for title, case in CASES.items() if case.family])
     parser.add_argument("--backend", default="auto")
-    name, backend = vars(parser.parse_args()).values()
-    size, tokens, cfg, precision = CASES[name]
-    on_gpu = torch.cuda.is_available()
-    import_comfyui("--use-pytorch-cross-attention", "--force-channels-last", *([] if on_gpu else ["--cpu"]))
-    import_quickstep()
-    from comfy_api.torch_helpers import set_torch_compile_wrapper
+    options = parser.parse_args()
+    if (case := CASES[options.model]).weights == "int8" and not HAS_INT8:
+        print(RESULT + "left out, as this ComfyUI has no int8.")
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        file = hollow.model_file(case.family.config_class, case.family, case.weights)
+        model = comfy.sd.load_diffusion_model(str(hollow.filled(file, Path(folder), "cuda")))
+        ours, no_graphs = (ApplyStableFastUnet().apply(model, graphs, options.backend)[0] for graphs in (True, False))
+        peers = {"ComfyUI's best flags": model} | ({"no graphs": no_graphs} if len(case.latent) == 3 else {})
+        compare(case, ours, peers)
+        if case.weights not in hollow.QUANTISED and not case.is_offloaded:
+            set_torch_compile_wrapper(compiled := without_dynamic_vram(model), backend="inductor")
+            compare(case, ours, {"TorchCompileModel": compiled})
 
-    from harness.families import FAMILIES, FULL_SIZE, NARROW_UNET, make_model, sample
-    from harness.server import distance
-    from quickstep.compilers.status import STATUS
-    from quickstep.nodes import ApplyStableFastUnet
 
-    if on_gpu:
-        model = make_model(FULL_SIZE[name], dtype=getattr(torch, precision), on_device=True)
-    else:  # a rehearsal
-        model, size = make_model(FAMILIES[name] if name == "Flux" else NARROW_UNET), 64
-
-    def ours(graphs: bool, background: bool = False) -> object:
-        return ApplyStableFastUnet().apply(model, graphs, backend, build_in_background=background)[0]
-
-    def run(patcher: object, steps: int) -> tuple[float, torch.Tensor]:
-        started = time.perf_counter()
-        latent = sample(patcher, (size // 8, size // 8), tokens=tokens, steps=steps, cfg=cfg).cpu()
-        return (time.perf_counter() - started) / steps, latent
-
-    run(ours(False, background=True), 1)  # the workers build while torch.compile does
-    contenders = {"ours": ours(True), "best": model, "compile": model.clone(), "no graphs": ours(False)}
-    set_torch_compile_wrapper(contenders["compile"], backend="inductor" if on_gpu else "eager")
-    latents = {title: run(contenders[title], 3)[1] for title in reversed(contenders)}
-    print("ready", flush=True)
-    input()
-
-    times = [[run(patcher, STEPS)[0] for patcher in contenders.values()] for _ in range(ROUNDS)]
-    gains = " | ".join(f"{statistics.median(row[i] / row[0] for row in times):.2f}×" for i in (1, 2, 3))
-    status, gap = STATUS.report(), distance(latents["ours"], latents["best"])
-    with_background = status["eager_calls"]
-    run(contenders["ours"], 1)
-    eager = STATUS.report()["eager_calls"] - with_background
-    print(f"| {name} {size}² | {statistics.median(row[0] for row in times):.4f} | {gains} | {gap:.0e} | {eager} |")
-    for line in dict.fromkeys([*status["notes"], *[fallback["reason"] for fallback in status["fallbacks"]]]):
-        print(f"  {line}")
+def without_dynamic_vram(model: Any) -> Any:
+    """Clone the model as TorchCompileModel does."""
+    return model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model.clone()
 
 
 if __name__ == "__main__":

@@ -1,108 +1,168 @@
-"""The GPU tests and benchmark, for a machine that has torch and pytest but no network.
+"""Ten minutes on a card: the benchmark and the GPU tests, the most valuable first, each reported as soon as it ends.
 
-python tools/gpu.py pack    Where there is a network: fill .gpu/ with what that machine lacks, and send it along.
-python tools/gpu.py run     There: finish within ten minutes. Without a card, this rehearses on small models.
+python tools/gpu.py         Uses this Python's torch, and the ComfyUI in COMFYUI_PATH.
+python tools/gpu.py pack    Only for a card's machine without ComfyUI or a network: fills .gpu/, to send along.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import os
+import queue
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import psutil
 
 from harness.host import PROJECT, comfyui_path
 
 PACK = PROJECT / ".gpu"
-PACK_LIMIT = 64 * 2**20
-PARTS = ["comfy", "comfy_api/torch_helpers", "node_helpers.py", "folder_paths.py"]
-PURE_PYTHON = ["platformdirs", "torchsde", "trampoline"]
-TESTS = [f"tests/test_{name}.py" for name in ("graphs", "backends", "api")]
-MODELS = ["SD1.5", "SDXL", "Flux"]
-BUILD_SECONDS, TOTAL_SECONDS = 450, 585
+PACK_LIMIT = 60 * 2**20
+PARTS = ["comfy", "comfy_api", "node_helpers.py", "folder_paths.py"]
+PACKAGES = ["platformdirs", "torchsde", "trampoline", "comfy_aimdo", "comfy_kitchen"]
+TESTS = {
+    "Tests of graphs": ["tests/test_graphs.py", "-k", "not aoti and not inductor"],
+    "Tests of attention and offloading": ["tests/test_attention.py", "tests/test_backends.py", "tests/test_api.py"],
+    "Tests of graphs on inductor": ["tests/test_graphs.py", "-k", "inductor"],
+    "Tests of graphs on aoti": ["tests/test_graphs.py", "-k", "aoti"],
+}
+MODELS = ["Wan 14B int8", "Wan 14B fp8, offloaded", "SDXL", "Flux", "SD1.5", "Wan 14B fp8", "Wan 14B fp16, offloaded"]
+#: The most valuable first.
+ORDER = [MODELS[0], *list(TESTS)[:1], *MODELS[1:5], *list(TESTS)[1:], *MODELS[5:]]
+JOB_BYTES = 10 * 2**30
+READY, RESULT = "Ready to be timed.", "Result: "
 
 
 def pack() -> int:
     shutil.rmtree(PACK, ignore_errors=True)
-    for part in PARTS:
-        source, target = comfyui_path() / part, PACK / "comfyui" / part
-        if source.is_dir():
-            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+    sources = {PACK / "comfyui" / part: comfyui_path() / part for part in PARTS}
+    sources |= {
+        PACK / "site" / name: Path(*importlib.util.find_spec(name).submodule_search_locations) for name in PACKAGES
+    }
+    for target, source in sources.items():
+        if source.is_dir():  # comfy_kitchen's own kernels are too large to send, so it will use its Triton ones
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", "_C.*"))
         else:
             shutil.copy(source, target)
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-    subprocess.run([*install, "--target", PACK / "site", *PURE_PYTHON], check=True)
     size = sum(file.stat().st_size for file in PACK.rglob("*"))
     print(f"{PACK} holds {size / 2**20:.1f} MiB of at most {PACK_LIMIT >> 20}.")
     return size > PACK_LIMIT
 
 
-def run(models: list[str], backend: str, with_tests: bool) -> int:
-    import torch
+class Job:
+    """A process whose lines go to a log, and to `events`, where None follows the last."""
 
-    if not PACK.is_dir():
-        raise SystemExit("Run `python tools/gpu.py pack` first, on a machine with a network.")
-    started, on_gpu = time.monotonic(), torch.cuda.is_available()
-    out = Path(os.environ.get("OUT") or tempfile.mkdtemp())
-    cache = tempfile.mkdtemp()
-    env = os.environ | {
-        "COMFYUI_PATH": str(PACK / "comfyui"),
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(PROJECT / "tools"), str(PACK / "site"), os.getenv("PYTHONPATH")])
-        ),
-        "PYTHONSAFEPATH": "1",
+    def __init__(self, title: str, words: list[str], env: dict[str, str], log: Path, events: queue.Queue) -> None:
+        self.title, self.last_line = title, ""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self.process = psutil.Popen(
+            [sys.executable, *words], cwd=PROJECT, env=env, encoding="utf-8", errors="replace", **pipes
+        )
+        threading.Thread(target=self._listen, args=(log, events), daemon=True).start()
+
+    def _listen(self, log: Path, events: queue.Queue) -> None:
+        for line in self.process.stdout:
+            with log.open("a", encoding="utf-8") as file:
+                print(f"[{self.title}] {line}", end="", file=file)
+            self.last_line = line.strip() or self.last_line
+            events.put((self, line.strip()))
+        events.put((self, None))
+
+    def signal(self, action: str) -> None:
+        """Suspend, resume or kill it, with its workers and their compilers."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in [self.process, *self.process.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    getattr(process, action)()
+
+
+def environment(cache: str) -> dict[str, str]:
+    is_packed = PACK.is_dir() and not os.environ.get("COMFYUI_PATH")
+    paths = [PROJECT / "tools", os.environ.get("PYTHONPATH"), is_packed and PACK / "site"]
+    return os.environ | {
+        "COMFYUI_PATH": str(PACK / "comfyui" if is_packed else comfyui_path()),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
         "QUICKSTEP_CACHE": cache,
         "QUICKSTEP_TEST_CACHE": cache,
-        "QUICKSTEP_TEST_DEVICE": "cuda" if on_gpu else "cpu",
-        "QUICKSTEP_WORKERS": "4",
+        "QUICKSTEP_TEST_DEVICE": "cuda",
     }
 
-    def start(name: str, *words: str, **pipes: int) -> subprocess.Popen[str]:
-        with (out / f"{name}.log").open("w") as log:
-            streams = {"stdout": log, "stderr": log, **pipes}
-            return subprocess.Popen([sys.executable, *words], cwd=PROJECT, env=env, text=True, **streams)
 
-    def at(seconds: float, action: object) -> None:
-        timer = threading.Timer(seconds - (time.monotonic() - started), action)
-        timer.daemon = True
-        timer.start()
+def run(titles: list[str], backend: str, seconds: float, out: Path) -> int:
+    """Jobs build side by side. While one is timed, all the others are suspended."""
+    import torch
 
-    selection = ["-m", "gpu", "-n", "4"] if on_gpu else ["-m", "gpu", "-k", "not aoti and not inductor"]
-    tests = start("tests", "-m", "pytest", "-v", "--tb=short", *selection, *TESTS) if with_tests else None
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    waiting = {name: start(name, "benchmarks/gpu_table.py", name, "--backend", backend, **pipes) for name in models}
-    everyone, ready = [*waiting.values(), *filter(None, [tests])], []
-    at(BUILD_SECONDS, lambda: [process.kill() for process in everyone if process not in ready])
-    at(TOTAL_SECONDS, lambda: [process.kill() for process in everyone])
+    deadline, events = time.monotonic() + seconds, queue.Queue()
+    if not torch.cuda.is_available():
+        raise SystemExit("This torch finds no card. To rehearse, run `python tools/run.py --null-gpu gpu`.")
+    out.mkdir(parents=True, exist_ok=True)
 
-    def await_ready(process: subprocess.Popen[str]) -> None:
-        ready.extend([process] * ("ready\n" in process.stdout))
+    def report(line: str) -> None:
+        print(line, flush=True)
+        with (out / "results.txt").open("a", encoding="utf-8") as file:
+            print(line, file=file)
 
-    with ThreadPoolExecutor(len(MODELS)) as listeners:
-        listeners.map(await_ready, waiting.values())
-    failed = bool(tests and tests.wait())
-    if tests:
-        print(*(out / "tests.log").read_text().splitlines()[-25:], sep="\n")
+    def start(title: str) -> Job:
+        words = ["benchmarks/gpu_table.py", title, "--backend", backend]
+        if title in TESTS:  # not `-m pytest`, which would let our nodes/ hide ComfyUI's nodes.py
+            main = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
+            words = ["-c", main, "-v", "--tb=short", "-m", "gpu", *TESTS[title]]
+        return Job(title, words, env, out / "log.txt", events)
 
-    print(f"\n{torch.cuda.get_device_name() if on_gpu else 'A rehearsal on the CPU'}, torch {torch.__version__}")
-    print("| Model | Step, s | Over best flags | Over TorchCompileModel | Over no graphs | Distance | Eager calls |")
-    for name, process in waiting.items():
-        row = process.communicate("\n")[0] if process in ready else ""
-        print(row.rstrip() or f"| {name} failed, or ran out of time. Try it alone: --models {name} --no-tests |")
-        failed |= bool(process.wait())
-    print(f"{time.monotonic() - started:.0f} s in all. The logs are in {out}.")
+    env = environment(os.environ.get("QUICKSTEP_CACHE") or tempfile.mkdtemp())
+    card = torch.cuda.get_device_properties(0)
+    most = max(1, min(os.cpu_count() // 2, card.total_memory // JOB_BYTES))
+    report(f"{card.name}, torch {torch.__version__}, {Path(env['COMFYUI_PATH']).name}. The log is in {out}.")
+    waiting, running, ready, timed, failed = list(titles), [], [], None, False
+    try:
+        while waiting or running:
+            while waiting and len(running) < most and timed is None:
+                running.append(start(waiting.pop(0)))
+            if ready and timed is None:
+                ready.remove(timed := min(ready, key=lambda job: titles.index(job.title)))
+                for other in filter(lambda job: job is not timed, running):
+                    other.signal("suspend")
+                print(file=timed.process.stdin, flush=True)
+            job, line = events.get(timeout=max(0, deadline - time.monotonic()))
+            if line == READY:
+                ready.append(job)
+            elif line is None:
+                running.remove(job)
+                ready = [other for other in ready if other is not job]
+                failed |= bool(code := job.process.wait())
+                if code or job.title in TESTS:
+                    report(f"{job.title}{' FAILED' * bool(code)}: {job.last_line.strip('= ')}")
+            elif line.startswith(RESULT) or " FAILED " in line:
+                report(f"{job.title}: {line.removeprefix(RESULT)}")
+            if job is timed and (line is None or line.startswith(RESULT)):
+                timed = None
+                for other in running:
+                    other.signal("resume")
+    except queue.Empty:
+        report(f"Out of time for: {'; '.join([job.title for job in running] + waiting)}.")
+    finally:
+        for job in running:
+            job.signal("kill")
     return failed
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["pack", "run"])
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("action", choices=["pack", "run"], nargs="?", default="run")
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS, metavar="MODEL", help="; ".join(MODELS))
     parser.add_argument("--backend", default="auto", help="the backend to benchmark")
     parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument("--seconds", type=float, default=580, help="when to stop")
+    parser.add_argument("--out", type=Path, help="a folder for results.txt and log.txt")
     options = parser.parse_args()
-    sys.exit(pack() if options.action == "pack" else run(options.models, options.backend, not options.no_tests))
+    if options.action == "pack":
+        sys.exit(pack())
+    chosen = [title for title in ORDER if title in options.models or (title in TESTS and not options.no_tests)]
+    sys.exit(run(chosen, options.backend, options.seconds, options.out or Path(tempfile.mkdtemp())))

@@ -10,6 +10,7 @@ python tools/run.py benchmark-step [--help]             (each network's call, be
 python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
 python tools/run.py benchmark-counts [--help]           (launches, copies and memory, always on the null GPU)
+python tools/run.py gpu [--help]                        (ten minutes of tests and benchmarks on a card)
 python tools/run.py python [Python's arguments]
 python tools/run.py lint
 python tools/run.py install NAME...                     (sets up these environments side by side)
@@ -44,6 +45,7 @@ ENVIRONMENTS = {
 }
 SCRIPTS = {
     "demo": "tools/demo.py",
+    "gpu": "tools/gpu.py",
     "benchmark": "benchmarks/sampling.py",
     "benchmark-step": "benchmarks/step.py",
     "benchmark-overhead": "benchmarks/overhead.py",

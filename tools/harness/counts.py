@@ -1,73 +1,21 @@
 """Count what one workflow does on the null GPU, through a real server."""
 
-import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import null_gpu
 from null_gpu import Measurement
 
-from . import hollow
-from .families import FULL_SIZE, Family
-from .host import PROJECT, comfyui_path
-from .server import Server, wait_for
-from .workflows import Node, afresh, load_unet, quickstep, sample, seeded_prompt
+from .cases import STEPS, Case, Patch
+from .host import PROJECT
+from .server import Server
+from .workflows import Node, afresh, quickstep
 
-HAS_DYNAMIC_VRAM = (comfyui_path() / "comfy" / "model_prefetch.py").is_file()
-HAS_INT8 = "int8_tensorwise" in (comfyui_path() / "comfy" / "quant_ops.py").read_text(encoding="utf-8")
-STEPS = 3
 # The names by which each attention kernel shows among the launches.
 _ATTENTION = {"flash": "flash_fwd", "cuDNN": "cudnn attention", "efficient": "fmha_cutlass"}
-
-Patch = Callable[[Node], Node]
-
-
-@dataclass(frozen=True)
-class Case:
-    #: None stands for Wan's VAE, which decodes the latent.
-    family: Family | None
-    latent: tuple[int, ...]
-    tokens: int = 512
-    cfg: float = 1.0
-    weights: str = "fp16"
-    #: The card's memory.
-    gib: int = 24
-    flags: tuple[str, ...] = ()
-
-    def workflow(self, patch: Patch, steps: int = STEPS) -> Node:
-        latent = afresh("BlankLatent", shape=json.dumps([1, *self.latent]))
-        if (family := self.family) is None:
-            vae = patch(Node("VAELoader", vae_name=hollow.wan_vae_file().name))
-            return Node("Discard", images=Node("VAEDecode", samples=latent, vae=vae))
-        model = patch(load_unet(hollow.model_file(family.config_class, family, self.weights)))
-        more = {"pooled_width": family.pooled_width, "masked": family.config_class == "LTXV"}
-        prompts = tuple(seeded_prompt(seed, self.tokens, family.context_width, **more) for seed in (1, 2))
-        counted = Node("CountSteps", model=model)
-        return Node("Discard", samples=sample(counted, steps=steps, cfg=self.cfg, prompts=prompts, latent=latent))
-
-
-_WAN_14B = Case(FULL_SIZE["Wan 14B"].changed(num_layers=12), (16, 21, 60, 104))
-_SHORT = replace(_WAN_14B, latent=(16, 3, 60, 104), gib=5)
-CASES = {
-    "SD1.5": Case(FULL_SIZE["SD1.5"], (4, 64, 64), 77, 7.0),
-    "SDXL": Case(FULL_SIZE["SDXL"], (4, 128, 128), 77, 7.0),
-    "Flux": Case(FULL_SIZE["Flux"].changed(depth=4, depth_single_blocks=8), (16, 128, 128), weights="bf16"),
-    "LTX": Case(FULL_SIZE["LTX"], (128, 13, 16, 24), 128, weights="bf16"),
-    "Wan VAE": Case(None, _WAN_14B.latent),
-    "Wan 1.3B": Case(FULL_SIZE["Wan"], (16, 5, 60, 104)),
-    "Wan 14B fp16": _WAN_14B,
-    "Wan 14B fp8": replace(_WAN_14B, weights="fp8"),
-    "Wan 14B int8": replace(_WAN_14B, weights="int8"),
-    "Wan 14B fp16, offloaded": replace(_WAN_14B, gib=8),
-    "Wan 14B fp8, offloaded": replace(_WAN_14B, weights="fp8", gib=6),
-    "Wan 14B int8, offloaded": replace(_WAN_14B, weights="int8", gib=6),
-    "Wan 14B fp16, short, offloaded": _SHORT,
-    "Wan 14B fp16, short, static offload": replace(_SHORT, gib=8, flags=("--disable-dynamic-vram",) * HAS_DYNAMIC_VRAM),
-}
 
 
 def plain(source: Node) -> Node:
@@ -115,10 +63,19 @@ class CountedServer(Server):
         moved = Counter({name: after[name] - before[name] for name in after if type(after[name]) is int})
         return Count(null_gpu.difference(*(marks[-2:] or (start, end))), end.peak_memory, moved)
 
+    def change(self, case: Case) -> None:
+        """Go on with another case, on the same card."""
+        self.unload()
+        self.case = case
+
     def unload(self) -> None:
         self.post("/free", {"unload_models": True, "free_memory": True})
-        wait_for(lambda: self._readings()[-1].memory < 2**28, 60, "the card to empty")
+        *_, memory = (
+            self._readings(keep_model=False)[-1].memory for _ in range(3)
+        )  # the server unloads between two prompts
+        assert memory < 2**28, f"{memory / 2**20:.0f} MiB stayed on the card"
 
-    def _readings(self) -> list[Measurement]:
-        readings = self.run(afresh("ReadCounters"))["readings"]
+    def _readings(self, keep_model: bool = True) -> list[Measurement]:
+        kept = {"model" if self.case.family else "vae": self.case.loader} if keep_model else {}
+        readings = self.run(afresh("ReadCounters", **kept))["readings"]
         return [Measurement(**reading | {"names": Counter(reading["names"])}) for reading in readings]

@@ -112,14 +112,9 @@ def make_model(
     dtype: torch.dtype = torch.float32,
     stored: torch.dtype | None = None,
     operations: Any = None,
-    on_device: bool = False,
 ) -> Any:
-    """Return a ModelPatcher that computes in `dtype`, with weights kept in `stored`.
-
-    `on_device` makes the weights where they will be used, which for a full-size model saves minutes.
-    """
-    device = comfy.model_management.get_torch_device()
-    offload = device if on_device else comfy.model_management.unet_offload_device()
+    """Return a ModelPatcher that computes in `dtype`, with weights kept in `stored`."""
+    device, offload = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
     model = skeleton(family, offload, dtype, stored, operations)
     network = model.diffusion_model
     for name, weight in network.state_dict().items():
@@ -160,7 +155,7 @@ def prompt(family: Family, seed: int, tokens: int = 9, **extras: Any) -> Any:
 
 def sample(
     patcher: Any,
-    size: tuple[int, int] = (8, 8),
+    size: tuple[int, ...] = (8, 8),
     batch: int = 1,
     tokens: int = 9,
     steps: int = 2,
@@ -172,6 +167,7 @@ def sample(
     family = family or patcher.model.family
     latent = patcher.model.latent_format
     frames = [2] * (latent.latent_dimensions - 2) if family.config_class != "QwenImage" else [1]
+    frames = frames[: latent.latent_dimensions - len(size)]
     noise = torch.randn(batch, latent.latent_channels, *frames, *size, generator=torch.Generator().manual_seed(5))
     prompts = prompt(family, 1, tokens, **extras), prompt(family, 2, tokens)
     torch.manual_seed(0)  # some patches draw from the global generator

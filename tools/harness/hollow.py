@@ -8,9 +8,12 @@ import zlib
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from .families import Family, skeleton
 from .host import work_folder
+from .seeded import seeded_weights
 
 #: By name: the dtype of a quantised matrix in the file, and what ComfyUI is told of its layer.
 QUANTISED = {
@@ -19,6 +22,7 @@ QUANTISED = {
 }
 _DENSE = {"fp16": "F16", "bf16": "BF16"}
 _BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1}
+_SPREAD = 32
 
 Entries = dict[str, tuple[str, list[int]]]
 
@@ -39,11 +43,40 @@ def model_file(name: str, family: Family, weights: str) -> Path:
     return _write("diffusion_models", f"{name}-{weights}", entries, metadata)
 
 
+def lora_file(family: Family) -> Path:
+    """It patches every matrix of every block."""
+    entries = {}
+    for key, weight in skeleton(family, torch.device("meta")).state_dict().items():
+        if "blocks." in key and key.endswith(".weight") and weight.ndim == 2:
+            (rows, columns), layer = weight.shape, key.removesuffix(".weight")
+            entries |= {
+                f"{layer}.lora_up.weight": ("F16", [rows, 16]),
+                f"{layer}.lora_down.weight": ("F16", [16, columns]),
+            }
+    return _write("loras", family.config_class, entries, {})
+
+
 def wan_vae_file() -> Path:
     from comfy.ldm.wan.vae import WanVAE
 
     with torch.device("meta"):
         return _write("vae", "wan", _entries(WanVAE(96, 16, temperal_downsample=[False, True, True]), "BF16"), {})
+
+
+def filled(file: Path, folder: Path, device: str) -> Path:
+    """Write a copy with seeded weights, for a real card: zeros hide wrong results, and multiply faster."""
+    tensors = {}
+    with safe_open(file, "pt") as hollow:
+        for name in hollow.keys():  # noqa: SIM118
+            like = hollow.get_tensor(name)
+            values = seeded_weights([(name, like)], 0, device)[name]
+            if like.element_size() == 1:  # spread over the type's range, and let the scale bring it back
+                values = (values * like.shape[1] ** 0.5 * _SPREAD).clamp(-127, 127)
+            elif name.endswith(".weight_scale"):
+                values.fill_(hollow.get_slice(name.removesuffix("_scale")).get_shape()[1] ** -0.5 / _SPREAD)
+            tensors[name] = values.to(like.dtype).cpu()
+        save_file(tensors, folder / file.name, hollow.metadata())
+    return folder / file.name
 
 
 def _entries(network: torch.nn.Module, dtype: str) -> Entries:

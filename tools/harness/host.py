@@ -67,3 +67,22 @@ def import_comfyui(*flags: str) -> None:
     import comfy.cli_args
 
     comfy.cli_args.parser.parse_args(flags, namespace=comfy.cli_args.args)
+
+
+def has_dynamic_vram() -> bool:
+    return (comfyui_path() / "comfy" / "model_prefetch.py").is_file()
+
+
+def import_comfyui_on_card(*flags: str) -> None:
+    """Also set up the card's memory as ComfyUI's main.py does. That must come before torch is imported."""
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    import_comfyui(*flags)
+    if has_dynamic_vram():
+        (control := importlib.import_module("comfy_aimdo.control")).init()
+        import comfy.memory_management
+        import comfy.model_patcher
+
+        if not control.init_devices([comfy.model_management.get_torch_device().index]):
+            raise SystemExit("Dynamic VRAM did not start on this card.")
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import comfy.model_management
+import psutil
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 
@@ -60,9 +61,25 @@ def CountSteps(model: Any) -> Any:
     return (model,)
 
 
-@_node((), nonce="INT")
-def ReadCounters(nonce: int) -> Any:
-    """Show the counters after each step and now, and start anew."""
+@_node(("MODEL",), model="MODEL")
+def ListWorkers(model: Any) -> Any:
+    """Print after each step how many processes the server has started."""
+
+    def count(step: dict[str, Any]) -> Any:
+        print(
+            f"Workers: {sum(child.status() != psutil.STATUS_ZOMBIE for child in psutil.Process().children())}",
+            flush=True,
+        )
+        return step["denoised"]
+
+    model = model.clone()
+    model.set_model_sampler_post_cfg_function(count)
+    return (model,)
+
+
+@_node((), nonce="INT", model="MODEL", vae="VAE")
+def ReadCounters(nonce: int, **kept: Any) -> Any:
+    """Show the counters after each step and now, and start anew. What is passed stays in ComfyUI's cache."""
     import null_gpu
 
     readings = [vars(reading) for reading in (*_steps, null_gpu.snapshot())]
