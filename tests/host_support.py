@@ -1,7 +1,9 @@
 """Helpers for tests that sample through ComfyUI in this process."""
 
 import comfy.model_management
+import pytest
 
+import null_gpu
 from harness.families import sample
 from harness.server import distance
 from quickstep.nodes import ApplyStableFastUnet
@@ -10,6 +12,7 @@ from support import counting
 DEVICE = comfy.model_management.get_torch_device()
 ON_GPU = DEVICE.type == "cuda"
 TOLERANCE = 1e-3
+needs_numbers = pytest.mark.skipif(null_gpu.IS_PRESENT, reason="the null GPU computes nothing")
 # Builds in milliseconds from the same traces as the others, so it suits tests about what is traced.
 QUICK_BACKEND = "torchscript"
 
@@ -23,7 +26,7 @@ def same_picture(patcher, backend=QUICK_BACKEND, compiled=None, **settings):
     expected = sample(patcher, **settings)
     with counting() as moved:
         moved.result = sample(compiled or quickstep(patcher, backend), **settings)
-    assert distance(moved.result, expected) < TOLERANCE
+    assert_close(moved.result, expected)
     assert moved["compiled_calls"] > 0, moved.fallbacks
     return moved
 
@@ -35,5 +38,10 @@ def all_compiled(patcher, backend=QUICK_BACKEND, builds=None, **settings):
     return moved.result
 
 
+def assert_close(a, b):
+    """On the null GPU, this and `assert_differs` compare only sizes, and a test rests on its counts."""
+    assert a.shape == b.shape and (null_gpu.IS_PRESENT or distance(a, b) < TOLERANCE)
+
+
 def assert_differs(a, b):
-    assert distance(a, b) > 5 * TOLERANCE
+    assert a.shape == b.shape and (null_gpu.IS_PRESENT or distance(a, b) > 5 * TOLERANCE)

@@ -4,7 +4,7 @@ import gc
 import sys
 import types
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import comfy.model_management
 import comfy.ops
@@ -12,12 +12,12 @@ import pytest
 import torch
 from comfy.cli_args import args
 from comfy.patcher_extension import WrappersMP
-from host_support import DEVICE, ON_GPU, assert_differs, quickstep, same_picture
+from host_support import DEVICE, ON_GPU, assert_close, assert_differs, needs_numbers, quickstep, same_picture
 from stand_in import StandInDriver
 from torch import nn
 
+import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
-from harness.server import distance
 from quickstep.compilers import graphs
 from quickstep.compilers.status import STATUS
 from quickstep.nodes.layers import read_layer
@@ -64,6 +64,13 @@ def test_one_graph_holds_the_step_and_serves_the_next_picture(family, graphed):
     assert first["compiled_calls"] == same_picture(model, steps=STEPS)["compiled_calls"]
 
 
+@pytest.mark.skipif(not ON_GPU, reason="only a card has a CPU to upload from")
+@pytest.mark.parametrize("backend", ["torchscript"], indirect=True)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_one_graph(family, graphed):
+    assert_whole(graphed(make_model(FAMILIES[family])), captures=1)
+
+
 @pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
 def test_lora_swap(stored, graphed):
     model = make_model(WAN, stored=stored)
@@ -93,6 +100,7 @@ def test_cancel_stops_at_the_next_replay(backend):
     assert (moved["replays"], moved.fallbacks) == (1, "")
 
 
+@needs_numbers
 def test_weights_written_in_place(graphed):
     model = make_model(WAN)
     before = graphed(model).result
@@ -222,6 +230,11 @@ def small(backend, kind=Stack):
     return Compiled(kind(Block(), Block()).to(DEVICE), backend, cuda_graph=True)
 
 
+def three_calls(model):
+    for x in torch.randn(3, 2, 5, 8, device=DEVICE):
+        assert_close(model(x.clone()), model.eager(x))
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"), [(Stack, ""), (Reading, "reads a result back"), (Listing, "Python data"), (Counting, "changes")]
 )
@@ -231,7 +244,7 @@ def test_inputs_are_fresh_and_outputs_are_not_overwritten(kind, reason, backend)
     with counting() as moved:
         results = [model(x.clone()) for x in inputs]
     assert kind is not Counting or model.model.calls == len(inputs)
-    assert all(distance(result, model.eager(x)) < 1e-3 for result, x in zip(results, inputs, strict=True))
+    assert_close(torch.stack(results), torch.stack([model.eager(x) for x in inputs]))
     assert moved["replays"] > 0 and reason in moved.notes
 
 
@@ -247,18 +260,79 @@ def test_a_failed_capture_is_tried_once(backend, monkeypatch):
     with counting() as moved:
         for _ in range(2):
             model.new_run()
-            results = [distance(model(x.clone()), model.eager(x)) for x in torch.randn(3, 2, 5, 8, device=DEVICE)]
-    assert max(results) < 1e-3 and moved["eager_calls"] == moved["replays"] == 0
+            three_calls(model)
+    assert moved["eager_calls"] == moved["replays"] == 0
     assert "operation not supported" in moved.notes
     assert len(attempts) == 2  # the model, and the one kind of block
 
 
+@pytest.mark.parametrize("error", [comfy.model_management.InterruptProcessingException, torch.OutOfMemoryError])
+def test_an_error_within_a_capture_leaves_the_card_usable(error, backend, monkeypatch):
+    driver = graphs.DRIVERS[DEVICE.type]
+    capture, model = driver.capture, quickstep(make_model(WAN), backend, True)
+
+    def failing(self, function):
+        def until_the_error():
+            function()
+            held = torch.ones(2**20, device=DEVICE)  # noqa: F841
+            raise error
+
+        return capture(self, until_the_error)
+
+    with monkeypatch.context() as patch, counting() as moved:
+        patch.setattr(driver, "capture", failing)
+        with nullcontext() if error is torch.OutOfMemoryError else pytest.raises(error):
+            sample(model, steps=STEPS)
+    assert moved["compiled_calls"] > 0 == moved["replays"] == moved["eager_calls"]
+    assert_whole(same_picture(make_model(WAN), compiled=model, steps=STEPS), captures=1)
+
+
+def strangers_code():
+    return 0
+
+
+def free_cached_results():
+    return strangers_code()
+
+
+class Tidying(Stack):
+    def forward(self, x):
+        return super().forward(x) + free_cached_results()
+
+
+@pytest.mark.parametrize("chores", [(), ("free_cached_results",)])
+def test_the_hosts_chores_are_never_stopped_half_way(chores, backend, monkeypatch):
+    """Dynamic VRAM frees cached results while it fetches a weight, and that may run any pack's code."""
+    monkeypatch.setattr(strangers_code, "__code__", strangers_code.__code__.replace(co_filename="stranger.py"))
+    model = small(backend, Tidying)
+    model.host.chores, model.host.may_trace = chores, lambda file, classes: file != "stranger.py"
+    with counting() as moved:
+        three_calls(model)
+    assert (model.session.replays.level, "stranger.py" in moved.notes) == (
+        ("model", False) if chores else ("blocks", True)
+    )
+
+
+@pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="counts all of the card's memory")
+def test_a_dropped_model_gives_its_graphs_memory_back(backend):
+    model, x = small(backend), torch.randn(2, 2**20, 8, device=DEVICE)
+    before = null_gpu.read().memory
+    with counting() as moved:
+        for _ in range(3):
+            model(x)
+    assert moved["captures"] == 1 and null_gpu.read().memory > before + 3 * x.nbytes
+    del model
+    gc.collect()
+    assert null_gpu.read().memory < before + x.nbytes
+
+
+@needs_numbers
 def test_a_kernel_that_escapes_the_capture_is_noticed(backend, monkeypatch):
     monkeypatch.setattr(graphs.DRIVERS[DEVICE.type], "capture", lambda self, function: lambda: None)
     model = small(backend)
     with counting() as moved:
-        results = [distance(model(x.clone()), model.eager(x)) for x in torch.randn(3, 2, 5, 8, device=DEVICE)]
-    assert max(results) < 1e-3 and "another result" in moved.notes
+        three_calls(model)
+    assert "another result" in moved.notes
 
 
 @pytest.mark.skipif(ON_GPU, reason="imitates dynamic VRAM's pager, which needs ComfyUI's own start-up on a card")

@@ -1,0 +1,140 @@
+"""The CUDA path in a real server with ComfyUI's default flags. These tests count, so they need the null GPU."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+import null_gpu
+from harness import hollow
+from harness.cases import CASES, HAS_DYNAMIC_VRAM, HAS_INT8
+from harness.counts import CountedServer, ours, plain
+from harness.server import wait_for
+from harness.workflows import Node, quickstep
+from support import swept
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="needs the null GPU")]
+BACKENDS = ["aoti", "inductor", "torchscript"]
+MOST = 1.15
+WAN = CASES["Wan 14B fp16"].with_layers(2)
+OFFLOADED = CASES["Wan 14B fp16, short, offloaded"].with_layers(6, gib=4)
+
+
+@pytest.fixture(scope="module")
+def roomy(cache, tmp_path_factory):
+    with CountedServer(tmp_path_factory.mktemp("server"), cache, WAN) as server:
+        yield server
+
+
+def steady(server, patch=plain):
+    server.count(patch)
+    return server.count(patch)
+
+
+def compiled_runs(server, backend, eager, before=plain):
+    """Return a first run, a later one and one without graphs, each all compiled, within its memory, and quiet."""
+    server.unload()
+    start = len(server.log)
+    patches = [ours(backend), ours(backend), ours(backend, cuda_graph=False)]
+    runs = [server.count(lambda source, patch=patch: patch(before(source))) for patch in patches]
+    for run in runs:
+        assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"], server.status()["fallbacks"]
+        assert run.peak_memory <= MOST * eager.peak_memory
+        assert run.attention == eager.attention
+    assert not re.findall(r".*(?:cubin|Traceback|null GPU:|pin_count|Warning:).*", server.log[start:])
+    return runs
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sdxl(backend, roomy):
+    roomy.change(CASES["SDXL"])
+    eager = steady(roomy)
+    _, later, without_graphs = compiled_runs(roomy, backend, eager)
+    assert (later.step.graph_launches, later.moved["captures"], without_graphs.step.graph_launches) == (1, 0, 0)
+    assert backend == "torchscript" or without_graphs.step.launches < eager.step.launches
+
+
+@pytest.mark.parametrize("weights", ["fp16", "fp8", "int8"][: 2 + HAS_INT8])
+def test_wan_at_full_size(weights, roomy):
+    roomy.change(replace(WAN, weights=weights))
+    eager = steady(roomy)
+    for backend in BACKENDS:
+        for run in compiled_runs(roomy, backend, eager):
+            assert run.step.bytes_copied <= eager.step.bytes_copied + 2**20
+
+
+def test_thirty_wan_blocks_are_one_graph(roomy):
+    roomy.change(CASES["Wan 1.3B"])
+    eager = steady(roomy)
+    step = compiled_runs(roomy, "torchscript", eager)[1].step
+    assert step.graph_launches == 1 and step.host_launches <= eager.step.host_launches / 10
+
+
+@pytest.mark.parametrize("backend", ["torchscript", swept("aoti"), swept("inductor")])
+def test_ltx_keeps_its_attention_kernels(backend, roomy):
+    roomy.change(CASES["LTX"])
+    eager = steady(roomy)
+    assert len(eager.attention) == 2
+    compiled_runs(roomy, backend, eager)
+
+
+def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
+    with CountedServer(tmp_path, cache, WAN, differ=True) as server:
+        for weights in ("fp16", "fp8"):
+            server.change(replace(WAN, weights=weights))
+            eager = steady(server)
+            compiled_runs(server, "torchscript", eager)
+
+
+@pytest.mark.parametrize("flags", [(), ("--disable-dynamic-vram",)][: 1 + HAS_DYNAMIC_VRAM], ids=repr)
+def test_offloaded_weights_upload_beside_the_work(flags, cache, tmp_path):
+    case = replace(OFFLOADED, flags=flags, gib=4 if HAS_DYNAMIC_VRAM and not flags else 5)
+
+    def with_lora(model):
+        return Node(
+            "LoraLoaderModelOnly", model=model, lora_name=hollow.lora_file(case.family).name, strength_model=1.0
+        )
+
+    with CountedServer(tmp_path, cache, case) as server:
+        for before, backend in [(plain, "inductor"), (with_lora, "torchscript")]:
+            server.unload()
+            eager = steady(server, before)
+            assert eager.step.bytes_to_device > 2**29
+            for run in compiled_runs(server, backend, eager, before):
+                assert run.step.seconds <= MOST * eager.step.seconds
+                assert run.step.bytes_on_device <= eager.step.bytes_on_device + 2**20
+
+
+def test_a_nearly_full_card_survives_forty_runs_with_graphs(cache, tmp_path):
+    case, replays = CASES["Wan 1.3B"].with_layers(16, gib=3), []
+    with CountedServer(tmp_path, cache, case) as server:
+        for frames in [1, 2, 5, 11, 1, 3, 21, 31] * 5:
+            server.case = replace(case, latent=(16, frames, 60, 104))
+            moved = server.count(ours("torchscript"), steps=2).moved
+            assert (moved["compiled_calls"], moved["eager_calls"]) == (32, 0)
+            replays.append(moved["replays"])
+        assert "too little free memory" in str(server.status()["notes"]) and "null GPU:" not in server.log
+    assert replays[-8] > 0 == replays[-1]
+
+
+def test_workers_keep_off_a_card_that_the_model_needs(tmp_path):
+    def workers():
+        return [child for child in server.children() if null_gpu.read(child.pid).peak_memory]
+
+    def in_background(model):
+        node = quickstep(model, "inductor")
+        node.inputs["build_in_background"] = True
+        return Node("ListWorkers", model=node)
+
+    with CountedServer(tmp_path / "server", tmp_path / "cache", OFFLOADED) as server:
+        assert server.count(in_background, steps=6).moved["compiled_calls"] == 0
+        assert re.findall(r"Workers: (\d+)", server.log) == ["0"] * 6
+        peaks = []
+        wait_for(
+            lambda: peaks.extend(null_gpu.read(w.pid).peak_memory for w in workers()) or server.status()["builds"],
+            300,
+            "the build",
+        )
+        assert max(peaks, default=0) < 2**28  # one block's weights are 670 MiB
+        assert server.count(in_background).moved["eager_calls"] == 0
+        assert re.findall(r"Workers: (\d+)", server.log) == ["0"] * 9
