@@ -99,7 +99,7 @@ class TorchHost(Host):
         return adapter
 
     def has_room(self, size: int, device: torch.device) -> bool:
-        return not self._options.offload and super().has_room(size, device)
+        return not (self._options.offload and device.type == "cpu") and super().has_room(size, device)
 
 
 class _Same(Adapter):

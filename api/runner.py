@@ -84,8 +84,8 @@ class Runner:
         return local.session  # type: ignore[no-any-return]
 
     def _is_worth_retrying(self) -> bool:
-        """A session keeps its failures, but a Hub that was down, or a build that was killed, may work by now."""
-        return self._local.session.tally.lacks_packages and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
+        """A session keeps its failures, but a Hub that was down, a killed build or a full card may work by now."""
+        return self._local.session.tally.may_do_better and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
         """Prepacked copies are glanced at on each call, and are repacked for a new size."""

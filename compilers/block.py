@@ -92,8 +92,10 @@ class Block:
             return list(self._resident)
         parts = [part for part in self.parts if part.weights]
         away = [part for part in parts if any(tensor.device != self.device for tensor in self._stored(part))]
+        uploaded: dict[str, Sequence[Tensor]] = {}
+        stack.callback(uploaded.clear)  # they are freed last, once their stream has been told to wait for the block
         with self._host.uploading(self, stack) if away else nullcontext():
-            uploaded = {part.path: self._fetch(part, stack) for part in away}
+            uploaded |= {part.path: self._fetch(part, stack) for part in away}
         return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 
     def anchor(self, stack: ExitStack) -> tuple[Hashable, ...] | None:

@@ -65,8 +65,7 @@ class Check:
                 return None
             if not self._agree(actual, expected, eager):
                 return Verdict("its compiled result differs from the eager one")
-            # The twin waits for its weights as the compiled block does, which keeps the bus out of the comparison.
-            return self._race(eager if self._plan.block.is_resident else self._twin) if may_time else Verdict()
+            return self._race() if may_time else Verdict()
 
     def _compiled(self, answer: Answer) -> Sequence[Tensor]:
         with ExitStack() as stack:
@@ -128,8 +127,15 @@ class Check:
         tolerance = self._plan.package.tolerance or _TOLERANCE.get(self._call.device.type, _TF32_TOLERANCE)
         return tolerance * added + rounding * expected.size
 
-    def _race(self, eager: Way) -> Verdict:
+    def _race(self) -> Verdict:
         """Time both paths in turns, for as long as the compiled one looks slower."""
+        plan = self._plan
+        with ExitStack() as stack:
+            is_on_device = plan.block.anchor(stack) is not None
+        # The twin runs no patch, and waits for uploads as the compiled block does.
+        eager = self._block if is_on_device and len(plan.pure_slots) == len(plan.trace.call_outs) else self._twin
+        if plan.pure_slots:  # these have not run yet, and may first tune themselves
+            self._time(eager)
         verdict = Verdict(None, self._time(eager), self._time(self._compiled))
         for _ in range(_SLOW_ROUNDS):
             if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:

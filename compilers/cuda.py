@@ -105,7 +105,7 @@ class Capturable(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._runs, self._used = self._runs + 1, 0
+        self._runs, self._used, self._has_read_state = self._runs + 1, 0, False
         try:
             with self, _MadeOnTheCpu():
                 yield

@@ -154,6 +154,10 @@ class Host:
         """
         return nullcontext()
 
+    def may_run_twice(self, module: nn.Module) -> bool:
+        """Say whether the block that is being called would get the same weights if it fetched them again."""
+        return True
+
     def channels_last(self, block: "Block", weight: "Weight", current: Tensor) -> Tensor:
         """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
         return current

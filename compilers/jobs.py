@@ -57,5 +57,7 @@ def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
             return tasks[task](device=device, **details)
     finally:
         if place.type == "cuda":
+            # AOTInductor looks kernels up by names that recur, and would give the next block one of this block's.
+            importlib.import_module("torch._inductor.utils").clear_caches()
             gc.collect()
             torch.cuda.empty_cache()

@@ -104,7 +104,7 @@ class Session:
             pass
         except Fallback as fallback:
             is_split = isinstance(fallback, Untraceable)
-            self.tally.lacks_packages |= isinstance(fallback, BuildError)
+            self.tally.may_do_better |= isinstance(fallback, BuildError)
             self._fall_back(site.label, f"{fallback}{'; its parts are compiled where they can be' * is_split}")
         self._note(None)
         with routed(self._pieces(site, router.module), self._call) if is_split else handled_by(None):
@@ -172,7 +172,7 @@ class Session:
             self.tally.forget([choice.outcome for choices in site.choices.values() for choice in choices])
             site.choices.clear()
             site.pieces = None
-            block = site.block = self._guarded(call, lambda: Block(module, self._host, call.dtype, call.device))
+            block = site.block = self._guarded(module, call, lambda: Block(module, self._host, call.dtype, call.device))
             self.progress.meet(module)
         choices = site.choices.setdefault(call.signature, [])
         choice = next((choice for choice in choices if self._stands(choice, block, call)), None)
@@ -183,11 +183,13 @@ class Session:
         try:
             if is_new:
                 with self._host.lasting():  # a package's constants and workspaces are allocated on first use
-                    choice.outcome = self._guarded(call, lambda: self._choose(site.path, choice, block, call))
+                    choice.outcome = self._guarded(module, call, lambda: self._choose(site.path, choice, block, call))
             if not isinstance(plan := choice.outcome, Plan):
                 raise type(plan)(*plan.args)
             replays = self.replays
-            result = self._guarded(call, lambda: replays.block(site.label, plan, call) if replays else plan(call))
+            result = self._guarded(
+                module, call, lambda: replays.block(site.label, plan, call) if replays else plan(call)
+            )
         except Fallback as fallback:
             choice.outcome = type(fallback)(*fallback.args)  # without the traceback, which holds tensors
             raise
@@ -205,7 +207,7 @@ class Session:
             match.globals.unchanged() and match.trace.conditions.options_hold(block, call, self._host)
         )
 
-    def _guarded(self, call: Call, action: Callable[[], Any]) -> Any:
+    def _guarded(self, module: nn.Module, call: Call, action: Callable[[], Any]) -> Any:
         """Turn any failure into a fallback. If the fault is the workflow's own, the eager block raises it again."""
         try:
             return action()
@@ -215,8 +217,9 @@ class Session:
             is_capturing = self.replays is not None and self.replays.is_capturing  # then it is the capture's failure
             if isinstance(error, Fallback) or is_capturing:
                 raise
-            if call.device.type != "cpu" and is_out_of_memory(error):  # eager may fit, once our own memory is gone
-                self._supply.leave_the_card()
+            if call.device.type != "cpu" and is_out_of_memory(error) and self._host.may_run_twice(module):
+                self.tally.may_do_better = True
+                self._supply.leave_the_card()  # eager may fit, once our own memory is gone
                 self._memory.graphs.give_up()
                 raise Fallback("the card has too little free memory to run it compiled at this size") from None
             if self._host.must_see(error):
@@ -257,6 +260,8 @@ class Session:
         key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time, machine])
         if verdict := self._factory.verdict(key):
             return verdict
+        if not self._host.may_run_twice(plan.block.module):
+            raise Fallback("it can't be checked while its weights are off the card and have a LoRA")
         try:
             verdict = Check(plan, call, self._host).verdict(may_time)
         except Exception as error:

@@ -10,15 +10,17 @@ from torch import Tensor
 
 _BUCKETS = 2**16
 _CHUNK = 16 * _BUCKETS
-#: Masks hold infinities, or the most negative number, which would swamp a sum. Such values are only counted.
+#: Masks hold infinities, or the most negative number, which would swamp a sum. Only their places are kept.
 _HUGE = 1e15
 
 
 class Sketch:
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
-        self._huge = torch.zeros((), dtype=torch.int64, device=tensor.device)
-        self._values = self._fold(tensor.detach().reshape(-1)) if tensor.is_floating_point() else tensor.clone()
+        if tensor.is_floating_point():
+            self._values, self._huge = _fold(tensor.detach().reshape(-1))
+        else:
+            self._values = tensor.clone()
 
     @property
     def size(self) -> float:
@@ -36,21 +38,23 @@ class Sketch:
             return torch.inf
         return float(torch.linalg.vector_norm(self._values - other._values))
 
-    def _fold(self, values: Tensor) -> Tensor:
-        if len(values) <= _BUCKETS:
-            return self._tamed(values)
-        chunks = values.split(_CHUNK)
-        generator = torch.Generator(values.device).manual_seed(0)
-        signs = torch.randint(2, [len(chunks[0]) + len(chunks)], generator=generator, device=values.device)
-        signs = signs.float().mul_(2).sub_(1)
-        buckets = signs.new_zeros(_BUCKETS)
-        for shift, chunk in enumerate(chunks):
-            signed = self._tamed(chunk).mul_(signs[shift : shift + len(chunk)])
-            buckets += torch.nn.functional.pad(signed, (0, -len(chunk) % _BUCKETS)).view(-1, _BUCKETS).sum(0)
-        return buckets
 
-    def _tamed(self, values: Tensor) -> Tensor:
-        values = values.float()
-        is_huge = values.abs() > _HUGE
-        self._huge += (values > _HUGE).sum() * 2**32 + is_huge.sum()
-        return values.masked_fill(is_huge, 0)
+def _fold(values: Tensor) -> Tensor:
+    if len(values) <= _BUCKETS:
+        return _apart(values)
+    chunks = values.split(_CHUNK)
+    generator = torch.Generator(values.device).manual_seed(0)
+    signs = torch.randint(2, [len(chunks[0]) + len(chunks)], generator=generator, device=values.device)
+    signs = signs.float().mul_(2).sub_(1)
+    buckets = signs.new_zeros(2, _BUCKETS)
+    for shift, chunk in enumerate(chunks):
+        signed = _apart(chunk).mul_(signs[shift : shift + len(chunk)])
+        buckets += torch.nn.functional.pad(signed, (0, -len(chunk) % _BUCKETS)).view(2, -1, _BUCKETS).sum(1)
+    return buckets
+
+
+def _apart(values: Tensor) -> Tensor:
+    """Return one row of the ordinary values, and one with the signs of the huge ones."""
+    values = values.float()
+    is_huge = values.abs() > _HUGE
+    return torch.stack([values.masked_fill(is_huge, 0), values.sign().masked_fill_(~is_huge, 0)])

@@ -13,7 +13,8 @@ class Tally:
         self.compiled_calls = self.eager_calls = 0
         self.reasons: dict[str, None] = {}
         self.notes: list[str] = []
-        self.lacks_packages = False
+        #: Something was left uncompiled for a reason that may pass.
+        self.may_do_better = False
 
     def compiled(self, *plans: Plan) -> None:
         for plan in plans:

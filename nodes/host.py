@@ -78,6 +78,9 @@ class ComfyHost(Host):
     def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
         return vram.uploading(block, stack)
 
+    def may_run_twice(self, module: nn.Module) -> bool:
+        return not vram.patches_in_place(module)
+
     def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
         """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
         return self.layouts.channels_last(weight.owner, current) if type(block.module).__module__ == _UNET else current

@@ -92,7 +92,7 @@ def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
-    if vram.is_on_upload_stream(device):  # each tensor gets memory of its own there
+    if vram.IS_ON_UPLOAD_STREAM.get():  # each tensor gets memory of its own there
         return _all_dense(comfy.ops.cast_bias_weight(module, None, dtype, device, dtype), dtype)
     weight, bias, loan = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
     tensors = _all_dense([weight, bias], dtype)

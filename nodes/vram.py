@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import comfy.model_management
@@ -14,6 +15,7 @@ from ..compilers.block import Block
 from ..compilers.machine import free_on_card
 
 _ALL_PAGES = 2**50
+IS_ON_UPLOAD_STREAM = ContextVar("quickstep_is_on_upload_stream", default=False)
 
 
 def has_room(size: int, device: torch.device) -> bool:
@@ -86,9 +88,13 @@ def uploading(block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def is_on_upload_stream(device: torch.device) -> bool:
-    streams = comfy.model_management.STREAMS.get(device, ())
-    return bool(streams) and torch.cuda.current_stream(device) in streams
+def patches_in_place(module: torch.nn.Module) -> bool:
+    """Say whether a model has prefetched weights to which each use adds their LoRA once more."""
+    return any(
+        getattr(layer, "_prefetch", {}).get("signature", True) is None
+        and any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
+        for layer in module.modules()
+    )
 
 
 @contextmanager
@@ -101,10 +107,12 @@ def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
     if any(type(function).__module__ != "comfy.model_patcher" for function in functions):
         stream.wait_stream(computing)  # unlike a LoRA, another pack's function may read what this step has computed
     stack.callback(stream.wait_stream, computing)  # the weights' memory goes back to this stream
+    token = IS_ON_UPLOAD_STREAM.set(True)
     try:
         with torch.cuda.stream(stream):
             yield
     finally:
+        IS_ON_UPLOAD_STREAM.reset(token)
         computing.wait_stream(stream)
 
 
@@ -120,7 +128,13 @@ def _prefetch(block: Block, stack: ExitStack) -> None:
     # Lest an attention patch upload something of its own over these weights, their buffer is ours until the block ends.
     buffers, stream = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS, queue[0][0]
     if stream in buffers:
-        stack.callback(buffers.__setitem__, stream, buffers.pop(stream))
+        stack.callback(_return_buffer, buffers, stream, buffers.pop(stream))
+
+
+def _return_buffer(buffers: dict[Any, Any], stream: Any, buffer: Any) -> None:
+    if stream in buffers:  # a patch has made another, which is about to be unmapped
+        torch.cuda.synchronize(stream.device)
+    buffers[stream] = buffer
 
 
 def _end_prefetch(queues: Any, queue: list[Any], block: Block) -> None:

@@ -16,7 +16,7 @@ from .. import pt2, scratch
 from ..sizes import Contract
 from . import toolchain
 from .base import Backend, Job, Runner
-from .exporting import export, inductor_settings
+from .exporting import export, inductor_settings, settings_for
 
 
 class Aoti(Backend):
@@ -36,6 +36,7 @@ class Aoti(Backend):
         if job.device.type == "cpu":  # the wrapper is most of the build, and none of a CPU's run time
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         exported, symbols = export(job)
+        settings |= settings_for(exported)
         package = io.BytesIO()
         inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
         folders = [Path(torch.__file__).parents[1], Path.cwd(), sys.prefix, sys.base_prefix, Path.home()]

@@ -1,11 +1,12 @@
 """What the two Inductor backends share."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..program import tensors_in
 from ..sizes import Symbols
 from .base import Job
 
@@ -26,9 +27,21 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]
-    with FakeTensorMode() if job.device.type == "cuda" else nullcontext():  # real ones would take the card's memory
+    with FakeTensorMode():  # real ones would take the card's memory
         example = tuple(program.example(job.example, job.device))
     return torch.export.export(Entry(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
+
+
+def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
+    """Inductor would return a result that is also concatenated as a view of the whole, which keeps all of it alive."""
+
+    def storages(node: torch.fx.Node) -> set[StorageWeakRef]:
+        values = tensors_in([source.meta.get("val") for source in node.all_input_nodes])
+        return {StorageWeakRef(tensor.untyped_storage()) for tensor in values if tensor.is_cuda}
+
+    results = storages(exported.graph.output_node())
+    joins = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
+    return {"force_pointwise_cat": True} if any(results & storages(join) for join in joins) else {}
 
 
 def inductor_settings() -> dict[str, Any]:

@@ -31,7 +31,7 @@ def share(parent: Path) -> None:
 def tidy(folder: Path) -> None:
     """Remove the oldest headers, and any that a killed compiler left half made, which Inductor would take as done."""
     with contextlib.suppress(FileNotFoundError):  # another worker is at it
-        for age, file in enumerate(sorted(folder.glob("*/*.h.[gp]ch"), key=os.path.getmtime, reverse=True)):
+        for age, file in enumerate(sorted(folder.rglob("*.[gp]ch"), key=os.path.getmtime, reverse=True)):
             lock = filelock.FileLock(folder / "locks" / f"{file.name.partition('.')[0]}.lock", timeout=0)
             with contextlib.suppress(filelock.Timeout), lock, file.open("rb") as content:
                 if age >= _MOST_KEPT or content.read(4) not in _FINISHED:

@@ -17,7 +17,7 @@ from ..scratch import own_folder
 from ..sizes import Contract
 from . import toolchain
 from .base import Backend, Job, Runner
-from .exporting import export, inductor_settings
+from .exporting import export, inductor_settings, settings_for
 
 _ARTIFACT, _SOURCE, _SIZES, _CONSTANTS = "artifact", "wrapper.py", "sizes.json", "constants.pt"
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?^'''\)", re.MULTILINE | re.DOTALL)
@@ -44,7 +44,7 @@ class Inductor(Backend):
         lifted = [exported.constants[name] for name in exported.graph_signature.lifted_tensor_constants]
         sizes = [(index - len(lifted), axis) for index, axis in _pass_sizes(graph)]
         inputs = [node.meta["val"] for node in graph.graph.nodes if node.op == "placeholder"]
-        settings = inductor_settings() | _CACHED
+        settings = inductor_settings() | settings_for(exported) | _CACHED
         # Without this the artifact lacks each kernel that has yet to be tuned, and loading it compiles them, loudly.
         if hasattr(inductor.config, "keep_static_cubin_raw"):
             settings["keep_static_cubin_raw"] = True
