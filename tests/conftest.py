@@ -1,8 +1,10 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
 
+import null_gpu
 from harness.host import PROJECT, import_comfyui, import_quickstep
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each process then has one core's worth of the machine
@@ -43,6 +45,9 @@ def pytest_collection_modifyitems(items):
     """The tests that start servers share builds, and so do the rest, so each half gets a process."""
     for item in items:
         has_server = item.path.stem.removeprefix("test_").startswith(("server", "front_end", "install", "cli", "api"))
+        if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
+            item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+        has_server &= not item.name.startswith(("test_sdxl[aoti", "test_a_nearly_full"))  # to even out the halves
         item.add_marker(pytest.mark.xdist_group("servers" if has_server else "library"))
 
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from quickstep.compilers import check
 from quickstep.compilers.sketch import Sketch
+from quickstep.nodes.layers import is_bookkeeping
+from quickstep.nodes.vram import patches_in_place
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.quick
@@ -36,6 +38,8 @@ def test_a_mask_neither_swamps_a_sketch_nor_hides_from_it():
     moved[1], opened[0] = moved[1] + 1, 0
     assert Sketch(moved).distance(Sketch(x)) == pytest.approx(1, rel=0.01)
     assert Sketch(opened).distance(Sketch(x)) == torch.inf
+    causal = torch.full((300, 300), -torch.inf).triu(1)
+    assert Sketch(causal).distance(Sketch(causal.T)) == torch.inf
 
 
 class Layered(nn.Module):
@@ -90,3 +94,14 @@ def test_a_build_that_hands_a_call_out_the_wrong_input_is_not_used(interpreter, 
     with counting() as moved:
         model(torch.randn(2, 5, 64))
     assert "differs" in moved.fallbacks
+
+
+def test_a_block_that_cannot_fetch_its_weights_twice_is_checked_later(interpreter):
+    model, x = Compiled(Stack(Layered())), torch.randn(2, 5, 64)
+    layer, model.host.may_run_twice = model.model.blocks[0].layers[0], lambda block: not patches_in_place(block)
+    model.host.ignores = is_bookkeeping
+    layer._prefetch, layer.weight_lowvram_function = {"signature": None}, object()  # paged out, with a LoRA
+    assert "can't be checked" in model.check(x).fallbacks
+    layer._prefetch = {"signature": "on the card"}
+    model.new_run()
+    model.check_compiled(x)

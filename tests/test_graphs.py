@@ -19,6 +19,7 @@ from torch import nn
 import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
 from quickstep.compilers import graphs
+from quickstep.compilers.plan import Plan
 from quickstep.compilers.status import STATUS
 from quickstep.nodes.layers import read_layer
 from quickstep.nodes.memory import memory_of
@@ -285,6 +286,38 @@ def test_an_error_within_a_capture_leaves_the_card_usable(error, backend, monkey
             sample(model, steps=STEPS)
     assert moved["compiled_calls"] > 0 == moved["replays"] == moved["eager_calls"]
     assert_whole(same_picture(make_model(WAN), compiled=model, steps=STEPS), captures=1)
+
+
+SCALE = torch.tensor(2.0)
+
+
+class Tabled(Stack):
+    def forward(self, x):
+        return super().forward(x + torch.arange(8).to(x)) * SCALE
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a card has a CPU to upload from")
+def test_a_table_that_is_made_on_the_cpu_stays_in_the_graph(backend):
+    model = small(backend, Tabled)
+    three_calls(model)
+    assert model.session.replays.level == "model"
+
+
+@pytest.mark.skipif(not ON_GPU, reason="a CPU leaves a shortage to ComfyUI")
+def test_a_shortage_on_the_card_means_eager_for_the_rest_of_the_run(backend, monkeypatch):
+    def short(*arguments):
+        raise torch.OutOfMemoryError
+
+    model = small(backend)
+    three_calls(model)
+    model.new_run()
+    with monkeypatch.context() as patch, counting() as moved:
+        patch.setattr(Plan, "execute", short)
+        three_calls(model)
+    assert (moved["eager_calls"], len(model.memory.graphs)) == (6, 0) and "too little free memory" in moved.fallbacks
+    model.new_run()
+    three_calls(model)
+    assert model.session.replays.level == "model"
 
 
 def strangers_code():

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from host_support import ON_GPU
 from torch import nn
 
 from harness.portable import write_program
 from harness.server import distance, wait_for
 from quickstep.compilers.backends import inductor
 from quickstep.compilers.host import Host
-from support import Compiled, Stack
+from support import Compiled, Stack, counting
 
 BACKENDS = ["aoti", "inductor", "torchscript"]
 
@@ -133,3 +134,23 @@ def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkey
     model.factory.packages.builder.stop()
     assert moved["eager_calls"] == 2
     assert "the build failed" in moved.fallbacks and "compiler" in moved.fallbacks.lower()
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(64)
+
+    def forward(self, x, earlier):
+        kept = self.norm(x).relu()
+        return torch.cat([earlier, kept], 1).cumsum(1) @ earlier.mT, kept
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="is about a card's memory")
+@pytest.mark.parametrize("backend", ["aoti", "inductor"])
+def test_a_result_holds_no_more_memory_than_its_own(backend):
+    model = Compiled(Stack(Remembering()).cuda(), backend)
+    with counting() as moved:
+        _, kept = model(*torch.randn(2, 3, 50, 64, device="cuda"))
+    assert moved["compiled_calls"] == 1 and kept.untyped_storage().nbytes() == kept.nbytes

@@ -1,5 +1,6 @@
 """Every route by which a LoRA arrives, and every way in which weights are stored."""
 
+import contextlib
 import itertools
 import json
 import weakref
@@ -17,6 +18,7 @@ from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lor
 from harness.seeded import lora_weights, seeded_weights
 from harness.server import distance
 from quickstep.compilers.block import Block
+from quickstep.compilers.host import Host, Layer
 from support import counting
 
 WAN = FAMILIES["Wan"]
@@ -78,6 +80,30 @@ def test_offloading_through_rotating_buffers_holds_one_block(backend, monkeypatc
     monkeypatch.setattr(Block, "current_weights", watched)
     assert torch.equal(all_compiled(model, backend, builds=0), expected)
     assert blocks_held == {1}
+
+
+@pytest.mark.quick
+def test_uploaded_weights_are_freed_only_after_their_stream_waits_for_the_block():
+    """cudaMallocAsync frees a tensor on the stream that made it, however busy another stream is with it."""
+    uploads, were_alive = [], []
+
+    class Uploading(Host):
+        def layer(self, module, dtype, device):
+            return Layer(type(module), shapes={"weight": (4, 4)}, fetch=self.fetch)
+
+        def fetch(self, stack):
+            uploads.append(weakref.ref(weight := torch.ones(4, 4)))
+            return [weight]
+
+        def uploading(self, block, stack):
+            stack.callback(lambda: were_alive.append(uploads[0]() is not None))
+            return contextlib.nullcontext()
+
+    with contextlib.ExitStack() as stack:
+        Block(torch.nn.Linear(4, 4, device="meta"), Uploading(), torch.float32, torch.device("cpu")).current_weights(
+            stack
+        )
+    assert were_alive == [True] and uploads[0]() is None
 
 
 def test_scheduled_hook_lora(backend):

@@ -47,8 +47,7 @@ def test_a_pause_ends_a_background_build_and_it_starts_again(tmp_path, monkeypat
 @pytest.mark.quick
 def test_unfinished_and_old_headers_are_removed(tmp_path):
     def write(name, start, age=0):
-        (file := tmp_path / "ab" / f"{name}.h.gch").parent.mkdir(exist_ok=True)
-        file.write_bytes(start)
+        (file := tmp_path / f"{name}.h.gch").write_bytes(start)
         os.utime(file, (0, time.time() - age))
 
     for age in range(1, 9):
@@ -57,7 +56,7 @@ def test_unfinished_and_old_headers_are_removed(tmp_path):
         write(name, b"gpcWrite")
     with filelock.FileLock(tmp_path / "locks" / "underway.lock"):
         headers.tidy(tmp_path)
-    assert {file.name[:-6] for file in tmp_path.glob("ab/*")} == {"underway", *[f"done{age}" for age in range(1, 7)]}
+    assert {file.name[:-6] for file in tmp_path.glob("*.gch")} == {"underway", *[f"done{age}" for age in range(1, 7)]}
 
 
 @posix

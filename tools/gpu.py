@@ -27,7 +27,7 @@ PARTS = ["comfy", "comfy_api", "node_helpers.py", "folder_paths.py"]
 PACKAGES = ["platformdirs", "torchsde", "trampoline", "comfy_aimdo", "comfy_kitchen"]
 TESTS = {
     "Tests of graphs": ["tests/test_graphs.py", "-k", "not aoti and not inductor"],
-    "Tests of attention and offloading": ["tests/test_attention.py", "tests/test_backends.py", "tests/test_api.py"],
+    "Other tests": [f"tests/test_{name}.py" for name in ("attention", "backends", "api", "native")],
     "Tests of graphs on inductor": ["tests/test_graphs.py", "-k", "inductor"],
     "Tests of graphs on aoti": ["tests/test_graphs.py", "-k", "aoti"],
 }

@@ -42,7 +42,8 @@ def wait_for(condition: Callable[[], Any], seconds: float, what: str) -> Any:
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {seconds} s for {what}.")
-        time.sleep(0.05)
+        waited = time.monotonic() - deadline + seconds
+        time.sleep(min(0.5, 0.05 + waited / 100))  # asking often would take a core from what is awaited
     return result
 
 
