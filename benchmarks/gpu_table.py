@@ -10,14 +10,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness.host import import_comfyui_on_card, import_quickstep
+from harness.host import import_comfyui_on_card, import_quickstep, start_dynamic_vram
 
-import_comfyui_on_card("--use-pytorch-cross-attention", "--force-channels-last")
+import_comfyui_on_card("--use-pytorch-cross-attention")
 import_quickstep()
 
 import comfy.model_management
 import comfy.sd
 import torch
+from comfy.cli_args import args as flags
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from gpu import READY, RESULT
 
@@ -72,8 +73,10 @@ def main() -> None:
     if (case := CASES[options.model]).weights == "int8" and not HAS_INT8:
         print(RESULT + "left out, as this ComfyUI has no int8.")
         return
+    flags.force_channels_last = case.family.config_class in ("SD15", "SDXL")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         file = hollow.model_file(case.family.config_class, case.family, case.weights)
+        start_dynamic_vram()
         model = comfy.sd.load_diffusion_model(str(hollow.filled(file, Path(folder), "cuda")))
         ours, no_graphs = (ApplyStableFastUnet().apply(model, graphs, options.backend)[0] for graphs in (True, False))
         peers = {"ComfyUI's best flags": model} | ({"no graphs": no_graphs} if len(case.latent) == 3 else {})

@@ -78,9 +78,15 @@ def import_comfyui_on_card(*flags: str) -> None:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
     import_comfyui(*flags)
     if has_dynamic_vram():
-        (control := importlib.import_module("comfy_aimdo.control")).init()
+        importlib.import_module("comfy_aimdo.control").init()
+
+
+def start_dynamic_vram() -> None:
+    """Do the rest of that set-up. From here on, a new layer has no weights until they are loaded."""
+    if has_dynamic_vram():
         import comfy.memory_management
         import comfy.model_patcher
+        from comfy_aimdo import control
 
         if not control.init_devices([comfy.model_management.get_torch_device().index]):
             raise SystemExit("Dynamic VRAM did not start on this card.")
