@@ -38,7 +38,7 @@ class Sources:
         """Return a watch on the globals if all is as it was when recorded, else None."""
         if any(_file_digest(module) != expected for module, expected in self.files.items()):
             return None
-        watch = Watch()
+        watch = Watch(empty_is_same=True)  # ComfyUI resets some tables for each run
         for module, *path, expected in self.variables:
             value: Any = sys.modules[module]
             for name in path:

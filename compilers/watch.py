@@ -10,7 +10,9 @@ _MOST_ITEMS = 256
 class Watch:
     """Remembers dictionary entries by identity, and containers by length."""
 
-    def __init__(self) -> None:
+    def __init__(self, empty_is_same: bool = False) -> None:
+        """With `empty_is_same`, an entry may go from one empty dictionary to another, as a cleared table does."""
+        self._same = _same_or_empty if empty_is_same else _same
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
         self._values: list[Any] = []
@@ -45,7 +47,7 @@ class Watch:
             return False
         if not all(map(is_, map(dict.get, self._dicts, self._keys), self._values)):
             now = list(map(dict.get, self._dicts, self._keys))
-            if not all(map(_same, now, self._values)):
+            if not all(map(self._same, now, self._values)):
                 return False
             self._values = now
         for (_, name), (owner, value) in self._attributes.items():
@@ -56,3 +58,7 @@ class Watch:
 
 def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+
+
+def _same_or_empty(a: object, b: object) -> bool:
+    return _same(a, b) or (type(a) is type(b) is dict and not a and not b)

@@ -40,6 +40,8 @@ class _Methods:
     def get_control(self, x_noisy: Any, *args: Any, **kwargs: Any) -> Any:
         if self._run is None:
             self._run = Run(self.control.control_model, ComfyHost(self._node_ids), self._settings)
+            if self._settings.cuda_graph:
+                self._run.memory.keep_addresses(getattr(self.control, "control_model_wrapped", None))
         with self._run.compiled(x_noisy.device):
             return self.own["get_control"](x_noisy, *args, **kwargs)
 

@@ -11,6 +11,7 @@ from comfy.patcher_extension import CallbacksMP
 from ..compilers.heap import return_free_pages
 from ..compilers.memory import Memory
 from ..compilers.session import Session
+from .vram import move_small_weights
 
 
 class ModelMemory(Memory):
@@ -18,6 +19,7 @@ class ModelMemory(Memory):
         super().__init__()
         self._token: Any = None
         self._hooks: Any = None
+        self._small_weights: dict[Any, torch.Tensor] = {}
         #: A run that was cancelled may never be ended, and would hold on to the copies.
         self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -28,6 +30,10 @@ class ModelMemory(Memory):
         if hooks != self._hooks:
             self._hooks = hooks
             self.derived.suspect(mid_run=True)
+
+    def keep_addresses(self, patcher: Any) -> None:
+        if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
+            move_small_weights(patcher, self._small_weights)
 
     def enrol(self, device: torch.device) -> None:
         """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
@@ -47,6 +53,7 @@ class ModelMemory(Memory):
 
     def release(self) -> None:
         super().release()
+        self._small_weights.clear()
         for session in self.sessions:
             session.let_go()
         return_free_pages()

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import comfy.model_management
+import comfy.utils
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from ..compilers.block import Block
 from ..compilers.machine import free_on_card
 
 _ALL_PAGES = 2**50
+_SMALL_BYTES = 2**20
 IS_ON_UPLOAD_STREAM = ContextVar("quickstep_is_on_upload_stream", default=False)
 
 
@@ -141,6 +143,23 @@ def _end_prefetch(queues: Any, queue: list[Any], block: Block) -> None:
     if isinstance(queue[0], tuple) and queue[0][0] is not None:
         queue[0][0].wait_stream(torch.cuda.current_stream(block.device))
     queues.cleanup_prefetched_modules(block.module, list(block.module.modules()))
+
+
+def move_small_weights(patcher: Any, places: dict[Any, Tensor]) -> None:
+    """Dynamic VRAM uploads small weights anew for each run. Copied to where they were, they need no new CUDA graph.
+
+    Only weights that ComfyUI has a backup of are moved, since it drops those before it loads or unloads the model.
+    """
+    for name in [*patcher.backup, *patcher.backup_buffers]:
+        weight = comfy.utils.get_attr(patcher.model, name)
+        if type(weight) in (Tensor, torch.nn.Parameter) and weight.nbytes <= _SMALL_BYTES:
+            if (key := (name, weight.shape, weight.dtype, weight.device)) not in places:
+                with torch.inference_mode(False):  # so that any later mode can write it
+                    places[key] = torch.empty_like(weight)
+            moved = places[key].copy_(weight.detach())
+            comfy.utils.set_attr(
+                patcher.model, name, moved if type(weight) is Tensor else torch.nn.Parameter(moved, False)
+            )
 
 
 class Layouts:

@@ -48,6 +48,8 @@ class Wrapper:
             return executor(*args, **kwargs)
         if (run := self._runs.get(model)) is None:
             run = self._runs[model] = Run(model.diffusion_model, ComfyHost(self.node_ids), self.settings)
+            if self.settings.cuda_graph:
+                run.memory.keep_addresses(model.current_patcher)
         run.memory.notice_hooks(model.current_patcher)
         with run.compiled(args[0].device):
             return executor(*args, **kwargs)

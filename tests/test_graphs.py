@@ -23,6 +23,7 @@ from quickstep.compilers.plan import Plan
 from quickstep.compilers.status import STATUS
 from quickstep.nodes.layers import read_layer
 from quickstep.nodes.memory import memory_of
+from quickstep.nodes.vram import move_small_weights
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.gpu
@@ -79,6 +80,22 @@ def test_lora_swap(stored, graphed):
     for before, after in zip(results, results[1:], strict=False):
         assert (after["builds"], after["replays"]) == (0, STEPS - 1)
         assert_differs(after.result, before.result)
+
+
+@needs_numbers
+def test_small_weights_that_are_loaded_anew_keep_their_addresses_and_get_their_new_values():
+    model, places, addresses, values = make_model(WAN), {}, [], []
+    original = {name: weight.clone() for name, weight in model.model.state_dict().items()}
+    for patched in (with_lora(model), with_lora(model, seed=1)):
+        patched.patch_model(DEVICE)
+        patched.backup_buffers, name = {}, "diffusion_model.blocks.0.self_attn.q.weight"
+        values.append(patched.model.get_parameter(name).clone())
+        move_small_weights(patched, places)
+        addresses.append(patched.model.get_parameter(name).data_ptr())
+        assert torch.equal(patched.model.get_parameter(name), values[-1])
+        patched.unpatch_model()
+    assert addresses[0] == addresses[1] and not torch.equal(*values)
+    assert all(torch.equal(weight.cpu(), original[name].cpu()) for name, weight in model.model.state_dict().items())
 
 
 def test_another_checkpoint_and_back(graphed):

@@ -71,8 +71,9 @@ def test_a_video_vae(backend, roomy):
 def test_thirty_wan_blocks_are_one_graph(roomy):
     roomy.change(CASES["Wan 1.3B"])
     eager = steady(roomy)
-    step = compiled_runs(roomy, "torchscript", eager)[1].step
-    assert step.graph_launches == 1 and step.host_launches <= eager.step.host_launches / 10
+    later = compiled_runs(roomy, "torchscript", eager)[1]
+    assert (later.step.graph_launches, later.moved["captures"]) == (1, 0)
+    assert later.step.host_launches <= eager.step.host_launches / 10
 
 
 @pytest.mark.parametrize("backend", ["torchscript", swept("aoti"), swept("inductor")])
@@ -80,7 +81,7 @@ def test_ltx_keeps_its_attention_kernels(backend, roomy):
     roomy.change(CASES["LTX"])
     eager = steady(roomy)
     assert len(eager.attention) == 2
-    compiled_runs(roomy, backend, eager)
+    assert compiled_runs(roomy, backend, eager)[1].moved["captures"] == 0
 
 
 def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
