@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
     if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"):
         return getattr(import_module(".nodes", __name__), name)
     if name in __all__:
-        if reason := import_module(".compilers.machine", __name__).unsupported():
+        if reason := import_module(".compilers.support.machine", __name__).unsupported():
             raise ImportError(f"Quickstep can't run here: {reason}.")
         return getattr(import_module(".api", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

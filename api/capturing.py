@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..compilers.errors import UserError
+from ..compilers.support.errors import UserError
 from .entries import compile, runner_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compilers.errors import UserError
+from ..compilers.support.errors import UserError
 
 Range = tuple[int, int]
 Named = Mapping[str, int | Sequence[int] | Mapping[int, Range | None]]

@@ -11,10 +11,10 @@ from typing import Any
 from torch import nn
 
 from ..compilers.backends import BACKENDS
-from ..compilers.errors import UserError
-from ..compilers.routing import IS_REHEARSING, Entry
+from ..compilers.blocks.routing import IS_REHEARSING, Entry
 from ..compilers.settings import Settings
-from ..compilers.status import STATUS
+from ..compilers.support.errors import UserError
+from ..compilers.support.status import STATUS
 from .dimensions import Dimensions, Named
 from .host import Options
 from .runner import Runner

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compilers.arguments import Call, unflatten
-from ..compilers.discovery import find_blocks
-from ..compilers.errors import Fallback
-from ..compilers.host import Adapter, Host
+from ..compilers.blocks.arguments import Call, unflatten
+from ..compilers.blocks.discovery import find_blocks
+from ..compilers.blocks.host import Adapter, Host
+from ..compilers.blocks.values import describe
 from ..compilers.settings import Settings
-from ..compilers.values import describe
+from ..compilers.support.errors import Fallback
 from .dimensions import Dimensions, out_of_range
 
 

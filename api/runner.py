@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ..compilers.errors import UserError
-from ..compilers.factory import shared_factory
+from ..compilers.blocks.routing import IS_REHEARSING
+from ..compilers.blocks.watch import Watch
 from ..compilers.hub.repository import RETRY_SECONDS
-from ..compilers.memory import Memory
-from ..compilers.routing import IS_REHEARSING
-from ..compilers.session import Session
-from ..compilers.status import STATUS
-from ..compilers.watch import Watch
+from ..compilers.runtime.factory import shared_factory
+from ..compilers.runtime.memory import Memory
+from ..compilers.runtime.session import Session
+from ..compilers.support.errors import UserError
+from ..compilers.support.status import STATUS
 from .dimensions import out_of_range
 from .host import Options, TorchHost, Unit, bound
 from .offload import Offload

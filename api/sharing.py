@@ -10,20 +10,20 @@ from typing import IO
 
 from torch import nn
 
-from ..compilers import pt2
-from ..compilers.digests import digest_bytes
-from ..compilers.errors import BuildError, UserError
-from ..compilers.factory import shared_factory
+from ..compilers.backends import pt2
+from ..compilers.cache.store import write_whole
 from ..compilers.hub import index
 from ..compilers.hub.address import Address, parse_address
-from ..compilers.hub.foreign import package_names
 from ..compilers.hub.index import index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
-from ..compilers.scratch import own_folder
+from ..compilers.hub.spaces.foreign import package_names
+from ..compilers.runtime.factory import shared_factory
 from ..compilers.settings import Settings
-from ..compilers.status import STATUS
-from ..compilers.store import write_whole
+from ..compilers.support.digests import digest_bytes
+from ..compilers.support.errors import BuildError, UserError
+from ..compilers.support.scratch import own_folder
+from ..compilers.support.status import STATUS
 from .capturing import Example, as_captured, build
 from .entries import compile, install, runner_of
 from .host import Options

@@ -15,12 +15,12 @@ import_quickstep()
 import_comfyui("--cpu", "--use-pytorch-cross-attention")
 
 from harness.families import FULL_SIZE, first_call, make_model
-from quickstep.compilers.factory import shared_factory
-from quickstep.compilers.memory import Memory
-from quickstep.compilers.routing import Router, routed
-from quickstep.compilers.session import Session
+from quickstep.compilers.blocks.routing import Router, routed
+from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.runtime.memory import Memory
+from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
-from quickstep.nodes.host import ComfyHost
+from quickstep.nodes.comfy.host import ComfyHost
 
 ROUNDS = 40
 

@@ -27,10 +27,10 @@ from harness.families import FULL_SIZE, first_call, make_model
 from harness.flops import Flops
 from harness.server import distance
 from quickstep.compilers.settings import Settings
-from quickstep.compilers.status import STATUS
-from quickstep.nodes.host import ComfyHost
-from quickstep.nodes.run import Run
-from quickstep.nodes.vae import VaeHost
+from quickstep.compilers.support.status import STATUS
+from quickstep.nodes.comfy.host import ComfyHost
+from quickstep.nodes.comfy.run import Run
+from quickstep.nodes.comfy.vae import VaeHost
 
 Calls = dict[str, Callable[[], torch.Tensor]]
 OURS, EAGER = "Quickstep", "Best flags"

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..compilers import upkeep
-from ..compilers.environment import cache_folder
-from ..compilers.errors import UserError
+from ..compilers.cache import upkeep
+from ..compilers.cache.store import Store
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
-from ..compilers.store import Store
+from ..compilers.support.environment import cache_folder
+from ..compilers.support.errors import UserError
 from .warm import warm
 
 #: What a script reads, what a person reads, and whether all went well.
@@ -71,7 +71,7 @@ def _gigabytes(text: str) -> int:
 
 def _require_torch() -> None:
     """The other commands start at once, because they don't import it."""
-    from ..compilers.machine import unsupported
+    from ..compilers.support.machine import unsupported
 
     if reason := unsupported():
         raise UserError(f"Quickstep can't run here: {reason}.")
@@ -80,7 +80,7 @@ def _require_torch() -> None:
 def _doctor(options: Any) -> Result:
     """Say what works on this machine, and how to fix what doesn't."""
     _require_torch()
-    from ..compilers.diagnosis import diagnose
+    from ..compilers.runtime.diagnosis import diagnose
 
     report = diagnose(probing=not options.quick)
     lines = [f"{name}: {value}" for name, value in report["machine"].items()]

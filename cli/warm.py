@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..compilers.environment import variable
-from ..compilers.errors import UserError
+from ..compilers.support.environment import variable
+from ..compilers.support.errors import UserError
 
 _OUR_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks")
 _MOST_BYTES = 64 * 2**20

@@ -1,7 +1,8 @@
 """Everything that knows ComfyUI. Importing this registers the routes; the compiler loads on first use."""
 
-from . import neighbours, routes
+from . import routes
 from .apply import ApplyStableFastControlNet, ApplyStableFastUnet, ApplyStableFastVAE
+from .comfy import neighbours
 from .load import LoadAOTIBlocks
 
 _NODES = {

@@ -5,8 +5,8 @@ from typing import Any
 from comfy.cli_args import args
 
 from ..compilers.settings import Settings
-from ..compilers.status import STATUS
-from . import neighbours
+from ..compilers.support.status import STATUS
+from .comfy import neighbours
 from .old_torch import is_too_old
 
 _GRAPH = (
@@ -57,7 +57,7 @@ class ApplyStableFastUnet:
     ) -> tuple[Any]:
         if is_too_old():
             return (model,)
-        from .wrapper import Wrapper
+        from .comfy.wrapper import Wrapper
 
         clone = model.clone()
         if (present := Wrapper.of(clone)).settings.backend is not None:
@@ -89,7 +89,7 @@ class ApplyStableFastControlNet:
     ) -> tuple[Any]:
         if is_too_old():
             return (control_net,)
-        from .control import compiled_control
+        from .comfy.control import compiled_control
 
         settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
         return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
@@ -111,6 +111,6 @@ class ApplyStableFastVAE:
     ) -> tuple[Any]:
         if is_too_old():
             return (vae,)
-        from .vae import compiled_vae
+        from .comfy.vae import compiled_vae
 
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

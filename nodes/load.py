@@ -38,7 +38,7 @@ class LoadAOTIBlocks:
             return (model,)
         from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository
-        from .wrapper import Wrapper
+        from .comfy.wrapper import Wrapper
 
         repository = Repository(parse_address(repo_id, revision), variant)
         clone = model.clone()

@@ -11,13 +11,13 @@ from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
-from ..compilers import upkeep
-from ..compilers.environment import cache_folder, command
-from ..compilers.errors import UserError
+from ..compilers.cache import upkeep
+from ..compilers.cache.store import Store
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
-from ..compilers.status import STATUS
-from ..compilers.store import Store
+from ..compilers.support.environment import cache_folder, command
+from ..compilers.support.errors import UserError
+from ..compilers.support.status import STATUS
 from .old_torch import is_too_old
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
@@ -103,7 +103,7 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
     if is_too_old():
         return {"status": STATUS.report()}
-    from ..compilers.diagnosis import diagnose  # loads the compiler
+    from ..compilers.runtime.diagnosis import diagnose  # loads the compiler
 
     comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]

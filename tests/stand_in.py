@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from quickstep.compilers.program import tensors_in
+from quickstep.compilers.ir.program import tensors_in
 
 
 class Recording(TorchDispatchMode):

@@ -14,15 +14,15 @@ from torch import nn
 from harness.server import distance
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.backends.base import Backend
-from quickstep.compilers.factory import Factory, shared_factory
-from quickstep.compilers.host import Host
-from quickstep.compilers.memory import Memory
-from quickstep.compilers.program import Program
-from quickstep.compilers.session import Session
+from quickstep.compilers.blocks.host import Host
+from quickstep.compilers.cache.store import Store
+from quickstep.compilers.ir.program import Program
+from quickstep.compilers.ir.sizes import Contract
+from quickstep.compilers.runtime.factory import Factory, shared_factory
+from quickstep.compilers.runtime.memory import Memory
+from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
-from quickstep.compilers.sizes import Contract
-from quickstep.compilers.status import STATUS
-from quickstep.compilers.store import Store
+from quickstep.compilers.support.status import STATUS
 
 COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
 

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from quickstep.cli import main
-from quickstep.compilers.errors import UserError
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import Address, parse_address
+from quickstep.compilers.support.errors import UserError
 
 pytestmark = pytest.mark.quick
 

@@ -8,7 +8,7 @@ from comfy.ldm.wan import model as wan
 from host_support import all_compiled
 
 from harness.families import FAMILIES, make_model
-from quickstep.compilers.plan import Plan
+from quickstep.compilers.runtime.plan import Plan
 
 pytestmark = pytest.mark.gpu
 

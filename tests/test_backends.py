@@ -13,11 +13,11 @@ from torch import nn
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample
 from harness.portable import write_program
-from quickstep.compilers import graphs
 from quickstep.compilers.backends import BACKENDS, torchscript
-from quickstep.compilers.builder import Builder
-from quickstep.compilers.errors import Mishap
-from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.building.builder import Builder
+from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.support.errors import Mishap
 from support import COMPILER_REMEDY, Compiled, Stack, counting
 
 WAN = FAMILIES["Wan"]

@@ -14,10 +14,12 @@ from torch import nn
 
 from harness.host import PROJECT
 from harness.portable import link_folder, write_program
-from quickstep.compilers import factory, machine, upkeep
 from quickstep.compilers.backends import BACKENDS
-from quickstep.compilers.digests import digest_bytes
-from quickstep.compilers.errors import BuildError
+from quickstep.compilers.cache import upkeep
+from quickstep.compilers.runtime import factory
+from quickstep.compilers.support import machine
+from quickstep.compilers.support.digests import digest_bytes
+from quickstep.compilers.support.errors import BuildError
 from support import Compiled, Stack, swept
 
 quick = pytest.mark.quick
@@ -186,7 +188,7 @@ def test_ever_new_keys_reach_a_limit_and_the_cache_stays_within_its_own(changing
 BUILD = """
 import json, os, torch, quickstep
 from plain_models import Net
-from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.runtime.factory import shared_factory
 model = quickstep.build(quickstep.compile(Net().eval(), backend=os.environ["BACKEND"]), torch.randn(2, 5, 8))
 scratch = [worker.scratch.path for worker in shared_factory().packages.builder._idle]
 longest = max([len(str(path.relative_to(top.parent))) for top in scratch for path in top.rglob("*")], default=0)

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from quickstep.compilers import check
-from quickstep.compilers.sketch import Sketch
-from quickstep.nodes.layers import is_bookkeeping
-from quickstep.nodes.vram import patches_in_place
+from quickstep.compilers.runtime import check
+from quickstep.compilers.support.sketch import Sketch
+from quickstep.nodes.comfy.layers import is_bookkeeping
+from quickstep.nodes.comfy.vram import patches_in_place
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.quick

@@ -15,13 +15,14 @@ import pytest
 import torch
 
 from harness.host import PROJECT
-from quickstep.compilers import pt2, upkeep
-from quickstep.compilers.errors import BuildError
-from quickstep.compilers.hub.blueprint import read_blueprint
+from quickstep.compilers.backends import pt2
+from quickstep.compilers.cache import upkeep
+from quickstep.compilers.cache.manifest import Manifest
+from quickstep.compilers.cache.store import Store
 from quickstep.compilers.hub.index import read_index, write_index
-from quickstep.compilers.machine import mismatch
-from quickstep.compilers.manifest import Manifest
-from quickstep.compilers.store import Store
+from quickstep.compilers.hub.spaces.blueprint import read_blueprint
+from quickstep.compilers.support.errors import BuildError
+from quickstep.compilers.support.machine import mismatch
 
 pytestmark = pytest.mark.quick
 V1 = PROJECT / "tests" / "stored" / "v1"

@@ -18,12 +18,12 @@ from torch import nn
 
 import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
-from quickstep.compilers import graphs
-from quickstep.compilers.plan import Plan
-from quickstep.compilers.status import STATUS
-from quickstep.nodes.layers import read_layer
-from quickstep.nodes.memory import memory_of
-from quickstep.nodes.vram import move_small_weights
+from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.runtime.plan import Plan
+from quickstep.compilers.support.status import STATUS
+from quickstep.nodes.comfy.layers import read_layer
+from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.vram import move_small_weights
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.gpu

@@ -18,12 +18,12 @@ from harness.host import PROJECT
 from harness.portable import write_program
 from harness.server import distance
 from quickstep.cli import main
-from quickstep.compilers import pt2
-from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.backends import pt2
 from quickstep.compilers.hub import publish, repository
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
+from quickstep.compilers.runtime.factory import shared_factory
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from harness.families import FAMILIES, make_model, sample
 from harness.portable import write_program
-from quickstep.compilers import capture, recipes
-from quickstep.compilers.errors import is_out_of_memory
+from quickstep.compilers.passes import recipes
+from quickstep.compilers.support.errors import is_out_of_memory
+from quickstep.compilers.tracing import capture
 from support import Compiled, Stack, counting
 
 Interrupt = comfy.model_management.InterruptProcessingException

@@ -8,7 +8,7 @@ from torch import nn
 from harness.portable import write_program
 from harness.server import distance, wait_for
 from quickstep.compilers.backends import inductor
-from quickstep.compilers.host import Host
+from quickstep.compilers.blocks.host import Host
 from support import Compiled, Stack, counting
 
 BACKENDS = ["aoti", "inductor", "torchscript"]

@@ -13,7 +13,7 @@ from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lor
 from harness.flops import Flops
 from harness.pack import SigmaAttention
 from harness.seeded import UNETS, seeded_weights
-from quickstep.compilers.plan import Plan
+from quickstep.compilers.runtime.plan import Plan
 
 FLUX = FAMILIES["Flux"]
 MIDDLE = "diffusion_model.middle_block.1.transformer_blocks.0"

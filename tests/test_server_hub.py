@@ -12,7 +12,7 @@ from harness import seeded
 from harness.host import PROJECT
 from harness.server import Server, WorkflowError, distance, wait_for
 from harness.workflows import Node, load_unet, quickstep, sample
-from quickstep.compilers.scratch import Scratch
+from quickstep.compilers.support.scratch import Scratch
 
 
 def loaded(model, repo_id="fleet/sd15"):

@@ -13,8 +13,8 @@ from torch._functorch._aot_autograd.subclass_parametrization import unwrap_tenso
 
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.server import distance
-from quickstep.compilers import pt2
-from quickstep.compilers.factory import shared_factory
+from quickstep.compilers.backends import pt2
+from quickstep.compilers.runtime.factory import shared_factory
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 

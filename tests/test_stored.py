@@ -9,12 +9,12 @@ import torch
 
 from harness.host import PROJECT
 from quickstep.cli.warm import read_workflow
-from quickstep.compilers import upkeep
+from quickstep.compilers.cache import upkeep
+from quickstep.compilers.cache.manifest import Manifest
+from quickstep.compilers.cache.store import Store
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
-from quickstep.compilers.manifest import Manifest
-from quickstep.compilers.store import Store
 from quickstep.nodes import NODE_CLASS_MAPPINGS
 
 pytestmark = pytest.mark.quick

@@ -14,10 +14,10 @@ from stand_in import StandInDriver
 from harness import seeded
 from harness.families import FAMILIES, make_model, sample
 from harness.server import distance
-from quickstep.compilers import graphs
-from quickstep.compilers.cpu import group_moments
+from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.passes.cpu import group_moments
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
-from quickstep.nodes.memory import memory_of
+from quickstep.nodes.comfy.memory import memory_of
 from support import counting, swept
 
 

@@ -17,8 +17,8 @@ from host_support import all_compiled, assert_differs, quickstep, same_picture
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
 from harness.seeded import lora_weights, seeded_weights
 from harness.server import distance
-from quickstep.compilers.block import Block
-from quickstep.compilers.host import Host, Layer
+from quickstep.compilers.blocks.block import Block
+from quickstep.compilers.blocks.host import Host, Layer
 from support import counting
 
 WAN = FAMILIES["Wan"]
@@ -75,7 +75,7 @@ def test_offloading_through_rotating_buffers_holds_one_block(backend, monkeypatc
     expected = all_compiled(model, backend, builds=0)
     imitation = {"cast_bias_weight": rotating, "uncast_bias_weight": lambda *args: None}
     monkeypatch.setattr(
-        "quickstep.nodes.layers.comfy", SimpleNamespace(ops=SimpleNamespace(**vars(comfy.ops) | imitation))
+        "quickstep.nodes.comfy.layers.comfy", SimpleNamespace(ops=SimpleNamespace(**vars(comfy.ops) | imitation))
     )
     monkeypatch.setattr(Block, "current_weights", watched)
     assert torch.equal(all_compiled(model, backend, builds=0), expected)

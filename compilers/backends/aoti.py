@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import pt2, scratch
-from ..sizes import Contract
-from . import toolchain
+from ..ir.sizes import Contract
+from ..support import scratch
+from . import pt2, toolchain
 from .base import Backend, Job, Runner
 from .exporting import export, inductor_settings, settings_for
 

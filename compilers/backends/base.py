@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..program import Program
-from ..sizes import Contract, Shapes
+from ..ir.program import Program
+from ..ir.sizes import Contract, Shapes
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 

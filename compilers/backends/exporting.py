@@ -6,8 +6,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..program import tensors_in
-from ..sizes import Symbols
+from ..ir.program import tensors_in
+from ..ir.sizes import Symbols
 from .base import Job
 
 

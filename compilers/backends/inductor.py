@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..scratch import own_folder
-from ..sizes import Contract
+from ..ir.sizes import Contract
+from ..support.scratch import own_folder
 from . import toolchain
 from .base import Backend, Job, Runner
 from .exporting import export, inductor_settings, settings_for

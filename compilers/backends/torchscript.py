@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import summary
-from ..program import Program, Step, operator
-from ..sizes import Contract, spell
-from ..status import STATUS
+from ..ir.program import Program, Step, operator
+from ..ir.sizes import Contract, spell
+from ..support.errors import summary
+from ..support.status import STATUS
 from .base import Backend, Job, Runner
 
 log = logging.getLogger("quickstep")

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-from ..environment import variable
-from ..errors import UserError
+from ..support.environment import variable
+from ..support.errors import UserError
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,95}"
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")

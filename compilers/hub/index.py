@@ -6,9 +6,9 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..digests import encode
-from ..errors import MALFORMED, BuildError, summary
-from ..manifest import Description
+from ..cache.manifest import Description
+from ..support.digests import encode
+from ..support.errors import MALFORMED, BuildError, summary
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20

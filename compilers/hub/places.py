@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import filelock
 
-from ..digests import digest, file_hash
-from ..errors import SHORTAGE, BuildError, summary
-from ..status import STATUS
-from ..store import Store
+from ..cache.store import Store
+from ..support.digests import digest, file_hash
+from ..support.errors import SHORTAGE, BuildError, summary
+from ..support.status import STATUS
 from .address import Address
 
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import filelock
 
-from ..digests import file_hash
-from ..environment import variable
-from ..errors import BuildError, UserError
-from ..manifest import Manifest
-from ..status import STATUS
-from ..store import Store, write_whole
+from ..cache.manifest import Manifest
+from ..cache.store import Store, write_whole
+from ..support.digests import file_hash
+from ..support.environment import variable
+from ..support.errors import BuildError, UserError
+from ..support.status import STATUS
 from .address import Address, parse_address
 from .index import Entry, index_name, read_index, write_index
 from .places import Hub, explained

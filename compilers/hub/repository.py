@@ -6,14 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import pt2
-from ..backends import BACKENDS
-from ..environment import cache_folder
-from ..errors import BuildError, UserError, summary
-from ..machine import mismatch
-from ..packages import Package, Request
-from ..store import Store
-from ..tasks import Poll, in_task
+from ..backends import BACKENDS, pt2
+from ..building.packages import Package, Request
+from ..cache.store import Store
+from ..support.environment import cache_folder
+from ..support.errors import BuildError, UserError, summary
+from ..support.machine import mismatch
+from ..support.tasks import Poll, in_task
 from . import index
 from .address import Address
 from .places import Folder, Hub, Place

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import filelock
 
-from ..environment import command, config_folder, variable
-from ..errors import UserError
-from ..status import STATUS
-from ..store import write_whole
+from ..cache.store import write_whole
+from ..support.environment import command, config_folder, variable
+from ..support.errors import UserError
+from ..support.status import STATUS
 from .address import Address, parse_address
 
 _HEADER = "# Quickstep trust list, format 1. One owner/name, owner/* or folder on each line."

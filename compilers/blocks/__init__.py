@@ -1,0 +1,1 @@
+"""Read a block and its call."""

@@ -1,0 +1,163 @@
+"""Split nested arguments into a list of tensors and a hashable, JSON-ready spec, and join them again."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.sizes import evaluate
+from ..support.errors import Fallback
+from .values import Sealed, qualified_name
+
+Spec = Any
+_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
+
+
+class _Options:
+    """Marks the place of the host's options among the arguments."""
+
+
+OPTIONS = _Options()
+
+
+def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | None = None) -> Spec:
+    """Append the value's new tensors to `tensors`, and return its spec.
+
+    `number` encodes integers. Without it they become the sizes of empty tensors, and can vary like any other size.
+    """
+    kind: Any = type(value)
+    if issubclass(kind, Tensor):
+        for index, known in enumerate(tensors):
+            if known is value:
+                return ("tensor", index)
+        tensors.append(value)
+        return ("tensor", len(tensors) - 1)
+    if value is None or kind in (bool, float, str):
+        return (kind.__name__, value)
+    if kind is torch.Size and number is None and tensors:  # whole, so that its batch varies with the others
+        tensors.append(_carrier((*value, 0), tensors[0].device))
+        return ("Size", *[("size", ("dim", len(tensors) - 1, axis)) for axis in range(len(value))])
+    if kind in (int, torch.SymInt):
+        return _lift(value, tensors) if number is None else number(value)
+    if kind in (tuple, list, torch.Size):
+        return (kind.__name__, *[flatten(item, tensors, number) for item in value])
+    if kind is dict and all(type(key) is str for key in value):
+        return ("dict", *[(key, flatten(item, tensors, number)) for key, item in value.items()])
+    if value is OPTIONS:
+        return ("options",)
+    if kind is torch.dtype:
+        return ("dtype", dtype_name(value))
+    if kind is torch.device:
+        return ("device", str(value))
+    if fields := _fields(kind):
+        return ("record", qualified_name(kind), flatten({f: getattr(value, f) for f in fields}, tensors, number))
+    return ("sealed", kind.__name__)
+
+
+def literal(number: Any) -> Spec:
+    """For `flatten`: keep an integer as it is."""
+    return ("int", int(number))
+
+
+def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any:
+    kind = spec[0]
+    if kind == "tensor":
+        return tensors[spec[1]]
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind]([unflatten(item, tensors, options) for item in spec[1:]])
+    if kind == "dict":
+        return {key: unflatten(item, tensors, options) for key, item in spec[1:]}
+    if kind == "size":
+        return evaluate(spec[1], [tensor.shape for tensor in tensors])
+    if kind == "options":
+        return options
+    if kind == "dtype":
+        return getattr(torch, spec[1])
+    if kind == "device":
+        return torch.device(spec[1])
+    if kind == "record":
+        return resolve(spec[1])(**unflatten(spec[2], tensors, options))
+    if kind == "sealed":
+        return Sealed(f"an argument of type {spec[1]}")
+    return spec[1]
+
+
+def is_complete(spec: Spec) -> bool:
+    """Say whether `unflatten` can give the whole value back."""
+    return not isinstance(spec, tuple) or (spec[0] != "sealed" and all(map(is_complete, spec[1:])))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def resolve(name: str) -> Any:
+    """Find a class or function by its `qualified_name`, among the modules already imported."""
+    module, _, path = name.rpartition(":")
+    return functools.reduce(getattr, path.split("."), sys.modules[module])
+
+
+@functools.cache
+def _fields(kind: type) -> tuple[str, ...]:
+    if "<locals>" in kind.__qualname__:
+        return ()
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
+
+
+@functools.cache
+def _position(function: Any, name: str) -> int | None:
+    parameters = list(inspect.signature(function).parameters)[1:]
+    return parameters.index(name) if name in parameters else None
+
+
+@functools.lru_cache(maxsize=256)
+def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.empty(shape, device=device)
+
+
+def _lift(value: int, tensors: list[Tensor]) -> Spec:
+    if value < 2 or not tensors:
+        return ("int", value)
+    tensors.append(_carrier((0, value), tensors[0].device))
+    return ("size", ("dim", len(tensors) - 1, 1))
+
+
+class Call:
+    """One call of a block, normalised."""
+
+    def __init__(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None) -> None:
+        self.options: dict[str, Any] = {}
+        if options_name is not None:
+            args, kwargs = self._take_options(module, args, kwargs, options_name)
+        self.tensors: list[Tensor] = []
+        self.spec = flatten((args, kwargs), self.tensors)
+        if not self.tensors:
+            raise Fallback("it was called without a tensor")
+        self.device = self.tensors[0].device
+        self.is_autocast = torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(
+            self.device.type
+        )
+        self.signature = (self.spec, self.is_autocast, *[(t.shape, t.dtype, t.device, type(t)) for t in self.tensors])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision in which the block computes."""
+        return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
+
+    def _take_options(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
+        position = _position(type(module).forward, name)
+        if position is not None and position < len(args) and type(args[position]) is dict:
+            self.options = args[position]
+            return (*args[:position], OPTIONS, *args[position + 1 :]), kwargs
+        is_default = position is not None and position >= len(args) and name not in kwargs
+        if is_default or type(kwargs.get(name)) is dict:
+            self.options = kwargs.get(name, {})
+            return args, {**kwargs, name: OPTIONS}
+        return args, kwargs

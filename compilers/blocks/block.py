@@ -1,0 +1,236 @@
+"""A block as the compiler sees it: structure, attributes and weights."""
+
+import types
+from collections.abc import Container, Hashable, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..support.digests import digest
+from .arguments import dtype_name
+from .discovery import is_leaf
+from .host import Host, Layer
+from .routing import Entry, Router
+from .values import SCALARS, SEQUENCES, describe, is_record, qualified_name
+from .watch import Watch
+
+MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+_DATA = SCALARS | SEQUENCES | {dict}
+_IMMUTABLE = SCALARS | {tuple}
+_OWN_WEIGHTS = "weights that only its own code can use"
+_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One weight input of the graph."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    owner: nn.Module
+    name: str
+    # The tensor to pass as it is, or None if it must be produced for each call.
+    resident: Tensor | None
+
+
+@dataclass
+class Part:
+    """One of a block's modules."""
+
+    path: str
+    module: nn.Module
+    layer: Layer
+    attributes: dict[str, Any]
+    descriptions: dict[str, str]
+    called_out: bool = False
+    #: It is called out for its weights' sake alone, and its layer is pure.
+    is_pure: bool = False
+    weights: list[int] = field(default_factory=list)
+
+
+class Block:
+    """A reading of one module, good for as long as `unchanged()` says so."""
+
+    def __init__(self, module: nn.Module, host: Host, dtype: torch.dtype, device: torch.device) -> None:
+        self.module, self.dtype, self.device = module, dtype, device
+        self.weights: list[Weight] = []
+        #: Why the block can't be traced whole, if that is plain without trying.
+        self.obstacle = "a forward hook is registered for all modules" if any(_GLOBAL_HOOKS) else None
+        self._host = host
+        self._watch = Watch()
+        for hooks in _GLOBAL_HOOKS:
+            self._watch.length(hooks)
+        self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
+        self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
+        self._addresses = list(map(Tensor.data_ptr, self._resident))
+        self.is_resident = len(self._resident) == len(self.weights)
+        self.calls_out = any(part.called_out for part in self.parts)
+        self.classes = list(dict.fromkeys(part.layer.traced_as for part in self.parts))
+        self._settings = [self._read_class(kind) for kind in self.classes]
+        self.key = digest(
+            [
+                [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts],
+                [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights],
+                [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes],
+            ]
+        )
+
+    def unchanged(self) -> bool:
+        return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
+
+    def attribute_digest(self, names: Container[str]) -> str:
+        """Hash the attributes that code mentioning only `names` can have read."""
+        tables = [part.descriptions for part in self.parts] + self._settings
+        return digest([sorted(item for item in table.items() if item[0] in names) for table in tables])
+
+    def current_weights(self, stack: ExitStack) -> list[Tensor]:
+        """Return the weights to compute with, valid until the stack closes."""
+        if self.is_resident:
+            return list(self._resident)
+        parts = [part for part in self.parts if part.weights]
+        away = [part for part in parts if any(tensor.device != self.device for tensor in self._stored(part))]
+        uploaded: dict[str, Sequence[Tensor]] = {}
+        stack.callback(uploaded.clear)  # they are freed last, once their stream has been told to wait for the block
+        with self._host.uploading(self, stack) if away else nullcontext():
+            uploaded |= {part.path: self._fetch(part, stack) for part in away}
+        return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
+
+    def anchor(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
+        """Say where `current_weights` reads, which holds until the stack closes. None means that the weights move."""
+        stored = list(self._resident)
+        for part in () if self.is_resident else self.parts:
+            if part.layer.fetch is None:
+                stored += self._stored(part)
+            elif part.layer.pin is None or (pinned := part.layer.pin(stack)) is None:
+                return None
+            else:
+                stored += pinned
+        if any(tensor.device != self.device for tensor in stored):
+            return None
+        return (*map(Tensor.data_ptr, stored), *map(Tensor.is_contiguous, stored))
+
+    def weight_names(self) -> list[str]:
+        return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
+
+    def _stored(self, part: Part) -> list[Tensor]:
+        return [getattr(part.module, self.weights[index].name) for index in part.weights]
+
+    def _fetch(self, part: Part, stack: ExitStack) -> Sequence[Tensor]:
+        if part.layer.fetch is not None:
+            return part.layer.fetch(stack)
+        pairs = zip(self._stored(part), part.weights, strict=True)
+        return [tensor.as_subclass(Tensor).to(self.device, self.weights[index].dtype) for tensor, index in pairs]
+
+    def _read(self, path: str, module: nn.Module) -> Part:
+        layer = self._host.layer(module, self.dtype, self.device)
+        own = {
+            name: value
+            for name, value in vars(module).items()
+            if name not in MACHINERY and not self._host.ignores(name) and not isinstance(value, Entry)
+        }
+        tensors = {**module._parameters, **module._buffers}
+        tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
+        part = Part(
+            path, module, layer, attributes, {name: describe_attribute(module, v) for name, v in attributes.items()}
+        )
+        self._observe(part, own)
+
+        if patch := _patch_on(part, tensors):
+            part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS
+            part.descriptions |= {name: f"{t.dtype}{t.shape}" for name, t in tensors.items() if t is not None}
+            if not path or not is_leaf(module):
+                self.obstacle = f"{path or 'it'} has {patch}"
+        elif layer.fetch is not None:
+            for name, shape in layer.shapes.items():
+                self._add(part, Weight(tuple(shape), self.dtype, module, name, None))
+        else:
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    self._add(part, self._stored_weight(module, name, tensor))
+        return part
+
+    def _read_class(self, kind: type) -> dict[str, str]:
+        """Describe the plain data that a class holds for all its instances."""
+        members = {name: value for base in reversed(_own_bases(kind)) for name, value in vars(base).items()}
+        data = {name: value for name, value in members.items() if type(value) in _DATA and not name.startswith("__")}
+        self._watch.attributes(kind, data)
+        return {name: describe(value) for name, value in data.items()}
+
+    def _add(self, part: Part, weight: Weight) -> None:
+        part.weights.append(len(self.weights))
+        self.weights.append(weight)
+
+    def _stored_weight(self, module: nn.Module, name: str, tensor: Tensor) -> Weight:
+        # Older GPUs can't compile a read of fp8, so such weights are widened outside the graph.
+        dtype = self.dtype if tensor.is_floating_point() and tensor.element_size() == 1 else tensor.dtype
+        is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
+        return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
+
+    def _observe(self, part: Part, own: dict[str, Any]) -> None:
+        module, watch = part.module, self._watch
+        watch.entries(vars(module), [*own, *part.layer.attributes, "forward"])
+        if type(router := vars(module).get("forward")) is Router:
+            watch.entries(vars(router), ["replaced"])
+        for members in (module._parameters, module._buffers, module._modules):
+            watch.entries(members, members)
+        for container in (module._modules, module._forward_hooks, module._forward_pre_hooks, *own.values()):
+            if isinstance(container, list | dict | set):
+                watch.length(container)
+        for value in (value for value in own.values() if type(value) not in _IMMUTABLE):
+            watch.contents(vars(value) if is_record(value) else value)
+            for cell in value.__closure__ or () if type(value) is types.FunctionType else ():
+                watch.attributes(cell, {"cell_contents": cell.cell_contents})
+                watch.contents(cell.cell_contents)
+        if part.layer.fetch is None:  # a host that fetches weights also keeps changing notes on the layer
+            watch.length(vars(module))
+
+
+def is_own_method(module: nn.Module, value: Any) -> bool:
+    return type(value) is types.MethodType and value.__self__ is module
+
+
+def describe_attribute(module: nn.Module, value: Any) -> str:
+    if type(value) in SCALARS:
+        return repr(value)
+    if is_record(value):
+        return qualified_name(type(value)) + "".join(f" {name}={describe(item)}" for name, item in vars(value).items())
+    return describe(value.__func__ if is_own_method(module, value) else value)
+
+
+def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
+    """Say what makes a module run Python that a graph can't hold."""
+    module = part.module
+    forward = vars(module).get("forward")
+    if type(forward) is Router:
+        forward = forward.replaced
+    # Undoing an object patch leaves the class's own method behind as an instance attribute.
+    for name, value in [("forward", forward), *part.attributes.items()]:
+        if not callable(value) or isinstance(value, Entry):
+            continue
+        method = getattr(type(module), name, None)
+        is_restored = is_own_method(module, value) and getattr(value, "__func__", None) is method
+        if isinstance(method, types.FunctionType | Entry) and not is_restored:
+            return f"a replaced {name}()"
+    # Hooks on the block itself run around its router, as usual.
+    if part.path and (module._forward_hooks or module._forward_pre_hooks):
+        return "a forward hook"
+    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in tensors.values())
+    return _OWN_WEIGHTS if part.layer.opaque or is_wrapped else None
+
+
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in (nn.Module, object)]
+
+
+def _borrowed_methods(kind: type) -> list[str]:
+    """Describe the methods that were defined outside their class's module, as monkey patches are."""
+    return [
+        describe(method)
+        for base in _own_bases(kind)
+        for method in vars(base).values()
+        if isinstance(method, types.FunctionType) and method.__globals__.get("__name__") != base.__module__
+    ]

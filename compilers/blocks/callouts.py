@@ -1,0 +1,131 @@
+"""Python that runs in the middle of a compiled block: a hooked layer, an attention kernel, an override.
+
+In the graph such a call is one operator that carries only a slot number. What fills the slot is
+looked up at each call, so one build serves every hook and every kernel.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..support.errors import Untraceable
+from .arguments import Spec, flatten, is_complete, literal, resolve, unflatten
+from .routing import handled_by
+
+#: Takes the slot, the call's tensors, and the size that the graph expects back.
+Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
+
+
+@dataclass(frozen=True)
+class Target:
+    # "layer": a submodule's path. "patch" or "kernel": a function's qualified name.
+    kind: str
+    name: str
+
+
+class CallOut(Protocol):
+    def __call__(self, target: Target, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
+        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument."""
+
+
+class _Exchange:
+    """Carries the answers in, and an error out: native code would reduce it to a RuntimeError."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+        self.error: BaseException | None = None
+
+
+_exchange: ContextVar[_Exchange] = ContextVar("quickstep_exchange")
+
+
+@torch.library.custom_op("quickstep::call_out", mutates_args=())
+def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Each call hands `turn` to the next, which keeps a compiler from reordering them."""
+    exchange = _exchange.get()
+    if exchange.error is None:
+        try:
+            result = exchange.answer(slot, list(tensors), size)
+            if not isinstance(result, Tensor) or (list(result.shape), result.dtype) != (list(size), tensors[0].dtype):
+                raise Untraceable("a patch inside it changes the size or type of a result")
+            is_alias = any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
+            return torch.empty_like(turn), _own_copy(result) if is_alias else result.contiguous()
+        except BaseException as error:
+            exchange.error = error
+    return torch.empty_like(turn), tensors[0].new_zeros(size)
+
+
+@_call_out.register_fake
+def _(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(turn), tensors[0].new_empty(size)
+
+
+def answering(answer: Answer, function: Callable[[], Any]) -> Any:
+    """Run a function whose graph calls out."""
+    exchange = _Exchange(answer)
+    token = _exchange.set(exchange)
+    try:
+        result = function()
+    finally:
+        _exchange.reset(token)
+    if exchange.error is not None:
+        raise exchange.error
+    return result
+
+
+class Slots:
+    """The `CallOut` of one run of a twin. It numbers the calls, and keeps what is needed to repeat them."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[str, str, Spec]] = []
+        self._turn: Tensor | None = None
+
+    def __call__(self, target: Target, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
+        tensors: list[Tensor] = []
+        spec = flatten((args, kwargs), tensors, literal)
+        if not is_complete(spec):
+            raise Untraceable(f"{target.name} takes an argument that a graph can't pass on")
+        if self._turn is None:
+            self._turn = tensors[0].new_zeros(1)
+        self._turn, result = _call_out(self._turn, len(self.entries), tensors, list(size))
+        self.entries.append((target.kind, target.name, spec))
+        return result  # type: ignore[no-any-return]
+
+
+def live_answer(
+    entries: Sequence[Sequence[Any]], block: nn.Module, options: dict[str, Any], shielded: Container[int]
+) -> Answer:
+    """Answer with the real block's layers and the real options. The `shielded` slots work on copies."""
+
+    def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+        kind, name, spec = entries[slot]
+        function = block.get_submodule(name) if kind == "layer" else resolve(name)
+        args, kwargs = unflatten(spec, list(map(_own_copy, tensors)) if slot in shielded else tensors, options)
+        with handled_by(None):
+            result = function(*args, **kwargs)
+        del args, kwargs  # so that the result's copy can take the place of theirs
+        return _own_copy(result) if slot in shielded and isinstance(result, Tensor) else result
+
+    return answer
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return call_out(Target("layer", path), (x, *args), kwargs, _expected_size(layer, x.shape))
+
+
+def _expected_size(layer: Any, size: Sequence[int]) -> list[int]:
+    """Predict a leaf's output size. The operator catches a wrong guess, and the block is then split."""
+    if hasattr(layer, "out_features"):
+        return [*size[:-1], layer.out_features]
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and not isinstance(layer.padding, str):
+        geometry = zip(size[2:], layer.padding, layer.dilation, layer.kernel_size, layer.stride, strict=True)
+        return [size[0], layer.out_channels, *[(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, p, d, k, s in geometry]]
+    return list(size)

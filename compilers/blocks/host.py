@@ -1,0 +1,180 @@
+"""What the compiler asks of the program that it runs in. The defaults suit plain torch."""
+
+import functools
+import inspect
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ..support.errors import is_out_of_memory
+from ..support.machine import free_on_card
+from .discovery import find_blocks
+
+if TYPE_CHECKING:
+    from .arguments import Call
+    from .block import Block, Weight
+    from .callouts import CallOut
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How a module that manages its own weights appears in a graph."""
+
+    traced_as: type[nn.Module]
+    # Attributes that the traced copy has in place of the module's own.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    # When the stored weights are not the ones to compute with: the shape of each real one, and a
+    # function that produces them in that order, valid until the stack closes.
+    shapes: dict[str, Sequence[int]] = field(default_factory=dict)
+    fetch: Callable[[ExitStack], Sequence[Tensor]] | None = None
+    # Keeps the stored weights on the device until the stack closes, and returns them. It returns None,
+    # or is None, if `fetch` does more than launch the same kernels on them each time.
+    pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
+    # The layer's own Python must run on every call.
+    opaque: bool = False
+    # That Python can run twice, and keeps neither its input nor its result.
+    is_pure: bool = False
+
+
+#: A module and its arguments, and a function that turns its result into that of the call which it stands for.
+Restated = tuple[nn.Module, Any, dict[str, Any], Callable[[Any], Any]]
+
+#: One call of a foreign package: its arguments by name, in its order, and a function that converts its result.
+ForeignCall = tuple[dict[str, Any], Callable[[Any], Any]]
+
+
+class Adapter:
+    """Fits a block to a package that was made from another implementation of it. This one changes nothing."""
+
+    #: Masks that a package may have been built without.
+    optional: tuple[str, ...] = ()
+    #: Whether floating-point arguments are converted to the package's types.
+    casts = False
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        self.module, self.kind, self.path = module, type(module).__name__, path
+
+    def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return weights
+
+    def calls(
+        self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]
+    ) -> Iterator[ForeignCall]:
+        """`keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch."""
+        yield self._named(args, kwargs), lambda result: result
+
+    def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        bound = self.signature().bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments | kwargs
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(functools.partial(type(self.module).forward, self.module))
+
+
+class Host:
+    #: The argument through which blocks receive the host's options, if there is one.
+    options_name: str | None = None
+    #: Whether packages may call the operators of `cpu.py`, and so load only where Quickstep is imported.
+    allows_own_operators = True
+    #: The host's functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
+    chores: tuple[str, ...] = ()
+
+    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Return the modules to compile, by path."""
+        return find_blocks(model)
+
+    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated | None:
+        """Put a call that changes its arguments as one that returns the changes. None leaves the call as it is."""
+        return None
+
+    def kind(self, module: nn.Module) -> str:
+        return type(module).__name__
+
+    def label(self, module: nn.Module, path: str) -> str:
+        return f"{path} ({self.kind(module)})"
+
+    def poll(self) -> None:
+        """Raise if the user has cancelled."""
+
+    def progress(self, text: str) -> None:
+        """Show what a slow step is doing."""
+
+    def must_see(self, error: Exception) -> bool:
+        """Say whether an error is the host's to handle, and so no reason to fall back."""
+        return is_out_of_memory(error)
+
+    def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
+        """Say whether code from this file may be frozen into the graph of a block made of `classes`."""
+        return True
+
+    def ignores(self, attribute: str) -> bool:
+        """Say whether a module attribute is the host's bookkeeping, with no effect on results."""
+        return False
+
+    def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
+        return Layer(type(module))
+
+    def visible_options(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+        """Reduce the options to those that can affect a block whose code mentions only `names`."""
+        return {}
+
+    def traced_options(self, module: nn.Module, visible: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
+        """Complete the visible options, already sealed, into those that a trace receives."""
+        return visible
+
+    def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
+        return {}
+
+    def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
+        """Name the axes of each tensor whose sizes may vary. None means all."""
+        return None
+
+    def adapter(self, module: nn.Module, path: str) -> Adapter | None:
+        return Adapter(module, path)
+
+    def may_capture(self, kernel: str) -> bool:
+        """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
+        return False
+
+    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
+        """Say whether the patches that these options put around attention neither keep nor edit their tensors."""
+        return False
+
+    def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
+        """Return a context for fetching those of a block's weights that are stored on another device.
+
+        The block's work is launched after the context ends, and before the stack closes.
+        """
+        return nullcontext()
+
+    def may_run_twice(self, module: nn.Module) -> bool:
+        """Say whether the block that is being called would get the same weights if it fetched them again."""
+        return True
+
+    def channels_last(self, block: "Block", weight: "Weight", current: Tensor) -> Tensor:
+        """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
+        return current
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
+        return nullcontext()
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """Return a context for allocating memory that outlives the call."""
+        return nullcontext()
+
+    def has_room(self, size: int, device: torch.device) -> bool:
+        """Say whether `size` more bytes may stay on the device between calls."""
+        free = free_on_card(device) if device.type == "cuda" else psutil.virtual_memory().available
+        return bool(free > size + 2**31)
+
+    def make_room(self, size: int, device: torch.device) -> None:
+        """Leave `size` bytes of a card to other processes, as far as the running call allows."""
+        torch.cuda.empty_cache()

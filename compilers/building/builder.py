@@ -1,0 +1,212 @@
+"""The server's side of the build workers: start them, hand them jobs, and stop them."""
+
+import atexit
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..support.digests import digest
+from ..support.errors import SHORTAGE, BuildError, Mishap, summary
+from ..support.scratch import Scratch
+from ..support.status import STATUS
+from ..support.tasks import Poll
+
+_IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
+_CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
+_WINDOWS_EXCEPTIONS = 0xC0000000
+_WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
+
+# Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
+_BOOTSTRAP = """
+import importlib.util, sys
+sys.path[:] = sys.argv[3:]
+spec = importlib.util.spec_from_file_location("quickstep_compilers", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+importlib.import_module("quickstep_compilers.worker.serve").serve(int(sys.argv[2]))
+"""
+
+
+def kill_tree(pid: int) -> None:
+    """End a worker and the compilers that it started."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        return
+    with contextlib.suppress(psutil.Error):
+        worker = psutil.Process(pid)
+        for process in [*worker.children(recursive=True), worker]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+        folder = str(self.scratch.path)
+        self._log = self.scratch.path / "log"
+        self.is_in_background = self.is_dismissed = False
+        paths = [self._without_spaces(os.path.abspath(entry)) for entry in sys.path if entry]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    *["-s"] * sys.flags.no_user_site,
+                    "-c",
+                    _BOOTSTRAP,
+                    str(Path(__file__).parents[1] / "__init__.py"),
+                    str(os.getpid()),
+                    *paths,
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=folder,
+                env=os.environ
+                | dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder)
+                | {"AOTI_RUNTIME_CHECK_INPUTS": "1"},
+                start_new_session=True,
+            )
+        self._replies: queue.Queue[bytes] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _without_spaces(self, folder: str) -> str:
+        """Outside Windows, older releases of torch hand the linker their own folder unquoted."""
+        if sys.platform == "win32" or " " not in folder or not os.path.isdir(os.path.join(folder, "torch")):
+            return folder
+        (link := self.scratch.path / digest(folder)).unlink(missing_ok=True)
+        link.symlink_to(folder)
+        return str(link)
+
+    def _listen(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as replies:
+            for line in replies:
+                self._replies.put(line)
+
+    def ask(self, job: dict[str, Any], poll: Poll) -> dict[str, Any]:
+        assert self.process.stdin is not None
+        # The job goes by file: a pipe would block, deaf to Cancel, until the worker has started.
+        (self.scratch.path / "job").write_text(json.dumps(job), encoding="ascii")
+        with contextlib.suppress(OSError):
+            os.write(self.process.stdin.fileno(), b"\n")
+        while self.process.poll() is None:
+            poll()
+            with contextlib.suppress(queue.Empty):
+                return json.loads(self._replies.get(timeout=0.1))  # type: ignore[no-any-return]
+        code, log = self.process.returncode, self._log.read_text(encoding="utf-8", errors="replace").strip()
+        last_words = log.rpartition("\n")[2]
+        death = Mishap(f"the build died (exit code {code}). {summary(last_words)}".strip())
+        is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
+        death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
+        raise death
+
+    def stop(self) -> None:
+        assert self.process.stdin is not None
+        if not self.process.stdin.closed:
+            kill_tree(self.process.pid)
+        self.process.wait()
+        self.process.stdin.close()
+        self.scratch.remove()
+
+
+class Builder:
+    """Runs jobs side by side, in workers that stay warm between the blocks of a model."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._idle: list[_Worker] = []
+        self._busy: list[_Worker] = []
+        self._limit = 1
+        self._timer: threading.Timer | None = None
+        self._pauses: weakref.WeakSet[object] = weakref.WeakSet()
+        atexit.register(self.stop)
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._idle or self._busy)
+
+    def ask(
+        self, job: dict[str, Any], poll: Poll, most: int = 1, in_background: bool = False
+    ) -> tuple[dict[str, Any], bytes]:
+        """Return the worker's reply, and the file that it made if any. An exception from `poll` cancels the job.
+
+        `most` is how many workers there is room for, and counts when the first one starts.
+        """
+        reply = None
+        while reply is None:
+            worker = self._take(poll, most, in_background)
+            try:
+                with STATUS.timing("build"):
+                    reply = worker.ask(job, poll)
+                content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
+            except BaseException as error:
+                worker.stop()
+                if not (worker.is_dismissed and isinstance(error, Mishap)):
+                    raise
+            finally:
+                self._give_back(worker)
+        if "error" in reply:
+            raise (Mishap if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
+        return reply, content
+
+    def stop(self, only_idle: bool = False) -> None:
+        with self._changed:
+            if only_idle and self._busy:
+                return
+            for worker in self._idle + self._busy:
+                worker.stop()
+            self._idle.clear()
+
+    def pause(self, owner: object) -> None:
+        """End the workers that nobody waits for, to free the card's memory. Their jobs start again on `resume`."""
+        with self._changed:
+            self._pauses.add(owner)
+            while self._idle:
+                self._idle.pop().stop()
+            for worker in self._busy:
+                if worker.is_in_background:
+                    worker.is_dismissed = True
+                    kill_tree(worker.process.pid)
+
+    def resume(self, owner: object = None) -> None:
+        """End this owner's pause, or else everyone's."""
+        with self._changed:
+            self._pauses -= {owner} if owner else set(self._pauses)
+
+    def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:
+        with self._changed:
+            if not self._idle and not self._busy:
+                self._limit = most
+            while len(self._busy) >= self._limit or (in_background and self._pauses):
+                self._changed.wait(0.1)
+                poll()
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._idle.pop().stop()
+            self._busy.append(self._idle.pop() if self._idle else _Worker())
+            self._busy[-1].is_in_background = in_background
+            return self._busy[-1]
+
+    def _give_back(self, worker: _Worker) -> None:
+        with self._changed:
+            self._busy.remove(worker)
+            if worker.process.poll() is None and not worker.is_dismissed:
+                self._idle.append(worker)
+            else:
+                worker.stop()
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = threading.Timer(_IDLE_SECONDS, self.stop, [True])
+            self._timer.daemon = True
+            self._timer.start()
+            self._changed.notify()

@@ -1,0 +1,232 @@
+"""Program -> loaded package: from memory, else from the cache folder, else from a build."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..backends import BACKENDS
+from ..backends.base import Backend, Job, Runner
+from ..cache.manifest import Manifest
+from ..cache.store import Store
+from ..cache.upkeep import prune
+from ..ir.program import Program
+from ..ir.sizes import Contract, Shapes
+from ..passes.recipes import Recipe
+from ..passes.tuning import tune
+from ..settings import Settings
+from ..support.digests import digest
+from ..support.errors import SHORTAGE, BuildError, Mishap, is_out_of_memory, summary
+from ..support.machine import describe_machine, room_for_workers
+from ..support.status import STATUS
+from ..support.tasks import Pending, Poll, Task
+from .builder import Builder
+from .debugging import record_build
+from .probes import Probes
+
+
+@dataclass(frozen=True)
+class Package:
+    backend: Backend
+    file: Path
+    device: torch.device
+    contract: Contract
+    recipes: list[Recipe]
+
+    tolerance = None
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend.name
+
+    @functools.cached_property
+    def run(self) -> Runner:
+        try:
+            with STATUS.timing("load"):
+                return self.backend.load(self.file, self.device)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            is_passing = isinstance(error, OSError) or SHORTAGE.search(str(error)) or not self.file.exists()
+            reason = str(error) if isinstance(error, BuildError) else f"its package did not load ({summary(error)})"
+            raise (Mishap if is_passing else BuildError)(reason) from error
+
+
+@dataclass(frozen=True)
+class Request:
+    block: str
+    program: Program
+    #: The sizes of inputs and weights that the package must accept, and sizes without 1s to build it with.
+    shapes: Shapes
+    example: Shapes
+    device: torch.device
+    settings: Settings
+
+    @property
+    def is_auto(self) -> bool:
+        return self.settings.backend == "auto"
+
+    def key(self, backend: Backend) -> str:
+        options = sorted(self.settings.options.items())
+        return digest(
+            [self.program.digest, backend.name, backend.flavour(self.device), describe_machine(self.device), options]
+        )
+
+
+class _NeedsWorker(Exception):
+    pass
+
+
+class Packages:
+    def __init__(self, store: Store, after_build: Callable[[], None]) -> None:
+        self._after_build = after_build
+        self.builder = Builder()
+        self.probes = Probes(store, self.builder)
+        self._store = store
+        self._lock = threading.RLock()
+        self._known: dict[tuple[str, torch.device], dict[str, Package]] = {}
+        self._tasks: dict[str, Task] = {}
+        # Failures are forgotten on a restart, when the toolchain may have been mended.
+        self._failures: dict[str, str] = {}
+
+    def get(self, request: Request) -> Package:
+        """Return a loaded package, or start its build and raise Pending."""
+        name = repr((request.program.digest, request.device, request.settings.backend, request.settings.options))
+        with self._lock:
+            if task := self._tasks.get(name):
+                if not task.done.is_set():
+                    raise Pending(task)
+                del self._tasks[name]
+                if task.error is not None:
+                    raise task.error
+            try:
+                return self._choose(request, None)
+            except _NeedsWorker:
+                self._tasks[name] = Task(lambda poll: self._choose(request, poll))
+                raise Pending(self._tasks[name]) from None
+
+    def _choose(self, request: Request, poll: Poll | None) -> Package:
+        """Only a task, which has a `poll`, may use a worker."""
+        if not request.is_auto:
+            return self._get(BACKENDS[str(request.settings.backend)], request, poll)
+        passed_over: dict[str, str] = {}
+        for backend in BACKENDS.values():
+            try:
+                package = self._get(backend, request, poll)
+            except Mishap:
+                raise
+            except BuildError as error:
+                passed_over[backend.name] = str(error)
+                continue
+            if passed_over:
+                name, reason = passed_over.popitem()  # the next best backend asks for the least
+                STATUS.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
+            return package
+        raise BuildError(next(iter(passed_over.values())))
+
+    def _get(self, backend: Backend, request: Request, poll: Poll | None) -> Package:
+        key = request.key(backend)
+        package = self._find(key, backend, request)
+        if package is None and (lack := backend.missing(request.device)):
+            raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
+        package = package or self._build_once(key, backend, request, poll)
+        if failure := self._failures.get(package.name):
+            raise BuildError(failure)
+        if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
+            try:
+                package.run  # noqa: B018
+            except Mishap:
+                raise
+            except BuildError as error:
+                self._failures[package.name] = str(error)
+                raise
+        return package
+
+    def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
+        candidates = self._candidates(key, backend, request.device)
+        return next((package for package in candidates if package.contract.bends(request.shapes) is not None), None)
+
+    def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
+        known = self._known.setdefault((key, device), {})
+        for name, package in list(known.items()):
+            if package.file.exists():
+                yield package
+            else:  # the cache was cleared or pruned
+                known.pop(name, None)
+        for manifest in self._store.documents("packages", key, Manifest.read):
+            if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
+                yield known.setdefault(name, Package(backend, file, device, manifest.contract, manifest.recipes))
+
+    def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
+        attempt = digest([key, request.example])
+        if request.is_auto and (fault := self.probes.known_fault(backend, request.device)):
+            raise BuildError(fault)
+        if failure := self._failures.get(key) or self._failures.get(attempt):
+            raise BuildError(failure)
+        if poll is None and backend.uses_worker:
+            raise _NeedsWorker
+        try:
+            with self._store.exclusively(key, poll or (lambda: None)):
+                if self._find(key, backend, request) is None:  # unless another process has just built it
+                    self._build(key, backend, request, poll)
+        except OSError as error:
+            raise Mishap(f"a build could not be written ({summary(error)}). Free some disk space") from error
+        except Mishap:
+            raise
+        except BuildError as error:
+            self._failures[key] = str(error) if request.is_auto else f"{error}. Try the backend auto"
+            raise BuildError(self._failures[key]) from error
+        if package := self._find(key, backend, request):
+            return package
+        if not any(self._candidates(key, backend, request.device)):
+            raise Mishap("its build was removed from the cache before it could be used")
+        self._failures[attempt] = "its build does not accept these sizes"
+        raise BuildError(self._failures[attempt])
+
+    def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
+        program, recipes = tune(request.program, request.device)
+        job = Job(program, request.example, request.device, request.settings.options)
+        if poll is None or not backend.uses_worker:
+            with STATUS.timing("build"):
+                content, contract = backend.build(job)
+        else:
+            content, contract = self._in_worker(backend, job, request, poll)
+        STATUS.count("builds")
+        file = self._store.add_file("packages", key, content, backend.suffix)
+        machine, options = describe_machine(request.device), request.settings.options
+        manifest = Manifest(
+            request.block, request.program.digest, machine, options, contract, recipes, file, backend.name
+        )
+        try:
+            record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
+        except OSError as error:
+            STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
+        self._store.add_document("packages", key, dataclasses.asdict(manifest))
+        prune(self._store, keep=key)
+        if backend.name == "aoti":
+            self._after_build()
+
+    def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, Contract]:
+        def require_probe() -> None:
+            """The probe follows the first build, when a worker is warm, and so holds up no other build."""
+            if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
+                raise BuildError(fault)
+
+        details = dataclasses.asdict(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
+        try:
+            reply, content = self.builder.ask(details, poll, room_for_workers(job.device), request.settings.background)
+        except BuildError as error:
+            if isinstance(error, Mishap) and not error.is_crash:
+                raise
+            require_probe()
+            raise BuildError(str(error)) from error
+        require_probe()
+        return content, Contract(**reply["contract"])

@@ -1,0 +1,48 @@
+"""Whether a backend really works on this machine. Tools can be present and still be broken."""
+
+import threading
+
+import torch
+
+from ..backends import toolchain
+from ..backends.base import Backend
+from ..cache.store import Store
+from ..support.digests import digest
+from ..support.errors import BuildError, Mishap
+from ..support.machine import describe_machine
+from ..support.tasks import Poll
+from .builder import Builder
+
+
+class Probes:
+    def __init__(self, store: Store, builder: Builder) -> None:
+        self._store, self._builder = store, builder
+        self._lock = threading.Lock()
+
+    def known_fault(self, backend: Backend, device: torch.device) -> str | None:
+        return next(iter(self._answers(_key(backend, device))), None)
+
+    def fault(self, backend: Backend, device: torch.device, poll: Poll, afresh: bool = False) -> str | None:
+        """Say why the backend can't build here. The answer is kept until torch, the machine or a tool changes."""
+        key = _key(backend, device)
+        with self._lock:
+            if afresh:
+                self._store.forget("probes", key)
+            if self._answers(key):
+                return self.known_fault(backend, device)
+            fault = None
+            try:
+                self._builder.ask({"task": "probe", "backend": backend.name, "device": str(device)}, poll)
+            except BuildError as error:  # a crash too: that is what the probe is for
+                fault = f"in a test, {error}. `quickstep doctor` tests it again"
+                if isinstance(error, Mishap) and not error.is_crash:
+                    raise
+            self._store.add_document("probes", key, {"fault": fault})
+            return fault
+
+    def _answers(self, key: str) -> list[str | None]:
+        return self._store.documents("probes", key, lambda document: document["fault"])
+
+
+def _key(backend: Backend, device: torch.device) -> str:
+    return digest([backend.name, describe_machine(device), toolchain.fingerprint()])

@@ -1,0 +1,51 @@
+"""What is known of a package without opening it. The cache and a repository's index both store this."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from ..ir.sizes import Contract, is_expression
+from ..passes.recipes import Recipe
+
+T = TypeVar("T", bound="Description")
+
+
+@dataclass(frozen=True)
+class Description:
+    block: str
+    program: str
+    machine: dict[str, str]
+    options: dict[str, Any]
+    contract: Contract
+    recipes: list[Recipe]
+
+    @classmethod
+    def read(cls: type[T], document: Any) -> T:
+        """Raises one of `errors.MALFORMED`. An unknown field is passed over, but not in a recipe or contract."""
+        known = {field.name: document[field.name] for field in fields(cls)}
+        known["contract"] = Contract(**known["contract"])
+        known["recipes"] = [Recipe(**recipe) for recipe in known["recipes"]]
+        if not (result := cls(**known))._is_well_formed():
+            raise ValueError("a package's names or sizes are malformed")
+        return result
+
+    def _is_well_formed(self) -> bool:
+        texts = [self.block, self.program, *self.machine, *self.machine.values(), *self.options.keys()]
+        lists = [self.contract.required, self.contract.assumed, *[recipe.size for recipe in self.recipes]]
+        return (
+            all(type(text) is str for text in texts)
+            and all(type(sizes) is list and all(map(is_expression, sizes)) for sizes in lists)
+            and all(type(recipe.input) is int for recipe in self.recipes)
+        )
+
+
+@dataclass(frozen=True)
+class Manifest(Description):
+    """A package in the cache."""
+
+    file: str
+    backend: str
+
+    def _is_well_formed(self) -> bool:
+        is_named = re.fullmatch(r"[0-9a-f]{32}\.[a-z0-9]+", self.file) and type(self.backend) is str
+        return bool(is_named) and super()._is_well_formed()

@@ -1,0 +1,135 @@
+"""The cache folder.
+
+Every file is `v<FORMAT>/<kind>/<key>/<hash of its content>.<suffix>`. Files are never edited, so
+processes can share the folder, and damage shows as a name that no longer matches.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ..support.digests import digest, digest_bytes, encode
+from ..support.errors import MALFORMED
+from ..support.scratch import own_folder
+from ..support.status import STATUS
+from ..support.tasks import Poll
+
+#: Raise this when a stored document or a program changes its meaning.
+FORMAT = 1
+#: What pruning may remove. Listings stay: they are small, and without them nothing loads offline.
+KINDS = ("traces", "packages", "verdicts", "probes", "trials")
+
+log = logging.getLogger("quickstep")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """No reader ever sees a part of the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Store:
+    """What the folder can't take, being read-only or full, goes to a spare one that lasts as long as the process."""
+
+    def __init__(self, folder: Path) -> None:
+        self.root = folder / f"v{FORMAT}"
+        self._spare: list[Path] = []
+
+    def keys(self, kind: str) -> list[str]:
+        return sorted({folder.name for folder in self._glob(kind, "*")})
+
+    def documents(self, kind: str, key: str, read: Callable[[Any], Any] = lambda document: document) -> list[Any]:
+        """Return what `read` makes of each document, passing over any that it can't understand."""
+        results = []
+        for content in filter(None, map(self._read, self._glob(f"{kind}/{key}", "*.json"))):
+            with contextlib.suppress(*MALFORMED):
+                results.append(read(json.loads(content)))
+        return results
+
+    def add_document(self, kind: str, key: str, document: Any) -> None:
+        """Documents only save work, so losing one is no failure."""
+        try:
+            self.add_file(kind, key, encode(document), ".json")
+        except OSError as error:
+            log.debug("Quickstep could not write to its cache: %s", error)
+
+    def replace_documents(self, kind: str, key: str, document: Any) -> None:
+        """The others go only once this one is safely in the folder."""
+        self.add_document(kind, key, document)
+        kept = self.root / kind / key / f"{digest(document)}.json"
+        with contextlib.suppress(OSError):
+            for other in set(kept.parent.glob("*.json")) - {kept} if kept.exists() else ():
+                other.unlink()
+
+    def file(self, kind: str, key: str, name: str) -> Path | None:
+        """Return the path of a file that is present and whole."""
+        paths = [root / kind / key / name for root in (self.root, *self._spare)]
+        return next((path for path in paths if self._read(path) is not None), None)
+
+    def add_file(self, kind: str, key: str, content: bytes, suffix: str) -> str:
+        name = digest_bytes(content) + suffix
+        if self.file(kind, key, name) is None:  # Windows refuses to replace a file that another process has open
+            try:
+                write_whole(self.root / kind / key / name, content)
+            except OSError as error:
+                STATUS.note(
+                    f"The cache {self.root.parent} can't be written ({error.strerror}), so new builds last only "
+                    "until a restart. Free some space, or set QUICKSTEP_CACHE to another folder."
+                )
+                self._spare = [own_folder() / digest(str(self.root))]
+                write_whole(self._spare[0] / kind / key / name, content)
+        return name
+
+    def forget(self, kind: str, key: str) -> None:
+        for root in (self.root, *self._spare):
+            shutil.rmtree(root / kind / key, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def exclusively(self, key: str, poll: Poll) -> Iterator[None]:
+        """Hold a lock against other processes, if the folder allows one. The system releases it if this one dies."""
+        lock = filelock.FileLock(self.root / "locks" / key)
+        with contextlib.suppress(OSError, NotImplementedError):
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            (trial := self.root / "locks" / uuid.uuid4().hex).touch()  # to a lock on Windows, a refusal means "wait"
+            trial.unlink()
+            while not lock.is_locked:
+                poll()
+                with contextlib.suppress(filelock.Timeout):
+                    lock.acquire(timeout=0.2)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _glob(self, folder: str, pattern: str) -> list[Path]:
+        paths: list[Path] = []
+        for root in (self.root, *self._spare):
+            with contextlib.suppress(OSError):  # another process may be pruning it
+                paths += sorted((root / folder).glob(pattern))
+        return paths
+
+    @staticmethod
+    def _read(path: Path) -> bytes | None:
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if digest_bytes(content) == path.stem:
+                if path.parent.parent.name != "packages" or path.suffix != ".json":  # listing a package is no use of it
+                    with contextlib.suppress(OSError):
+                        os.utime(path)  # pruning goes by this
+                return content
+            log.warning("Quickstep found a damaged file in its cache and will make it again: %s", path)
+            path.unlink()
+        return None

@@ -1,0 +1,1 @@
+"""Capture and replay CUDA graphs."""

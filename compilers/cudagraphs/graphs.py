@@ -1,0 +1,235 @@
+"""CUDA graphs around any function of tensors.
+
+A replay runs no Python, and reads and writes the addresses that were captured. So inputs are copied
+in, outputs are copied out, and the caller names the places of everything else with `Work.pin`.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
+from ..blocks.host import Host
+from ..blocks.values import Touched
+from ..blocks.watch import Watch
+from ..support.errors import NoGraph, is_out_of_memory, summary
+from ..support.machine import free_on_card
+from ..support.sketch import Sketch
+from ..support.status import STATUS
+from ..tracing.sources import Recorder
+from .cuda import Capturable, CudaDriver
+
+#: How many kinds of call one block, or the whole model, keeps a graph for.
+MOST_GRAPHS = 4
+_MOST_FAILURES = 1000
+_MOST_RETIRED = 8
+_NO_ROOM = "the card has too little free memory for one"
+_OFFLOADED = "weights are offloaded, or are patched at each call"
+
+
+#: By device type. On any other device, asking for graphs changes nothing.
+DRIVERS: dict[str, type[CudaDriver]] = {"cuda": CudaDriver}
+
+
+@dataclass(frozen=True)
+class Work:
+    """A function to replay, and all that decides which kernels it launches."""
+
+    function: Callable[[list[Tensor]], Any]
+    key: Hashable
+    #: Keeps the weights in place until the stack closes, and says where they are. None means that they move.
+    pin: Callable[[ExitStack], Hashable | None]
+    may_run: Callable[[str], bool] = lambda filename: True
+
+
+@dataclass
+class _Graph:
+    replay: Callable[[], None]
+    anchor: Hashable
+    globals: Watch
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    result: Spec
+    #: Memory that the graph reads, and that nothing else holds.
+    tables: object
+
+
+class Graphs:
+    """One model's graphs. They share a memory pool, and buffers of equal size."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._graphs: dict[str, dict[Hashable, _Graph]] = {}
+        self._failures: dict[Hashable, str] = {}
+        self._drivers: dict[torch.device, CudaDriver] = {}
+        self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        self._captures: dict[str, int] = {}
+        self._made = 0
+        #: The bytes that the graphs hold on the card, and what they held when a kind of call was last captured.
+        self._held = 0
+        self._needs: dict[Hashable, int] = {}
+        self._has_given_up = False
+
+    def __bool__(self) -> bool:
+        return bool(self._drivers)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._graphs.values()))
+
+    def new_run(self) -> None:
+        self._captures.clear()
+        self._has_given_up = False
+        if self._made > 2 * len(self) + _MOST_RETIRED:
+            self.release()
+
+    def release(self) -> None:
+        with self._lock:
+            self._graphs.clear()
+            self._made = self._held = 0
+            while self._drivers:
+                self._drivers.popitem()[1].release()
+
+    def give_up(self) -> None:
+        """Leave the card's memory to the model for the rest of the run."""
+        self._has_given_up = True
+        self.release()
+
+    def run(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> Any:
+        with self._lock:
+            if self._has_given_up:
+                raise NoGraph(_NO_ROOM)
+            graph = self._graphs.get(site, {}).pop(work.key, None)
+            try:
+                if graph is None or not _replay(graph, work, tensors):
+                    del graph
+                    with host.lasting(), host.undisturbed():
+                        graph = self._capture_or_refuse(site, work, tensors, host)
+                outputs = [output.clone() for output in graph.outputs]
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                self.give_up()
+                raise NoGraph(_NO_ROOM) from None
+            graphs = self._graphs.setdefault(site, {})
+            graphs[work.key] = graph
+            if len(graphs) > MOST_GRAPHS:
+                del graphs[next(iter(graphs))]
+            STATUS.count("replays")
+            return unflatten(graph.result, outputs)
+
+    def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
+        if failure := self._failures.get(work.key):
+            raise NoGraph(failure)
+        # Graphs keep their memory between calls, so an ordinary call must still fit beside them.
+        _require_room(host, 2 * self._needs.get(work.key, 0) - self._held, tensors[0].device)
+        with ExitStack() as stack:
+            if work.pin(stack) is None:
+                raise NoGraph(_OFFLOADED)
+        self._captures[site] = self._captures.get(site, 0) + 1
+        if self._captures[site] > 2 * MOST_GRAPHS:
+            raise NoGraph("sizes or weights keep changing within the run")
+        if len(self._failures) + len(self._needs) >= _MOST_FAILURES:
+            self._failures.clear()
+            self._needs.clear()
+        try:
+            return self._capture(work, tensors, host)
+        except Touched as touched:
+            raise NoGraph(f"the model uses {touched}, which must run as Python") from None
+        except NoGraph as refusal:
+            failure = str(refusal)
+        except Exception as error:
+            if host.must_see(error) or is_out_of_memory(error):
+                raise
+            failure = f"the capture failed ({summary(error)})"
+        self._failures[work.key] = failure
+        raise NoGraph(failure)
+
+    def _capture(self, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
+        """Return a graph that has been replayed once, on these tensors."""
+        device = tensors[0].device
+        if (driver := self._drivers.get(device)) is None:
+            driver = self._drivers[device] = DRIVERS[device.type](device)
+        inputs = self._buffers_like("input", tensors, device)
+        capturable, recorder = Capturable(device), Recorder(work.may_run, host.chores)
+
+        def flat() -> tuple[Spec, list[Tensor]]:
+            results: list[Tensor] = []
+            with capturable.watching():
+                return flatten(work.function(list(inputs)), results, literal), results
+
+        def watched() -> tuple[Spec, list[Sketch]]:
+            with recorder.recording():
+                result, results = flat()
+            return result, list(map(Sketch, results))
+
+        # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
+        _fill(inputs, tensors)
+        result, expected = driver.rehearse(watched)
+        if not is_complete(result) or (watch := recorder.sources().watch()) is None:
+            raise NoGraph("the model returns or keeps something that a replay can't produce")
+        if recorder.ran("torch.", ("synchronize", "empty_cache")):
+            raise NoGraph("the model waits for the card in the middle of a step")
+
+        # Nothing that is allocated in a capture outlives it, so graphs can share a pool and replay in any order.
+        outputs = self._buffers_like("output", expected, device)
+        # From here to the replay the inputs differ, so that a kernel which runs at once can't leave the right result.
+        for buffer in filter(Tensor.is_floating_point, inputs):
+            buffer.mul_(0.5)
+        torch.cuda.empty_cache()  # graphs can't draw on what torch has cached
+        free, self._made = free_on_card(device), self._made + 1
+        with ExitStack() as stack:
+            anchor = work.pin(stack)
+            replay = driver.capture(lambda: _fill(outputs, flat()[1]))
+            _fill(inputs, tensors)
+            for buffer in outputs:
+                buffer.zero_()
+            replay()
+        self._held = self._needs[work.key] = self._held + max(0, free - free_on_card(device))
+        _require_room(host, self._held, device)
+        if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
+            raise NoGraph("a replay gave another result than the model")
+        STATUS.count("captures")
+        return _Graph(replay, anchor, watch, inputs, outputs, result, capturable.tables)
+
+    def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
+        buffers = []
+        for index, tensor in enumerate(tensors):
+            key = (role, index, tensor.shape, tensor.dtype, device)
+            if (buffer := self._buffers.get(key)) is None:
+                with torch.inference_mode(False):  # so that any later mode can write it
+                    buffer = self._buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            buffers.append(buffer)
+        return buffers
+
+
+def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
+    """Replay the graph if it still stands. Nothing is allocated while the weights are pinned."""
+    with ExitStack() as stack:
+        if work.pin(stack) != graph.anchor or not graph.globals.unchanged():
+            return False
+        _fill(graph.inputs, tensors)
+        graph.replay()
+        return True
+
+
+def _require_room(host: Host, size: int, device: torch.device) -> None:
+    if not host.has_room(max(0, size), device):
+        raise torch.OutOfMemoryError("Graphs would take memory that the model needs.")
+
+
+def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        buffer.copy_(tensor)
+
+
+def _is_close(actual: Sketch, expected: Sketch) -> bool:
+    """The kernels are the same, but some of them add in no fixed order."""
+    if expected.has_nan:
+        return actual.has_nan
+    return actual.distance(expected) <= (1e-2 * expected.size if expected.dtype.is_floating_point else 0)

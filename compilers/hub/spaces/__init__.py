@@ -1,0 +1,1 @@
+"""Packages that other tools made."""

@@ -1,0 +1,70 @@
+"""What a package made by other tools takes. It states that only in the C++ source that it carries."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...backends import pt2
+from ...support.errors import MALFORMED, BuildError, summary
+
+
+@dataclass(frozen=True)
+class Slot:
+    dtype: str
+    #: By axis, and only where the number is fixed.
+    sizes: dict[int, int]
+    strides: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    device: str
+    positional: int
+    keywords: list[str]
+    inputs: list[Slot]
+    constants: dict[str, Slot]
+    #: The structure of the result, as torch serialises it.
+    result: str
+
+
+def read_blueprint(file: Path) -> Blueprint:
+    with pt2.opened(file) as archive:
+        files = pt2.read_model(archive)
+    try:
+        source = next(text for name, text in files.items() if name.endswith("wrapper.cpp")).decode()
+        metadata = json.loads(next(text for name, text in files.items() if name.endswith("metadata.json")))
+        args, kwargs = json.loads(_text("in_spec_", source))[1]["children_spec"]
+        inputs = [_input(name, source) for name in re.findall(r'inputs_info_\[\d+\]\.name = "(\w+)"', source)]
+        fields: dict[str, dict[str, str]] = {}
+        for number, field, value in re.findall(r"constants_info_\[(\d+)\]\.(\w+) = (.*);", source):
+            fields.setdefault(number, {})[field] = value
+        constants = {found["original_fqn"].strip('"'): _constant(found) for found in fields.values()}
+        if not all(isinstance(getattr(torch, slot.dtype), torch.dtype) for slot in [*inputs, *constants.values()]):
+            raise ValueError("a type is unknown")
+        shape = (len(args["children_spec"]), json.loads(kwargs["context"]))
+        return Blueprint(metadata["AOTI_DEVICE_KEY"], *shape, inputs, constants, _text("out_spec_", source))
+    except (StopIteration, *MALFORMED) as error:
+        raise BuildError(f"the package does not show which inputs it takes ({summary(error)})") from error
+
+
+def _text(variable: str, source: str) -> Any:
+    literal = re.findall(rf"{variable} = (.*);", source)[0]
+    return literal[3:-2] if literal.startswith('R"(') else json.loads(literal)
+
+
+def _input(name: str, source: str) -> Slot:
+    def fixed(kind: str) -> dict[int, int]:
+        return {int(axis): int(number) for number, axis in re.findall(rf"\((\d+) != {name}_{kind}\[(\d+)\]", source)}
+
+    return Slot(
+        re.findall(rf"{name}_expected_dtype = aoti_torch_dtype_(\w+)", source)[0], fixed("size"), fixed("stride")
+    )
+
+
+def _constant(fields: dict[str, str]) -> Slot:
+    sizes, strides = (dict(enumerate(map(int, re.findall(r"\d+", fields[name])))) for name in ("shape", "stride"))
+    return Slot(re.findall(r"cached_torch_dtype_(\w+)", fields["dtype"])[0], sizes, strides)

@@ -1,0 +1,105 @@
+"""Give a foreign package a block's current weights. Its weights are constants, bound by name."""
+
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...backends.aoti import open_loader
+from ...blocks.arguments import dtype_name
+from ...support.errors import BuildError
+from .blueprint import Blueprint, Slot
+
+# How torch names the tensors inside a tensor-subclass weight.
+_INNER = re.compile(r"(.+)\.parametrizations\.(\w+)\.original(\d+)")
+
+
+def is_quantised(blueprint: Blueprint) -> bool:
+    return any(map(_INNER.fullmatch, blueprint.constants))
+
+
+def source_of(constant: str) -> str:
+    """Return the name of the weight that a constant is, or is a part of."""
+    return _INNER.sub(r"\1.\2", constant)
+
+
+def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    constants: dict[str, Tensor] = {}
+    groups: dict[str, dict[str, Slot]] = {}
+    for name, slot in blueprint.constants.items():
+        if _INNER.fullmatch(name):
+            groups.setdefault(source_of(name), {})[name] = slot
+        elif not name.startswith("_tensor_constant"):
+            constants[name] = _weight(weights, name)
+    for name, slots in groups.items():
+        constants |= _quantise(_weight(weights, name), slots)
+    for name, slot in blueprint.constants.items():
+        needed = f"{slot.dtype} {list(slot.sizes.values())}"
+        found = f"{dtype_name(constants[name].dtype)} {list(constants[name].shape)}" if name in constants else "none"
+        if needed != found:
+            raise BuildError(f"the package is for another model: its {name} is {needed}, and this model's is {found}")
+    return {name: laid_out(tensor, blueprint.constants[name]) for name, tensor in constants.items()}
+
+
+def laid_out(tensor: Tensor, slot: Slot) -> Tensor:
+    if len(slot.strides) != tensor.ndim or 0 in slot.strides.values():
+        return tensor.contiguous()
+    strides = tuple(slot.strides[axis] for axis in range(tensor.ndim))
+    if tensor.stride() == strides and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _weight(weights: dict[str, Tensor], name: str) -> Tensor:
+    if name not in weights:
+        raise BuildError(f"the package is for another model: it needs {name}, which this model lacks")
+    return weights[name]
+
+
+def _quantise(weight: Tensor, slots: dict[str, Slot]) -> dict[str, Tensor]:
+    """Symmetric 8-bit values with a scale for each row or for the whole weight, as torchao stores them."""
+    (data_name, data), *others = sorted(slots.items())
+    dtype = getattr(torch, data.dtype)
+    scales = [(name, slot) for name, slot in others if slot.dtype in ("float32", "float16", "bfloat16")]
+    sizes = list(scales[0][1].sizes.values()) if len(scales) == 1 else [0]
+    if dtype.itemsize != 1 or torch.Size(sizes).numel() not in (1, len(weight)):
+        raise BuildError("the package's weights are quantised in a way that Quickstep can't reproduce")
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
+    rows = weight.float().reshape(torch.Size(sizes).numel(), -1)
+    scale = (rows.abs().amax(1, keepdim=True) / largest).clamp(min=1e-12).to(getattr(torch, scales[0][1].dtype))
+    values = (rows / scale).clamp(-largest, largest).reshape(weight.shape)
+    zeros = {
+        name: weight.new_zeros(list(slot.sizes.values()), dtype=getattr(torch, slot.dtype)) for name, slot in others
+    }
+    return zeros | {
+        data_name: (values if dtype.is_floating_point else values.round()).to(dtype),
+        scales[0][0]: scale.reshape(sizes),
+    }
+
+
+class Loaded:
+    """The loader never lets go of a constant, so it is given empty shells that borrow the weights for each call."""
+
+    def __init__(self, file: Path, device: torch.device) -> None:
+        self._loader = open_loader(file, device)
+        self._shells: dict[str, Tensor] = {}
+        self._lock = threading.Lock()
+
+    def run(self, constants: dict[str, Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+        with self._lock, torch.no_grad():
+            try:
+                for name, tensor in constants.items():
+                    if name not in self._shells:
+                        with torch.inference_mode(False):
+                            self._shells[name] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                    self._shells[name].set_(
+                        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                    )
+                self._loader.load_constants(self._shells, False, True, True)
+                return self._loader.run(inputs)  # type: ignore[no-any-return]
+            finally:
+                for shell in self._shells.values():
+                    shell.set_(torch.UntypedStorage(0, device=shell.device), 0, [0], [1])

@@ -1,0 +1,244 @@
+"""Packages made with Hugging Face's `spaces`, or by plain AOTInductor.
+
+They state no platform and check no input. So each is tried in the worker, at each size, before the
+server loads it, and then passes the usual check against the eager block.
+"""
+
+import importlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from ...backends import pt2
+from ...blocks.arguments import Call, Spec, dtype_name, flatten, literal, unflatten
+from ...blocks.block import Block
+from ...blocks.host import Adapter, Host
+from ...building.builder import Builder
+from ...cache.store import Store
+from ...ir.program import tensors_in
+from ...ir.sizes import Contract
+from ...passes.recipes import Recipe
+from ...support.digests import digest, file_hash
+from ...support.errors import MALFORMED, BuildError, Mishap, UserError, is_out_of_memory, summary
+from ...support.machine import describe_machine
+from ...tracing.trace import Trace
+from ..address import parse_address
+from ..repository import Repository
+from ..trust import require_trust
+from .blueprint import Blueprint, read_blueprint
+from .constants import Loaded, is_quantised, laid_out, make_constants, source_of
+
+_LOSSY_TOLERANCE = 0.2
+
+
+@dataclass(frozen=True)
+class ForeignPackage:
+    """Stands where a package of ours would, for one block and one size."""
+
+    name: str
+    run: Callable[[list[Tensor]], Sequence[Tensor]]
+    #: The error that the check allows, if that is more than rounding.
+    tolerance: float | None
+    backend_name = "spaces"
+    contract = Contract([], [])
+    recipes = tuple[Recipe, ...]()
+
+
+def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) -> list[str]:
+    """Return the files that may hold the package of a module, where the path "" is the whole model."""
+    names = [f"{kind}{f'.{variant}' * bool(variant)}/package.pt2"]
+    if variant:
+        return names
+    if path:
+        parent, _, last = path.rpartition(".")
+        return names + [f"package/submodules/{place}/package.pt2" for place in [path, *[parent] * last.isdecimal()]]
+    alone = [name for name in listing if name.endswith(".pt2") and "/" not in name]
+    return [*names, "package/root/package.pt2", *alone * (len(alone) == 1)]
+
+
+class Foreign:
+    """Looks for one block's package in one repository."""
+
+    def __init__(self, repository: Repository, adapter: Adapter, host: Host, store: Store, builder: Builder) -> None:
+        self._repository, self._adapter, self._host = repository, adapter, host
+        self._store, self._builder = store, builder
+
+    def file_name(self) -> str | None:
+        listing, variant = self._repository.listing(self._host.poll), self._repository.variant(self._host.poll)
+        names = package_names(self._adapter.kind, self._adapter.path, variant, listing)
+        return next((name for name in names if name in listing), None)
+
+    def package(
+        self, name: str, block: Block, call: Call, trace: Trace, generation: Callable[[], int]
+    ) -> ForeignPackage:
+        repository, adapter = self._repository, self._adapter
+        if any(kind != "kernel" for kind, *_ in trace.call_outs):
+            raise BuildError("its package has no place for the patch that this block carries")
+        kernels = repository.once("kernels", self._kernels)
+        file = repository.fetch(name, pt2.MOST_BYTES, self._host.poll)
+        blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))
+        if blueprint.device != call.device.type:
+            raise BuildError(
+                f"its package needs the device {blueprint.device}, and the model runs on {call.device.type}"
+            )
+        if is_quantised(blueprint) and not repository.asked_variant:
+            raise BuildError(
+                "its package has 8-bit weights, which change the picture. To accept that, set the variant to lossy"
+            )
+        names = block.weight_names()
+        blanks = [torch.empty(weight.shape, dtype=weight.dtype, device="meta") for weight in block.weights]
+        make_constants(blueprint, adapter.weights(dict(zip(names, blanks, strict=True))))
+
+        def pieces(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Any], Any]]]:
+            args, kwargs = unflatten(call.spec, tensors, {})
+            for arguments, back in adapter.calls(
+                args, kwargs, blueprint.keywords, [slot.sizes for slot in blueprint.inputs]
+            ):
+                yield _inputs(blueprint, adapter, arguments), back
+
+        self._try_in_worker(file, sha256, next(pieces(call.tensors))[0], kernels)
+        loaded = repository.once(("foreign", sha256, call.device), lambda: _load(file, call.device, kernels))
+        kept: dict[int, dict[str, Tensor]] = {}
+
+        def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+            tensors, weights = inputs[: -len(names) or None], inputs[len(inputs) - len(names) :]
+            if (constants := kept.get(generation())) is None:
+                kept.clear()
+                constants = make_constants(blueprint, adapter.weights(dict(zip(names, weights, strict=True))))
+                if (
+                    block.is_resident
+                    and is_quantised(blueprint)
+                    and self._host.has_room(sum(w.nbytes for w in weights), call.device)
+                ):
+                    kept[generation()] = constants
+            structure = pytree.treespec_loads(blueprint.result)
+            results = [
+                back(pytree.tree_unflatten(loaded.run(constants, given), structure)) for given, back in pieces(tensors)
+            ]
+            whole = results[0] if len(results) == 1 else pytree.tree_map(lambda *parts: torch.cat(parts), *results)
+            return _as_program_outputs(trace, tensors, whole)
+
+        is_lossy = bool(repository.asked_variant)
+        identity = [sha256, is_lossy, [tensor.shape for tensor in call.tensors], self._unbound(blueprint, block)]
+        return ForeignPackage(digest(identity), run, _LOSSY_TOLERANCE if is_lossy else None)
+
+    def _unbound(self, blueprint: Blueprint, block: Block) -> list[float]:
+        """Sum up the weights that the package doesn't take. It may have them built in, so new ones need a check."""
+        bound = {source_of(name) for name in blueprint.constants}
+        with ExitStack() as stack:
+            weights = self._adapter.weights(dict(zip(block.weight_names(), block.current_weights(stack), strict=True)))
+            return [float(weight.flatten().cumsum(0).sum()) for name, weight in weights.items() if name not in bound]
+
+    def _kernels(self) -> list[dict[str, str]]:
+        """The config may name more native code, which needs trust of its own."""
+        poll, variant = self._host.poll, self._repository.variant(self._host.poll)
+        if (name := f"config.{variant}.json" if variant else "config.json") not in self._repository.listing(poll):
+            return []
+        kernels = []
+        try:
+            for entry in json.loads(self._repository.fetch(name, 2**20, poll).read_bytes()).get("kernels") or []:
+                address = parse_address(entry["repo_id"], entry.get("revision") or "")
+                require_trust(address)
+                kernels.append({key: entry[key] for key in ("repo_id", "revision", "version") if key in entry})
+        except UserError as error:
+            raise BuildError(f"its packages need a kernel. {str(error).rstrip('.')}") from error
+        except MALFORMED as error:
+            raise BuildError(f"its {name} is damaged ({summary(error)})") from error
+        return kernels
+
+    def _try_in_worker(self, file: Path, sha256: str, inputs: list[Tensor], kernels: list[dict[str, str]]) -> None:
+        layouts = [(dtype_name(tensor.dtype), list(tensor.shape), tensor.stride()) for tensor in inputs]
+        key = digest([sha256, layouts, describe_machine(device := inputs[0].device)])
+
+        def trial() -> None:
+            if self._store.documents("trials", key):
+                return
+            job = {"task": "trial", "device": str(device), "file": str(file), "layouts": layouts, "kernels": kernels}
+            try:
+                self._builder.ask(job, self._host.poll)
+            except BuildError as error:
+                here = describe_machine(device)
+                outcome = "crashed" if isinstance(error, Mishap) else f"failed ({str(error).partition(': ')[2]})"
+                raise BuildError(
+                    f"a trial of its package {outcome}. It may be for other sizes, or for another machine "
+                    f"than this one, which has torch {here['torch']} and {here.get('gpu', 'no GPU')}"
+                ) from error
+            self._store.add_document("trials", key, {})
+
+        self._repository.once(key, trial)
+
+
+def trial(device: str, file: str, layouts: list[Any], kernels: list[dict[str, str]]) -> dict[str, Any]:
+    """In the worker, which has the package's own input checks turned on."""
+
+    def zeros(dtype: str, sizes: Any, strides: Any) -> Tensor:
+        return torch.empty_strided(list(sizes), list(strides), dtype=getattr(torch, dtype), device=device).zero_()
+
+    slots = read_blueprint(Path(file)).constants
+    constants = {name: zeros(slot.dtype, slot.sizes.values(), slot.strides.values()) for name, slot in slots.items()}
+    for output in _load(Path(file), torch.device(device), kernels).run(constants, [zeros(*each) for each in layouts]):
+        output.cpu()  # a GPU reports a fault only now
+    return {}
+
+
+def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Loaded:
+    try:
+        for kernel in kernels:
+            importlib.import_module("kernels").get_kernel(**kernel)
+        return Loaded(file, device)
+    except ModuleNotFoundError as error:
+        raise BuildError(f"its package needs the Python package {error.name}. Install it with pip") from error
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise BuildError(f"its package did not load ({summary(error)})") from error
+
+
+def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -> list[Tensor]:
+    """Order the arguments as the package takes them, with the adapter's optional masks if it has room for them."""
+    names = [*list(arguments)[: blueprint.positional], *blueprint.keywords]
+    for left_out in ((), adapter.optional):
+        tensors = [
+            t for name in names if name not in left_out for t in tensors_in(pytree.tree_leaves(arguments.get(name)))
+        ]
+        if len(tensors) == len(blueprint.inputs):
+            break
+    else:
+        raise BuildError(f"its package takes other arguments than this block has ({', '.join(names)})")
+    for i, (tensor, slot) in enumerate(zip(tensors, blueprint.inputs, strict=True)):
+        if tensor.is_floating_point() and adapter.casts and slot.dtype.startswith(("float", "bfloat")):
+            tensor = tensor.to(getattr(torch, slot.dtype))
+        sizes = [slot.sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+        if (slot.dtype, sizes) != (dtype_name(tensor.dtype), list(tensor.shape)) or max(
+            slot.sizes, default=-1
+        ) >= tensor.ndim:
+            found = f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
+            raise BuildError(f"its package needs an input of {slot.dtype} {sizes}, and this call has {found}")
+        tensors[i] = laid_out(tensor, slot)
+    return tensors
+
+
+def _as_program_outputs(trace: Trace, inputs: Sequence[Tensor], result: Any) -> list[Tensor]:
+    """List a result's tensors as the traced program would: its outputs, then the inputs that it writes."""
+    tensors: list[Tensor] = []
+    numbers = _tensor_numbers(flatten(result, tensors, literal))
+    found = dict(enumerate(inputs)) | dict(
+        zip(_tensor_numbers(trace.result), [tensors[n] for n in numbers], strict=True)
+    )
+    return [
+        found[number]
+        for number in [*range(len(inputs), len(inputs) + len(trace.program.outputs)), *trace.program.written]
+    ]
+
+
+def _tensor_numbers(spec: Spec) -> list[int]:
+    if not isinstance(spec, list | tuple) or not spec:
+        return []
+    return [spec[1]] if spec[0] == "tensor" else [number for item in spec[1:] for number in _tensor_numbers(item)]

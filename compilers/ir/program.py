@@ -1,0 +1,106 @@
+"""A graph of torch operators as plain JSON. It holds no weights, paths or example sizes.
+
+Tensors are numbered, the inputs first. An argument is plain data, a list of arguments, or one of
+`{"value": number}`, `{"size": expression}`, `{"device": type}` and `{"torch": name}`.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..support.digests import digest
+from .sizes import Expr, Shapes, evaluate
+
+#: Operator, arguments, keyword arguments, and the numbers of the tensors that it returns.
+Step = tuple[str, list[Any], dict[str, Any], list[int]]
+
+
+@dataclass(frozen=True)
+class Program:
+    #: The dtype and shape of each input, with None for a size that may vary. The weights come last.
+    inputs: list[tuple[str, list[int | None]]]
+    first_weight: int
+    steps: list[Step]
+    outputs: list[int]
+    #: Inputs that the block writes into. The program leaves them alone, and returns their new values last.
+    written: list[int]
+    #: Modules that register the program's custom operators.
+    imports: list[str]
+    #: The shape of every tensor, by its number. A tuned program keeps only those of the inputs.
+    shapes: list[list[Expr]]
+    #: Inputs that arrive channels-last. All others are contiguous.
+    channels_last: list[int] = field(default_factory=list)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written])
+
+    @functools.cached_property
+    def takes_any_width(self) -> bool:
+        """Say whether the sizes of weights vary too."""
+        return any(None in shape for _, shape in self.inputs[self.first_weight :])
+
+    def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
+        """Make uninitialised inputs, of the given sizes where they may vary."""
+        sizes: Any = [shapes[i] if None in shape else shape for i, (_, shape) in enumerate(self.inputs)]
+        layouts = dict.fromkeys(self.channels_last, torch.channels_last)
+        return [
+            torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=layouts.get(i))
+            for i, (size, (dtype, _)) in enumerate(zip(sizes, self.inputs, strict=True))
+        ]
+
+    def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        values = {i: tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)}
+        shapes = [tensor.shape for tensor in inputs]
+
+        def decode(item: Any) -> Any:
+            if isinstance(item, list):
+                return [decode(member) for member in item]
+            if not isinstance(item, dict):
+                return item
+            ((kind, content),) = item.items()
+            if kind == "value":
+                return values[content]
+            if kind == "size":
+                return evaluate(content, shapes)
+            if kind == "device":
+                return inputs[0].device if content == inputs[0].device.type else torch.device(content)
+            return getattr(torch, content)
+
+        for name, args, kwargs, results in self.steps:
+            result = operator(name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
+            values.update(zip(results, tensors_in(result), strict=True))
+        return tuple(values[index].contiguous() for index in self.outputs + self.written)
+
+
+def operator(name: str) -> Any:
+    return torch.tensor if name == "constant" else functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention and dropout are tagged as random, even where they are told to drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in function.tags:
+        return False
+    named = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
+    if "attention" in str(function):
+        return bool(named.get("dropout_p"))
+    return bool(named.get("train", True) and ("dropout" not in str(function) or named.get("p", True)))
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in tensors_in(item)]
+    return [result] if isinstance(result, Tensor) else []
+
+
+def values_in(item: Any) -> Iterator[int]:
+    """Yield the number of each tensor that some arguments refer to."""
+    if isinstance(item, dict) and type(item.get("value")) is int:
+        yield item["value"]
+    elif isinstance(item, list | tuple | dict):
+        for member in item.values() if isinstance(item, dict) else item:
+            yield from values_in(member)

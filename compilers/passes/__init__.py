@@ -1,0 +1,1 @@
+"""Rewrite a program for a device."""

@@ -1,0 +1,50 @@
+"""How to turn a stored weight into the one that a package takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir.sizes import Expr
+from . import cpu
+
+
+@dataclass(frozen=True)
+class Recipe:
+    input: int
+    #: Padding, stride, dilation and groups of a oneDNN convolution; empty for plain channels-last.
+    geometry: list[Any]
+    #: The size of the convolution's input, by which oneDNN picks the weight's layout.
+    size: list[Expr]
+    #: The kernel's positions are folded into its input channels.
+    is_folded: bool = False
+    #: The weight goes to `cpu.convolve`, in whichever form is fastest for its shape and the size.
+    is_adaptive: bool = False
+
+    def takes_as_it_is(self, weight: Tensor) -> bool:
+        if self.is_adaptive:
+            return cpu.is_wide(weight)
+        return not self.geometry and weight.is_contiguous(memory_format=torch.channels_last)
+
+    def stand_in(self, weight: Tensor) -> Tensor:
+        """Return a form that needs no preparation, and is right but slower."""
+        if self.is_adaptive and cpu.is_wide(weight):
+            return weight
+        # The strides must say channels-last even along axes of size 1: oneDNN picks its output layout by them.
+        rows = self._as_kernel(weight).permute(0, 2, 3, 1).contiguous()
+        return rows.view(-1).view(rows.shape).permute(0, 3, 1, 2)
+
+    def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
+        """Return oneDNN's form, and a name for its layout."""
+        kernel, geometry = self._as_kernel(weight), self.geometry
+        if self.is_adaptive:
+            kernel, geometry, size = cpu.kernel_for(weight, geometry, size)
+        packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, list(size))
+        return packed, bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
+
+    def _as_kernel(self, weight: Tensor) -> Tensor:
+        if self.is_folded:
+            weight = weight.permute(0, 2, 3, 1).flatten(1)
+        return weight if weight.ndim == 4 else weight[:, :, None, None]

@@ -1,0 +1,1 @@
+"""Answer the block calls of one run, and report what happened."""

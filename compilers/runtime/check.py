@@ -1,0 +1,178 @@
+"""The first-use check: is the compiled block right, and is it worth using?
+
+The two paths run one after the other, and only sketches of their results are kept, so the check needs no more memory
+than the block. It runs no patch: both paths get the same made-up answers, and what they ask is compared too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..blocks.arguments import Call, flatten, literal, unflatten
+from ..blocks.callouts import Answer, answering
+from ..blocks.host import Host
+from ..blocks.routing import handled_by
+from ..support.machine import timed
+from ..support.sketch import Sketch
+from ..tracing.trace import Rehearsal
+from .plan import Plan
+
+_HALF = (torch.float16, torch.bfloat16)
+_TOLERANCE = {"cpu": 1e-3}
+_TF32_TOLERANCE = 5e-3  # GPUs run fp32 convolutions with 10 bits of mantissa
+_SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: Why the package must not be used for this call, if it must not.
+    fault: str | None = None
+    eager_seconds: float | None = None
+    compiled_seconds: float | None = None
+    #: The size of the first input when it was timed.
+    sizes: str = ""
+
+    @property
+    def slowness(self) -> str | None:
+        eager, compiled = self.eager_seconds, self.compiled_seconds
+        if eager and compiled and compiled > max(_SLOW_RATIO * eager, eager + _SLOW_FLOOR_SECONDS):
+            return f"it was slower compiled ({compiled * 1000:.0f} ms against {eager * 1000:.0f} ms)"
+        return None
+
+
+#: One way to run the block. It lists its results as a program does.
+Way = Callable[[Answer], Sequence[Tensor]]
+
+
+class Check:
+    """Runs a plan beside the eager block, and leaves the call's tensors as they were."""
+
+    def __init__(self, plan: Plan, call: Call, host: Host) -> None:
+        self._plan, self._call, self._host = plan, call, host
+
+    def verdict(self, may_time: bool) -> Verdict | None:
+        """Return None if this call proves nothing, because the eager block overflows on it."""
+        self._plan.write_options(self._call)
+        with handled_by(None):
+            eager = self._twin if self._plan.trace.call_outs else self._block
+            actual, expected = self._observe(self._compiled), self._observe(eager)
+            if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
+                return Verdict("its compiled result has another size or type than the eager one")
+            if any(result.has_nan for result in expected):
+                return None
+            if not self._agree(actual, expected, eager):
+                return Verdict("its compiled result differs from the eager one")
+            return self._race() if may_time else Verdict()
+
+    def _compiled(self, answer: Answer) -> Sequence[Tensor]:
+        with ExitStack() as stack:
+            return self._plan.execute(self._call.tensors, self._plan.weights(stack), answer)
+
+    def _block(self, answer: Answer) -> Sequence[Tensor]:
+        module, inputs = self._plan.block.module, self._inputs()
+        args, kwargs = unflatten(self._call.spec, inputs, dict(self._call.options))
+        return self._listed(type(module).forward(module, *args, **kwargs), inputs)
+
+    def _twin(self, answer: Answer) -> Sequence[Tensor]:
+        block, inputs = self._plan.block, self._inputs()
+        with ExitStack() as stack:
+            rehearsal = Rehearsal(block, self._call, self._host, inputs, block.current_weights(stack))
+            return self._listed(answering(answer, rehearsal.run), inputs)
+
+    def _inputs(self) -> list[Tensor]:
+        written = self._plan.trace.program.written
+        return [tensor.clone() if index in written else tensor for index, tensor in enumerate(self._call.tensors)]
+
+    def _listed(self, result: object, inputs: list[Tensor]) -> list[Tensor]:
+        tensors = list(inputs)
+        flatten(result, tensors, literal)
+        return tensors[len(inputs) :] + [inputs[index] for index in self._plan.trace.program.written]
+
+    def _observe(self, way: Way, is_nudged: bool = False) -> list[Sketch]:
+        """Sketch the results of one run, followed by all that it passed to its call-outs."""
+        questions: list[Sketch] = []
+
+        def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+            questions.extend(map(Sketch, tensors))
+            result = _made_up(slot, tensors[0], size)
+            if is_nudged:
+                _nudge(result)
+            return result
+
+        with _nudged(self._call.tensors if is_nudged else []):
+            # A foreign package does its own attention, so only the real kernel gives a result to compare with.
+            results = way(self._plan.answer(self._call) if self._plan.is_foreign else answer)
+            return [*map(Sketch, results), *questions]
+
+    def _agree(self, actual: Sequence[Sketch], expected: Sequence[Sketch], eager: Way) -> bool:
+        shapes = {result.shape for result in expected}
+        inputs = [Sketch(t) for t in self._call.tensors if t.shape in shapes and t.is_floating_point()]
+        errors = [ours.distance(theirs) for ours, theirs in zip(actual, expected, strict=True)]
+        doubtful = [i for i, error in enumerate(errors) if not error <= self._allowance(expected[i], inputs)]
+        if not doubtful or self._call.dtype not in _HALF:
+            return not doubtful
+        # Half precision is a coarse reference. Allow twice what eager moves when last digits of its inputs change.
+        nudged = self._observe(eager, is_nudged=True)
+        return all(errors[i] <= 2 * nudged[i].distance(expected[i]) < torch.inf for i in doubtful)
+
+    def _allowance(self, expected: Sketch, inputs: Sequence[Sketch]) -> float:
+        if not expected.dtype.is_floating_point:
+            return 0.0
+        # A residual connection would hide errors, so measure them against what the block adds.
+        added = min([expected.size] + [expected.distance(given) for given in inputs if given.shape == expected.shape])
+        rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
+        tolerance = self._plan.package.tolerance or _TOLERANCE.get(self._call.device.type, _TF32_TOLERANCE)
+        return tolerance * added + rounding * expected.size
+
+    def _race(self) -> Verdict:
+        """Time both paths in turns, for as long as the compiled one looks slower."""
+        plan = self._plan
+        with ExitStack() as stack:
+            is_on_device = plan.block.anchor(stack) is not None
+        # The twin runs no patch, and waits for uploads as the compiled block does.
+        eager = self._block if is_on_device and len(plan.pure_slots) == len(plan.trace.call_outs) else self._twin
+        if plan.pure_slots:  # these have not run yet, and may first tune themselves
+            self._time(eager)
+        verdict = Verdict(None, self._time(eager), self._time(self._compiled))
+        for _ in range(_SLOW_ROUNDS):
+            if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:
+                seconds = min(verdict.eager_seconds, self._time(eager))
+                verdict = Verdict(None, seconds, min(verdict.compiled_seconds, self._time(self._compiled)))
+        return replace(verdict, sizes="×".join(map(str, self._call.tensors[0].shape)))
+
+    def _time(self, way: Way) -> float:
+        """Kernels and quantised layers are part of the time. Patches can't be, as they must not run twice."""
+        live, pure = self._plan.answer(self._call), self._plan.pure_slots
+
+        def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+            return live(slot, tensors, size) if slot in pure else tensors[0].new_zeros(size)
+
+        self._host.poll()
+        return timed(lambda: way(answer), self._call.device)[1]
+
+
+def _made_up(slot: int, like: Tensor, size: Sequence[int]) -> Tensor:
+    if not like.is_floating_point():
+        return like.new_zeros(size)
+    return like.new_empty(size).normal_(generator=torch.Generator(like.device).manual_seed(slot))
+
+
+@contextmanager
+def _nudged(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Copies would not fit wherever the block does, so nudge in place, and then back."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            _nudge(tensor)
+            stack.callback(_nudge, tensor)
+        yield
+
+
+@torch.inference_mode()
+def _nudge(tensor: Tensor) -> None:
+    """Flip the last bit of every seventh number. Zeros and infinities stay, since masks are made of them."""
+    if tensor.dtype in _HALF and tensor.ndim and 0 not in tensor.stride():
+        some = tensor[..., ::7]
+        some.view(torch.int16).bitwise_xor_(some.isfinite() & (some.abs() >= torch.finfo(some.dtype).tiny))

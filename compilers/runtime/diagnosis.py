@@ -1,0 +1,51 @@
+"""What works on this machine, and the remedy for what doesn't."""
+
+import importlib.metadata
+import platform
+import tempfile
+from typing import Any
+
+import torch
+
+from ..backends import BACKENDS
+from ..backends.base import Backend
+from ..support.environment import cache_folder
+from ..support.errors import BuildError, summary
+from ..support.machine import describe_machine
+from .factory import shared_factory
+
+
+def diagnose(probing: bool) -> dict[str, Any]:
+    """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    machine = {"python": platform.python_version(), **describe_machine(device)}
+    if device.type == "cuda":
+        machine["card"] = torch.cuda.get_device_name(device)
+    wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
+    installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    machine |= {name: installed[name] for name in wanted if name in installed}
+    no_graphs = "needs an NVIDIA card, and a build of torch for CUDA (see pytorch.org/get-started)"
+    features = {"cuda graphs": None if device.type == "cuda" else no_graphs, "cache": _cache_fault()}
+    backends = {name: _backend_fault(backend, device, probing) for name, backend in BACKENDS.items()}
+    return {"machine": machine, "backends": backends, "features": features}
+
+
+def _backend_fault(backend: Backend, device: torch.device, probing: bool) -> str | None:
+    probes = shared_factory().packages.probes
+    if lack := backend.missing(device):
+        return lack
+    if not probing or not backend.uses_worker:
+        return probes.known_fault(backend, device)
+    try:
+        return probes.fault(backend, device, lambda: None, afresh=True)
+    except (BuildError, OSError) as error:
+        return str(error)
+
+
+def _cache_fault() -> str | None:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError as error:
+        return f"{cache_folder()} can't be written ({summary(error)}). Set QUICKSTEP_CACHE to another folder"
+    return None

@@ -1,0 +1,147 @@
+"""Call -> key -> trace -> package, with all that is remembered along the way."""
+
+import dataclasses
+import functools
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..blocks.arguments import Call, dtype_name
+from ..blocks.block import Block
+from ..blocks.host import Host
+from ..blocks.watch import Watch
+from ..building.packages import Packages
+from ..cache.store import Store
+from ..cache.upkeep import prune
+from ..hub.publish import publish_if_asked
+from ..ir.sizes import Shapes
+from ..support.digests import digest
+from ..support.environment import cache_folder
+from ..support.errors import Fallback
+from ..support.machine import describe_machine
+from ..tracing.trace import Refusal, Trace, trace_call
+from .check import Verdict
+
+MOST_VARIANTS = 32
+_MOST_OF_ONE_NAME = 512
+
+
+@dataclass(frozen=True)
+class Match:
+    """A trace, or a refusal, whose conditions hold for a call."""
+
+    trace: Trace | Refusal
+    globals: Watch
+    #: The sizes at which to pass the call's tensors.
+    shapes: Shapes = ()
+    #: The ways in which the call departs from what was traced. Each combination is checked on first sight.
+    bends: tuple[int, ...] = ()
+
+
+class Factory:
+    def __init__(self, folder: Path) -> None:
+        self.store = Store(folder)
+        prune(self.store)
+        self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
+        self._traces: dict[str, list[Trace | Refusal]] = {}
+        self._traced_here: Counter[Hashable] = Counter()
+        self._shortages: set[Hashable] = set()
+        self._verdicts: dict[str, Verdict] = {}
+        self._lock = threading.RLock()
+
+    def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
+        """Yield ways to run the call, known ones first. The last has no bends, and is traced only if reached."""
+        shapes = [tuple(tensor.shape) for tensor in call.tensors]
+        named = host.free_axes(block.module, call)
+        kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
+        device = describe_machine(call.device).get("gpu", call.device.type)  # attention's kernel depends on the card
+        key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
+        known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
+        yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
+
+        self._count_variant(block, host)
+        free = named or [list(range(len(shape))) for shape in shapes]
+        # A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
+        grown = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
+        doubled = [
+            tuple(2 if n == 1 and axis in axes else n for axis, n in enumerate(s))
+            for s, axes in zip(shapes, grown, strict=True)
+        ]
+        if not known and doubled != shapes:
+            trace = trace_call(block, call, host, doubled, free)
+            if isinstance(trace, Trace) and (match := _match(trace, block, call, host)):
+                self._remember(key, trace)
+                yield match
+        trace = trace_call(block, call, host, shapes, free)
+        if isinstance(trace, Refusal):
+            trace = trace_call(block, call, host, shapes, [[] for _ in shapes])
+        self._remember(key, trace)
+        if match := _match(trace, block, call, host):
+            yield match
+
+    def ran_short_before(self, work: Hashable) -> bool:
+        """Note that a check or a build ran out of memory, and say whether it has done so before."""
+        is_known = work in self._shortages
+        self._shortages.add(work)
+        return is_known
+
+    def verdict(self, key: str) -> Verdict | None:
+        if key not in self._verdicts and (found := self.store.documents("verdicts", key, lambda d: Verdict(**d))):
+            self._verdicts[key] = found[0]
+        return self._verdicts.get(key)
+
+    def judge(self, key: str, verdict: Verdict) -> None:
+        self._verdicts[key] = verdict
+        self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
+
+    def _count_variant(self, block: Block, host: Host) -> None:
+        name = host.kind(block.module)
+        limits = {(block.key, name): MOST_VARIANTS, name: _MOST_OF_ONE_NAME}  # a monkey patch can change the key itself
+        with self._lock:
+            for kind, most in limits.items():
+                if self._traced_here[kind] >= most:
+                    raise Fallback(f"it keeps changing, and has reached the limit of {most} variants")
+            self._traced_here.update(list(limits))
+
+    def _known(self, key: str) -> list[Trace | Refusal]:
+        with self._lock:
+            if key not in self._traces and (stored := self.store.documents("traces", key, Trace.read)):
+                self._traces[key] = stored
+            return list(self._traces.get(key, ()))
+
+    def _remember(self, key: str, trace: Trace | Refusal) -> None:
+        with self._lock:
+            self._traces.setdefault(key, []).append(trace)
+        if isinstance(trace, Trace) and trace.conditions.sources.match_their_files():
+            self.store.add_document("traces", key, trace.document)
+
+
+def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:
+    conditions = trace.conditions
+    if not (conditions.options_hold(block, call, host) and conditions.attributes_hold(block)):
+        return None
+    if (watch := conditions.sources.watch()) is None:
+        return None
+    if isinstance(trace, Refusal):
+        return Match(trace, watch)
+    shapes = [tensor.shape for tensor in call.tensors]
+    if (bends := trace.contract.bends(shapes)) is not None:
+        return Match(trace, watch, shapes, tuple(bends))
+    # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
+    shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
+    spread = [torch.Size((*shapes[0][:1], *shape[1:])) if i in shared else shape for i, shape in enumerate(shapes)]
+    if shapes[0] and (bends := trace.contract.bends(spread)) is not None:
+        return Match(trace, watch, spread, (*bends, *[-1 - index for index in shared]))
+    return None
+
+
+def shared_factory() -> Factory:
+    """Return the process's factory for the cache folder."""
+    return _factory_for(cache_folder())
+
+
+_factory_for = functools.cache(Factory)

@@ -1,0 +1,17 @@
+"""What is kept for a model from run to run."""
+
+from ..cudagraphs.graphs import Graphs
+from .derived import DerivedWeights
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.derived = DerivedWeights()
+        self.graphs = Graphs()
+
+    def __bool__(self) -> bool:
+        return bool(self.derived or self.graphs)
+
+    def release(self) -> None:
+        self.graphs.release()
+        self.derived.release()

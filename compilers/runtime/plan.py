@@ -1,0 +1,160 @@
+"""How one block runs compiled for one kind of call."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..blocks.arguments import Call, unflatten
+from ..blocks.block import Block
+from ..blocks.callouts import Answer, answering, live_answer
+from ..blocks.host import Host
+from ..building.packages import Package
+from ..hub.spaces.foreign import ForeignPackage
+from ..ir.sizes import Shapes, evaluate
+from ..support.errors import is_out_of_memory
+from ..tracing.trace import Trace
+from .derived import DerivedWeights, Glance
+
+
+class Plan:
+    def __init__(
+        self,
+        block: Block,
+        trace: Trace,
+        package: Package | ForeignPackage,
+        shapes: Shapes,
+        host: Host,
+        derived: DerivedWeights,
+    ) -> None:
+        self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
+        self._host, self._derived = host, derived
+        first = trace.program.first_weight
+        self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in package.recipes}
+        #: A GPU's weights get no lasting copies, since memory is what a card is shortest of.
+        self._packed = {index: entry for index, entry in self._recipes.items() if entry[0].geometry}
+        self._prepared: dict[int, Tensor | None] = {}
+        self._generation = -1
+        self._ready: list[Tensor] | None = None
+        self._anchor: tuple[int, ...] = ()
+        self._glance = Glance([])
+        self.is_foreign = isinstance(package, ForeignPackage)
+        pure = {("layer", part.path) for part in block.parts if part.is_pure}
+        #: The call-outs that can run twice, and that keep none of their tensors.
+        self.pure_slots = {
+            i for i, (kind, name, _) in enumerate(trace.call_outs) if kind == "kernel" or (kind, name) in pure
+        }
+        #: Why no CUDA graph can hold this block, if none can.
+        self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        if not all(host.may_capture(name) for _, name, _ in trace.call_outs):
+            self.unreplayable = "the chosen attention kernel is not known to be safe in one"
+        if any(kind != "kernel" for kind, *_ in trace.call_outs):
+            self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
+        #: The eager and the compiled time of one call, where the check has measured them.
+        self.seconds: tuple[float, float] | None = None
+        self.identity = (package.name, trace.digest)
+
+    def __call__(self, call: Call) -> Any:
+        self.write_options(call)
+        self._prepare()
+        if self._ready is not None:  # the usual case
+            return self.finish(call, self.execute(call.tensors, self._ready, self.answer(call)))
+        with ExitStack() as stack:
+            outputs = self.execute(call.tensors, self.weights(stack), self.answer(call))
+        return self.finish(call, outputs)
+
+    @property
+    def is_fully_tuned(self) -> bool:
+        self._prepare()
+        return all(tensor is not None for tensor in self._prepared.values())
+
+    @property
+    def anchor(self) -> tuple[int, ...]:
+        """Tell apart the derived weights that a call would read now from any others."""
+        self._prepare()
+        return self._anchor
+
+    def answer(self, call: Call) -> Answer:
+        entries, shielded = self.trace.call_outs, set[int]()
+        if (
+            len(self.pure_slots) < len(entries)
+            and isinstance(self.package, Package)
+            and self.package.backend.reuses_buffers
+        ):
+            kinds = ("layer",) if self._host.overrides_are_pure(call.options) else ("layer", "patch")
+            shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds} - self.pure_slots
+        return live_answer(entries, self.block.module, call.options, shielded)
+
+    def write_options(self, call: Call) -> None:
+        if len(self.trace.option_writes) > 1:
+            call.options.update(unflatten(self.trace.option_writes, call.tensors))
+
+    def weights(self, stack: ExitStack) -> list[Tensor]:
+        """Return the block's current weights in the forms that the package takes."""
+        self._prepare()
+        if self._ready is not None:
+            return self._ready
+        sources = self.block.current_weights(stack)
+        weights = [self._form(index, source) for index, source in enumerate(sources)]
+        is_lasting = all(
+            w is s or w is self._prepared.get(i) for i, (w, s) in enumerate(zip(weights, sources, strict=True))
+        )
+        if self.block.is_resident and is_lasting and len(self._packed) == len(self._recipes):
+            self._ready = weights
+        return weights
+
+    def execute(self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
+        """Run the package, and leave the tensors as they are."""
+        inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(tensors, self.shapes, strict=True)]
+        if self.trace.call_outs:
+            return answering(answer, lambda: self._run(inputs + weights))  # type: ignore[no-any-return]
+        return self._run(inputs + weights)
+
+    def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
+        """Write into the inputs that the block writes into, and build its result."""
+        program = self.trace.program
+        for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
+            call.tensors[index].copy_(value)
+        return unflatten(self.trace.result, [*call.tensors, *outputs])
+
+    def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        try:
+            return self.package.run(inputs)
+        except RuntimeError as error:
+            if type(error) is RuntimeError and is_out_of_memory(error):  # hosts know it only by its own type
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
+
+    def _prepare(self) -> None:
+        if self._generation == self._derived.generation and not self._glance.is_same():
+            self._derived.suspect(mid_run=True)
+        if self._generation != self._derived.generation:
+            generation = self._derived.generation
+            self._glance = Glance([self.block.weights[index].resident for index in self._packed])
+            self._generation, self._ready, self._prepared = -1, None, {}
+            for index, (recipe, size) in self._packed.items():
+                self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
+            self._anchor = tuple(0 if tensor is None else _address(tensor) for tensor in self._prepared.values())
+            self._generation = generation  # only now, as making a copy may run out of memory
+
+    def _form(self, index: int, source: Tensor) -> Tensor:
+        if index not in self._recipes:
+            return _dense(source)
+        recipe = self._recipes[index][0]
+        if index not in self._packed and not recipe.takes_as_it_is(source):
+            source = self._host.channels_last(self.block, self.block.weights[index], source)
+        prepared = self._prepared.get(index)
+        return recipe.stand_in(source) if prepared is None else prepared
+
+
+def _address(tensor: Tensor) -> int:
+    return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Native code assumes contiguous inputs, and GPU kernels also assume 16-byte alignment."""
+    if tensor.is_contiguous() and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

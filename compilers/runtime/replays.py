@@ -1,0 +1,171 @@
+"""Which part of a step becomes a CUDA graph: the whole model where nothing foreign runs in it, else each block."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..blocks.arguments import Call, is_complete, unflatten
+from ..blocks.block import Block
+from ..blocks.host import Host
+from ..blocks.values import ALL_NAMES, describe_data, seal
+from ..cudagraphs.graphs import DRIVERS, Graphs, Work
+from ..support.errors import MALFORMED, NoGraph, summary
+from ..support.machine import timed
+from .plan import Plan
+from .tally import Tally
+
+_TOO_LONG = "the blocks run so long that graphs would gain nothing"
+
+
+@dataclass
+class _Step:
+    """What an ordinary call of the whole model was seen to run."""
+
+    plans: list[Plan]
+    key: Hashable
+
+
+class Replays:
+    """Lasts for one run. Each kind of call first runs without a graph, which builds and checks its blocks."""
+
+    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, tally: Tally) -> None:
+        self._model, self._host, self._graphs, self._tally = model, host, graphs, tally
+        self._reading: Block | None = None
+        self._readings = 0
+        self._steps: dict[Hashable, _Step | str] = {}
+        self._seen: list[Plan | None] | None = None
+        #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
+        self._timings: dict[Hashable, list[bool]] = {}
+        self._seen_long: list[bool] = []
+        self._used: weakref.WeakSet[Plan] = weakref.WeakSet()
+        #: True while the model runs only to be captured, when its block calls don't count.
+        self.is_capturing = False
+        #: "model" or "blocks", once a graph has been replayed.
+        self.level: str | None = None
+        graphs.new_run()
+
+    def let_go(self) -> None:
+        self._reading, self._steps = None, {}
+
+    def observe(self, plan: Plan | None) -> None:
+        """Hear of each block call, with None for an eager one."""
+        if self._seen is not None:
+            self._seen.append(plan)
+
+    def block(self, label: str, plan: Plan, call: Call) -> Any:
+        if self.is_capturing or call.device.type not in DRIVERS:
+            return plan(call)
+        key = (plan.identity, call.signature)
+        were_long = self._timings.setdefault(key, [])
+        is_ordinary = self._seen is not None or plan not in self._used
+        self._used.add(plan)
+        # A package's first call also loads its kernels, so one long call proves nothing.
+        is_timed = all(were_long) and len(were_long) < 2 and not plan.unreplayable
+        if is_ordinary or is_timed:
+            result = self._timed(plan, call, were_long) if is_timed else plan(call)
+            if self._seen is not None:
+                self._seen_long.append(all(were_long))
+            return result
+
+        def function(tensors: list[Tensor]) -> Any:
+            with ExitStack() as stack:
+                return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
+
+        try:
+            if plan.unreplayable or all(were_long):
+                raise NoGraph(plan.unreplayable or _TOO_LONG)
+            work = Work(function, key, functools.partial(_pin, plan.block, [plan]))
+            outputs = self._graphs.run(label, work, call.tensors, self._host)
+        except NoGraph as refusal:
+            self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
+            return plan(call)
+        self.level = self.level or "blocks"
+        plan.write_options(call)
+        return plan.finish(call, outputs)
+
+    def model(self, call: Call, plain: Callable[[], Any]) -> Any:
+        if call.device.type not in DRIVERS:
+            return plain()
+        try:
+            options = self._host.replayable_options(call.options)
+            if options is None or not is_complete(call.spec) or any(t.device != call.device for t in call.tensors):
+                raise NoGraph("a patch or wrapper runs inside the model")
+            reading = self._read(call)
+            kind = (call.signature, describe_data(options))
+            if isinstance(step := self._steps.get(kind), str):
+                raise NoGraph(step)
+            if step is not None:
+                return self._replay(kind, step, reading, call, options)
+        except NoGraph as refusal:
+            self._tally.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
+        else:
+            return self._observe_step(kind, reading, plain)
+        return plain()
+
+    def _timed(self, plan: Plan, call: Call, were_long: list[bool]) -> Any:
+        plan.write_options(call)
+        with ExitStack() as stack:
+            weights = plan.weights(stack)
+            outputs, seconds = timed(lambda: plan.execute(call.tensors, weights, plan.answer(call)), call.device)
+        were_long.append(seconds > DRIVERS[call.device.type].longest_block_seconds)
+        return plan.finish(call, outputs)
+
+    def _read(self, call: Call) -> Block:
+        if self._readings > 3:
+            raise NoGraph("the model changes from call to call")
+        if self._reading is None or not self._reading.unchanged():
+            try:
+                self._reading = Block(self._model, self._host, call.dtype, call.device)
+            except MALFORMED as error:
+                raise NoGraph(f"the model could not be read ({summary(error)})") from error
+            self._readings += 1
+            self._steps.clear()
+        if self._reading.obstacle or self._reading.calls_out:
+            raise NoGraph(self._reading.obstacle or "a layer is hooked, or has code of its own")
+        return self._reading
+
+    def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
+        seen = self._seen = []
+        self._seen_long = []
+        try:
+            result = plain()
+        finally:
+            self._seen = None
+        plans = [plan for plan in seen if plan is not None and not plan.unreplayable]
+        key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
+        if not len(plans) == len(seen) > 0:
+            self._steps[kind] = "some blocks are not compiled whole"
+        else:
+            self._steps[kind] = _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _Step(plans, key)
+        return result
+
+    def _replay(self, kind: Hashable, step: _Step, reading: Block, call: Call, options: dict[str, Any]) -> Any:
+        def function(tensors: list[Tensor]) -> Any:
+            args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
+            return type(self._model).forward(self._model, *args, **kwargs)
+
+        self._host.poll()
+        self.is_capturing = True
+        try:
+            pin = functools.partial(_pin, reading, step.plans)
+            work = Work(function, step.key, pin, lambda file: self._host.may_trace(file, reading.classes))
+            result = self._graphs.run("", work, call.tensors, self._host)
+        except NoGraph as refusal:
+            self._steps[kind] = str(refusal)
+            raise
+        finally:
+            self.is_capturing = False
+        self.level = "model"
+        self._readings = 0
+        self._tally.compiled(*step.plans)
+        return result
+
+
+def _pin(reading: Block, plans: list[Plan], stack: ExitStack) -> Hashable | None:
+    anchor = reading.anchor(stack)
+    return None if anchor is None else (anchor, *[plan.anchor for plan in plans])

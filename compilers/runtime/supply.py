@@ -1,0 +1,153 @@
+"""One run's packages: from a repository, else from the cache, else from a build that it waits for or not."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..blocks.arguments import Call
+from ..blocks.block import Block
+from ..blocks.host import Host
+from ..building.packages import Package, Request
+from ..hub.repository import Repository
+from ..hub.spaces.foreign import Foreign, ForeignPackage
+from ..settings import Settings
+from ..support.errors import NO_MEMORY, BuildError, Mishap
+from ..support.machine import WORKER_BYTES
+from ..support.tasks import Pending
+from ..tracing.trace import Trace
+from .derived import DerivedWeights
+from .factory import Factory, Match
+from .progress import Progress
+from .tally import Tally
+
+#: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
+_WORKING_MEMORY = 16
+
+
+@dataclass(frozen=True)
+class Need:
+    path: str
+    block: Block
+    call: Call
+    match: Match
+    trace: Trace
+
+    @property
+    def card_bytes(self) -> int:
+        """What a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
+        return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in self.call.tensors)
+
+
+class Supply:
+    def __init__(
+        self,
+        factory: Factory,
+        host: Host,
+        settings: Settings,
+        progress: Progress,
+        derived: DerivedWeights,
+        tally: Tally,
+    ) -> None:
+        self._factory, self._host, self._settings = factory, host, settings
+        self._progress, self._derived, self._tally = progress, derived, tally
+        self._builder = factory.packages.builder
+        self._mishaps: dict[str, str] = {}
+        for repository in settings.repositories:
+            repository.new_run()
+
+    def close(self) -> None:
+        if not self._settings.background:
+            self._progress.cancel()
+        if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
+            self._builder.stop(only_idle=True)
+        self._builder.resume(self)
+
+    def leave_the_card(self) -> None:
+        """Keep workers off the card until the run ends, or waits for one."""
+        self._builder.pause(self)
+
+    def order(self, need: Need) -> None:
+        with contextlib.suppress(BuildError, Pending):
+            self._get(need)
+
+    def get(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
+        """Raises Pending only if builds run in the background."""
+        try:
+            return self._awaited(need, meanwhile)
+        finally:
+            is_sharing = need.call.device.type == "cuda" and (self._builder.has_workers or self._progress.is_building)
+            if is_sharing and not self._host.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
+                self.leave_the_card()
+
+    def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
+        is_on_card = need.call.device.type == "cuda"
+        while True:
+            try:
+                return self._get(need)
+            except Pending:
+                if self._settings.background:
+                    raise
+            except Mishap as error:
+                # The host may free some memory. If that isn't enough, later runs go without the build.
+                may_ask = not (self._settings.background or is_on_card)  # a card has been cleared already
+                if may_ask and NO_MEMORY.search(str(error)) and not self._factory.ran_short_before("build"):
+                    raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
+                raise
+            try:
+                self._builder.resume()
+                meanwhile()
+                if is_on_card:
+                    self._host.make_room(need.card_bytes, need.call.device)
+                self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
+            except BaseException:
+                self._progress.cancel()
+                raise
+
+    def _get(self, need: Need) -> Package | ForeignPackage:
+        trace, match = need.trace, need.match
+        example = trace.example if match.bends else match.shapes
+        device, kind = need.call.device, self._host.kind(need.block.module)
+        program = trace.shared_program if device.type == "cpu" and self._host.allows_own_operators else trace.program
+        widths = [weight.shape for weight in need.block.weights]
+        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, self._settings)
+        reasons = []
+        for repository in self._settings.repositories:
+            try:
+                return self._from_repository(repository, need, request)
+            except BuildError as error:
+                reasons.append(f"{repository.address.name}: {error}")
+        if self._settings.backend is None:
+            raise BuildError("; ".join(reasons))
+        for reason in reasons:
+            self._tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
+        return self._built(request)
+
+    def _from_repository(self, repository: Repository, need: Need, request: Request) -> Package | ForeignPackage:
+        """Our own packages come first: they state their platform, and can be replayed."""
+        try:
+            return repository.package(request, self._host.poll)
+        except BuildError:
+            if (adapter := self._host.adapter(need.block.module, need.path)) is None:
+                raise
+            foreign = Foreign(repository, adapter, self._host, self._factory.store, self._builder)
+            if (name := foreign.file_name()) is None:
+                raise
+        package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
+        if package.tolerance:
+            self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
+        return package
+
+    def _built(self, request: Request) -> Package:
+        """After a mishap, the next attempt is left to the next run."""
+        if mishap := self._mishaps.get(request.program.digest):
+            raise Mishap(mishap)
+        try:
+            return self._factory.packages.get(request)
+        except Pending as pending:
+            self._progress.follow(pending.task)
+            raise
+        except Mishap as error:
+            self._mishaps[request.program.digest] = str(error)
+            raise

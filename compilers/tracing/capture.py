@@ -1,0 +1,154 @@
+"""Run a function on fake tensors of symbolic size, and write down its operators as a Program.
+
+`torch.export` and `make_fx` patch `nn.Module` and set flags for the whole process while they trace,
+which would disturb a second sampling thread and hide Cancel. A dispatch mode is local to its thread.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..blocks.arguments import dtype_name
+from ..ir.program import Program, Step, is_random, tensors_in
+from ..ir.sizes import FreeAxes, Symbols
+from ..support.errors import Untraceable
+from .sources import profiled_by
+
+Example = tuple[Sequence[int], torch.dtype]
+_MOST_CONSTANT_ELEMENTS = 256
+_patching = threading.Lock()  # older releases of torch patch a setting for all threads
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+class Capture(TorchDispatchMode):
+    def __init__(
+        self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, free: FreeAxes
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._environment = ShapeEnv(duck_shape=False)
+        # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
+        with _patching, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self._fake_mode = FakeTensorMode(shape_env=self._environment)
+        with self._faking():
+            sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]
+            self._values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in [*sized, *weights]]
+        self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
+        self.symbols = Symbols(self.inputs)
+        self._numbers = {id(tensor): number for number, tensor in enumerate(self._values)}
+        self._steps: list[Step] = []
+        self._written: set[int] = set()
+        self._imports: set[str] = set()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self._faking(), self:
+            yield
+
+    def program(self, outputs: Sequence[Tensor]) -> Program:
+        """Sizes are expressed only now, when all that is known about them has simplified them."""
+        shapes = [[self.symbols.expr(size) for size in tensor.shape] for tensor in self._values]
+        inputs = [
+            (dtype_name(tensor.dtype), [size if isinstance(size, int) else None for size in shape])
+            for tensor, shape in zip(self.inputs + self.weights, shapes, strict=False)
+        ]
+        steps = [
+            (name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
+            for name, args, kwargs, results in self._steps
+        ]
+        numbers = [self._refer(tensor)["value"] for tensor in outputs]
+        return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports), shapes)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with profiled_by(None):
+            return self._record(func, args, kwargs or {})
+
+    def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = str(operator)
+        if name == "aten.dropout.default" and not is_random(operator, args, kwargs):
+            return args[0]  # older releases of torch copy it, and ComfyUI leaves a ControlNet in training mode
+        if name == "aten.lift_fresh.default" and not isinstance(args[0], FakeTensor):
+            step = self._constant(args[0])
+        else:
+            step = (name, self._refer(args), {key: self._refer(value) for key, value in kwargs.items()})
+        result = operator(*args, **kwargs)
+        is_writing = self._note_writes(operator, args, kwargs)
+        if not is_writing and (not tensors_in(result) or (args and result is args[0])):
+            return result  # a question about metadata, or a cast with nothing to do
+        if is_random(operator, args, kwargs):
+            raise Untraceable(f"it draws random numbers ({name})")
+        if operator.namespace not in ("aten", "prims", "quickstep"):
+            definition = OPDEFS.get(operator._schema.name)
+            self._imports.add(operator.namespace if definition is None else definition._init_fn.__module__)
+        first = len(self._values)
+        for tensor in tensors_in(result):
+            self._numbers[id(tensor)] = len(self._values)
+            self._values.append(tensor)
+        self._steps.append((*step, list(range(first, len(self._values)))))
+        return result
+
+    @contextmanager
+    def _faking(self) -> Iterator[None]:
+        # In inference mode, composite operators such as linear and attention arrive whole.
+        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
+            yield
+
+    def _sizes(self, index: int, shape: Sequence[int], free: list[int]) -> list[Any]:
+        def symbolic(axis: int, size: int) -> Any:
+            source = ConstantSource(f"input{index}_{axis}")
+            symbol = self._environment.create_symbol(size, source, DimDynamic.DYNAMIC)
+            return self._environment.create_symintnode(symbol, hint=size, source=source)
+
+        return [symbolic(axis, size) if size > 1 and axis in free else size for axis, size in enumerate(shape)]
+
+    def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
+        if tensor.numel() > _MOST_CONSTANT_ELEMENTS:
+            raise Untraceable("it builds a large tensor from Python data")
+        with torch.utils._python_dispatch._disable_current_modes():
+            return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
+
+    def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        targets = [
+            tensor
+            for position, parameter in enumerate(operator._schema.arguments)
+            if parameter.alias_info is not None and parameter.alias_info.is_write
+            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(parameter.name))
+        ]
+        for target in targets:
+            if any(_is_alias(target, weight) for weight in self.weights):
+                raise Untraceable("it changes its own weights while it runs")
+            self._written.update(i for i, tensor in enumerate(self.inputs) if _is_alias(target, tensor))
+        return bool(targets)
+
+    def _refer(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [self._refer(member) for member in item]
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in self._numbers:
+            raise Untraceable("it uses a tensor that is neither an argument nor one of its weights")
+        return {"value": self._numbers[id(item)]}
+
+    def _encode(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return [self._encode(member) for member in item]
+        if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
+            expr = self.symbols.expr(item)
+            return {"size": expr} if isinstance(expr, list) else expr
+        if isinstance(item, torch.device):
+            return {"device": item.type}
+        if isinstance(item, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(item).removeprefix("torch.")}
+        if item is None or isinstance(item, bool | int | float | str | dict):
+            return item
+        raise Untraceable(f"it passes a {type(item).__name__} to an operator")

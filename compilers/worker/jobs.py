@@ -1,0 +1,64 @@
+"""What the worker can be asked to do. Requests and replies are JSON."""
+
+import dataclasses
+import gc
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..backends import BACKENDS, headers
+from ..backends.base import Job
+from ..blocks import callouts  # noqa: F401  (they register operators)
+from ..hub.spaces.foreign import trial
+from ..ir.program import Program
+from ..passes import cpu  # noqa: F401  (they register operators)
+
+_DOUBLE = Program(
+    inputs=[("float32", [None])],
+    first_weight=1,
+    steps=[("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])],
+    outputs=[1],
+    written=[],
+    imports=[],
+    shapes=[],
+)
+
+
+def build(
+    backend: str, program: dict[str, Any], example: list[list[int]], device: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    for module in program["imports"]:
+        importlib.import_module(module)
+    content, contract = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
+    Path("package").write_bytes(content)
+    return {"file": "package", "contract": dataclasses.asdict(contract)}
+
+
+def probe(backend: str, device: str) -> dict[str, Any]:
+    """Build, load and run the smallest program, here where a crash harms nobody."""
+    file = Path(f"probe{BACKENDS[backend].suffix}").absolute()
+    file.write_bytes(BACKENDS[backend].build(Job(_DOUBLE, [[64]], torch.device(device)))[0])
+    x = torch.arange(100.0, device=device)
+    if not torch.equal(BACKENDS[backend].load(file, x.device)([x])[0], x * 2):
+        raise RuntimeError("the test program gave a wrong result")
+    return {}
+
+
+def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
+    headers.share(Path.cwd().parent)
+    place = torch.device(device)
+    if place.type == "cuda" and place.index is not None:
+        torch.cuda.set_device(place)
+    tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial}
+    try:
+        with torch.no_grad():
+            return tasks[task](device=device, **details)
+    finally:
+        if place.type == "cuda":
+            # AOTInductor looks kernels up by names that recur, and would give the next block one of this block's.
+            importlib.import_module("torch._inductor.utils").clear_caches()
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -1,0 +1,53 @@
+"""The build worker. It compiles programs, which hold no weights, away from the server's settings and memory."""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..building.builder import kill_tree
+from ..support.errors import NO_MEMORY, SHORTAGE, summary
+from ..support.scratch import remove_folder
+
+
+def serve(server: int) -> None:
+    """For each line on standard input, do what the file `job` says, and answer with a line of JSON."""
+    gc.set_threshold(100_000)  # compilers make millions of objects, and few cycles
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # compilers print
+    threading.Thread(target=_end_with, args=(psutil.Process(server),), daemon=True).start()
+    for _ in sys.stdin:
+        try:
+            reply = _perform(json.loads(Path("job").read_text(encoding="ascii")))
+        except Exception as error:
+            print(story := traceback.format_exc(), file=sys.stderr)
+            reason = f"out of memory ({summary(error)})" if NO_MEMORY.search(story) else summary(error)
+            reply = {"error": reason, "is_passing": bool(SHORTAGE.search(story))}
+        print(json.dumps(reply), file=replies, flush=True)
+    _clean_up()
+
+
+def _end_with(server: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
+            threading.Event().wait(0.5)
+    _clean_up()
+
+
+def _clean_up() -> None:
+    remove_folder(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
+    kill_tree(os.getpid())
+
+
+def _perform(job: dict[str, Any]) -> dict[str, Any]:
+    # Imported here so that the watch on the server starts seconds before torch has loaded.
+    from .jobs import perform
+
+    return perform(**job)

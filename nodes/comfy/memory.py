@@ -1,0 +1,75 @@
+"""Memory that Quickstep keeps for a model between runs, and its place in ComfyUI's memory management."""
+
+import weakref
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP
+
+from ...compilers.runtime.memory import Memory
+from ...compilers.runtime.session import Session
+from ...compilers.support.heap import return_free_pages
+from .vram import move_small_weights
+
+
+class ModelMemory(Memory):
+    def __init__(self) -> None:
+        super().__init__()
+        self._token: Any = None
+        self._hooks: Any = None
+        self._small_weights: dict[Any, torch.Tensor] = {}
+        #: A run that was cancelled may never be ended, and would hold on to the copies.
+        self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+    def notice_hooks(self, patcher: Any) -> None:
+        """Scheduled LoRAs write into the weights between two calls of one run."""
+        group = getattr(patcher, "current_hooks", None)
+        hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
+        if hooks != self._hooks:
+            self._hooks = hooks
+            self.derived.suspect(mid_run=True)
+
+    def keep_addresses(self, patcher: Any) -> None:
+        if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
+            move_small_weights(patcher, self._small_weights)
+
+    def enrol(self, device: torch.device) -> None:
+        """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
+
+        A callback on the real model would not do: a clone without our node may be the one that is unloaded.
+        """
+        if self._token is not None or not self:
+            return
+        self._token = ModelPatcher(QuickstepMemory(), device, device)
+        release = weakref.WeakMethod(self.release)
+        self._token.add_callback(CallbacksMP.ON_DETACH, lambda *_: alive() if (alive := release()) else None)
+        entry = comfy.model_management.LoadedModel(self._token)
+        entry.real_model = weakref.ref(self._token.model)
+        entry.model_finalizer = weakref.finalize(self._token.model, comfy.model_management.cleanup_models)
+        entry.model_finalizer.atexit = False
+        comfy.model_management.current_loaded_models.append(entry)
+
+    def release(self) -> None:
+        super().release()
+        self._small_weights.clear()
+        for session in self.sessions:
+            session.let_go()
+        return_free_pages()
+        if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
+            self._token.callbacks.clear()
+        self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive
+
+
+class QuickstepMemory(torch.nn.Module):
+    """ComfyUI's log names a loaded model by its class."""
+
+
+_memories: weakref.WeakKeyDictionary[Any, ModelMemory] = weakref.WeakKeyDictionary()
+
+
+def memory_of(network: torch.nn.Module) -> ModelMemory:
+    if (memory := _memories.get(network)) is None:
+        memory = _memories[network] = ModelMemory()
+    return memory

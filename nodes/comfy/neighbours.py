@@ -1,0 +1,30 @@
+"""Other compile nodes beside ours. Each case gets a message that says what happens."""
+
+import sys
+from typing import Any
+
+from ...compilers.support.status import STATUS
+
+_SHARED_ID = "ApplyStableFastUnet"
+
+
+def yields_to_core_compile(patcher: Any) -> bool:
+    """torch.compile would try to trace through our routers, so the two can't run together."""
+    if "torch_compile_kwargs" not in getattr(patcher, "model_options", {}):
+        return False
+    reason = "TorchCompileModel is applied to this model too, and runs instead. Remove that node to use Quickstep"
+    STATUS.fall_back("the whole model", reason)
+    return True
+
+
+def note_repeated_node() -> None:
+    STATUS.note('"Apply Stable Fast UNet" is applied twice to one model. The later node\'s settings count.')
+
+
+def note_shared_id(ours: type, is_loading: bool) -> None:
+    """ComfyUI_stable_fast registers the same id, and whichever pack loads last gets it."""
+    holder = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get(_SHARED_ID, ours)
+    if holder is not ours:
+        pack = getattr(holder, "RELATIVE_PYTHON_MODULE", holder.__module__).removeprefix("custom_nodes.")
+        outcome = "Workflows get Quickstep's" if is_loading else "Workflows get that one, so Quickstep does nothing"
+        STATUS.note(f"{pack} also has a node {_SHARED_ID}. {outcome}. Remove or disable {pack}.")

@@ -1,0 +1,59 @@
+"""The wrapper around `apply_model` that runs a model's blocks compiled."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ...compilers.settings import Settings
+from . import neighbours
+from .host import ComfyHost
+from .run import Run
+
+KEY = "quickstep"
+
+
+class Wrapper:
+    """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
+
+    def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
+        self.settings, self.node_ids = settings, node_ids
+        self._runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: Any) -> "Wrapper":
+        return self
+
+    @classmethod
+    def of(cls, patcher: Any) -> "Wrapper":
+        """Return what our nodes upstream have asked for, which may be nothing."""
+        return next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), cls(Settings(backend=None), ()))
+
+    def changed(self, node_id: str | None, **changes: Any) -> "Wrapper":
+        return Wrapper(dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id])))
+
+    def attach(self, patcher: Any) -> None:
+        patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
+        for event, callback in (
+            (CallbacksMP.ON_PRE_RUN, self._end_run),  # in case the last run never reached its clean-up
+            (CallbacksMP.ON_CLEANUP, self._end_run),
+        ):
+            patcher.remove_callbacks_with_key(event, KEY)
+            patcher.add_callback_with_key(event, KEY, callback)
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model = executor.class_obj
+        if neighbours.yields_to_core_compile(model.current_patcher):
+            return executor(*args, **kwargs)
+        if (run := self._runs.get(model)) is None:
+            run = self._runs[model] = Run(model.diffusion_model, ComfyHost(self.node_ids), self.settings)
+            if self.settings.cuda_graph:
+                run.memory.keep_addresses(model.current_patcher)
+        run.memory.notice_hooks(model.current_patcher)
+        with run.compiled(args[0].device):
+            return executor(*args, **kwargs)
+
+    def _end_run(self, patcher: Any) -> None:
+        if (run := self._runs.pop(patcher.model, None)) is not None:
+            run.end()
