@@ -44,7 +44,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The tests that start servers share builds, and so do the rest, so each half gets a process."""
     for item in items:
-        has_server = item.path.stem.removeprefix("test_").startswith(("server", "front_end", "install", "cli", "api"))
+        has_server = item.path.parent.name in ("server", "cli", "api")
         if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
         has_server &= not item.name.startswith(("test_sdxl[aoti", "test_a_nearly_full"))  # to even out the halves

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 
 def test_every_field_case_names_a_test():
     named = re.findall(r"`(\w+): (\w+)`", (PROJECT / "docs" / "field-cases.md").read_text(encoding="utf-8"))
-    sources = {file: (PROJECT / "tests" / f"test_{file}.py").read_text(encoding="utf-8") for file, _ in named}
+    sources = {file: next(PROJECT.glob(f"tests/**/test_{file}.py")).read_text(encoding="utf-8") for file, _ in named}
     assert len(named) > 30 and not [(file, name) for file, name in named if f"def test_{name}" not in sources[file]]
 
 

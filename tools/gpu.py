@@ -25,11 +25,12 @@ PACK = PROJECT / ".gpu"
 PACK_LIMIT = 60 * 2**20
 PARTS = ["comfy", "comfy_api", "node_helpers.py", "folder_paths.py"]
 PACKAGES = ["platformdirs", "torchsde", "trampoline", "comfy_aimdo", "comfy_kitchen"]
+GRAPHS = "tests/compilers/cudagraphs"
 TESTS = {
-    "Tests of graphs": ["tests/test_graphs.py", "-k", "not aoti and not inductor"],
-    "Other tests": [f"tests/test_{name}.py" for name in ("attention", "backends", "api", "native")],
-    "Tests of graphs on inductor": ["tests/test_graphs.py", "-k", "inductor"],
-    "Tests of graphs on aoti": ["tests/test_graphs.py", "-k", "aoti"],
+    "Tests of graphs": [GRAPHS, "-k", "not aoti and not inductor"],
+    "Other tests": ["tests/nodes/test_attention.py", "tests/compilers/backends", "tests/api/test_api.py"],
+    "Tests of graphs on inductor": [GRAPHS, "-k", "inductor"],
+    "Tests of graphs on aoti": [GRAPHS, "-k", "aoti"],
 }
 MODELS = ["Wan 14B int8", "Wan 14B fp8, offloaded", "SDXL", "Flux", "SD1.5", "Wan 14B fp8", "Wan 14B fp16, offloaded"]
 #: The most valuable first.
