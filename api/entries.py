@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ..compilers.backends import BACKENDS
-from ..compilers.blocks.routing import IS_REHEARSING, Entry
+from ..compilers.blocks.routing import IS_IN_TWIN, CompiledMethod
 from ..compilers.settings import Settings
 from ..compilers.support.errors import UserError
 from ..compilers.support.status import STATUS
@@ -20,7 +20,7 @@ from .host import Options
 from .runner import Runner
 
 
-class InstanceEntry(Entry):
+class InstanceEntry(CompiledMethod):
     """Stands in one module's attributes. A copy of the module gets an entry of its own, for its own weights."""
 
     # Not in `__dict__`, which `functools.wraps` copies into the wrappers that other libraries put around us.
@@ -53,7 +53,7 @@ class InstanceEntry(Entry):
         return InstanceEntry, (self.module, self.name, self.options, self.replaced)
 
 
-class _Kept(Entry):
+class _Kept(CompiledMethod):
     """Keeps a module's runner for a FunctionEntry. Copies of the module start without one."""
 
     def __init__(self, owner: "FunctionEntry", runner: Runner) -> None:
@@ -63,7 +63,7 @@ class _Kept(Entry):
         return bool, ()
 
 
-class FunctionEntry(Entry):
+class FunctionEntry(CompiledMethod):
     """Stands for a function, or in a class for a method of all its instances."""
 
     def __init__(self, function: Callable[..., Any], options: Options, is_inherited: bool = False) -> None:
@@ -78,7 +78,7 @@ class FunctionEntry(Entry):
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if IS_REHEARSING.get():
+        if IS_IN_TWIN.get():
             return self.function(*args, **kwargs)
         return self._runner(*args, **kwargs) if self._runner else self.runner_for(args[0])(*args[1:], **kwargs)
 
@@ -151,7 +151,7 @@ def uncompile(target: Any) -> Any:
     if isinstance(target, InstanceEntry | FunctionEntry):
         return target.plain() if isinstance(target, InstanceEntry) else target.function
     for name, entry in list(vars(target).items()):
-        if isinstance(entry, Entry):
+        if isinstance(entry, CompiledMethod):
             delattr(target, name)
         if isinstance(entry, FunctionEntry) and not entry.is_inherited:
             setattr(target, name, entry.function)

@@ -104,7 +104,8 @@ class TorchHost(Host):
 
 class _Same(Adapter):
     def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name.removeprefix("inner." * isinstance(self.module, Unit)): weight for name, weight in weights.items()}
+        prefix = "inner." if isinstance(self.module, Unit) else ""
+        return {name.removeprefix(prefix): weight for name, weight in weights.items()}
 
     def signature(self) -> inspect.Signature:
         return inspect.signature(bound(self.module))

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ..compilers.blocks.routing import IS_REHEARSING
+from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
 from ..compilers.hub.repository import RETRY_SECONDS
-from ..compilers.runtime.factory import shared_factory
+from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
 from ..compilers.runtime.session import Session
 from ..compilers.support.errors import UserError
@@ -43,7 +43,7 @@ class Runner:
         self._offload = None if device is None else Offload(self.unit, blocks, device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if IS_REHEARSING.get():
+        if IS_IN_TWIN.get():
             return self.unit.forward(*args, **kwargs)
         if self._offload and torch.is_grad_enabled():
             raise UserError("An offloaded model reuses its weights' memory, so call it under torch.no_grad().")
@@ -76,7 +76,7 @@ class Runner:
         if not hasattr(local, "structure") or not local.structure.unchanged() or self._is_worth_retrying():
             local.blocks = list(self._host.blocks(self.unit).values())
             local.structure = _structure(self.unit, set(local.blocks) - {self.unit}, Watch())
-            local.session = Session(self.unit, self._host, shared_factory(), self._memory, self.options.settings)
+            local.session = Session(self.unit, self._host, shared_catalogue(), self._memory, self.options.settings)
             local.started = time.monotonic()
             alive = {thread.ident for thread in threading.enumerate()}
             self._sessions = {ident: session for ident, session in self._sessions.items() if ident in alive}
@@ -88,11 +88,11 @@ class Runner:
         return self._local.session.tally.may_do_better and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
-        """Prepacked copies are glanced at on each call, and are repacked for a new size."""
+        """Prepacked copies are sampled on each call, and are repacked for a new size."""
         sizes = [tensor.shape for tensor in tensors]
         if sizes != self._sizes:
-            self._memory.derived.suspect()
-        self._memory.derived.settle()
+            self._memory.derived.verify_again()
+        self._memory.derived.reset_rewrite_count()
         self._sizes = sizes
 
 

@@ -18,7 +18,7 @@ from ..compilers.hub.index import index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
 from ..compilers.hub.spaces.foreign import package_names
-from ..compilers.runtime.factory import shared_factory
+from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.settings import Settings
 from ..compilers.support.digests import digest_bytes
 from ..compilers.support.errors import BuildError, UserError
@@ -35,7 +35,7 @@ _INDEX = index_name("")
 def save(module: nn.Module, file: File, method: str = "forward") -> list[str]:
     """Write the blocks that the module has built into one `.pt2` archive. Return their model names within it."""
     runner = runner_of(module, method)
-    shelf = cached_packages(shared_factory().store, runner.programs() if runner else ())
+    shelf = cached_packages(shared_catalogue().store, runner.programs() if runner else ())
     if not shelf:
         raise UserError('There is nothing to save. Compile the module with backend="aoti", and call it once.')
     entries = [entry for entry, _ in shelf.values()]
@@ -75,9 +75,9 @@ def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private:
         paths = _paths(module, repository)
     _attach(module, method, repository, paths)
     runner = runner_of(build(module, example), method)
-    if runner and cached_packages(shared_factory().store, runner.programs()):
+    if runner and cached_packages(shared_catalogue().store, runner.programs()):
         try:
-            publish(repository.address, shared_factory().store, private=private, programs=runner.programs())
+            publish(repository.address, shared_catalogue().store, private=private, programs=runner.programs())
         except UserError as error:  # the module is ready all the same
             STATUS.note(str(error))
     return module

@@ -16,7 +16,7 @@ import_comfyui("--cpu", "--use-pytorch-cross-attention")
 
 from harness.families import FULL_SIZE, first_call, make_model
 from quickstep.compilers.blocks.routing import Router, routed
-from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
@@ -47,7 +47,7 @@ def main() -> None:
     step = functools.partial(network, *args, **kwargs)
 
     def new_session() -> Session:
-        return Session(network, host, shared_factory(), memory, Settings("torchscript"))
+        return Session(network, host, shared_catalogue(), memory, Settings("torchscript"))
 
     def ours(session: Session) -> None:
         with session.routing():

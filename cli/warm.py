@@ -66,7 +66,7 @@ def _find_comfyui(chosen: str) -> Path:
         folders = [*Path(__file__).parents, Path.cwd()]
     if folder := next((f for f in folders if (f / "main.py").is_file() and (f / "comfy").is_dir()), None):
         return folder
-    raise UserError(f"ComfyUI was not found{f' in {chosen}' * bool(chosen)}. Name its folder with --comfyui.")
+    raise UserError(f"ComfyUI was not found{f' in {chosen}' if chosen else ''}. Name its folder with --comfyui.")
 
 
 class _Server:

@@ -42,7 +42,7 @@ class StandInDriver:
     def release(self):
         pass
 
-    def rehearse(self, function):
+    def warm_up(self, function):
         return function()
 
     def capture(self, function):

@@ -17,8 +17,8 @@ from quickstep.compilers.backends.base import Backend
 from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.cache.store import Store
 from quickstep.compilers.ir.program import Program
-from quickstep.compilers.ir.sizes import Contract
-from quickstep.compilers.runtime.factory import Factory, shared_factory
+from quickstep.compilers.ir.sizes import ShapeGuards
+from quickstep.compilers.runtime.catalogue import Catalogue, shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
@@ -41,7 +41,7 @@ class Interpreter(Backend):
         self.spoil = lambda outputs: outputs
 
     def build(self, job):
-        return json.dumps(dataclasses.asdict(job.program)).encode(), Contract([], [])
+        return json.dumps(dataclasses.asdict(job.program)).encode(), ShapeGuards([], [])
 
     def load(self, file, device):
         program = Program(**json.loads(file.read_text()))
@@ -106,14 +106,14 @@ class Compiled:
 
     def __init__(self, model, backend="interpreter", host=None, **settings):
         self.model, self.settings, self.host = model.eval(), Settings(backend, **settings), host or Host()
-        self.factory, self.memory = shared_factory(), Memory()
+        self.catalogue, self.memory = shared_catalogue(), Memory()
         self.new_run()
 
     def new_run(self):
-        self.session = Session(self.model, self.host, self.factory, self.memory, self.settings)
+        self.session = Session(self.model, self.host, self.catalogue, self.memory, self.settings)
 
     def restart(self):
-        self.factory = Factory(self.factory.store.root.parent)
+        self.catalogue = Catalogue(self.catalogue.store.root.parent)
         self.new_run()
 
     def __call__(self, *args):

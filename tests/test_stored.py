@@ -50,7 +50,10 @@ def test_a_manifest(tmp_path):
     (store.root / "packages" / "key" / document["file"]).write_bytes(b"12345")
     (manifest,) = store.documents("packages", "key", Manifest.read)
     assert (manifest.block, manifest.backend) == ("Downsample", "aoti")
-    assert manifest.contract.bends([(2, 1280, 8, 8)]) == [] and manifest.contract.bends([(2, 640, 8, 8)]) is None
+    assert (
+        manifest.shape_guards.broken_assumptions([(2, 1280, 8, 8)]) == []
+        and manifest.shape_guards.broken_assumptions([(2, 640, 8, 8)]) is None
+    )
     assert manifest.recipes[0].stand_in(torch.empty(4, 2, 3, 3)).shape == (4, 18, 1, 1)
     assert [package["bytes"] for package in upkeep.survey(store)["packages"]] == [5]
 
@@ -59,7 +62,7 @@ def test_an_index():
     content = (V1 / "quickstep.json").read_bytes()
     (entry,) = read_index(content)
     assert (entry.block, entry.machine["device"], entry.recipes[0].is_adaptive) == ("Downsample", "cpu", True)
-    assert entry.contract.bends([(2, 640, 8, 8), (640, 640, 3, 3), (640,)]) == []
+    assert entry.shape_guards.broken_assumptions([(2, 640, 8, 8), (640, 640, 3, 3), (640,)]) == []
     later = json.loads(content)
     later["packages"].append(later["packages"][0] | {"recipes": [{"added_later": True}]})
     assert read_index(json.dumps(later).encode()) == [entry]

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.sizes import Contract
+from ..ir.sizes import ShapeGuards
 from ..support import scratch
 from . import pt2, toolchain
-from .base import Backend, Job, Runner
+from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 
 
@@ -28,7 +28,7 @@ class Aoti(Backend):
             return toolchain.missing_compiler()
         return toolchain.missing_compiler() or toolchain.missing_cuda_toolkit() or toolchain.missing_triton()
 
-    def build(self, job: Job) -> tuple[bytes, Contract]:
+    def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
         if hasattr(inductor.config.aot_inductor, "enable_line_tables"):
@@ -40,9 +40,9 @@ class Aoti(Backend):
         package = io.BytesIO()
         inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
         folders = [Path(torch.__file__).parents[1], Path.cwd(), sys.prefix, sys.base_prefix, Path.home()]
-        return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.contract()
+        return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.shape_guards()
 
-    def load(self, file: Path, device: torch.device) -> Runner:
+    def load(self, file: Path, device: torch.device) -> PackageFunction:
         loader, lock = open_loader(file, device), threading.Lock()
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:

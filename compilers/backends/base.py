@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..ir.program import Program
-from ..ir.sizes import Contract, Shapes
+from ..ir.sizes import ShapeGuards, Shapes
 
-Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+PackageFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Backend(ABC):
         return ""
 
     @abstractmethod
-    def build(self, job: Job) -> tuple[bytes, Contract]:
+    def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         """Return the package, and the sizes that it accepts."""
 
     @abstractmethod
-    def load(self, file: Path, device: torch.device) -> Runner:
+    def load(self, file: Path, device: torch.device) -> PackageFunction:
         """Return a function of the program's inputs, weights included. This compiles nothing."""

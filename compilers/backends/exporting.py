@@ -15,7 +15,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
     """Also return the inputs' symbolic sizes, which go on collecting what a compiler assumes about them."""
     program, symbols = job.program, []
 
-    class Entry(torch.nn.Module):
+    class Root(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
             symbols.append(Symbols(inputs, program.first_weight))
             # Sizes that the trace found equal become one symbol, which keeps the compiler's index arithmetic simple.
@@ -29,7 +29,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]
     with FakeTensorMode():  # real ones would take the card's memory
         example = tuple(program.example(job.example, job.device))
-    return torch.export.export(Entry(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
+    return torch.export.export(Root(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
 
 
 def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
@@ -52,5 +52,5 @@ def inductor_settings() -> dict[str, Any]:
         "cpp.threads": 17,
         "cpp.min_chunk_size": 1,
         "cpp.vec_isa_ok": True,  # skips several trial compilations
-        "size_asserts": False,  # the contract has checked the sizes, and prepacked weights have no strides
+        "size_asserts": False,  # the shape guards have checked the sizes, and prepacked weights have no strides
     }

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from ..ir.sizes import Contract
+from ..ir.sizes import ShapeGuards
 from ..support.scratch import own_folder
 from . import toolchain
-from .base import Backend, Job, Runner
+from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 
 _ARTIFACT, _SOURCE, _SIZES, _CONSTANTS = "artifact", "wrapper.py", "sizes.json", "constants.pt"
@@ -36,7 +36,7 @@ class Inductor(Backend):
     def flavour(self, device: torch.device) -> str:
         return str(device)  # the wrapper names its card
 
-    def build(self, job: Job) -> tuple[bytes, Contract]:
+    def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
         exported, symbols = export(job)
         graph = exported.graph_module
@@ -64,9 +64,9 @@ class Inductor(Backend):
             with archive.open(_CONSTANTS, "w") as constants:
                 folded = {name: value for name, value in vars(wrapper).items() if isinstance(value, torch.Tensor)}
                 torch.save((lifted, folded), constants)
-        return package.getvalue(), symbols.contract()
+        return package.getvalue(), symbols.shape_guards()
 
-    def load(self, file: Path, device: torch.device) -> Runner:
+    def load(self, file: Path, device: torch.device) -> PackageFunction:
         folder = Path(tempfile.mkdtemp(dir=own_folder()))
         with zipfile.ZipFile(file) as archive:
             archive.extractall(folder)

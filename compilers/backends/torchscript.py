@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.program import Program, Step, operator
-from ..ir.sizes import Contract, spell
+from ..ir.program import Operation, Program, operator
+from ..ir.sizes import ShapeGuards, spell
 from ..support.errors import summary
 from ..support.status import STATUS
-from .base import Backend, Job, Runner
+from .base import Backend, Job, PackageFunction
 
 log = logging.getLogger("quickstep")
 _NAMES = {"torch": torch, "math": math, "Tensor": Tensor, **vars(typing)}
@@ -37,10 +37,10 @@ class TorchScript(Backend):
     def flavour(self, device: torch.device) -> str:
         return "stable-fast" if _stable_fast() else ""
 
-    def build(self, job: Job) -> tuple[bytes, Contract]:
-        return ((_WITH_PASSES if _stable_fast() else "") + _source(job.program)).encode(), Contract([], [])
+    def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
+        return ((_WITH_PASSES if _stable_fast() else "") + _source(job.program)).encode(), ShapeGuards([], [])
 
-    def load(self, file: Path, device: torch.device) -> Runner:
+    def load(self, file: Path, device: torch.device) -> PackageFunction:
         function = script(file.read_text(encoding="utf-8"), device)
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -106,7 +106,7 @@ def _source(program: Program) -> str:
     return "\n    ".join([f"def block({parameters}) -> List[Tensor]:", *lines]) + "\n"
 
 
-def _statement(step: Step) -> str:
+def _statement(step: Operation) -> str:
     name, args, kwargs, results = step
     targets = ", ".join(f"v{number}" for number in results)
     if name == "constant":

@@ -13,7 +13,7 @@ from ..support.digests import digest
 from .arguments import dtype_name
 from .discovery import is_leaf
 from .host import Host, Layer
-from .routing import Entry, Router
+from .routing import CompiledMethod, Router
 from .values import SCALARS, SEQUENCES, describe, is_record, qualified_name
 from .watch import Watch
 
@@ -98,7 +98,7 @@ class Block:
             uploaded |= {part.path: self._fetch(part, stack) for part in away}
         return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 
-    def anchor(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
+    def pin_weights(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
         """Say where `current_weights` reads, which holds until the stack closes. None means that the weights move."""
         stored = list(self._resident)
         for part in () if self.is_resident else self.parts:
@@ -129,7 +129,7 @@ class Block:
         own = {
             name: value
             for name, value in vars(module).items()
-            if name not in MACHINERY and not self._host.ignores(name) and not isinstance(value, Entry)
+            if name not in MACHINERY and not self._host.ignores(name) and not isinstance(value, CompiledMethod)
         }
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
@@ -209,11 +209,11 @@ def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
         forward = forward.replaced
     # Undoing an object patch leaves the class's own method behind as an instance attribute.
     for name, value in [("forward", forward), *part.attributes.items()]:
-        if not callable(value) or isinstance(value, Entry):
+        if not callable(value) or isinstance(value, CompiledMethod):
             continue
         method = getattr(type(module), name, None)
         is_restored = is_own_method(module, value) and getattr(value, "__func__", None) is method
-        if isinstance(method, types.FunctionType | Entry) and not is_restored:
+        if isinstance(method, types.FunctionType | CompiledMethod) and not is_restored:
             return f"a replaced {name}()"
     # Hooks on the block itself run around its router, as usual.
     if part.path and (module._forward_hooks or module._forward_pre_hooks):

@@ -83,7 +83,7 @@ class Host:
     #: Whether packages may call the operators of `cpu.py`, and so load only where Quickstep is imported.
     allows_own_operators = True
     #: The host's functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
-    chores: tuple[str, ...] = ()
+    memory_functions: tuple[str, ...] = ()
 
     def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
@@ -105,7 +105,7 @@ class Host:
     def progress(self, text: str) -> None:
         """Show what a slow step is doing."""
 
-    def must_see(self, error: Exception) -> bool:
+    def must_propagate(self, error: Exception) -> bool:
         """Say whether an error is the host's to handle, and so no reason to fall back."""
         return is_out_of_memory(error)
 
@@ -162,11 +162,11 @@ class Host:
         """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
         return current
 
-    def undisturbed(self) -> AbstractContextManager[Any]:
+    def without_eviction(self) -> AbstractContextManager[Any]:
         """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
         return nullcontext()
 
-    def lasting(self) -> AbstractContextManager[Any]:
+    def lasting_allocations(self) -> AbstractContextManager[Any]:
         """Return a context for allocating memory that outlives the call."""
         return nullcontext()
 

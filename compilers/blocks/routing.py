@@ -14,10 +14,10 @@ _handler: ContextVar[Handler | None] = ContextVar("quickstep_handler", default=N
 _lock = threading.Lock()
 
 #: True while a block's twin runs.
-IS_REHEARSING: ContextVar[bool] = ContextVar("quickstep_rehearsing", default=False)
+IS_IN_TWIN: ContextVar[bool] = ContextVar("quickstep_is_in_twin", default=False)
 
 
-class Entry:
+class CompiledMethod:
     """A method that `quickstep.compile` has replaced with one that computes the same, and so is no patch."""
 
 

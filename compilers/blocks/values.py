@@ -16,8 +16,8 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torc
 SEQUENCES = frozenset({list, tuple, torch.Size})
 
 
-class Touched(BaseException):
-    """A sealed value was used. No `except Exception` in a block can swallow this."""
+class NeedsPython(BaseException):
+    """A sealed value was used, or a stranger's code was called. No `except Exception` in a block can swallow this."""
 
 
 class Sealed:
@@ -27,7 +27,7 @@ class Sealed:
         self.__dict__["_sealed_label"] = label
 
     def _touch(self, *args: object, **kwargs: object) -> NoReturn:
-        raise Touched(self.__dict__["_sealed_label"])
+        raise NeedsPython(self.__dict__["_sealed_label"])
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __iter__ = __getitem__ = __len__ = _touch
     __eq__ = __hash__ = __str__ = __float__ = __index__ = __contains__ = _touch

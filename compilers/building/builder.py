@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from ..support.digests import digest
-from ..support.errors import SHORTAGE, BuildError, Mishap, summary
+from ..support.errors import SHORTAGE, BuildError, TransientBuildError, summary
 from ..support.scratch import Scratch
 from ..support.status import STATUS
 from ..support.tasks import Poll
@@ -61,7 +61,7 @@ class _Worker:
             self.process = subprocess.Popen(
                 [
                     sys.executable,
-                    *["-s"] * sys.flags.no_user_site,
+                    *(["-s"] if sys.flags.no_user_site else []),
                     "-c",
                     _BOOTSTRAP,
                     str(Path(__file__).parents[1] / "__init__.py"),
@@ -106,7 +106,7 @@ class _Worker:
                 return json.loads(self._replies.get(timeout=0.1))  # type: ignore[no-any-return]
         code, log = self.process.returncode, self._log.read_text(encoding="utf-8", errors="replace").strip()
         last_words = log.rpartition("\n")[2]
-        death = Mishap(f"the build died (exit code {code}). {summary(last_words)}".strip())
+        death = TransientBuildError(f"the build died (exit code {code}). {summary(last_words)}".strip())
         is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
         death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
         raise death
@@ -152,12 +152,12 @@ class Builder:
                 content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
             except BaseException as error:
                 worker.stop()
-                if not (worker.is_dismissed and isinstance(error, Mishap)):
+                if not (worker.is_dismissed and isinstance(error, TransientBuildError)):
                     raise
             finally:
                 self._give_back(worker)
         if "error" in reply:
-            raise (Mishap if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
+            raise (TransientBuildError if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
         return reply, content
 
     def stop(self, only_idle: bool = False) -> None:

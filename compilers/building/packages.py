@@ -10,17 +10,17 @@ from pathlib import Path
 import torch
 
 from ..backends import BACKENDS
-from ..backends.base import Backend, Job, Runner
+from ..backends.base import Backend, Job, PackageFunction
 from ..cache.manifest import Manifest
 from ..cache.store import Store
 from ..cache.upkeep import prune
 from ..ir.program import Program
-from ..ir.sizes import Contract, Shapes
+from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
 from ..passes.tuning import tune
 from ..settings import Settings
-from ..support.digests import digest
-from ..support.errors import SHORTAGE, BuildError, Mishap, is_out_of_memory, summary
+from ..support.digests import as_document, digest
+from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
 from ..support.machine import describe_machine, room_for_workers
 from ..support.status import STATUS
 from ..support.tasks import Pending, Poll, Task
@@ -34,7 +34,7 @@ class Package:
     backend: Backend
     file: Path
     device: torch.device
-    contract: Contract
+    shape_guards: ShapeGuards
     recipes: list[Recipe]
 
     tolerance = None
@@ -48,7 +48,7 @@ class Package:
         return self.backend.name
 
     @functools.cached_property
-    def run(self) -> Runner:
+    def run(self) -> PackageFunction:
         try:
             with STATUS.timing("load"):
                 return self.backend.load(self.file, self.device)
@@ -57,7 +57,7 @@ class Package:
                 raise
             is_passing = isinstance(error, OSError) or SHORTAGE.search(str(error)) or not self.file.exists()
             reason = str(error) if isinstance(error, BuildError) else f"its package did not load ({summary(error)})"
-            raise (Mishap if is_passing else BuildError)(reason) from error
+            raise (TransientBuildError if is_passing else BuildError)(reason) from error
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Packages:
         for backend in BACKENDS.values():
             try:
                 package = self._get(backend, request, poll)
-            except Mishap:
+            except TransientBuildError:
                 raise
             except BuildError as error:
                 passed_over[backend.name] = str(error)
@@ -143,7 +143,7 @@ class Packages:
         if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
             try:
                 package.run  # noqa: B018
-            except Mishap:
+            except TransientBuildError:
                 raise
             except BuildError as error:
                 self._failures[package.name] = str(error)
@@ -152,7 +152,10 @@ class Packages:
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
         candidates = self._candidates(key, backend, request.device)
-        return next((package for package in candidates if package.contract.bends(request.shapes) is not None), None)
+        return next(
+            (package for package in candidates if package.shape_guards.broken_assumptions(request.shapes) is not None),
+            None,
+        )
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
         known = self._known.setdefault((key, device), {})
@@ -163,7 +166,7 @@ class Packages:
                 known.pop(name, None)
         for manifest in self._store.documents("packages", key, Manifest.read):
             if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
-                yield known.setdefault(name, Package(backend, file, device, manifest.contract, manifest.recipes))
+                yield known.setdefault(name, Package(backend, file, device, manifest.shape_guards, manifest.recipes))
 
     def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
@@ -178,8 +181,10 @@ class Packages:
                 if self._find(key, backend, request) is None:  # unless another process has just built it
                     self._build(key, backend, request, poll)
         except OSError as error:
-            raise Mishap(f"a build could not be written ({summary(error)}). Free some disk space") from error
-        except Mishap:
+            raise TransientBuildError(
+                f"a build could not be written ({summary(error)}). Free some disk space"
+            ) from error
+        except TransientBuildError:
             raise
         except BuildError as error:
             self._failures[key] = str(error) if request.is_auto else f"{error}. Try the backend auto"
@@ -187,7 +192,7 @@ class Packages:
         if package := self._find(key, backend, request):
             return package
         if not any(self._candidates(key, backend, request.device)):
-            raise Mishap("its build was removed from the cache before it could be used")
+            raise TransientBuildError("its build was removed from the cache before it could be used")
         self._failures[attempt] = "its build does not accept these sizes"
         raise BuildError(self._failures[attempt])
 
@@ -196,25 +201,25 @@ class Packages:
         job = Job(program, request.example, request.device, request.settings.options)
         if poll is None or not backend.uses_worker:
             with STATUS.timing("build"):
-                content, contract = backend.build(job)
+                content, shape_guards = backend.build(job)
         else:
-            content, contract = self._in_worker(backend, job, request, poll)
+            content, shape_guards = self._in_worker(backend, job, request, poll)
         STATUS.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
         machine, options = describe_machine(request.device), request.settings.options
         manifest = Manifest(
-            request.block, request.program.digest, machine, options, contract, recipes, file, backend.name
+            request.block, request.program.digest, machine, options, shape_guards, recipes, file, backend.name
         )
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
             STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
-        self._store.add_document("packages", key, dataclasses.asdict(manifest))
+        self._store.add_document("packages", key, as_document(manifest))
         prune(self._store, keep=key)
         if backend.name == "aoti":
             self._after_build()
 
-    def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, Contract]:
+    def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, ShapeGuards]:
         def require_probe() -> None:
             """The probe follows the first build, when a worker is warm, and so holds up no other build."""
             if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
@@ -224,9 +229,9 @@ class Packages:
         try:
             reply, content = self.builder.ask(details, poll, room_for_workers(job.device), request.settings.background)
         except BuildError as error:
-            if isinstance(error, Mishap) and not error.is_crash:
+            if isinstance(error, TransientBuildError) and not error.is_crash:
                 raise
             require_probe()
             raise BuildError(str(error)) from error
         require_probe()
-        return content, Contract(**reply["contract"])
+        return content, ShapeGuards(**reply["shape_guards"])

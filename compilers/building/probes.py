@@ -8,7 +8,7 @@ from ..backends import toolchain
 from ..backends.base import Backend
 from ..cache.store import Store
 from ..support.digests import digest
-from ..support.errors import BuildError, Mishap
+from ..support.errors import BuildError, TransientBuildError
 from ..support.machine import describe_machine
 from ..support.tasks import Poll
 from .builder import Builder
@@ -35,7 +35,7 @@ class Probes:
                 self._builder.ask({"task": "probe", "backend": backend.name, "device": str(device)}, poll)
             except BuildError as error:  # a crash too: that is what the probe is for
                 fault = f"in a test, {error}. `quickstep doctor` tests it again"
-                if isinstance(error, Mishap) and not error.is_crash:
+                if isinstance(error, TransientBuildError) and not error.is_crash:
                     raise
             self._store.add_document("probes", key, {"fault": fault})
             return fault

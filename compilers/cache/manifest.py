@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from ..ir.sizes import Contract, is_expression
+from ..ir.sizes import ShapeGuards, is_expression
 from ..passes.recipes import Recipe
+from ..support.digests import STORED_NAMES
 
 T = TypeVar("T", bound="Description")
 
@@ -16,14 +17,14 @@ class Description:
     program: str
     machine: dict[str, str]
     options: dict[str, Any]
-    contract: Contract
+    shape_guards: ShapeGuards
     recipes: list[Recipe]
 
     @classmethod
     def read(cls: type[T], document: Any) -> T:
-        """Raises one of `errors.MALFORMED`. An unknown field is passed over, but not in a recipe or contract."""
-        known = {field.name: document[field.name] for field in fields(cls)}
-        known["contract"] = Contract(**known["contract"])
+        """Raises one of `errors.MALFORMED`. An unknown field is passed over, but not in recipes or shape guards."""
+        known = {field.name: document[STORED_NAMES.get(field.name, field.name)] for field in fields(cls)}
+        known["shape_guards"] = ShapeGuards(**known["shape_guards"])
         known["recipes"] = [Recipe(**recipe) for recipe in known["recipes"]]
         if not (result := cls(**known))._is_well_formed():
             raise ValueError("a package's names or sizes are malformed")
@@ -31,7 +32,7 @@ class Description:
 
     def _is_well_formed(self) -> bool:
         texts = [self.block, self.program, *self.machine, *self.machine.values(), *self.options.keys()]
-        lists = [self.contract.required, self.contract.assumed, *[recipe.size for recipe in self.recipes]]
+        lists = [self.shape_guards.required, self.shape_guards.assumed, *[recipe.size for recipe in self.recipes]]
         return (
             all(type(text) is str for text in texts)
             and all(type(sizes) is list and all(map(is_expression, sizes)) for sizes in lists)

@@ -68,5 +68,6 @@ def _measure(path: Path) -> tuple[float, int]:
     with contextlib.suppress(OSError):  # another process may be pruning it
         for member in [path, *path.rglob("*")]:
             with contextlib.suppress(OSError):
-                used, size = max(used, member.stat().st_mtime), size + member.stat().st_size * member.is_file()
+                used = max(used, member.stat().st_mtime)
+                size += member.stat().st_size if member.is_file() else 0
     return used, size

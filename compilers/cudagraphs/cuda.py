@@ -35,7 +35,7 @@ class CudaDriver:
         self.release = weakref.finalize(self, _release, self._graphs, device)
         self.release.atexit = False
 
-    def rehearse(self, function: Callable[[], Any]) -> Any:
+    def warm_up(self, function: Callable[[], Any]) -> Any:
         """Run on the stream that will capture, since libraries set up their workspaces for each stream."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         try:
@@ -88,10 +88,10 @@ def _let_go(error: BaseException | None) -> None:
 
 
 class Capturable(TorchDispatchMode):
-    """Watches a rehearsal and then its capture, and stops an operator that a graph can't hold before it runs.
+    """Watches a warm-up and then its capture, and stops an operator that a graph can't hold before it runs.
 
     A graph can't upload either. So a table that the step computes on the CPU from Python data alone, such as the
-    frequencies of a timestep embedding, is uploaded in the rehearsal and kept.
+    frequencies of a timestep embedding, is uploaded in the warm-up and kept.
     """
 
     def __init__(self, device: torch.device) -> None:

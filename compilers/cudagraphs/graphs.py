@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
 from ..blocks.host import Host
-from ..blocks.values import Touched
+from ..blocks.values import NeedsPython
 from ..blocks.watch import Watch
 from ..support.errors import NoGraph, is_out_of_memory, summary
 from ..support.machine import free_on_card
@@ -51,7 +51,7 @@ class Work:
 @dataclass
 class _Graph:
     replay: Callable[[], None]
-    anchor: Hashable
+    addresses: Hashable
     globals: Watch
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -108,7 +108,7 @@ class Graphs:
             try:
                 if graph is None or not _replay(graph, work, tensors):
                     del graph
-                    with host.lasting(), host.undisturbed():
+                    with host.lasting_allocations(), host.without_eviction():
                         graph = self._capture_or_refuse(site, work, tensors, host)
                 outputs = [output.clone() for output in graph.outputs]
             except Exception as error:
@@ -139,12 +139,12 @@ class Graphs:
             self._needs.clear()
         try:
             return self._capture(work, tensors, host)
-        except Touched as touched:
-            raise NoGraph(f"the model uses {touched}, which must run as Python") from None
+        except NeedsPython as needed:
+            raise NoGraph(f"the model uses {needed}, which must run as Python") from None
         except NoGraph as refusal:
             failure = str(refusal)
         except Exception as error:
-            if host.must_see(error) or is_out_of_memory(error):
+            if host.must_propagate(error) or is_out_of_memory(error):
                 raise
             failure = f"the capture failed ({summary(error)})"
         self._failures[work.key] = failure
@@ -156,7 +156,7 @@ class Graphs:
         if (driver := self._drivers.get(device)) is None:
             driver = self._drivers[device] = DRIVERS[device.type](device)
         inputs = self._buffers_like("input", tensors, device)
-        capturable, recorder = Capturable(device), Recorder(work.may_run, host.chores)
+        capturable, recorder = Capturable(device), Recorder(work.may_run, host.memory_functions)
 
         def flat() -> tuple[Spec, list[Tensor]]:
             results: list[Tensor] = []
@@ -170,7 +170,7 @@ class Graphs:
 
         # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
         _fill(inputs, tensors)
-        result, expected = driver.rehearse(watched)
+        result, expected = driver.warm_up(watched)
         if not is_complete(result) or (watch := recorder.sources().watch()) is None:
             raise NoGraph("the model returns or keeps something that a replay can't produce")
         if recorder.ran("torch.", ("synchronize", "empty_cache")):
@@ -184,7 +184,7 @@ class Graphs:
         torch.cuda.empty_cache()  # graphs can't draw on what torch has cached
         free, self._made = free_on_card(device), self._made + 1
         with ExitStack() as stack:
-            anchor = work.pin(stack)
+            addresses = work.pin(stack)
             replay = driver.capture(lambda: _fill(outputs, flat()[1]))
             _fill(inputs, tensors)
             for buffer in outputs:
@@ -195,7 +195,7 @@ class Graphs:
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
         STATUS.count("captures")
-        return _Graph(replay, anchor, watch, inputs, outputs, result, capturable.tables)
+        return _Graph(replay, addresses, watch, inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
         buffers = []
@@ -211,7 +211,7 @@ class Graphs:
 def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
     """Replay the graph if it still stands. Nothing is allocated while the weights are pinned."""
     with ExitStack() as stack:
-        if work.pin(stack) != graph.anchor or not graph.globals.unchanged():
+        if work.pin(stack) != graph.addresses or not graph.globals.unchanged():
             return False
         _fill(graph.inputs, tensors)
         graph.replay()

@@ -48,7 +48,7 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
             raise UserError(f"The link names the revision {linked}, but the revision is set to {revision}. Keep one.")
         parts, revision = parts[:2], revision or linked
     name = "/".join(parts).removesuffix(".git")
-    if not re.fullmatch(rf"{_NAME}/({_NAME}{'|[*]' * may_be_owner})", name, re.ASCII) or ".." in name:
+    if not re.fullmatch(rf"{_NAME}/({_NAME}{'|[*]' if may_be_owner else ''})", name, re.ASCII) or ".." in name:
         raise UserError(f"{text!r} is not a repository. Give owner/name, a link to the Hub, or a folder's full path.")
     # Anyone can open a pull request, so trust in the owner doesn't reach that far.
     if revision and (not re.fullmatch(r"\w[\w./+-]*", revision) or re.match(r"(refs|pr)/", revision, re.IGNORECASE)):

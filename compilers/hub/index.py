@@ -3,11 +3,11 @@
 import contextlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ..cache.manifest import Description
-from ..support.digests import encode
+from ..support.digests import as_document, encode
 from ..support.errors import MALFORMED, BuildError, summary
 
 FORMAT = 1
@@ -15,7 +15,7 @@ MOST_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Entry(Description):
+class IndexEntry(Description):
     sha256: str
 
     @property
@@ -30,7 +30,7 @@ def index_name(variant: str) -> str:
     return f"quickstep.{variant}.json" if variant else "quickstep.json"
 
 
-def read_index(content: bytes) -> list[Entry]:
+def read_index(content: bytes) -> list[IndexEntry]:
     """An entry that can't be understood is passed over, since a later release may have written it."""
     if len(content) > MOST_BYTES:
         raise BuildError(f"the index is past the limit of {MOST_BYTES >> 20} MiB")
@@ -43,7 +43,7 @@ def read_index(content: bytes) -> list[Entry]:
         entries = []
         for entry in document["packages"]:
             with contextlib.suppress(*MALFORMED):
-                entries.append(Entry.read(entry))
+                entries.append(IndexEntry.read(entry))
         if not entries and document["packages"] != []:
             raise ValueError("no entry can be read. A later Quickstep may have written it")
         return entries
@@ -51,8 +51,8 @@ def read_index(content: bytes) -> list[Entry]:
         raise BuildError(f"the index is damaged ({summary(error)})") from error
 
 
-def write_index(entries: list[Entry], onto: bytes | None = None) -> bytes:
+def write_index(entries: list[IndexEntry], onto: bytes | None = None) -> bytes:
     """Add entries to an index, keeping all that it holds, even fields that a later release has added."""
     document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
-    document["packages"] += map(asdict, entries)
+    document["packages"] += map(as_document, entries)
     return encode(document)

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Container
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,12 @@ import filelock
 
 from ..cache.manifest import Manifest
 from ..cache.store import Store, write_whole
-from ..support.digests import file_hash
+from ..support.digests import as_document, file_hash
 from ..support.environment import variable
 from ..support.errors import BuildError, UserError
 from ..support.status import STATUS
 from .address import Address, parse_address
-from .index import Entry, index_name, read_index, write_index
+from .index import IndexEntry, index_name, read_index, write_index
 from .places import Hub, explained
 from .repository import clean_variant
 
@@ -25,7 +24,7 @@ _CARD_MARK = "<!-- Quickstep rewrites this card. Remove this line to keep your o
 _ATTEMPTS = 8
 _publishing = threading.Lock()
 
-Shelf = dict[str, tuple[Entry, Path]]
+Shelf = dict[str, tuple[IndexEntry, Path]]
 
 
 def cached_packages(store: Store, programs: Container[str] | None = None) -> Shelf:
@@ -36,7 +35,7 @@ def cached_packages(store: Store, programs: Container[str] | None = None) -> She
             is_wanted = manifest.backend == "aoti" and (programs is None or manifest.program in programs)
             if is_wanted and (file := store.file("packages", key, manifest.file)):
                 sha256 = file_hash(file)
-                shelf[sha256] = Entry.read(asdict(manifest) | {"sha256": sha256}), file
+                shelf[sha256] = IndexEntry.read(as_document(manifest) | {"sha256": sha256}), file
     return shelf
 
 
@@ -76,7 +75,7 @@ def publish_if_asked(store: Store) -> None:
 def _additions(name: str, shelf: Shelf, index: bytes | None, card: bytes | None, repo: str) -> dict[str, Path | bytes]:
     """Two machines that built the same block make different bytes, so compare what the packages are for."""
     entries = [] if index is None else read_index(index)
-    new: list[Entry] = []
+    new: list[IndexEntry] = []
     for entry, _ in shelf.values():
         if _purpose(entry) not in map(_purpose, entries + new):
             new.append(entry)
@@ -86,8 +85,8 @@ def _additions(name: str, shelf: Shelf, index: bytes | None, card: bytes | None,
     return files | {name: write_index(new, onto=index)} if new else {}
 
 
-def _purpose(entry: Entry) -> object:
-    return entry.program, entry.machine, entry.options, entry.contract
+def _purpose(entry: IndexEntry) -> object:
+    return entry.program, entry.machine, entry.options, entry.shape_guards
 
 
 def _publish_to_folder(folder: Path, name: str, shelf: Shelf) -> int:
@@ -130,7 +129,7 @@ def _publish_to_hub(api: Any, address: Address, name: str, shelf: Shelf, private
     raise BuildError("others keep changing the repository. Try again")
 
 
-def _card(repo: str, entries: list[Entry]) -> str:
+def _card(repo: str, entries: list[IndexEntry]) -> str:
     platforms: dict[str, list[str]] = {}
     for entry in entries:
         machine = entry.machine

@@ -79,7 +79,7 @@ class Repository:
             raise BuildError(f"{name} has {size >> 20} MiB, which is past the limit of {most >> 20} MiB")
         return self.once(name, lambda: in_task(lambda: self._place.fetch(name, sha256), poll))
 
-    def entries(self, poll: Poll) -> list[index.Entry]:
+    def entries(self, poll: Poll) -> list[index.IndexEntry]:
         if (name := index.index_name(self.variant(poll))) not in self.listing(poll):
             return []
         return self.once("index", lambda: index.read_index(self.fetch(name, index.MOST_BYTES, poll).read_bytes()))
@@ -98,11 +98,13 @@ class Repository:
             raise self.lacking(
                 f"it has no package for this block. {cause}" if blocks else "it has no package for this block"
             )
-        if (entry := next((e for e in ours if e.contract.bends(request.shapes) is not None), None)) is None:
+        if (
+            entry := next((e for e in ours if e.shape_guards.broken_assumptions(request.shapes) is not None), None)
+        ) is None:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:
-            package = Package(BACKENDS["aoti"], file, request.device, entry.contract, entry.recipes)
+            package = Package(BACKENDS["aoti"], file, request.device, entry.shape_guards, entry.recipes)
             self.once(key, lambda: package.run)
             _loaded[key] = package
         return _loaded[key]

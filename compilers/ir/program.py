@@ -16,7 +16,7 @@ from ..support.digests import digest
 from .sizes import Expr, Shapes, evaluate
 
 #: Operator, arguments, keyword arguments, and the numbers of the tensors that it returns.
-Step = tuple[str, list[Any], dict[str, Any], list[int]]
+Operation = tuple[str, list[Any], dict[str, Any], list[int]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Program:
     #: The dtype and shape of each input, with None for a size that may vary. The weights come last.
     inputs: list[tuple[str, list[int | None]]]
     first_weight: int
-    steps: list[Step]
+    steps: list[Operation]
     outputs: list[int]
     #: Inputs that the block writes into. The program leaves them alone, and returns their new values last.
     written: list[int]

@@ -1,7 +1,7 @@
-"""Size expressions as JSON, and contracts: the input sizes for which a graph is valid.
+"""Size expressions as JSON, and shape guards: the input sizes for which a graph is valid.
 
 An expression is a number, `["dim", input, axis]` or `[operator, *operands]`. Native code checks
-no size, so every call is matched against a contract first.
+no size, so every call is matched against the shape guards first.
 """
 
 import functools
@@ -97,13 +97,13 @@ def evaluate(expr: Expr, shapes: Shapes) -> Any:
 
 
 @dataclass(frozen=True)
-class Contract:
+class ShapeGuards:
     required: list[Expr]
     # Symbolic tracing takes every free size to be at least 2. A graph is usually right at 1 as
     # well, so a call that breaks only these conditions may run once it has passed the check.
     assumed: list[Expr]
 
-    def bends(self, shapes: Shapes) -> list[int] | None:
+    def broken_assumptions(self, shapes: Shapes) -> list[int] | None:
         """Return the assumptions that these sizes break, or None if they don't fit at all."""
         try:
             broken = [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
@@ -139,7 +139,7 @@ class Symbols:
         """Express a size, symbolic or not, through the inputs' sizes."""
         return self._convert(size.node.expr) if hasattr(size, "node") else size
 
-    def contract(self) -> Contract:
+    def shape_guards(self) -> ShapeGuards:
         """State all that has been assumed about the sizes so far."""
         required = self._fixed + [["GreaterThan", dim, 1] for dim in self._dims.values()]
         assumed = [["GreaterThan", dim, 2] for dim in self._dims.values()]
@@ -149,7 +149,7 @@ class Symbols:
             for condition in map(self._convert, guards):
                 is_about_one = isinstance(condition, list) and condition[0] == "Unequality" and 1 in condition[1:]
                 (assumed if is_about_one else required).append(condition)
-        return Contract(required, assumed)
+        return ShapeGuards(required, assumed)
 
     def _convert(self, expr: Any) -> Expr:
         name = type(expr).__name__

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..ir.program import Program, Step, values_in
+from ..ir.program import Operation, Program, values_in
 from ..ir.sizes import Expr
 from ..support.machine import has_fast_blas
 from .cpu import ONE_BY_ONE
@@ -61,13 +61,13 @@ def _with_defaults(args: list[Any], defaults: list[Any]) -> list[Any]:
 
 class _Tuner:
     def __init__(self, program: Program, device: torch.device) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self.recipes: list[Recipe] = []
         self._program, self._device = program, device
         self._uses = Counter([*values_in([step[1:3] for step in program.steps]), *program.outputs])
         self._numbers = itertools.count(len(program.shapes))
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Operation) -> None:
         name, args, kwargs, results = step
         if self.is_tunable(step):
             (self._convolve if name == _CONV else self._multiply)(args, self._program.shapes[args[0]["value"]])
@@ -77,7 +77,7 @@ class _Tuner:
             self.steps.append(("aten.reshape.default" if name == "aten.view.default" else name, args, kwargs, []))
         self.steps[-1] = (*self.steps[-1][:3], results)
 
-    def is_tunable(self, step: Step) -> bool:
+    def is_tunable(self, step: Operation) -> bool:
         """Say whether the step is the only user of a weight that has a faster form here."""
         program, (name, args, kwargs, _) = self._program, step
         if name not in (_CONV, _LINEAR) or kwargs:
@@ -94,7 +94,7 @@ class _Tuner:
             return torch.backends.mkldnn.is_available() and is_float and not is_one_row and not is_at_peak
         return self._device.type == "cuda" and name == _CONV
 
-    def _is_affine_on_pictures(self, step: Step) -> bool:
+    def _is_affine_on_pictures(self, step: Operation) -> bool:
         _, args, kwargs, _ = step
         return not kwargs and len(args) > 3 and all(args[2:4]) and len(self._program.shapes[args[0]["value"]]) == 4
 

@@ -17,7 +17,7 @@ from ..blocks.host import Host
 from ..blocks.routing import handled_by
 from ..support.machine import timed
 from ..support.sketch import Sketch
-from ..tracing.trace import Rehearsal
+from ..tracing.trace import TwinRun
 from .plan import Plan
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -79,8 +79,8 @@ class Check:
     def _twin(self, answer: Answer) -> Sequence[Tensor]:
         block, inputs = self._plan.block, self._inputs()
         with ExitStack() as stack:
-            rehearsal = Rehearsal(block, self._call, self._host, inputs, block.current_weights(stack))
-            return self._listed(answering(answer, rehearsal.run), inputs)
+            twin_run = TwinRun(block, self._call, self._host, inputs, block.current_weights(stack))
+            return self._listed(answering(answer, twin_run.run), inputs)
 
     def _inputs(self) -> list[Tensor]:
         written = self._plan.trace.program.written
@@ -131,7 +131,7 @@ class Check:
         """Time both paths in turns, for as long as the compiled one looks slower."""
         plan = self._plan
         with ExitStack() as stack:
-            is_on_device = plan.block.anchor(stack) is not None
+            is_on_device = plan.block.pin_weights(stack) is not None
         # The twin runs no patch, and waits for uploads as the compiled block does.
         eager = self._block if is_on_device and len(plan.pure_slots) == len(plan.trace.call_outs) else self._twin
         if plan.pure_slots:  # these have not run yet, and may first tune themselves

@@ -22,7 +22,7 @@ _MOST_LAYOUTS = 10_000
 _MOST_REWRITES = 3
 
 
-class Glance:
+class WeightSample:
     """A few values of some weights, which are nearly free to compare on every call."""
 
     def __init__(self, weights: Sequence[Tensor | None]) -> None:
@@ -48,7 +48,7 @@ class _Copy:
     tensor: Tensor
     layout: bytes
     fingerprint: Tensor
-    #: The generation, and the source's address and a glance at it, when the copy was last found current.
+    #: The generation, and the source's address and a sample of it, when the copy was last found current.
     seen: object
 
 
@@ -66,12 +66,12 @@ class DerivedWeights:
     def __bool__(self) -> bool:
         return any(self._copies.values())
 
-    def suspect(self, mid_run: bool = False) -> None:
+    def verify_again(self, mid_run: bool = False) -> None:
         """Compare each copy with its source before its next use. Tensors give no sign of being written."""
         self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
 
-    def settle(self) -> None:
+    def reset_rewrite_count(self) -> None:
         """A new run starts, with no reason to doubt the copies."""
         self._rewrites = 0
 
@@ -96,7 +96,7 @@ class DerivedWeights:
             copies = self._copies.setdefault(weight.owner, {})
             held = copies.get(weight.name)
             use = repr((weight.shape, recipe.geometry, recipe.is_folded, recipe.is_adaptive, size))
-            seen = (self.generation, source.data_ptr(), Glance([source]).values)
+            seen = (self.generation, source.data_ptr(), WeightSample([source]).values)
             if held is not None and held.seen == seen:
                 # Two sizes alternate in this run. Repacking for each would cost more than it gains.
                 layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]

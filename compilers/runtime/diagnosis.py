@@ -12,7 +12,7 @@ from ..backends.base import Backend
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, summary
 from ..support.machine import describe_machine
-from .factory import shared_factory
+from .catalogue import shared_catalogue
 
 
 def diagnose(probing: bool) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def diagnose(probing: bool) -> dict[str, Any]:
 
 
 def _backend_fault(backend: Backend, device: torch.device, probing: bool) -> str | None:
-    probes = shared_factory().packages.probes
+    probes = shared_catalogue().packages.probes
     if lack := backend.missing(device):
         return lack
     if not probing or not backend.uses_worker:

@@ -16,7 +16,7 @@ from ..hub.spaces.foreign import ForeignPackage
 from ..ir.sizes import Shapes, evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.trace import Trace
-from .derived import DerivedWeights, Glance
+from .derived import DerivedWeights, WeightSample
 
 
 class Plan:
@@ -38,8 +38,8 @@ class Plan:
         self._prepared: dict[int, Tensor | None] = {}
         self._generation = -1
         self._ready: list[Tensor] | None = None
-        self._anchor: tuple[int, ...] = ()
-        self._glance = Glance([])
+        self._derived_addresses: tuple[int, ...] = ()
+        self._sample = WeightSample([])
         self.is_foreign = isinstance(package, ForeignPackage)
         pure = {("layer", part.path) for part in block.parts if part.is_pure}
         #: The call-outs that can run twice, and that keep none of their tensors.
@@ -71,10 +71,10 @@ class Plan:
         return all(tensor is not None for tensor in self._prepared.values())
 
     @property
-    def anchor(self) -> tuple[int, ...]:
+    def derived_addresses(self) -> tuple[int, ...]:
         """Tell apart the derived weights that a call would read now from any others."""
         self._prepare()
-        return self._anchor
+        return self._derived_addresses
 
     def answer(self, call: Call) -> Answer:
         entries, shielded = self.trace.call_outs, set[int]()
@@ -128,15 +128,17 @@ class Plan:
             raise
 
     def _prepare(self) -> None:
-        if self._generation == self._derived.generation and not self._glance.is_same():
-            self._derived.suspect(mid_run=True)
+        if self._generation == self._derived.generation and not self._sample.is_same():
+            self._derived.verify_again(mid_run=True)
         if self._generation != self._derived.generation:
             generation = self._derived.generation
-            self._glance = Glance([self.block.weights[index].resident for index in self._packed])
+            self._sample = WeightSample([self.block.weights[index].resident for index in self._packed])
             self._generation, self._ready, self._prepared = -1, None, {}
             for index, (recipe, size) in self._packed.items():
                 self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
-            self._anchor = tuple(0 if tensor is None else _address(tensor) for tensor in self._prepared.values())
+            self._derived_addresses = tuple(
+                0 if tensor is None else _address(tensor) for tensor in self._prepared.values()
+            )
             self._generation = generation  # only now, as making a copy may run out of memory
 
     def _form(self, index: int, source: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _TOO_LONG = "the blocks run so long that graphs would gain nothing"
 
 
 @dataclass
-class _Step:
+class _ObservedStep:
     """What an ordinary call of the whole model was seen to run."""
 
     plans: list[Plan]
@@ -37,7 +37,7 @@ class Replays:
         self._model, self._host, self._graphs, self._tally = model, host, graphs, tally
         self._reading: Block | None = None
         self._readings = 0
-        self._steps: dict[Hashable, _Step | str] = {}
+        self._steps: dict[Hashable, _ObservedStep | str] = {}
         self._seen: list[Plan | None] | None = None
         #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
         self._timings: dict[Hashable, list[bool]] = {}
@@ -141,10 +141,10 @@ class Replays:
         if not len(plans) == len(seen) > 0:
             self._steps[kind] = "some blocks are not compiled whole"
         else:
-            self._steps[kind] = _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _Step(plans, key)
+            self._steps[kind] = _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _ObservedStep(plans, key)
         return result
 
-    def _replay(self, kind: Hashable, step: _Step, reading: Block, call: Call, options: dict[str, Any]) -> Any:
+    def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
         def function(tensors: list[Tensor]) -> Any:
             args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
             return type(self._model).forward(self._model, *args, **kwargs)
@@ -167,5 +167,5 @@ class Replays:
 
 
 def _pin(reading: Block, plans: list[Plan], stack: ExitStack) -> Hashable | None:
-    anchor = reading.anchor(stack)
-    return None if anchor is None else (anchor, *[plan.anchor for plan in plans])
+    addresses = reading.pin_weights(stack)
+    return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])

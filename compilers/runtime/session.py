@@ -13,7 +13,7 @@ from ..blocks.block import Block
 from ..blocks.discovery import find_pieces
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
-from ..blocks.values import Touched
+from ..blocks.values import NeedsPython
 from ..settings import Settings
 from ..support.digests import digest
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
@@ -21,13 +21,13 @@ from ..support.machine import describe_machine, driver_stamp
 from ..support.status import STATUS
 from ..support.tasks import Pending
 from ..tracing.trace import Refusal, Trace
+from .catalogue import Catalogue, Match
 from .check import Check, Verdict
-from .factory import Factory, Match
+from .lookahead import look_ahead
 from .memory import Memory
 from .plan import Plan
 from .progress import Progress
 from .replays import Replays
-from .scouting import scout
 from .supply import Need, Supply
 from .tally import Tally
 
@@ -55,21 +55,27 @@ class _Site:
 class Session:
     """Belongs to one thread. It holds the model's weights strongly, so drop it when the run ends."""
 
-    def __init__(self, model: nn.Module, host: Host, factory: Factory, memory: Memory, settings: Settings) -> None:
-        self._model, self._host, self._factory, self._memory, self._settings = model, host, factory, memory, settings
+    def __init__(self, model: nn.Module, host: Host, catalogue: Catalogue, memory: Memory, settings: Settings) -> None:
+        self._model, self._host, self._catalogue, self._memory, self._settings = (
+            model,
+            host,
+            catalogue,
+            memory,
+            settings,
+        )
         blocks = host.blocks(model)
         self._sites = {block: _Site(path, host.label(block, path)) for path, block in blocks.items()}
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
         self.progress = Progress(blocks.values(), host)
         self.tally = Tally()
         self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
-        self._supply = Supply(factory, host, settings, self.progress, memory.derived, self.tally)
+        self._supply = Supply(catalogue, host, settings, self.progress, memory.derived, self.tally)
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
-        self._has_scouted = False
+        self._has_looked_ahead = False
         if not blocks:
             self._fall_back(type(model).__name__, "it has no repeated blocks")
-        memory.derived.suspect()
+        memory.derived.verify_again()
 
     @contextmanager
     def routing(self) -> Iterator[None]:
@@ -131,19 +137,19 @@ class Session:
         finally:
             self._step = None
 
-    def _scout(self) -> None:
+    def _look_ahead(self) -> None:
         def order(module: nn.Module, call: Call) -> Match:
             self._host.poll()
             self.progress.meet(module)
             block = Block(module, self._host, call.dtype, call.device)
-            match = next(self._factory.matches(block, call, self._host))
+            match = next(self._catalogue.matches(block, call, self._host))
             if isinstance(match.trace, Trace):
                 self._supply.order(Need(self._sites[module].path, block, call, match, match.trace))
             return match
 
-        if self._step is not None and not self._has_scouted:
-            self._has_scouted = True
-            scout(self._model, self._step, self._host, self._sites, order)
+        if self._step is not None and not self._has_looked_ahead:
+            self._has_looked_ahead = True
+            look_ahead(self._model, self._step, self._host, self._sites, order)
 
     def _fall_back(self, label: str, reason: str) -> None:
         self.tally.reasons[reason] = None
@@ -182,7 +188,9 @@ class Session:
             del choices[:-_MOST_KINDS_OF_CALL]
         try:
             if is_new:
-                with self._host.lasting():  # a package's constants and workspaces are allocated on first use
+                with (
+                    self._host.lasting_allocations()
+                ):  # a package's constants and workspaces are allocated on first use
                     choice.outcome = self._guarded(module, call, lambda: self._choose(site.path, choice, block, call))
             if not isinstance(plan := choice.outcome, Plan):
                 raise type(plan)(*plan.args)
@@ -203,16 +211,14 @@ class Session:
         if isinstance(choice.outcome, Pending) and choice.outcome.task.done.is_set():
             return False
         match = choice.match
-        return match is None or (
-            match.globals.unchanged() and match.trace.conditions.options_hold(block, call, self._host)
-        )
+        return match is None or (match.globals.unchanged() and match.trace.guards.options_hold(block, call, self._host))
 
     def _guarded(self, module: nn.Module, call: Call, action: Callable[[], Any]) -> Any:
         """Turn any failure into a fallback. If the fault is the workflow's own, the eager block raises it again."""
         try:
             return action()
-        except Touched as touched:
-            raise Untraceable(f"it uses {touched}, which must run as Python") from None
+        except NeedsPython as needed:
+            raise Untraceable(f"it uses {needed}, which must run as Python") from None
         except Exception as error:
             is_capturing = self.replays is not None and self.replays.is_capturing  # then it is the capture's failure
             if isinstance(error, Fallback) or is_capturing:
@@ -222,7 +228,7 @@ class Session:
                 self._supply.leave_the_card()  # eager may fit, once our own memory is gone
                 self._memory.graphs.give_up()
                 raise Fallback("the card has too little free memory to run it compiled at this size") from None
-            if self._host.must_see(error):
+            if self._host.must_propagate(error):
                 raise
             raise Fallback(f"it failed when compiled ({summary(error)})") from error
 
@@ -234,15 +240,15 @@ class Session:
             raise Fallback("its inputs are special tensors, or lie on several devices")
         if call.is_autocast:
             raise Fallback("autocast is on")
-        for match in self._factory.matches(block, call, self._host):
+        for match in self._catalogue.matches(block, call, self._host):
             choice.match = match
             if isinstance(match.trace, Refusal):
                 raise Untraceable(match.trace.reason)
             need = Need(path, block, call, match, match.trace)
-            package = self._supply.get(need, meanwhile=self._scout)
+            package = self._supply.get(need, meanwhile=self._look_ahead)
             plan = Plan(block, match.trace, package, match.shapes, self._host, self._memory.derived)
             verdict = self._verdict(plan, match, call)
-            if verdict.fault and match.bends:
+            if verdict.fault and match.broken_assumptions:
                 continue
             if verdict.eager_seconds and verdict.compiled_seconds:
                 plan.seconds = (verdict.eager_seconds, verdict.compiled_seconds)
@@ -254,11 +260,14 @@ class Session:
 
     def _verdict(self, plan: Plan, match: Match, call: Call) -> Verdict:
         """Return the stored verdict, or else check the plan."""
-        bends = [match.bends, plan.package.contract.bends([*match.shapes, *[w.shape for w in plan.block.weights]])]
+        broken_assumptions = [
+            match.broken_assumptions,
+            plan.package.shape_guards.broken_assumptions([*match.shapes, *[w.shape for w in plan.block.weights]]),
+        ]
         may_time = plan.is_fully_tuned and not self.progress.is_building
         machine = [describe_machine(call.device), driver_stamp()]
-        key = digest([plan.trace.digest, plan.package.name, bends, plan.is_fully_tuned, may_time, machine])
-        if verdict := self._factory.verdict(key):
+        key = digest([plan.trace.digest, plan.package.name, broken_assumptions, plan.is_fully_tuned, may_time, machine])
+        if verdict := self._catalogue.verdict(key):
             return verdict
         if not self._host.may_run_twice(plan.block.module):
             raise Fallback("it can't be checked while its weights are off the card and have a LoRA")
@@ -266,10 +275,10 @@ class Session:
             verdict = Check(plan, call, self._host).verdict(may_time)
         except Exception as error:
             # The host may free some memory. If that isn't enough, go without.
-            if is_out_of_memory(error) and self._factory.ran_short_before((key, call.signature)):
+            if is_out_of_memory(error) and self._catalogue.ran_short_before((key, call.signature)):
                 raise Fallback("there is too little memory to check it at this size. Run a smaller size once") from None
             raise
         if verdict is None:
             raise Fallback("its eager result is not a number, so the compiled one can't be checked")
-        self._factory.judge(key, verdict)
+        self._catalogue.store_verdict(key, verdict)
         return verdict

@@ -11,14 +11,14 @@ from ..blocks.block import Block
 from ..blocks.host import Host
 from ..building.packages import Package, Request
 from ..hub.repository import Repository
-from ..hub.spaces.foreign import Foreign, ForeignPackage
+from ..hub.spaces.foreign import ForeignFinder, ForeignPackage
 from ..settings import Settings
-from ..support.errors import NO_MEMORY, BuildError, Mishap
+from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
 from ..support.machine import WORKER_BYTES
 from ..support.tasks import Pending
 from ..tracing.trace import Trace
+from .catalogue import Catalogue, Match
 from .derived import DerivedWeights
-from .factory import Factory, Match
 from .progress import Progress
 from .tally import Tally
 
@@ -43,17 +43,17 @@ class Need:
 class Supply:
     def __init__(
         self,
-        factory: Factory,
+        catalogue: Catalogue,
         host: Host,
         settings: Settings,
         progress: Progress,
         derived: DerivedWeights,
         tally: Tally,
     ) -> None:
-        self._factory, self._host, self._settings = factory, host, settings
+        self._catalogue, self._host, self._settings = catalogue, host, settings
         self._progress, self._derived, self._tally = progress, derived, tally
-        self._builder = factory.packages.builder
-        self._mishaps: dict[str, str] = {}
+        self._builder = catalogue.packages.builder
+        self._transient_errors: dict[str, str] = {}
         for repository in settings.repositories:
             repository.new_run()
 
@@ -89,10 +89,10 @@ class Supply:
             except Pending:
                 if self._settings.background:
                     raise
-            except Mishap as error:
+            except TransientBuildError as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
                 may_ask = not (self._settings.background or is_on_card)  # a card has been cleared already
-                if may_ask and NO_MEMORY.search(str(error)) and not self._factory.ran_short_before("build"):
+                if may_ask and NO_MEMORY.search(str(error)) and not self._catalogue.ran_short_before("build"):
                     raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
                 raise
             try:
@@ -107,7 +107,7 @@ class Supply:
 
     def _get(self, need: Need) -> Package | ForeignPackage:
         trace, match = need.trace, need.match
-        example = trace.example if match.bends else match.shapes
+        example = trace.example if match.broken_assumptions else match.shapes
         device, kind = need.call.device, self._host.kind(need.block.module)
         program = trace.shared_program if device.type == "cpu" and self._host.allows_own_operators else trace.program
         widths = [weight.shape for weight in need.block.weights]
@@ -131,7 +131,7 @@ class Supply:
         except BuildError:
             if (adapter := self._host.adapter(need.block.module, need.path)) is None:
                 raise
-            foreign = Foreign(repository, adapter, self._host, self._factory.store, self._builder)
+            foreign = ForeignFinder(repository, adapter, self._host, self._catalogue.store, self._builder)
             if (name := foreign.file_name()) is None:
                 raise
         package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
@@ -140,14 +140,14 @@ class Supply:
         return package
 
     def _built(self, request: Request) -> Package:
-        """After a mishap, the next attempt is left to the next run."""
-        if mishap := self._mishaps.get(request.program.digest):
-            raise Mishap(mishap)
+        """After a transient error, the next attempt is left to the next run."""
+        if reason := self._transient_errors.get(request.program.digest):
+            raise TransientBuildError(reason)
         try:
-            return self._factory.packages.get(request)
+            return self._catalogue.packages.get(request)
         except Pending as pending:
             self._progress.follow(pending.task)
             raise
-        except Mishap as error:
-            self._mishaps[request.program.digest] = str(error)
+        except TransientBuildError as error:
+            self._transient_errors[request.program.digest] = str(error)
             raise

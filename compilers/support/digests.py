@@ -1,9 +1,17 @@
-"""Content hashes."""
+"""Stored documents, and their hashes."""
 
+import dataclasses
 import hashlib
 import json
 from pathlib import Path
 from typing import Any
+
+#: Fields that files know by another name.
+STORED_NAMES = {"guards": "conditions", "shape_guards": "contract"}
+
+
+def as_document(record: Any) -> dict[str, Any]:
+    return dataclasses.asdict(record, dict_factory=lambda fields: {STORED_NAMES.get(k, k): v for k, v in fields})
 
 
 def encode(document: Any) -> bytes:

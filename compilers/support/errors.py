@@ -25,7 +25,7 @@ class BuildError(Fallback):
     """A backend could not build or load a package."""
 
 
-class Mishap(BuildError):
+class TransientBuildError(BuildError):
     """The worker died, or ran out of memory or space. That need not be the job's fault, so it isn't remembered."""
 
     #: The worker ended by a fault of its own, and was not killed.

@@ -67,7 +67,7 @@ def mismatch(needed: dict[str, str], device: torch.device) -> str | None:
     ):
         if needed.get(name) != here.get(name):
             return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
-    present = {"default", *here["cpu"].split(), *["avx2"] * ("avx512" in here["cpu"])}
+    present = {"default", *here["cpu"].split(), "avx2" if "avx512" in here["cpu"] else "default"}
     if lacking := set(needed.get("cpu", "").split()) - present:
         return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
     return None

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ..blocks.values import UNKNOWN, Touched, describe
+from ..blocks.values import UNKNOWN, NeedsPython, describe
 from ..blocks.watch import Watch
 from ..support.digests import digest_bytes
 
@@ -91,8 +91,8 @@ _collections = _Collections()
 class Recorder:
     """Notes each function that is called. Code that `may_trace` rejects is stopped before it runs."""
 
-    def __init__(self, may_trace: Callable[[str], bool], chores: Collection[str] = ()) -> None:
-        self._may_trace, self._unwatched = may_trace, {*_REPORTERS, *chores}
+    def __init__(self, may_trace: Callable[[str], bool], memory_functions: Collection[str] = ()) -> None:
+        self._may_trace, self._unwatched = may_trace, {*_REPORTERS, *memory_functions}
         self._seen: dict[types.CodeType, dict[str, Any]] = {}
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
@@ -102,7 +102,7 @@ class Recorder:
                 return
             self._seen[code] = frame.f_globals
             if not is_covered and not self._may_trace(code.co_filename):
-                raise Touched(f"{code.co_name}() in {Path(code.co_filename).name}")
+                raise NeedsPython(f"{code.co_name}() in {Path(code.co_filename).name}")
 
     @contextmanager
     def recording(self) -> Iterator[None]:

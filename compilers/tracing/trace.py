@@ -1,6 +1,5 @@
 """A traced call: its program, and every condition under which the program may stand for the block."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from ..blocks.arguments import Call, Spec, flatten, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.callouts import Slots
 from ..blocks.host import Host
-from ..blocks.routing import IS_REHEARSING
-from ..blocks.values import ALL_NAMES, Touched, describe_data, seal
+from ..blocks.routing import IS_IN_TWIN
+from ..blocks.values import ALL_NAMES, NeedsPython, describe_data, seal
 from ..ir.program import Program
-from ..ir.sizes import Contract, FreeAxes, Shapes
+from ..ir.sizes import FreeAxes, ShapeGuards, Shapes
 from ..passes.tuning import for_any_width
-from ..support.digests import digest
+from ..support.digests import STORED_NAMES, as_document, digest
 from ..support.errors import Untraceable, is_out_of_memory, summary
 from ..support.status import STATUS
 from .sources import Recorder, Sources
@@ -25,7 +24,7 @@ from .twin import Twin
 
 
 @dataclass(frozen=True)
-class Conditions:
+class Guards:
     """What a trace depends on beyond its key and its sizes."""
 
     sources: Sources
@@ -37,7 +36,7 @@ class Conditions:
         return frozenset(self.sources.names)
 
     @classmethod
-    def of(cls, sources: Sources, block: Block, call: Call, host: Host) -> "Conditions":
+    def of(cls, sources: Sources, block: Block, call: Call, host: Host) -> "Guards":
         names = frozenset(sources.names)
         options = describe_data(host.visible_options(block.module, call.options, names))
         return cls(sources, block.attribute_digest(names), options)
@@ -53,14 +52,14 @@ class Conditions:
 class Refusal:
     """A call that could not be traced."""
 
-    conditions: Conditions
+    guards: Guards
     reason: str
 
 
 @dataclass(frozen=True)
 class Trace:
-    conditions: Conditions
-    contract: Contract
+    guards: Guards
+    shape_guards: ShapeGuards
     program: Program
     example: list[list[int]]
     #: The block's result, over the call's tensors followed by the program's outputs.
@@ -71,7 +70,7 @@ class Trace:
 
     @functools.cached_property
     def document(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return as_document(self)
 
     @functools.cached_property
     def digest(self) -> str:
@@ -83,15 +82,13 @@ class Trace:
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Trace":
-        fields, conditions = dict(document), dict(document["conditions"])
-        conditions["sources"] = Sources(**conditions["sources"])
-        fields["conditions"] = Conditions(**conditions)
-        fields["contract"] = Contract(**document["contract"])
-        fields["program"] = Program(**document["program"])
-        return cls(**fields)
+        fields = dict(document) | {"program": Program(**document["program"])}
+        guards, shape_guards = fields.pop(STORED_NAMES["guards"]), fields.pop(STORED_NAMES["shape_guards"])
+        guards = Guards(**guards | {"sources": Sources(**guards["sources"])})
+        return cls(guards, ShapeGuards(**shape_guards), **fields)
 
 
-class Rehearsal:
+class TwinRun:
     """One run of a block's twin, on fake tensors for a trace or on real ones for a check."""
 
     def __init__(
@@ -105,11 +102,11 @@ class Rehearsal:
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options)
 
     def run(self) -> Any:
-        token = IS_REHEARSING.set(True)
+        token = IS_IN_TWIN.set(True)
         try:
             return self.twin.module.forward(*self.args, **self.kwargs)
         finally:
-            IS_REHEARSING.reset(token)
+            IS_IN_TWIN.reset(token)
 
     def option_writes(self) -> dict[str, Any]:
         given = self._given
@@ -122,45 +119,45 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: Free
     try:
         with STATUS.timing("export"):
             return _trace(block, call, host, example, free, recorder)
-    except Touched as touched:
-        reason = f"it uses {touched}, which must run as Python"
+    except NeedsPython as needed:
+        reason = f"it uses {needed}, which must run as Python"
     except Untraceable as error:
         reason = str(error)
     except Exception as error:
-        if host.must_see(error) or is_out_of_memory(error):
+        if host.must_propagate(error) or is_out_of_memory(error):
             raise
         reason = f"tracing it failed ({summary(error)})"
-    return Refusal(Conditions.of(recorder.sources(), block, call, host), reason)
+    return Refusal(Guards.of(recorder.sources(), block, call, host), reason)
 
 
 def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes, recorder: Recorder) -> Trace:
-    from .capture import Capture  # takes seconds to import, and a warm cache never needs it
+    from .tracer import Tracer  # takes seconds to import, and a warm cache never needs it
 
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
-    capture = Capture(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
-    rehearsal = Rehearsal(block, call, host, capture.inputs, capture.weights)
+    tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
+    twin_run = TwinRun(block, call, host, tracer.inputs, tracer.weights)
 
     def size(number: Any) -> Spec:
-        return ("size", capture.symbols.expr(number))
+        return ("size", tracer.symbols.expr(number))
 
     def arguments() -> Spec:
-        given = [*rehearsal.args, *rehearsal.kwargs.values()]
-        return flatten([v for v in given if v is not rehearsal.options], list(capture.inputs), lambda n: ("int", id(n)))
+        given = [*twin_run.args, *twin_run.kwargs.values()]
+        return flatten([v for v in given if v is not twin_run.options], list(tracer.inputs), lambda n: ("int", id(n)))
 
     before = arguments()
-    with capture.recording(), recorder.recording():
-        output = rehearsal.run()
-    if attribute := rehearsal.twin.changed_attribute():
+    with tracer.recording(), recorder.recording():
+        output = twin_run.run()
+    if attribute := twin_run.twin.changed_attribute():
         raise Untraceable(f"it keeps state between calls, in {attribute}")
     if arguments() != before:
         raise Untraceable("it changes a list or dictionary that it is given")
 
-    tensors, written = list(capture.inputs), list[Tensor]()
+    tensors, written = list(tracer.inputs), list[Tensor]()
     result = flatten(output, tensors, size)
-    option_writes = flatten(rehearsal.option_writes(), written, size)
+    option_writes = flatten(twin_run.option_writes(), written, size)
     if written or not is_complete(option_writes) or not is_complete(result):
         raise Untraceable("it returns or stores something that a graph can't produce")
-    program = capture.program(tensors[len(inputs) :])
-    conditions = Conditions.of(recorder.sources(), block, call, host)
+    program = tracer.program(tensors[len(inputs) :])
+    guards = Guards.of(recorder.sources(), block, call, host)
     sizes = [list(shape) for shape in example]
-    return Trace(conditions, capture.symbols.contract(), program, sizes, result, option_writes, rehearsal.slots.entries)
+    return Trace(guards, tracer.symbols.shape_guards(), program, sizes, result, option_writes, twin_run.slots.entries)

@@ -32,9 +32,9 @@ def build(
 ) -> dict[str, Any]:
     for module in program["imports"]:
         importlib.import_module(module)
-    content, contract = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
+    content, shape_guards = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
     Path("package").write_bytes(content)
-    return {"file": "package", "contract": dataclasses.asdict(contract)}
+    return {"file": "package", "shape_guards": dataclasses.asdict(shape_guards)}
 
 
 def probe(backend: str, device: str) -> dict[str, Any]:

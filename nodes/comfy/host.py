@@ -27,7 +27,7 @@ _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
 
 class ComfyHost(Host):
     options_name = "transformer_options"
-    chores = ("cast_modules_with_vbar", "extra_ram_release")
+    memory_functions = ("cast_modules_with_vbar", "extra_ram_release")
 
     def __init__(self, node_ids: Sequence[str] = ()) -> None:
         self._node_ids = node_ids
@@ -39,8 +39,8 @@ class ComfyHost(Host):
     def progress(self, text: str) -> None:
         write_on_node(text, self._node_ids)
 
-    def must_see(self, error: Exception) -> bool:
-        return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_see(error)
+    def must_propagate(self, error: Exception) -> bool:
+        return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_propagate(error)
 
     def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
         """Code of a node pack that didn't define the block got there as a patch, and may read anything."""
@@ -85,10 +85,10 @@ class ComfyHost(Host):
         """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
         return self.layouts.channels_last(weight.owner, current) if type(block.module).__module__ == _UNET else current
 
-    def undisturbed(self) -> AbstractContextManager[Any]:
-        return vram.undisturbed()
+    def without_eviction(self) -> AbstractContextManager[Any]:
+        return vram.without_eviction()
 
-    def lasting(self) -> AbstractContextManager[Any]:
+    def lasting_allocations(self) -> AbstractContextManager[Any]:
         """ComfyUI after 0.33 records a step's allocations and replays them."""
         return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 

@@ -29,13 +29,13 @@ class ModelMemory(Memory):
         hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
         if hooks != self._hooks:
             self._hooks = hooks
-            self.derived.suspect(mid_run=True)
+            self.derived.verify_again(mid_run=True)
 
     def keep_addresses(self, patcher: Any) -> None:
         if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
             move_small_weights(patcher, self._small_weights)
 
-    def enrol(self, device: torch.device) -> None:
+    def list_as_loaded(self, device: torch.device) -> None:
         """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
 
         A callback on the real model would not do: a clone without our node may be the one that is unloaded.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ...compilers.runtime.factory import shared_factory
+from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.runtime.session import Session
 from ...compilers.settings import Settings
 from .host import ComfyHost
@@ -20,7 +20,7 @@ class Run:
 
     def __init__(self, network: nn.Module, host: ComfyHost, settings: Settings) -> None:
         self.memory, self._host = memory_of(network), host
-        self._session = Session(network, host, shared_factory(), self.memory, settings)
+        self._session = Session(network, host, shared_catalogue(), self.memory, settings)
         self.memory.sessions.add(self._session)
 
     @contextmanager
@@ -29,7 +29,7 @@ class Run:
             with self._session.routing():
                 yield
         finally:
-            self.memory.enrol(device)
+            self.memory.list_as_loaded(device)
 
     def end(self) -> None:
         self._session.close()
@@ -48,6 +48,6 @@ class Run:
         if session.progress.is_building:
             lines.append("Building the rest in the background")
         if reasons := list(tally.reasons):
-            more = f" The Quickstep panel lists {len(reasons) - 1} more." * (len(reasons) > 1)
+            more = f" The Quickstep panel lists {len(reasons) - 1} more." if len(reasons) > 1 else ""
             lines.append(f"Some blocks run as before, because {reasons[0]}.{more}")
         return "\n".join(lines + tally.notes)

@@ -70,9 +70,9 @@ class VaeHost(ComfyHost):
     def kind(self, module: nn.Module) -> str:
         return super().kind(module.block if isinstance(module, _Window) else module)
 
-    def must_see(self, error: Exception) -> bool:
+    def must_propagate(self, error: Exception) -> bool:
         """ComfyUI would answer a shortage with tiles, which change the picture. The eager block may still fit."""
-        return super().must_see(error) and not is_out_of_memory(error)
+        return super().must_propagate(error) and not is_out_of_memory(error)
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
         """Code that takes the last two frames of several would read outside a single one, so their number is fixed."""

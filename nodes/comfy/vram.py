@@ -45,7 +45,7 @@ def page_out(size: int, device: torch.device) -> None:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def without_eviction() -> Iterator[None]:
     """Dynamic VRAM may evict weights within any allocation, and first waits for the card, which spoils a capture.
 
     With eviction forbidden, an allocation that doesn't fit fails in the ordinary way.

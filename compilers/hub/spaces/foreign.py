@@ -23,10 +23,10 @@ from ...blocks.host import Adapter, Host
 from ...building.builder import Builder
 from ...cache.store import Store
 from ...ir.program import tensors_in
-from ...ir.sizes import Contract
+from ...ir.sizes import ShapeGuards
 from ...passes.recipes import Recipe
 from ...support.digests import digest, file_hash
-from ...support.errors import MALFORMED, BuildError, Mishap, UserError, is_out_of_memory, summary
+from ...support.errors import MALFORMED, BuildError, TransientBuildError, UserError, is_out_of_memory, summary
 from ...support.machine import describe_machine
 from ...tracing.trace import Trace
 from ..address import parse_address
@@ -47,23 +47,23 @@ class ForeignPackage:
     #: The error that the check allows, if that is more than rounding.
     tolerance: float | None
     backend_name = "spaces"
-    contract = Contract([], [])
+    shape_guards = ShapeGuards([], [])
     recipes = tuple[Recipe, ...]()
 
 
 def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) -> list[str]:
     """Return the files that may hold the package of a module, where the path "" is the whole model."""
-    names = [f"{kind}{f'.{variant}' * bool(variant)}/package.pt2"]
     if variant:
-        return names
+        return [f"{kind}.{variant}/package.pt2"]
     if path:
         parent, _, last = path.rpartition(".")
-        return names + [f"package/submodules/{place}/package.pt2" for place in [path, *[parent] * last.isdecimal()]]
+        places = [path, parent] if last.isdecimal() else [path]
+        return [f"{kind}/package.pt2", *[f"package/submodules/{place}/package.pt2" for place in places]]
     alone = [name for name in listing if name.endswith(".pt2") and "/" not in name]
-    return [*names, "package/root/package.pt2", *alone * (len(alone) == 1)]
+    return [f"{kind}/package.pt2", "package/root/package.pt2", *(alone if len(alone) == 1 else [])]
 
 
-class Foreign:
+class ForeignFinder:
     """Looks for one block's package in one repository."""
 
     def __init__(self, repository: Repository, adapter: Adapter, host: Host, store: Store, builder: Builder) -> None:
@@ -165,7 +165,9 @@ class Foreign:
                 self._builder.ask(job, self._host.poll)
             except BuildError as error:
                 here = describe_machine(device)
-                outcome = "crashed" if isinstance(error, Mishap) else f"failed ({str(error).partition(': ')[2]})"
+                outcome = (
+                    "crashed" if isinstance(error, TransientBuildError) else f"failed ({str(error).partition(': ')[2]})"
+                )
                 raise BuildError(
                     f"a trial of its package {outcome}. It may be for other sizes, or for another machine "
                     f"than this one, which has torch {here['torch']} and {here.get('gpu', 'no GPU')}"

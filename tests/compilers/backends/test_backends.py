@@ -16,8 +16,8 @@ from harness.portable import write_program
 from quickstep.compilers.backends import BACKENDS, torchscript
 from quickstep.compilers.building.builder import Builder
 from quickstep.compilers.cudagraphs import graphs
-from quickstep.compilers.runtime.factory import shared_factory
-from quickstep.compilers.support.errors import Mishap
+from quickstep.compilers.runtime.catalogue import shared_catalogue
+from quickstep.compilers.support.errors import TransientBuildError
 from support import COMPILER_REMEDY, Compiled, Stack, counting
 
 WAN = FAMILIES["Wan"]
@@ -36,7 +36,7 @@ class Block(nn.Module):
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
     yield
-    shared_factory().packages.builder.stop()
+    shared_catalogue().packages.builder.stop()
 
 
 @pytest.mark.quick
@@ -60,14 +60,14 @@ def test_a_broken_compiler_is_probed_once_until_it_changes(tmp_path, monkeypatch
     model = Compiled(Stack(Block(), Block()), "auto")
     model.check_compiled(torch.randn(2, 8))
     assert tasks == ["build", "probe"] * 2
-    model.factory.packages.builder.stop()
+    model.catalogue.packages.builder.stop()
     model.restart()
     model.check_compiled(torch.randn(2, 8), builds=0)
     assert len(tasks) == 4
     compiler.touch()
     model.restart()
     model.check_compiled(torch.randn(2, 8), builds=0)
-    model.factory.packages.builder.stop()
+    model.catalogue.packages.builder.stop()
     assert len(tasks) == 8
 
 
@@ -77,9 +77,9 @@ def test_a_broken_compiler_is_probed_once_until_it_changes(tmp_path, monkeypatch
 def test_auto_moves_past_a_backend_that_fails_late(fault, monkeypatch):
     def ask(self, job, *rest):
         if fault == "crashes" and job["task"] == "build":
-            (crash := Mishap("the build died")).is_crash = True
+            (crash := TransientBuildError("the build died")).is_crash = True
             raise crash
-        return {"contract": {"required": [], "assumed": []}}, job["backend"].encode()
+        return {"shape_guards": {"required": [], "assumed": []}}, job["backend"].encode()
 
     monkeypatch.setattr(Builder, "ask", ask)
     moved = Compiled(Stack(Block(), Block()), "auto").check(torch.randn(2, 8))
@@ -115,7 +115,7 @@ def test_stable_fast_changes_the_graph_and_not_the_result(monkeypatch):
 
     before = settings()
     monkeypatch.setattr(torchscript, "_apply_passes", watched)
-    shared_factory().packages._known.clear()
+    shared_catalogue().packages._known.clear()
     moved = same_picture(make_model(NARROW_UNET), "torchscript")
     assert (moved["eager_calls"], moved.notes) == (0, "")
     assert seen and all(before != after for before, after in seen)

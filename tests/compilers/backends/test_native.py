@@ -116,13 +116,13 @@ def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeyp
 
     class Killer(Host):
         def poll(self):
-            for worker in list(model.factory.packages.builder._busy):
+            for worker in list(model.catalogue.packages.builder._busy):
                 worker.process.kill()
                 wait_for(lambda worker=worker: worker.process.poll() is not None, 10, "the worker to die")
 
     model = Compiled(Stack(Block()), "aoti", Killer())
     assert "the build died" in model.check(image()).fallbacks
-    assert not model.factory.packages._failures
+    assert not model.catalogue.packages._failures
 
 
 def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkeypatch):
@@ -131,7 +131,7 @@ def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkey
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     model = Compiled(Stack(Block(), Block()), "aoti")
     moved = model.check(image())
-    model.factory.packages.builder.stop()
+    model.catalogue.packages.builder.stop()
     assert moved["eager_calls"] == 2
     assert "the build failed" in moved.fallbacks and "compiler" in moved.fallbacks.lower()
 

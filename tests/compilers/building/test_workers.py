@@ -30,7 +30,7 @@ class Gate(nn.Module):
 def test_a_pause_ends_a_background_build_and_it_starts_again(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     model, x = Compiled(Stack(Gate()), "aoti", background=True), torch.ones(3, 4)
-    builder = model.factory.packages.builder
+    builder = model.catalogue.packages.builder
     assert model.check(x)["eager_calls"] == 1
     worker = psutil.Process(wait_for(lambda: list(builder._busy), 20, "a worker")[0].process.pid)
     builder.pause(model)

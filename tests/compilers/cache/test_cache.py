@@ -16,7 +16,7 @@ from harness.host import PROJECT
 from harness.portable import link_folder, write_program
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.cache import upkeep
-from quickstep.compilers.runtime import factory
+from quickstep.compilers.runtime import catalogue
 from quickstep.compilers.support import machine
 from quickstep.compilers.support.digests import digest_bytes
 from quickstep.compilers.support.errors import BuildError
@@ -38,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def restarted(model, builds):
-    model.factory.packages.builder.stop()
+    model.catalogue.packages.builder.stop()
     model.restart()
     return model.check_compiled(X, builds=builds)
 
@@ -55,7 +55,7 @@ def test_damaged_code_is_never_loaded_and_is_rebuilt(backend, folder, monkeypatc
         (package,) = folder.glob(f"v1/packages/*/*{BACKENDS[backend].suffix}")
         assert digest_bytes(loaded[-1]) == package.stem
         package.write_bytes(damaged := damage(package.read_bytes()))
-        model.factory.packages._known.clear()  # as a restart would, but the worker stays warm
+        model.catalogue.packages._known.clear()  # as a restart would, but the worker stays warm
         model.new_run()
         model.check_compiled(X, builds=1)
         assert damaged not in loaded
@@ -77,7 +77,7 @@ def test_a_damaged_document_is_made_again(kind, damage, folder):
 @quick
 def test_a_newer_format_is_passed_over_and_left_alone(folder):
     (model := Compiled(Net(), "torchscript")).check_compiled(X, builds=1)
-    store, newer = model.factory.store, [folder / "v2" / "packages" / "key" / "file"]
+    store, newer = model.catalogue.store, [folder / "v2" / "packages" / "key" / "file"]
     newer[0].parent.mkdir(parents=True)
     newer[0].touch()
     for file in list(folder.glob("v1/*/*/*.json")):
@@ -125,7 +125,7 @@ def test_what_a_killed_writer_left_is_removed_at_the_next_start(folder):
     left.touch()
     os.utime(left, (0, 0))
     (being_written := left.with_name("b.partial")).touch()
-    factory.Factory(folder)
+    catalogue.Catalogue(folder)
     assert not left.exists() and being_written.exists()
 
 
@@ -177,20 +177,20 @@ class Scaled(nn.Module):
 def test_ever_new_keys_reach_a_limit_and_the_cache_stays_within_its_own(changing, interpreter, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE_GB", "0.00002")
     model, builds = Compiled(Stack(Scaled())), 0
-    for number in range(factory.MOST_VARIANTS + 3):
+    for number in range(catalogue.MOST_VARIANTS + 3):
         model.model.blocks[0].gain += changing == "attribute"
         moved = model.check(X, 0.5 + number * (changing == "argument"))
         builds += moved["builds"]
-        assert upkeep.survey(model.factory.store)["bytes"] < 20_000 + 200  # a verdict follows each build
-    assert builds == factory.MOST_VARIANTS and "limit of 32 variants" in moved.fallbacks
+        assert upkeep.survey(model.catalogue.store)["bytes"] < 20_000 + 200  # a verdict follows each build
+    assert builds == catalogue.MOST_VARIANTS and "limit of 32 variants" in moved.fallbacks
 
 
 BUILD = """
 import json, os, torch, quickstep
 from plain_models import Net
-from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.runtime.catalogue import shared_catalogue
 model = quickstep.build(quickstep.compile(Net().eval(), backend=os.environ["BACKEND"]), torch.randn(2, 5, 8))
-scratch = [worker.scratch.path for worker in shared_factory().packages.builder._idle]
+scratch = [worker.scratch.path for worker in shared_catalogue().packages.builder._idle]
 longest = max([len(str(path.relative_to(top.parent))) for top in scratch for path in top.rglob("*")], default=0)
 print(json.dumps(quickstep.status() | {"torch": torch.__file__, "longest": longest}))
 """

@@ -350,16 +350,16 @@ class Tidying(Stack):
         return super().forward(x) + free_cached_results()
 
 
-@pytest.mark.parametrize("chores", [(), ("free_cached_results",)])
-def test_the_hosts_chores_are_never_stopped_half_way(chores, backend, monkeypatch):
+@pytest.mark.parametrize("memory_functions", [(), ("free_cached_results",)])
+def test_the_hosts_memory_functions_are_never_stopped_half_way(memory_functions, backend, monkeypatch):
     """Dynamic VRAM frees cached results while it fetches a weight, and that may run any pack's code."""
     monkeypatch.setattr(strangers_code, "__code__", strangers_code.__code__.replace(co_filename="stranger.py"))
     model = small(backend, Tidying)
-    model.host.chores, model.host.may_trace = chores, lambda file, classes: file != "stranger.py"
+    model.host.memory_functions, model.host.may_trace = memory_functions, lambda file, classes: file != "stranger.py"
     with counting() as moved:
         three_calls(model)
     assert (model.session.replays.level, "stranger.py" in moved.notes) == (
-        ("model", False) if chores else ("blocks", True)
+        ("model", False) if memory_functions else ("blocks", True)
     )
 
 

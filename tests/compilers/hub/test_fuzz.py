@@ -95,7 +95,7 @@ def edit(content, dice):
 
 
 def use(description):
-    description.contract.bends(SHAPES)
+    description.shape_guards.broken_assumptions(SHAPES)
     mismatch(description.machine, torch.device("cpu"))
 
 

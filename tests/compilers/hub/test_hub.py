@@ -23,7 +23,7 @@ from quickstep.compilers.hub import publish, repository
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
-from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 
@@ -36,7 +36,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("published")
     for family in (WAN, FAMILIES["Flux"]):
         all_compiled(make_model(family), "aoti")
-    store = shared_factory().store
+    store = shared_catalogue().store
     programs = {
         e.program for e, _ in publish.cached_packages(store).values() if "Wan" in e.block or "Stream" in e.block
     }
@@ -258,6 +258,6 @@ def test_nothing_published_holds_weights_or_paths(files, cache):
 def test_a_new_commit_that_does_not_arrive_leaves_the_old_one_working_offline(fresh, hub, monkeypatch):
     assert_loads()
     edit_index(fresh, lambda entry: entry.update(added_later=True))
-    Hub(parse_address("fleet/blocks"), shared_factory().store).listing()  # and then the process is killed
+    Hub(parse_address("fleet/blocks"), shared_catalogue().store).listing()  # and then the process is killed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in assert_loads().notes

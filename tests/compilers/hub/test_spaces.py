@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd.subclass_parametrization import unwrap_tenso
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.server import distance
 from quickstep.compilers.backends import pt2
-from quickstep.compilers.runtime.factory import shared_factory
+from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 
@@ -172,6 +172,6 @@ def test_kernels_need_trust_of_their_own(built, hub, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kernels", None)  # the real one, if it was imported, is put back afterwards
     del sys.modules["kernels"]
     monkeypatch.setenv("QUICKSTEP_TRUST", "fleet/*, others/attention")
-    shared_factory().packages.builder.stop()  # so that the next worker finds the module
+    shared_catalogue().packages.builder.stop()  # so that the next worker finds the module
     assert run(model)["eager_calls"] == 0
     assert sys.modules["kernels"].asked == [{"repo_id": "others/attention", "revision": "main"}]

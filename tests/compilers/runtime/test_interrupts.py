@@ -12,7 +12,7 @@ from harness.families import FAMILIES, make_model, sample
 from harness.portable import write_program
 from quickstep.compilers.passes import recipes
 from quickstep.compilers.support.errors import is_out_of_memory
-from quickstep.compilers.tracing import capture
+from quickstep.compilers.tracing import tracer
 from support import Compiled, Stack, counting
 
 Interrupt = comfy.model_management.InterruptProcessingException
@@ -42,7 +42,7 @@ def test_in_each_phase(phase, kind, interpreter, monkeypatch):
     network, node = model.model.diffusion_model, quickstep(model, "interpreter")
     if phase == "call":
         all_compiled(model, "interpreter")
-    places = {"trace": (capture.Capture, "_record"), "prepack": (recipes.Recipe, "prepare")}
+    places = {"trace": (tracer.Tracer, "_record"), "prepack": (recipes.Recipe, "prepare")}
     places |= {"build": (interpreter, "build"), "load": (interpreter, "load")}
     fail_on(monkeypatch, *places.get(phase, (interpreter, "spoil")), error := kind(), [2 * (phase == "call")])
     with counting() as moved, pytest.raises(kind) as caught:
@@ -89,7 +89,7 @@ def test_a_build_that_never_fits_in_memory_stops_only_one_run(tmp_path, monkeypa
         assert moved.fallbacks == ""
         model.new_run()
         assert "out of memory" in model.check(x).fallbacks
-        model.factory.packages.builder.stop()
+        model.catalogue.packages.builder.stop()
     model.new_run()
     model.check_compiled(x, builds=1)
 

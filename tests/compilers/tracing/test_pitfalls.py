@@ -85,7 +85,7 @@ def test_an_attribute_that_no_code_reads_costs_no_trace():
     for number, block in enumerate(model.model.blocks):
         block.layer_number = number
     model.check_compiled(tokens(), builds=1)
-    assert len(list(model.factory.store.root.glob("traces/*/*"))) == 1
+    assert len(list(model.catalogue.store.root.glob("traces/*/*"))) == 1
 
 
 def test_a_branch_on_size_gets_a_trace_for_each_side():
@@ -262,7 +262,7 @@ def test_garbage_that_is_collected_during_a_trace_is_no_part_of_it():
     finally:
         gc.enable()
     (plan, *_) = model.session.tally.plans
-    assert finalised and "finalised" not in plan.trace.conditions.sources.names
+    assert finalised and "finalised" not in plan.trace.guards.sources.names
 
 
 @pytest.mark.parametrize("cause", ["collection", "logging"])
@@ -285,4 +285,4 @@ def test_a_bystander_that_counts_in_a_global_is_no_part_of_a_trace(cause, monkey
     finally:
         gc.callbacks.remove(count)
     assert before < EVENTS
-    assert all("EVENTS" not in plan.trace.conditions.sources.names for plan in model.session.tally.plans)
+    assert all("EVENTS" not in plan.trace.guards.sources.names for plan in model.session.tally.plans)

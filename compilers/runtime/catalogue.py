@@ -1,4 +1,4 @@
-"""Call -> key -> trace -> package, with all that is remembered along the way."""
+"""The traces, verdicts and packages that this process knows, in memory or in the cache folder."""
 
 import dataclasses
 import functools
@@ -32,17 +32,17 @@ _MOST_OF_ONE_NAME = 512
 
 @dataclass(frozen=True)
 class Match:
-    """A trace, or a refusal, whose conditions hold for a call."""
+    """A trace, or a refusal, whose guards hold for a call."""
 
     trace: Trace | Refusal
     globals: Watch
     #: The sizes at which to pass the call's tensors.
     shapes: Shapes = ()
     #: The ways in which the call departs from what was traced. Each combination is checked on first sight.
-    bends: tuple[int, ...] = ()
+    broken_assumptions: tuple[int, ...] = ()
 
 
-class Factory:
+class Catalogue:
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder)
         prune(self.store)
@@ -54,14 +54,14 @@ class Factory:
         self._lock = threading.RLock()
 
     def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
-        """Yield ways to run the call, known ones first. The last has no bends, and is traced only if reached."""
+        """Yield ways to run the call, known ones first. The last breaks no assumption, and is traced only if reached."""
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
         device = describe_machine(call.device).get("gpu", call.device.type)  # attention's kernel depends on the card
         key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
-        yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.bends)))
+        yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
         self._count_variant(block, host)
         free = named or [list(range(len(shape))) for shape in shapes]
@@ -94,7 +94,7 @@ class Factory:
             self._verdicts[key] = found[0]
         return self._verdicts.get(key)
 
-    def judge(self, key: str, verdict: Verdict) -> None:
+    def store_verdict(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
         self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
 
@@ -116,32 +116,32 @@ class Factory:
     def _remember(self, key: str, trace: Trace | Refusal) -> None:
         with self._lock:
             self._traces.setdefault(key, []).append(trace)
-        if isinstance(trace, Trace) and trace.conditions.sources.match_their_files():
+        if isinstance(trace, Trace) and trace.guards.sources.match_their_files():
             self.store.add_document("traces", key, trace.document)
 
 
 def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:
-    conditions = trace.conditions
-    if not (conditions.options_hold(block, call, host) and conditions.attributes_hold(block)):
+    guards = trace.guards
+    if not (guards.options_hold(block, call, host) and guards.attributes_hold(block)):
         return None
-    if (watch := conditions.sources.watch()) is None:
+    if (watch := guards.sources.watch()) is None:
         return None
     if isinstance(trace, Refusal):
         return Match(trace, watch)
     shapes = [tensor.shape for tensor in call.tensors]
-    if (bends := trace.contract.bends(shapes)) is not None:
-        return Match(trace, watch, shapes, tuple(bends))
+    if (broken_assumptions := trace.shape_guards.broken_assumptions(shapes)) is not None:
+        return Match(trace, watch, shapes, tuple(broken_assumptions))
     # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
     shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
     spread = [torch.Size((*shapes[0][:1], *shape[1:])) if i in shared else shape for i, shape in enumerate(shapes)]
-    if shapes[0] and (bends := trace.contract.bends(spread)) is not None:
-        return Match(trace, watch, spread, (*bends, *[-1 - index for index in shared]))
+    if shapes[0] and (broken_assumptions := trace.shape_guards.broken_assumptions(spread)) is not None:
+        return Match(trace, watch, spread, (*broken_assumptions, *[-1 - index for index in shared]))
     return None
 
 
-def shared_factory() -> Factory:
-    """Return the process's factory for the cache folder."""
-    return _factory_for(cache_folder())
+def shared_catalogue() -> Catalogue:
+    """Return the process's catalogue for the cache folder."""
+    return _catalogue_for(cache_folder())
 
 
-_factory_for = functools.cache(Factory)
+_catalogue_for = functools.cache(Catalogue)

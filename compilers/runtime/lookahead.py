@@ -14,17 +14,17 @@ from ..blocks.arguments import Call, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by
-from ..blocks.values import Touched, seal
+from ..blocks.values import NeedsPython, seal
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.sources import Recorder, profiled_by
 from ..tracing.trace import Trace
-from .factory import Match
+from .catalogue import Match
 
 log = logging.getLogger("quickstep")
 
 
-def scout(
+def look_ahead(
     model: nn.Module, call: Call, host: Host, blocks: Container[nn.Module], order: Callable[[nn.Module, Call], Match]
 ) -> None:
     """Give each block call of one call of the model to `order`, for as long as that returns a trace."""
@@ -36,7 +36,7 @@ def scout(
             inner = Call(router.module, args, kwargs, host.options_name)
             match = order(router.module, inner)
             if not isinstance(trace := match.trace, Trace):
-                raise Touched(trace.reason)
+                raise NeedsPython(trace.reason)
             sizes = [[evaluate(size, match.shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]
             return unflatten(trace.result, [*inner.tensors, *blanks])
@@ -47,14 +47,14 @@ def scout(
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes), host.chores)
+        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes), host.memory_functions)
         with (
-            torch.random.fork_rng([call.device] * (call.device.type == "cuda")),
+            torch.random.fork_rng([call.device] if call.device.type == "cuda" else []),
             handled_by(pretend),
             recorder.recording(),
         ):
             type(model).forward(model, *args, **kwargs)
-    except (Exception, Touched) as error:
-        if isinstance(error, Exception) and host.must_see(error) and not is_out_of_memory(error):
+    except (Exception, NeedsPython) as error:
+        if isinstance(error, Exception) and host.must_propagate(error) and not is_out_of_memory(error):
             raise
         log.debug("Quickstep stopped looking ahead: %s", error)

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..blocks.arguments import dtype_name
-from ..ir.program import Program, Step, is_random, tensors_in
+from ..ir.program import Operation, Program, is_random, tensors_in
 from ..ir.sizes import FreeAxes, Symbols
 from ..support.errors import Untraceable
 from .sources import profiled_by
@@ -31,7 +31,7 @@ _patching = threading.Lock()  # older releases of torch patch a setting for all 
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-class Capture(TorchDispatchMode):
+class Tracer(TorchDispatchMode):
     def __init__(
         self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, free: FreeAxes
     ) -> None:
@@ -46,7 +46,7 @@ class Capture(TorchDispatchMode):
         self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
         self.symbols = Symbols(self.inputs)
         self._numbers = {id(tensor): number for number, tensor in enumerate(self._values)}
-        self._steps: list[Step] = []
+        self._steps: list[Operation] = []
         self._written: set[int] = set()
         self._imports: set[str] = set()
 
