@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
+from ..compilers.devices import default_place, device_for
 from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
@@ -26,7 +27,7 @@ from .offload import Offload
 
 def offload_device() -> torch.device | None:
     """A CPU computes on the weights where they are, so there offloading only means keeping no copies."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+    return place if device_for(place := default_place()).is_card else None
 
 
 class Runner:

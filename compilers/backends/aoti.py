@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..devices import device_for, toolchain
 from ..ir.sizes import ShapeGuards
 from ..support import scratch
-from . import pt2, toolchain
+from . import pt2
 from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 
@@ -24,16 +25,15 @@ class Aoti(Backend):
     suffix = ".pt2"
 
     def missing(self, device: torch.device) -> str | None:
-        if device.type == "cpu":
-            return toolchain.missing_compiler()
-        return toolchain.missing_compiler() or toolchain.missing_cuda_toolkit() or toolchain.missing_triton()
+        here = device_for(device)
+        return toolchain.missing_compiler() or here.missing_toolkit() or here.missing_kernel_compiler()
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
         if hasattr(inductor.config.aot_inductor, "enable_line_tables"):
             settings["aot_inductor.enable_line_tables"] = False
-        if job.device.type == "cpu":  # the wrapper is most of the build, and none of a CPU's run time
+        if not device_for(job.device).is_card:  # the wrapper is most of the build, and none of a CPU's run time
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         exported, symbols = export(job)
         settings |= settings_for(exported)

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ..devices import device_for, toolchain
 from ..ir.sizes import ShapeGuards
 from ..support.scratch import own_folder
-from . import toolchain
 from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 
@@ -30,8 +30,7 @@ class Inductor(Backend):
     suffix = ".zip"
 
     def missing(self, device: torch.device) -> str | None:
-        tool = toolchain.missing_compiler() if device.type == "cpu" else toolchain.missing_triton()
-        return tool or toolchain.missing_python_headers()
+        return device_for(device).missing_kernel_compiler() or toolchain.missing_python_headers()
 
     def flavour(self, device: torch.device) -> str:
         return str(device)  # the wrapper names its card
@@ -72,7 +71,7 @@ class Inductor(Backend):
             archive.extractall(folder)
         sizes = json.loads((folder / _SIZES).read_bytes())
         lifted, folded = torch.load(folder / _CONSTANTS, weights_only=True)
-        call = _load_with_libraries(folder, folded) if device.type == "cpu" else _load_artifact(folder)
+        call = _load_artifact(folder) if device_for(device).is_card else _load_with_libraries(folder, folded)
         return lambda inputs: call([*[inputs[index].shape[axis] for index, axis in sizes], *lifted, *inputs])
 
 

@@ -7,12 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
+from ..devices import device_for
 from ..support.errors import is_out_of_memory
-from ..support.machine import free_on_card
 from .discovery import find_blocks
 
 if TYPE_CHECKING:
@@ -172,9 +171,8 @@ class Host:
 
     def has_room(self, size: int, device: torch.device) -> bool:
         """Say whether `size` more bytes may stay on the device between calls."""
-        free = free_on_card(device) if device.type == "cuda" else psutil.virtual_memory().available
-        return bool(free > size + 2**31)
+        return device_for(device).free_memory() > size + 2**31
 
     def make_room(self, size: int, device: torch.device) -> None:
         """Leave `size` bytes of a card to other processes, as far as the running call allows."""
-        torch.cuda.empty_cache()
+        device_for(device).empty_cache()

@@ -21,6 +21,7 @@ from ..support.scratch import Scratch
 from ..support.status import STATUS
 from ..support.tasks import Poll
 
+WORKER_BYTES = 5 * 2**29
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
 _WINDOWS_EXCEPTIONS = 0xC0000000

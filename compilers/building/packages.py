@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..backends import BACKENDS
@@ -14,19 +15,21 @@ from ..backends.base import Backend, Job, PackageFunction
 from ..cache.manifest import Manifest
 from ..cache.store import Store
 from ..cache.upkeep import prune
+from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
-from ..passes.tuning import tune
 from ..settings import Settings
 from ..support.digests import as_document, digest
+from ..support.environment import variable
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
-from ..support.machine import describe_machine, room_for_workers
 from ..support.status import STATUS
 from ..support.tasks import Pending, Poll, Task
-from .builder import Builder
+from .builder import WORKER_BYTES, Builder
 from .debugging import record_build
 from .probes import Probes
+
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,13 @@ class Request:
     def key(self, backend: Backend) -> str:
         options = sorted(self.settings.options.items())
         return digest(
-            [self.program.digest, backend.name, backend.flavour(self.device), describe_machine(self.device), options]
+            [
+                self.program.digest,
+                backend.name,
+                backend.flavour(self.device),
+                device_for(self.device).description,
+                options,
+            ]
         )
 
 
@@ -152,10 +161,7 @@ class Packages:
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
         candidates = self._candidates(key, backend, request.device)
-        return next(
-            (package for package in candidates if package.shape_guards.broken_assumptions(request.shapes) is not None),
-            None,
-        )
+        return next((package for package in candidates if package.shape_guards.accept(request.shapes)), None)
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
         known = self._known.setdefault((key, device), {})
@@ -197,7 +203,7 @@ class Packages:
         raise BuildError(self._failures[attempt])
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
-        program, recipes = tune(request.program, request.device)
+        program, recipes = device_for(request.device).tuner(request.program).tune()
         job = Job(program, request.example, request.device, request.settings.options)
         if poll is None or not backend.uses_worker:
             with STATUS.timing("build"):
@@ -206,7 +212,7 @@ class Packages:
             content, shape_guards = self._in_worker(backend, job, request, poll)
         STATUS.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        machine, options = describe_machine(request.device), request.settings.options
+        machine, options = device_for(request.device).description, request.settings.options
         manifest = Manifest(
             request.block, request.program.digest, machine, options, shape_guards, recipes, file, backend.name
         )
@@ -227,7 +233,7 @@ class Packages:
 
         details = dataclasses.asdict(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
         try:
-            reply, content = self.builder.ask(details, poll, room_for_workers(job.device), request.settings.background)
+            reply, content = self.builder.ask(details, poll, _room_for_workers(job.device), request.settings.background)
         except BuildError as error:
             if isinstance(error, TransientBuildError) and not error.is_crash:
                 raise
@@ -235,3 +241,13 @@ class Packages:
             raise BuildError(str(error)) from error
         require_probe()
         return content, ShapeGuards(**reply["shape_guards"])
+
+
+def _room_for_workers(device: torch.device) -> int:
+    """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
+    chosen = variable("QUICKSTEP_WORKERS")
+    limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
+    limits.append(psutil.virtual_memory().available // WORKER_BYTES)
+    if device_for(device).is_card:
+        limits.append(device_for(device).free_memory() // WORKER_BYTES - 1)  # sampling needs some too
+    return max(1, min(limits))

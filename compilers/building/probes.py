@@ -4,12 +4,11 @@ import threading
 
 import torch
 
-from ..backends import toolchain
 from ..backends.base import Backend
 from ..cache.store import Store
+from ..devices import device_for, toolchain
 from ..support.digests import digest
 from ..support.errors import BuildError, TransientBuildError
-from ..support.machine import describe_machine
 from ..support.tasks import Poll
 from .builder import Builder
 
@@ -45,4 +44,4 @@ class Probes:
 
 
 def _key(backend: Backend, device: torch.device) -> str:
-    return digest([backend.name, describe_machine(device), toolchain.fingerprint()])
+    return digest([backend.name, device_for(device).description, toolchain.fingerprint()])

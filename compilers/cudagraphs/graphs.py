@@ -18,12 +18,12 @@ from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
 from ..blocks.host import Host
 from ..blocks.values import NeedsPython
 from ..blocks.watch import Watch
+from ..devices import device_for
 from ..support.errors import NoGraph, is_out_of_memory, summary
-from ..support.machine import free_on_card
 from ..support.sketch import Sketch
 from ..support.status import STATUS
 from ..tracing.sources import Recorder
-from .cuda import Capturable, CudaDriver
+from .capturable import Capturable
 
 #: How many kinds of call one block, or the whole model, keeps a graph for.
 MOST_GRAPHS = 4
@@ -31,10 +31,6 @@ _MOST_FAILURES = 1000
 _MOST_RETIRED = 8
 _NO_ROOM = "the card has too little free memory for one"
 _OFFLOADED = "weights are offloaded, or are patched at each call"
-
-
-#: By device type. On any other device, asking for graphs changes nothing.
-DRIVERS: dict[str, type[CudaDriver]] = {"cuda": CudaDriver}
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class Graphs:
         self._lock = threading.RLock()
         self._graphs: dict[str, dict[Hashable, _Graph]] = {}
         self._failures: dict[Hashable, str] = {}
-        self._drivers: dict[torch.device, CudaDriver] = {}
+        self._drivers: dict[torch.device, Any] = {}
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self._captures: dict[str, int] = {}
         self._made = 0
@@ -152,9 +148,9 @@ class Graphs:
 
     def _capture(self, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
         """Return a graph that has been replayed once, on these tensors."""
-        device = tensors[0].device
+        card = device_for(device := tensors[0].device)
         if (driver := self._drivers.get(device)) is None:
-            driver = self._drivers[device] = DRIVERS[device.type](device)
+            driver = self._drivers[device] = card.graph_driver(device)
         inputs = self._buffers_like("input", tensors, device)
         capturable, recorder = Capturable(device), Recorder(work.may_run, host.memory_functions)
 
@@ -181,8 +177,8 @@ class Graphs:
         # From here to the replay the inputs differ, so that a kernel which runs at once can't leave the right result.
         for buffer in filter(Tensor.is_floating_point, inputs):
             buffer.mul_(0.5)
-        torch.cuda.empty_cache()  # graphs can't draw on what torch has cached
-        free, self._made = free_on_card(device), self._made + 1
+        card.empty_cache()  # graphs can't draw on what torch has cached
+        free, self._made = card.free_memory(), self._made + 1
         with ExitStack() as stack:
             addresses = work.pin(stack)
             replay = driver.capture(lambda: _fill(outputs, flat()[1]))
@@ -190,7 +186,7 @@ class Graphs:
             for buffer in outputs:
                 buffer.zero_()
             replay()
-        self._held = self._needs[work.key] = self._held + max(0, free - free_on_card(device))
+        self._held = self._needs[work.key] = self._held + max(0, free - card.free_memory())
         _require_room(host, self._held, device)
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")

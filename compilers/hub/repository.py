@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from ..backends import BACKENDS, pt2
 from ..building.packages import Package, Request
 from ..cache.store import Store
+from ..devices import device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
-from ..support.machine import mismatch
 from ..support.tasks import Poll, in_task
 from . import index
 from .address import Address
@@ -87,20 +87,18 @@ class Repository:
     def package(self, request: Request, poll: Poll) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
         wanted = (request.program.digest, request.settings.options)
-        entries = self.entries(poll)
-        fitting = [entry for entry in entries if mismatch(entry.machine, request.device) is None]
+        entries, mismatch = self.entries(poll), device_for(request.device).mismatch
+        fitting = [entry for entry in entries if mismatch(entry.machine) is None]
         if entries and not fitting:
             closest = max(entries, key=lambda entry: entry.machine.get("device") == request.device.type)
-            raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine, request.device)}")
+            raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine)}")
         if not (ours := [entry for entry in fitting if (entry.program, entry.options) == wanted]):
             blocks = ", ".join(sorted({entry.block for entry in fitting}))
             cause = f"Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
             raise self.lacking(
                 f"it has no package for this block. {cause}" if blocks else "it has no package for this block"
             )
-        if (
-            entry := next((e for e in ours if e.shape_guards.broken_assumptions(request.shapes) is not None), None)
-        ) is None:
+        if (entry := next((e for e in ours if e.shape_guards.accept(request.shapes)), None)) is None:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:

@@ -103,6 +103,9 @@ class ShapeGuards:
     # well, so a call that breaks only these conditions may run once it has passed the check.
     assumed: list[Expr]
 
+    def accept(self, shapes: Shapes) -> bool:
+        return self.broken_assumptions(shapes) is not None
+
     def broken_assumptions(self, shapes: Shapes) -> list[int] | None:
         """Return the assumptions that these sizes break, or None if they don't fit at all."""
         try:

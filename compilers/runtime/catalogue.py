@@ -17,12 +17,12 @@ from ..blocks.watch import Watch
 from ..building.packages import Packages
 from ..cache.store import Store
 from ..cache.upkeep import prune
+from ..devices import device_for
 from ..hub.publish import publish_if_asked
 from ..ir.sizes import Shapes
 from ..support.digests import digest
 from ..support.environment import cache_folder
 from ..support.errors import Fallback
-from ..support.machine import describe_machine
 from ..tracing.trace import Refusal, Trace, trace_call
 from .check import Verdict
 
@@ -54,11 +54,13 @@ class Catalogue:
         self._lock = threading.RLock()
 
     def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
-        """Yield ways to run the call, known ones first. The last breaks no assumption, and is traced only if reached."""
+        """Yield ways to run the call, known ones first. The last fits exactly, and is traced only if reached."""
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
-        device = describe_machine(call.device).get("gpu", call.device.type)  # attention's kernel depends on the card
+        device = device_for(call.device).description.get(
+            "gpu", call.device.type
+        )  # attention's kernel depends on the card
         key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))

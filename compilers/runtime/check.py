@@ -15,14 +15,12 @@ from ..blocks.arguments import Call, flatten, literal, unflatten
 from ..blocks.callouts import Answer, answering
 from ..blocks.host import Host
 from ..blocks.routing import handled_by
-from ..support.machine import timed
+from ..devices import device_for
 from ..support.sketch import Sketch
 from ..tracing.trace import TwinRun
 from .plan import Plan
 
 _HALF = (torch.float16, torch.bfloat16)
-_TOLERANCE = {"cpu": 1e-3}
-_TF32_TOLERANCE = 5e-3  # GPUs run fp32 convolutions with 10 bits of mantissa
 _SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
 
 
@@ -124,7 +122,7 @@ class Check:
         # A residual connection would hide errors, so measure them against what the block adds.
         added = min([expected.size] + [expected.distance(given) for given in inputs if given.shape == expected.shape])
         rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
-        tolerance = self._plan.package.tolerance or _TOLERANCE.get(self._call.device.type, _TF32_TOLERANCE)
+        tolerance = self._plan.package.tolerance or device_for(self._call.device).tolerance
         return tolerance * added + rounding * expected.size
 
     def _race(self) -> Verdict:
@@ -151,7 +149,7 @@ class Check:
             return live(slot, tensors, size) if slot in pure else tensors[0].new_zeros(size)
 
         self._host.poll()
-        return timed(lambda: way(answer), self._call.device)[1]
+        return device_for(self._call.device).timed(lambda: way(answer))[1]
 
 
 def _made_up(slot: int, like: Tensor, size: Sequence[int]) -> Tensor:

@@ -9,23 +9,23 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.base import Backend
+from ..devices import default_place, device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, summary
-from ..support.machine import describe_machine
 from .catalogue import shared_catalogue
 
 
 def diagnose(probing: bool) -> dict[str, Any]:
     """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    machine = {"python": platform.python_version(), **describe_machine(device)}
-    if device.type == "cuda":
-        machine["card"] = torch.cuda.get_device_name(device)
+    here = device_for(device := default_place())
+    machine = {"python": platform.python_version(), **here.description}
+    if card := here.product_name():
+        machine["card"] = card
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}
     no_graphs = "needs an NVIDIA card, and a build of torch for CUDA (see pytorch.org/get-started)"
-    features = {"cuda graphs": None if device.type == "cuda" else no_graphs, "cache": _cache_fault()}
+    features = {"cuda graphs": None if here.graph_driver else no_graphs, "cache": _cache_fault()}
     backends = {name: _backend_fault(backend, device, probing) for name, backend in BACKENDS.items()}
     return {"machine": machine, "backends": backends, "features": features}
 

@@ -15,6 +15,7 @@ from ..blocks.block import Block
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by
 from ..blocks.values import NeedsPython, seal
+from ..devices import device_for
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.sources import Recorder, profiled_by
@@ -49,7 +50,9 @@ def look_ahead(
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
         recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes), host.memory_functions)
         with (
-            torch.random.fork_rng([call.device] if call.device.type == "cuda" else []),
+            torch.random.fork_rng(
+                [call.device] if device_for(call.device).is_card else [], device_type=call.device.type
+            ),
             handled_by(pretend),
             recorder.recording(),
         ):

@@ -13,9 +13,9 @@ from ..blocks.arguments import Call, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.host import Host
 from ..blocks.values import ALL_NAMES, describe_data, seal
-from ..cudagraphs.graphs import DRIVERS, Graphs, Work
+from ..cudagraphs.graphs import Graphs, Work
+from ..devices import device_for
 from ..support.errors import MALFORMED, NoGraph, summary
-from ..support.machine import timed
 from .plan import Plan
 from .tally import Tally
 
@@ -58,7 +58,7 @@ class Replays:
             self._seen.append(plan)
 
     def block(self, label: str, plan: Plan, call: Call) -> Any:
-        if self.is_capturing or call.device.type not in DRIVERS:
+        if self.is_capturing or not device_for(call.device).graph_driver:
             return plan(call)
         key = (plan.identity, call.signature)
         were_long = self._timings.setdefault(key, [])
@@ -89,7 +89,7 @@ class Replays:
         return plan.finish(call, outputs)
 
     def model(self, call: Call, plain: Callable[[], Any]) -> Any:
-        if call.device.type not in DRIVERS:
+        if not device_for(call.device).graph_driver:
             return plain()
         try:
             options = self._host.replayable_options(call.options)
@@ -109,10 +109,11 @@ class Replays:
 
     def _timed(self, plan: Plan, call: Call, were_long: list[bool]) -> Any:
         plan.write_options(call)
+        device = device_for(call.device)
         with ExitStack() as stack:
             weights = plan.weights(stack)
-            outputs, seconds = timed(lambda: plan.execute(call.tensors, weights, plan.answer(call)), call.device)
-        were_long.append(seconds > DRIVERS[call.device.type].longest_block_seconds)
+            outputs, seconds = device.timed(lambda: plan.execute(call.tensors, weights, plan.answer(call)))
+        were_long.append(seconds > device.graph_driver.longest_block_seconds)
         return plan.finish(call, outputs)
 
     def _read(self, call: Call) -> Block:

@@ -14,10 +14,11 @@ from ..blocks.discovery import find_pieces
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
 from ..blocks.values import NeedsPython
+from ..devices import device_for
 from ..settings import Settings
 from ..support.digests import digest
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
-from ..support.machine import describe_machine, driver_stamp
+from ..support.machine import driver_stamp
 from ..support.status import STATUS
 from ..support.tasks import Pending
 from ..tracing.trace import Refusal, Trace
@@ -223,7 +224,7 @@ class Session:
             is_capturing = self.replays is not None and self.replays.is_capturing  # then it is the capture's failure
             if isinstance(error, Fallback) or is_capturing:
                 raise
-            if call.device.type != "cpu" and is_out_of_memory(error) and self._host.may_run_twice(module):
+            if device_for(call.device).is_card and is_out_of_memory(error) and self._host.may_run_twice(module):
                 self.tally.may_do_better = True
                 self._supply.leave_the_card()  # eager may fit, once our own memory is gone
                 self._memory.graphs.give_up()
@@ -265,7 +266,7 @@ class Session:
             plan.package.shape_guards.broken_assumptions([*match.shapes, *[w.shape for w in plan.block.weights]]),
         ]
         may_time = plan.is_fully_tuned and not self.progress.is_building
-        machine = [describe_machine(call.device), driver_stamp()]
+        machine = [device_for(call.device).description, driver_stamp()]
         key = digest([plan.trace.digest, plan.package.name, broken_assumptions, plan.is_fully_tuned, may_time, machine])
         if verdict := self._catalogue.verdict(key):
             return verdict

@@ -9,12 +9,13 @@ import torch
 from ..blocks.arguments import Call
 from ..blocks.block import Block
 from ..blocks.host import Host
+from ..building.builder import WORKER_BYTES
 from ..building.packages import Package, Request
+from ..devices import device_for
 from ..hub.repository import Repository
 from ..hub.spaces.foreign import ForeignFinder, ForeignPackage
 from ..settings import Settings
 from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
-from ..support.machine import WORKER_BYTES
 from ..support.tasks import Pending
 from ..tracing.trace import Trace
 from .catalogue import Catalogue, Match
@@ -54,13 +55,14 @@ class Supply:
         self._progress, self._derived, self._tally = progress, derived, tally
         self._builder = catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
+        self._is_on_card = False
         for repository in settings.repositories:
             repository.new_run()
 
     def close(self) -> None:
         if not self._settings.background:
             self._progress.cancel()
-        if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
+        if self._is_on_card:  # a waiting worker holds memory that the VAE is about to need
             self._builder.stop(only_idle=True)
         self._builder.resume(self)
 
@@ -74,15 +76,15 @@ class Supply:
 
     def get(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
         """Raises Pending only if builds run in the background."""
+        self._is_on_card = device_for(need.call.device).is_card
         try:
             return self._awaited(need, meanwhile)
         finally:
-            is_sharing = need.call.device.type == "cuda" and (self._builder.has_workers or self._progress.is_building)
+            is_sharing = self._is_on_card and (self._builder.has_workers or self._progress.is_building)
             if is_sharing and not self._host.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
                 self.leave_the_card()
 
     def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
-        is_on_card = need.call.device.type == "cuda"
         while True:
             try:
                 return self._get(need)
@@ -91,14 +93,14 @@ class Supply:
                     raise
             except TransientBuildError as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
-                may_ask = not (self._settings.background or is_on_card)  # a card has been cleared already
+                may_ask = not (self._settings.background or self._is_on_card)  # a card has been cleared already
                 if may_ask and NO_MEMORY.search(str(error)) and not self._catalogue.ran_short_before("build"):
                     raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
                 raise
             try:
                 self._builder.resume()
                 meanwhile()
-                if is_on_card:
+                if self._is_on_card:
                     self._host.make_room(need.card_bytes, need.call.device)
                 self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
             except BaseException:
@@ -109,7 +111,11 @@ class Supply:
         trace, match = need.trace, need.match
         example = trace.example if match.broken_assumptions else match.shapes
         device, kind = need.call.device, self._host.kind(need.block.module)
-        program = trace.shared_program if device.type == "cpu" and self._host.allows_own_operators else trace.program
+        program = (
+            trace.shared_program
+            if self._host.allows_own_operators and not device_for(device).is_card
+            else trace.program
+        )
         widths = [weight.shape for weight in need.block.weights]
         request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, self._settings)
         reasons = []

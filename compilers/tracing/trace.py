@@ -15,7 +15,7 @@ from ..blocks.routing import IS_IN_TWIN
 from ..blocks.values import ALL_NAMES, NeedsPython, describe_data, seal
 from ..ir.program import Program
 from ..ir.sizes import FreeAxes, ShapeGuards, Shapes
-from ..passes.tuning import for_any_width
+from ..passes.onednn import for_any_width
 from ..support.digests import STORED_NAMES, as_document, digest
 from ..support.errors import Untraceable, is_out_of_memory, summary
 from ..support.status import STATUS
@@ -82,7 +82,7 @@ class Trace:
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Trace":
-        fields = dict(document) | {"program": Program(**document["program"])}
+        fields: Any = dict(document) | {"program": Program(**document["program"])}
         guards, shape_guards = fields.pop(STORED_NAMES["guards"]), fields.pop(STORED_NAMES["shape_guards"])
         guards = Guards(**guards | {"sources": Sources(**guards["sources"])})
         return cls(guards, ShapeGuards(**shape_guards), **fields)

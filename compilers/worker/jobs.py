@@ -1,7 +1,6 @@
 """What the worker can be asked to do. Requests and replies are JSON."""
 
 import dataclasses
-import gc
 import importlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from ..backends import BACKENDS, headers
 from ..backends.base import Job
 from ..blocks import callouts  # noqa: F401  (they register operators)
+from ..devices import device_for
 from ..hub.spaces.foreign import trial
 from ..ir.program import Program
 from ..passes import cpu  # noqa: F401  (they register operators)
@@ -49,16 +49,6 @@ def probe(backend: str, device: str) -> dict[str, Any]:
 
 def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
     headers.share(Path.cwd().parent)
-    place = torch.device(device)
-    if place.type == "cuda" and place.index is not None:
-        torch.cuda.set_device(place)
     tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial}
-    try:
-        with torch.no_grad():
-            return tasks[task](device=device, **details)
-    finally:
-        if place.type == "cuda":
-            # AOTInductor looks kernels up by names that recur, and would give the next block one of this block's.
-            importlib.import_module("torch._inductor.utils").clear_caches()
-            gc.collect()
-            torch.cuda.empty_cache()
+    with device_for(torch.device(device)).worker_job(), torch.no_grad():
+        return tasks[task](device=device, **details)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...compilers.blocks.block import Block
-from ...compilers.support.machine import free_on_card
+from ...compilers.devices import device_for
 
 _ALL_PAGES = 2**50
 _SMALL_BYTES = 2**20
@@ -39,7 +39,7 @@ def page_out(size: int, device: torch.device) -> None:
     """Have dynamic VRAM drop weights until `size` bytes are free, those of idle models first."""
     for entry in reversed(comfy.model_management.current_loaded_models):
         for pages in _pages(entry) if entry.device == device else ():
-            if (lack := size - free_on_card(device)) > 0:
+            if (lack := size - device_for(device).free_memory()) > 0:
                 pages.free_memory(lack)
                 pages.set_watermark(_ALL_PAGES)  # or they would stay out for the rest of the run
 

@@ -15,7 +15,7 @@ from harness.server import Server, saving
 from harness.workflows import load_unet, quickstep, sample, to_prompt
 from quickstep import build, compile
 from quickstep.cli import main
-from quickstep.compilers.backends import toolchain
+from quickstep.compilers.devices import toolchain
 from support import COMPILER_REMEDY
 
 PROMPT = {"1": {"class_type": "ApplyStableFastUnet", "inputs": {"enable_cuda_graph": True}, "_meta": {"title": "é 速"}}}

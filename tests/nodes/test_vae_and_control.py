@@ -14,7 +14,7 @@ from stand_in import StandInDriver
 from harness import seeded
 from harness.families import FAMILIES, make_model, sample
 from harness.server import distance
-from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.cpu import group_moments
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
 from quickstep.nodes.comfy.memory import memory_of
@@ -66,7 +66,7 @@ def test_a_vae_is_freed():
 
 @pytest.mark.parametrize("cuda_graph", [False, True])
 def test_two_controlnets_run_on_the_unets_builds(cuda_graph, monkeypatch):
-    monkeypatch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
+    monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
     model = make_model(FAMILIES["SD1.5"])
     plain = sample(quickstep(model), steps=4)
     stock = comfy.controlnet.load_controlnet(str(seeded.controlnet_file("sd15-tiny")))

@@ -22,12 +22,12 @@ from ...blocks.block import Block
 from ...blocks.host import Adapter, Host
 from ...building.builder import Builder
 from ...cache.store import Store
+from ...devices import device_for
 from ...ir.program import tensors_in
 from ...ir.sizes import ShapeGuards
 from ...passes.recipes import Recipe
 from ...support.digests import digest, file_hash
 from ...support.errors import MALFORMED, BuildError, TransientBuildError, UserError, is_out_of_memory, summary
-from ...support.machine import describe_machine
 from ...tracing.trace import Trace
 from ..address import parse_address
 from ..repository import Repository
@@ -155,7 +155,7 @@ class ForeignFinder:
 
     def _try_in_worker(self, file: Path, sha256: str, inputs: list[Tensor], kernels: list[dict[str, str]]) -> None:
         layouts = [(dtype_name(tensor.dtype), list(tensor.shape), tensor.stride()) for tensor in inputs]
-        key = digest([sha256, layouts, describe_machine(device := inputs[0].device)])
+        key = digest([sha256, layouts, here := device_for(device := inputs[0].device).description])
 
         def trial() -> None:
             if self._store.documents("trials", key):
@@ -164,7 +164,6 @@ class ForeignFinder:
             try:
                 self._builder.ask(job, self._host.poll)
             except BuildError as error:
-                here = describe_machine(device)
                 outcome = (
                     "crashed" if isinstance(error, TransientBuildError) else f"failed ({str(error).partition(': ')[2]})"
                 )

@@ -15,7 +15,7 @@ from harness.families import FAMILIES, NARROW_UNET, make_model, sample
 from harness.portable import write_program
 from quickstep.compilers.backends import BACKENDS, torchscript
 from quickstep.compilers.building.builder import Builder
-from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.devices import Cpu
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.support.errors import TransientBuildError
 from support import COMPILER_REMEDY, Compiled, Stack, counting
@@ -143,7 +143,7 @@ def test_a_chosen_kernel_stays_inside_the_block_and_in_the_key(backend, monkeypa
     plain = all_compiled(model, backend)
     with monkeypatch.context() as patch:
         patch.setattr(wan, "optimized_attention", attention_chosen)
-        patch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
+        patch.setattr(Cpu, "graph_driver", StandInDriver)
         assert_differs(all_compiled(model, backend), plain)
         KERNEL_CALLS.clear()
         with counting() as moved:

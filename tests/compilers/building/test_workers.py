@@ -12,7 +12,8 @@ from torch import nn
 
 from harness.portable import write_program
 from harness.server import is_gone, wait_for
-from quickstep.compilers.backends import headers, toolchain
+from quickstep.compilers.backends import headers
+from quickstep.compilers.devices import toolchain
 from support import Compiled, Stack
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Inductor precompiles no headers on Windows")

@@ -16,8 +16,8 @@ from harness.host import PROJECT
 from harness.portable import link_folder, write_program
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.cache import upkeep
+from quickstep.compilers.devices import device_for
 from quickstep.compilers.runtime import catalogue
-from quickstep.compilers.support import machine
 from quickstep.compilers.support.digests import digest_bytes
 from quickstep.compilers.support.errors import BuildError
 from support import Compiled, Stack, swept
@@ -140,8 +140,8 @@ def test_a_failure_is_tried_again_after_a_change(change, interpreter, tmp_path, 
     assert "differs" in model.check(X).fallbacks
     if change == "torch":
         monkeypatch.setattr(torch, "__version__", "2.99.0")
-        machine.describe_machine.cache_clear()
-        request.addfinalizer(machine.describe_machine.cache_clear)
+        device_for.cache_clear()
+        request.addfinalizer(device_for.cache_clear)
     else:
         monkeypatch.setenv("PATH", str(write_program(tmp_path / "nvidia-smi", "").parent))
     restarted(model, builds=int(change == "torch"))

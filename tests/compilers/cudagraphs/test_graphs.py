@@ -19,6 +19,8 @@ from torch import nn
 import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
 from quickstep.compilers.cudagraphs import graphs
+from quickstep.compilers.devices import Cpu, device_for
+from quickstep.compilers.devices.cuda import CudaDriver
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.compilers.support.status import STATUS
 from quickstep.nodes.comfy.layers import read_layer
@@ -34,8 +36,8 @@ STEPS = 4
 @pytest.fixture(autouse=True, params=["torchscript", "aoti", "inductor"] if ON_GPU else ["torchscript"])
 def backend(request, monkeypatch):
     """The stand-in sees only operators that pass through torch's dispatcher, as TorchScript's do."""
-    monkeypatch.setitem(graphs.DRIVERS, "cpu", StandInDriver)
-    monkeypatch.setattr(graphs.CudaDriver, "longest_block_seconds", 10)  # the card may be shared with other tests
+    monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
+    monkeypatch.setattr(CudaDriver, "longest_block_seconds", 10)  # the card may be shared with other tests
     return request.param
 
 
@@ -273,7 +275,7 @@ def test_a_failed_capture_is_tried_once(backend, monkeypatch):
         attempts.append(function)
         raise RuntimeError("operation not supported")
 
-    monkeypatch.setattr(graphs.DRIVERS[DEVICE.type], "capture", fail)
+    monkeypatch.setattr(device_for(DEVICE).graph_driver, "capture", fail)
     model = small(backend)
     with counting() as moved:
         for _ in range(2):
@@ -286,7 +288,7 @@ def test_a_failed_capture_is_tried_once(backend, monkeypatch):
 
 @pytest.mark.parametrize("error", [comfy.model_management.InterruptProcessingException, torch.OutOfMemoryError])
 def test_an_error_within_a_capture_leaves_the_card_usable(error, backend, monkeypatch):
-    driver = graphs.DRIVERS[DEVICE.type]
+    driver = device_for(DEVICE).graph_driver
     capture, model = driver.capture, quickstep(make_model(WAN), backend, True)
 
     def failing(self, function):
@@ -378,7 +380,7 @@ def test_a_dropped_model_gives_its_graphs_memory_back(backend):
 
 @needs_numbers
 def test_a_kernel_that_escapes_the_capture_is_noticed(backend, monkeypatch):
-    monkeypatch.setattr(graphs.DRIVERS[DEVICE.type], "capture", lambda self, function: lambda: None)
+    monkeypatch.setattr(device_for(DEVICE).graph_driver, "capture", lambda self, function: lambda: None)
     model = small(backend)
     with counting() as moved:
         three_calls(model)
@@ -402,6 +404,6 @@ def test_dynamic_vram_is_pinned_for_each_replay(monkeypatch):
 
 @pytest.mark.skipif(ON_GPU, reason="is about devices without graphs")
 def test_the_checkbox_is_harmless_on_a_cpu(graphed, monkeypatch):
-    monkeypatch.delitem(graphs.DRIVERS, "cpu")
+    monkeypatch.setattr(Cpu, "graph_driver", None)
     moved = graphed(make_model(WAN))
     assert (moved["replays"], moved["eager_calls"], moved.notes) == (0, 0, "")

@@ -19,10 +19,10 @@ from quickstep.compilers.backends import pt2
 from quickstep.compilers.cache import upkeep
 from quickstep.compilers.cache.manifest import Manifest
 from quickstep.compilers.cache.store import Store
+from quickstep.compilers.devices import device_for
 from quickstep.compilers.hub.index import read_index, write_index
 from quickstep.compilers.hub.spaces.blueprint import read_blueprint
 from quickstep.compilers.support.errors import BuildError
-from quickstep.compilers.support.machine import mismatch
 
 pytestmark = pytest.mark.quick
 V1 = PROJECT / "tests" / "stored" / "v1"
@@ -96,7 +96,7 @@ def edit(content, dice):
 
 def use(description):
     description.shape_guards.broken_assumptions(SHAPES)
-    mismatch(description.machine, torch.device("cpu"))
+    device_for(torch.device("cpu")).mismatch(description.machine)
 
 
 def index(dice, folder):

@@ -1,12 +1,7 @@
-"""Capturing one CUDA graph, and what a capture can't hold."""
+"""What a CUDA graph can't hold."""
 
 import contextlib
-import ctypes
-import gc
-import sys
-import traceback
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,72 +14,6 @@ from ..support.errors import NoGraph
 
 _READS = ("aten.item.default", "aten.is_nonzero.default")
 _CASTS = ("to.", "_to_copy", "type_as")
-
-
-class CudaDriver:
-    #: Launching a block that runs longer than this costs nothing to speak of, while its graph would hold much memory.
-    longest_block_seconds = 0.03
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-        # Destroying one graph frees the stream's cuBLAS workspace, which the others use, so they end together.
-        self._graphs: list[Any] = []
-        # A model may be dropped without ever being unloaded.
-        self.release = weakref.finalize(self, _release, self._graphs, device)
-        self.release.atexit = False
-
-    def warm_up(self, function: Callable[[], Any]) -> Any:
-        """Run on the stream that will capture, since libraries set up their workspaces for each stream."""
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        try:
-            with torch.cuda.stream(self._stream):
-                return function()
-        finally:
-            self._stream.synchronize()
-
-    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
-        torch.cuda.synchronize(self._device)
-        with torch.cuda.stream(self._stream), _without_collection():
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                function()
-            except BaseException as error:
-                _let_go(error)
-                with contextlib.suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
-        return graph.replay
-
-
-def _release(graphs: list[Any], device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    graphs.clear()
-    # Under cudaMallocAsync the driver keeps a graph's memory until it is asked for it, which torch never does.
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The finaliser of a dead model, or of its graphs, waits for the card."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _let_go(error: BaseException | None) -> None:
-    """Free the tensors that an error's frames hold. cudaMallocAsync can take them back only within their capture."""
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
 
 
 class Capturable(TorchDispatchMode):

@@ -1,0 +1,95 @@
+"""What the compiler may ask of a device, and the CPU's answers."""
+
+import functools
+import platform
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from ..passes.onednn import OneDnnTuner
+from ..passes.tuning import Tuner
+from ..support.machine import cpu_flags
+from . import toolchain
+
+T = TypeVar("T")
+_LABELS = {"device": "the device ", "system": "", "torch": "torch ", "gpu": "the GPU architecture "}
+
+
+class Device:
+    """The defaults suit a card about which nothing more is known."""
+
+    #: It has memory of its own, which build workers share, and its kernels are Triton's and not C++.
+    is_card = True
+    tuner: type[Tuner] = Tuner
+    #: The error that the check allows. Cards run fp32 convolutions with 10 bits of mantissa.
+    tolerance = 5e-3
+    #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
+    graph_driver: Any = None
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    @functools.cached_property
+    def description(self) -> dict[str, str]:
+        """All that native code built here depends on. It is stored, and is part of each package's key."""
+        system, gpu = f"{platform.system()} {platform.machine()}", self._architecture()
+        cpu = " ".join(sorted({torch.backends.cpu.get_cpu_capability().lower(), *cpu_flags()}))  # for the host code
+        return {"torch": str(torch.__version__), "system": system, "device": self.place.type, **gpu, "cpu": cpu}
+
+    def _architecture(self) -> dict[str, str]:
+        return {}
+
+    def mismatch(self, needed: dict[str, str]) -> str | None:
+        """Say why code that was built under another description can't run here."""
+        here = self.description
+        for name, label in _LABELS.items():
+            if needed.get(name) != here.get(name):
+                return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
+        present = {"default", *here["cpu"].split(), *(["avx2"] if "avx512" in here["cpu"] else [])}
+        if lacking := set(needed.get("cpu", "").split()) - present:
+            return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
+        return None
+
+    def product_name(self) -> str | None:
+        return None
+
+    def missing_kernel_compiler(self) -> str | None:
+        return toolchain.missing_triton()
+
+    def missing_toolkit(self) -> str | None:
+        """Say what AOTInductor lacks, beyond compilers. It is known to build only for CUDA and the CPU."""
+        return toolchain.missing_cuda_toolkit()
+
+    def free_memory(self) -> int:
+        """Count the bytes that neither this process nor another holds."""
+        return int(psutil.virtual_memory().available)
+
+    def empty_cache(self) -> None:
+        """Give back the memory that torch holds for later."""
+
+    def timed(self, function: Callable[[], T]) -> tuple[T, float]:
+        """Also return the seconds that the device took over the function's work."""
+        started, result = self._clock(), function()
+        return result, self._clock() - started
+
+    def _clock(self) -> float:
+        if self.is_card:
+            torch.accelerator.synchronize(self.place)
+        return time.perf_counter()
+
+    def worker_job(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+class Cpu(Device):
+    is_card, tuner, tolerance = False, OneDnnTuner, 1e-3
+
+    def missing_kernel_compiler(self) -> str | None:
+        return toolchain.missing_compiler()
+
+    def missing_toolkit(self) -> str | None:
+        return None

@@ -1,0 +1,126 @@
+"""NVIDIA's cards, and AMD's, which torch also calls CUDA."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..passes.tuning import ChannelsLastTuner
+from .base import Device, T
+
+
+class CudaDriver:
+    """Captures the graphs of one model."""
+
+    #: Launching a block that runs longer than this costs nothing to speak of, while its graph would hold much memory.
+    longest_block_seconds = 0.03
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # Destroying one graph frees the stream's cuBLAS workspace, which the others use, so they end together.
+        self._graphs: list[Any] = []
+        # A model may be dropped without ever being unloaded.
+        self.release = weakref.finalize(self, _release, self._graphs, device)
+        self.release.atexit = False
+
+    def warm_up(self, function: Callable[[], Any]) -> Any:
+        """Run on the stream that will capture, since libraries set up their workspaces for each stream."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        try:
+            with torch.cuda.stream(self._stream):
+                return function()
+        finally:
+            self._stream.synchronize()
+
+    def capture(self, function: Callable[[], None]) -> Callable[[], None]:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.stream(self._stream), _without_collection():
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                function()
+            except BaseException as error:
+                _let_go(error)
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        return graph.replay
+
+
+class Cuda(Device):
+    tuner, graph_driver = ChannelsLastTuner, CudaDriver
+
+    def _architecture(self) -> dict[str, str]:
+        major, minor = torch.cuda.get_device_capability(self.place)
+        return {"gpu": f"sm_{major}{minor} (runtime {torch.version.cuda})"}
+
+    def product_name(self) -> str:
+        return torch.cuda.get_device_name(self.place)
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def timed(self, function: Callable[[], T]) -> tuple[T, float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record(stream := torch.cuda.current_stream(self.place))
+        result = function()
+        end.record(stream)
+        end.synchronize()
+        return result, start.elapsed_time(end) / 1000
+
+    @contextlib.contextmanager
+    def worker_job(self) -> Iterator[None]:
+        if self.place.index is not None:
+            torch.cuda.set_device(self.place)
+        try:
+            yield
+        finally:
+            # AOTInductor looks kernels up by names that recur, and would give the next block one of this block's.
+            importlib.import_module("torch._inductor.utils").clear_caches()
+            gc.collect()
+            self.empty_cache()
+
+
+class Rocm(Cuda):
+    def _architecture(self) -> dict[str, str]:
+        return {"gpu": f"{torch.cuda.get_device_properties(self.place).gcnArchName} (runtime {torch.version.hip})"}
+
+
+def _release(graphs: list[Any], device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    graphs.clear()
+    # Under cudaMallocAsync the driver keeps a graph's memory until it is asked for it, which torch never does.
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The finaliser of a dead model, or of its graphs, waits for the card."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _let_go(error: BaseException | None) -> None:
+    """Free the tensors that an error's frames hold. cudaMallocAsync can take them back only within their capture."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
