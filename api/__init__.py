@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..compilers.runtime.status import STATUS
 from ..compilers.support.errors import UserError
-from ..compilers.support.status import STATUS
 from .capturing import build, capture
 from .entries import compile, uncompile
 from .sharing import load, load_or_build, save

@@ -16,9 +16,8 @@ class Dimensions:
     def __init__(self, named: Named) -> None:
         self._axes: dict[str, dict[int, Range | None]] = {}
         for name, axes in named.items():
-            ranges = (
-                dict(axes) if isinstance(axes, Mapping) else dict.fromkeys([axes] if isinstance(axes, int) else axes)
-            )
+            listed = [axes] if isinstance(axes, int) else axes
+            ranges = dict(listed) if isinstance(listed, Mapping) else dict.fromkeys(listed)
             for axis, limits in ranges.items():
                 if type(axis) is not int or not (limits is None or _is_range(limits)):
                     raise UserError(f"dynamic[{name!r}] must be an axis, a list of axes, or {{axis: (least, most)}}.")

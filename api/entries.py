@@ -12,9 +12,9 @@ from torch import nn
 
 from ..compilers.backends import BACKENDS
 from ..compilers.blocks.routing import IS_IN_TWIN, CompiledMethod
+from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from ..compilers.support.errors import UserError
-from ..compilers.support.status import STATUS
 from .dimensions import Dimensions, Named
 from .host import Options
 from .runner import Runner
@@ -114,9 +114,8 @@ def compile(
         raise UserError(f"There is no backend {backend!r}. Choose auto, {', '.join(BACKENDS)}.")
     settings = Settings(backend, cuda_graph, options=_inductor_options(options or {}))
     chosen = Options(settings, None if dynamic is None else Dimensions(dynamic), when, label, offload)
-    return (
-        functools.partial(install, name=method, options=chosen) if target is None else install(target, method, chosen)
-    )
+    decorator = functools.partial(install, name=method, options=chosen)
+    return decorator if target is None else decorator(target)
 
 
 def install(target: Any, name: str, options: Options) -> Any:
@@ -138,9 +137,8 @@ def install(target: Any, name: str, options: Options) -> Any:
         is_inherited = present is None or getattr(present, "is_inherited", False)
         setattr(target, name, FunctionEntry(_plain(getattr(target, name)), options, is_inherited))
     else:
-        entry = InstanceEntry(
-            target, name, options, present.replaced if isinstance(present, InstanceEntry) else present
-        )
+        replaced = present.replaced if isinstance(present, InstanceEntry) else present
+        entry = InstanceEntry(target, name, options, replaced)
         entry.runner  # noqa: B018  (a wrong name in `dynamic` fails here, with the module unchanged)
         vars(target)[name] = entry
     return target

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..compilers.blocks.arguments import Call, unflatten
 from ..compilers.blocks.discovery import find_blocks
-from ..compilers.blocks.host import Adapter, Host
+from ..compilers.blocks.host import Adapter, Host, HostBlocks, HostMemory
 from ..compilers.blocks.values import describe
 from ..compilers.settings import Settings
 from ..compilers.support.errors import Fallback
@@ -52,13 +52,22 @@ def bound(module: nn.Module) -> Callable[..., Any]:
     return functools.partial(inspect.unwrap(type(module).forward), module)
 
 
-class TorchHost(Host):
+def host_for(options: Options) -> Host:
+    return Host(_Blocks(options), memory=_NoCopies() if options.offload else HostMemory())
+
+
+class _NoCopies(HostMemory):
+    def has_room(self, size: int, device: torch.device) -> bool:
+        return device.type != "cpu" and super().has_room(size, device)
+
+
+class _Blocks(HostBlocks):
     allows_own_operators = False  # torch's loader must open what `save` writes
 
     def __init__(self, options: Options) -> None:
         self._options = options
 
-    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+    def find(self, model: nn.Module) -> dict[str, nn.Module]:
         assert isinstance(model, Unit)
         if (inner := model.inner) is None or "" in self._options.paths:
             return {"": model}
@@ -69,13 +78,9 @@ class TorchHost(Host):
         return declared or find_blocks(inner) or {"": model}
 
     def kind(self, module: nn.Module) -> str:
-        if isinstance(module, Unit):
-            return (
-                getattr(module.function, "__name__", "function")
-                if module.inner is None
-                else type(module.inner).__name__
-            )
-        return type(module).__name__
+        if isinstance(module, Unit) and module.inner is None:
+            return getattr(module.function, "__name__", "function")
+        return type(module.inner if isinstance(module, Unit) else module).__name__
 
     def label(self, module: nn.Module, path: str) -> str:
         name = super().label(module, path.removeprefix("inner.")) if path else self.kind(module)
@@ -97,9 +102,6 @@ class TorchHost(Host):
         adapter = _Same(module, path)
         adapter.kind = self.kind(module)
         return adapter
-
-    def has_room(self, size: int, device: torch.device) -> bool:
-        return not (self._options.offload and device.type == "cpu") and super().has_room(size, device)
 
 
 class _Same(Adapter):

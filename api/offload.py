@@ -66,10 +66,8 @@ class Offload:
                 self._stream.wait_stream(torch.cuda.current_stream(self._device))
             with nullcontext() if self._stream is None else torch.cuda.stream(self._stream), torch.no_grad():
                 for tensor in _tensors(self._blocks[index]):
-                    place = (
-                        self._buffers[index % 2][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                    )
-                    copies.append(place.copy_(tensor, non_blocking=True))
+                    place = self._buffers[index % 2][start : start + tensor.nbytes].view(tensor.dtype)
+                    copies.append(place.view(tensor.shape).copy_(tensor, non_blocking=True))
                     start += _room(tensor)
             self._staged[index % 2] = index, copies
         return copies

@@ -18,10 +18,10 @@ from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
 from ..compilers.runtime.session import Session
+from ..compilers.runtime.status import STATUS
 from ..compilers.support.errors import UserError
-from ..compilers.support.status import STATUS
 from .dimensions import out_of_range
-from .host import Options, TorchHost, Unit, bound
+from .host import Options, Unit, bound, host_for
 from .offload import Offload
 
 
@@ -33,11 +33,11 @@ def offload_device() -> torch.device | None:
 class Runner:
     def __init__(self, function: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
         self.unit, self.options = Unit(function, module), options
-        self._host, self._memory = TorchHost(options), Memory()
+        self._host, self._memory = host_for(options), Memory()
         self._local = threading.local()
         self._sessions: dict[int, Session] = {}
         self._sizes: object = None
-        blocks = list(self._host.blocks(self.unit).values())
+        blocks = list(self._host.blocks.find(self.unit).values())
         if options.dimensions is not None:
             options.dimensions.require_known([bound(block) for block in (self.unit, *blocks)])
         device = offload_device() if options.offload else None
@@ -56,7 +56,7 @@ class Runner:
             with session.routing():
                 result = self.unit(*args, **kwargs)
         if not session.tally.compiled_calls + session.tally.eager_calls:  # this method runs none of the blocks
-            self._host = TorchHost(replace(self.options, paths=("",)))
+            self._host = host_for(replace(self.options, paths=("",)))
             del self._local.structure
         return result
 
@@ -68,14 +68,14 @@ class Runner:
         dimensions = self.options.dimensions
         for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs) if dimensions else ():
             if reason := out_of_range(tensor.shape[axis], limits):
-                STATUS.fall_back(self._host.label(self.unit, ""), reason)
+                STATUS.fall_back(self._host.blocks.label(self.unit, ""), reason)
                 return False
         return True
 
     def _session(self) -> Session:
         local = self._local
         if not hasattr(local, "structure") or not local.structure.unchanged() or self._is_worth_retrying():
-            local.blocks = list(self._host.blocks(self.unit).values())
+            local.blocks = list(self._host.blocks.find(self.unit).values())
             local.structure = _structure(self.unit, set(local.blocks) - {self.unit}, Watch())
             local.session = Session(self.unit, self._host, shared_catalogue(), self._memory, self.options.settings)
             local.started = time.monotonic()

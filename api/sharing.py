@@ -19,11 +19,11 @@ from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
 from ..compilers.hub.spaces.foreign import package_names
 from ..compilers.runtime.catalogue import shared_catalogue
+from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from ..compilers.support.digests import digest_bytes
 from ..compilers.support.errors import BuildError, UserError
 from ..compilers.support.scratch import own_folder
-from ..compilers.support.status import STATUS
 from .capturing import Example, as_captured, build
 from .entries import compile, install, runner_of
 from .host import Options
@@ -94,9 +94,8 @@ def _repository(source: File, variant: str, revision: str) -> Repository:
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source).strip().strip('"')
         if "://" in text or not text.lower().endswith(".pt2"):
-            return Repository(
-                parse_address(text if isinstance(source, str) else os.path.abspath(text), revision), variant
-            )
+            address = parse_address(text if isinstance(source, str) else os.path.abspath(text), revision)
+            return Repository(address, variant)
         try:
             with Path(text).expanduser().open("rb") as file:
                 return _repository(file, variant, revision)

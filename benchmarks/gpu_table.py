@@ -27,7 +27,7 @@ from harness import hollow
 from harness.cases import CASES, HAS_INT8, Case
 from harness.families import sample
 from harness.server import distance
-from quickstep.compilers.support.status import STATUS
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.nodes import ApplyStableFastUnet
 
 ROUNDS = 3

@@ -20,7 +20,7 @@ from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
-from quickstep.nodes.comfy.host import ComfyHost
+from quickstep.nodes.comfy.run import CompiledRun
 
 ROUNDS = 40
 
@@ -42,7 +42,7 @@ def main() -> None:
     torch.set_num_threads(1)
     # All its blocks and layers, with next to nothing to compute.
     model = make_model(FULL_SIZE["SD1.5"].changed(model_channels=32))
-    network, host, memory = model.model.diffusion_model, ComfyHost(), Memory()
+    network, host, memory = model.model.diffusion_model, CompiledRun(Settings()).host, Memory()
     args, kwargs = first_call(model, size=(8, 8), tokens=2)
     step = functools.partial(network, *args, **kwargs)
 
@@ -77,7 +77,7 @@ def main() -> None:
         times["eager"].append(seconds(step))
         times["operators"].append(time_in_operators(step))
         times["idle"].append(seconds(lambda: ours(idle)))
-        with routed(map(Router, host.blocks(network).values()), remembered):
+        with routed(map(Router, host.blocks.find(network).values()), remembered):
             times["between"].append(seconds(step))
     for _ in range(ROUNDS // 4):
         times["first"].append(seconds(lambda: ours(new_session())))

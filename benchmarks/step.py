@@ -26,11 +26,11 @@ from harness import seeded
 from harness.families import FULL_SIZE, first_call, make_model
 from harness.flops import Flops
 from harness.server import distance
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
-from quickstep.compilers.support.status import STATUS
-from quickstep.nodes.comfy.host import ComfyHost
-from quickstep.nodes.comfy.run import Run
-from quickstep.nodes.comfy.vae import VaeHost
+from quickstep.nodes.comfy.host import ComfyBlocks
+from quickstep.nodes.comfy.run import CompiledRun
+from quickstep.nodes.comfy.vae import VaeBlocks
 
 Calls = dict[str, Callable[[], torch.Tensor]]
 OURS, EAGER = "Quickstep", "Best flags"
@@ -107,15 +107,15 @@ def openvino_call(network: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -
 
 
 @contextlib.contextmanager
-def ours(network: torch.nn.Module, host: ComfyHost, call: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
-    run, eager_calls = Run(network, host, Settings()), STATUS.report()["eager_calls"]
+def ours(network: torch.nn.Module, blocks: ComfyBlocks, call: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
+    run, eager_calls = CompiledRun(Settings(), blocks=blocks), STATUS.report()["eager_calls"]
 
     def compiled() -> Any:
-        with run.compiled(CPU):
+        with run.running(network, CPU):
             return call()
 
     yield compiled
-    run.end()
+    run.close()
     if (report := STATUS.report())["eager_calls"] > eager_calls:
         print(f"Some blocks ran eagerly: {report['fallbacks']}")
 
@@ -162,7 +162,7 @@ def model_rows(name: str, rounds: int, peers: list[str]) -> Iterator[dict[str, A
             calls["TorchCompileModel"] = functools.partial(torch.compile(network), *args, **kwargs)
         if "openvino" in peers and name == "SD1.5":
             calls["OpenVINO"] = openvino_call(network, args, kwargs)
-        with ours(network, ComfyHost(), eager) as calls[OURS]:
+        with ours(network, ComfyBlocks(), eager) as calls[OURS]:
             yield race(f"{name} {case}", calls, rounds)
         calls.clear()
         gc.collect()
@@ -171,7 +171,7 @@ def model_rows(name: str, rounds: int, peers: list[str]) -> Iterator[dict[str, A
 def vae_row(rounds: int) -> dict[str, Any]:
     network = comfy.sd.VAE(seeded.vae_weights()).first_stage_model
     eager = functools.partial(network.decode, torch.randn(1, 4, 64, 64))
-    with ours(network, VaeHost(), eager) as compiled:
+    with ours(network, VaeBlocks(), eager) as compiled:
         return race("VAE decode 512²", {EAGER: eager, OURS: compiled}, rounds)
 
 

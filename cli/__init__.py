@@ -13,6 +13,7 @@ from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.support.environment import cache_folder
 from ..compilers.support.errors import UserError
+from ..compilers.support.reporter import log
 from .warm import warm
 
 #: What a script reads, what a person reads, and whether all went well.
@@ -97,9 +98,8 @@ def _cache(options: Any) -> Result:
     elif options.action == "clear":
         upkeep.clear(store)
     report = upkeep.survey(store)
-    lines = [
-        f"{p['bytes'] / 1e6:7.1f} MB  {p['backend']:<12}torch {p['torch']:<14}{p['block']}" for p in report["packages"]
-    ]
+    rows = report["packages"]
+    lines = [f"{r['bytes'] / 1e6:7.1f} MB  {r['backend']:<12}torch {r['torch']:<14}{r['block']}" for r in rows]
     total = f"{report['bytes'] / 1e6:.1f} MB of at most {report['limit'] / 1e9:g} GB, in {report['folder']}"
     return report, "\n".join([*lines, total]), True
 
@@ -111,12 +111,9 @@ def _trust(options: Any) -> Result:
     if options.place is not None:
         address = parse_address(options.place, may_be_owner=True)
         (trust.revoke if options.remove else trust.grant)(address)
-    names = [address.name for address in trust.trusted()]
-    return (
-        {"trusted": names},
-        "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted.",
-        True,
-    )
+    names = [address.name for address in trust.trusted(log.warning)]
+    text = "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted."
+    return {"trusted": names}, text, True
 
 
 def _publish(options: Any) -> Result:

@@ -4,15 +4,13 @@ from typing import Any
 
 from comfy.cli_args import args
 
+from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
-from ..compilers.support.status import STATUS
 from .comfy import neighbours
 from .old_torch import is_too_old
 
-_GRAPH = (
-    "BOOLEAN",
-    {"default": True, "tooltip": "Replay each step as a CUDA graph. Has no effect without an NVIDIA card."},
-)
+_GRAPH_TIP = "Replay each step as a CUDA graph. Has no effect without an NVIDIA card."
+_GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
 _BACKGROUND = "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
 
 

@@ -6,9 +6,7 @@ from .old_torch import is_too_old
 
 
 class LoadAOTIBlocks:
-    DESCRIPTION = (
-        "Runs the model on blocks that were compiled elsewhere, from a trusted Hugging Face repository or folder."
-    )
+    DESCRIPTION = "Runs the model on blocks compiled elsewhere, from a trusted Hugging Face repository or folder."
     CATEGORY = "loaders"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The same model, running on the loaded blocks.",)

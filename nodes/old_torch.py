@@ -1,6 +1,6 @@
 """On a torch that is too old the compiler can't even be imported, so the nodes pass their input on."""
 
-from ..compilers.support.status import STATUS
+from ..compilers.runtime.status import STATUS
 
 
 def is_too_old() -> bool:

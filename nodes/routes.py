@@ -15,9 +15,9 @@ from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
+from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import cache_folder, command
 from ..compilers.support.errors import UserError
-from ..compilers.support.status import STATUS
 from .old_torch import is_too_old
 
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
@@ -92,10 +92,10 @@ def _is_local(request: web.Request) -> bool:
 
 
 def _overview(request: web.Request, body: Any) -> dict[str, Any]:
-    cache = upkeep.survey(Store(cache_folder()))
+    cache = upkeep.survey(Store(cache_folder(), STATUS))
     return {
         "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
-        "trusted": [address.name for address in trust.trusted()],
+        "trusted": [address.name for address in trust.trusted(STATUS.note)],
         "may_trust": _is_local(request),
     }
 
@@ -111,15 +111,14 @@ def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
-    upkeep.clear(Store(cache_folder()))
+    upkeep.clear(Store(cache_folder(), STATUS))
     return _overview(request, body)
 
 
 def _trust(request: web.Request, body: Any) -> dict[str, Any]:
     if not _is_local(request):
-        raise PermissionError(
-            f"Trust is set on the machine that runs ComfyUI. There, run {command('trust OWNER/NAME')}."
-        )
+        remedy = command("trust OWNER/NAME")
+        raise PermissionError(f"Trust is set on the machine that runs ComfyUI. There, run {remedy}.")
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
         raise UserError('Send {"name": "owner/name", "trusted": true or false}.')
     (trust.grant if body["trusted"] else trust.revoke)(parse_address(body["name"], may_be_owner=True))

@@ -21,8 +21,8 @@ from quickstep.compilers.ir.sizes import ShapeGuards
 from quickstep.compilers.runtime.catalogue import Catalogue, shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
-from quickstep.compilers.support.status import STATUS
 
 COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
 

@@ -55,8 +55,7 @@ class Aoti(Backend):
 def open_loader(file: Path, device: torch.device) -> Any:
     """The public loader would run the C++ compiler to probe the CPU, so use the native one."""
     importlib.import_module("torch._inductor.codecache")  # which it calls into
+    index = -1 if device.index is None else device.index
     with scratch.adopting(pt2.library_of(file)):
         # Single-threaded mode records no CUDA events, so it can be captured in a graph, but has no lock of its own.
-        return torch._C._aoti.AOTIModelPackageLoader(
-            str(file), "model", True, 1, -1 if device.index is None else device.index
-        )
+        return torch._C._aoti.AOTIModelPackageLoader(str(file), "model", True, 1, index)

@@ -31,6 +31,8 @@ class Backend(ABC):
     uses_worker = True
     #: Its code reorders operators and reuses their buffers, so a patch that it calls out to must be given copies.
     reuses_buffers = True
+    #: What the user should know about the packages that it has loaded.
+    caveat: str | None = None
 
     def missing(self, device: torch.device) -> str | None:
         """Say what this machine lacks for building, and how to get it. None means ready."""

@@ -30,9 +30,8 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
             if len(members) > _MOST_MEMBERS or sum(member.file_size for member in members) > MOST_BYTES:
-                raise BuildError(
-                    f"the archive unpacks to more than the limit of {MOST_BYTES >> 30} GiB or {_MOST_MEMBERS} files"
-                )
+                limit = f"{MOST_BYTES >> 30} GiB or {_MOST_MEMBERS} files"
+                raise BuildError(f"the archive unpacks to more than the limit of {limit}")
             if any(not 0 <= m.header_offset <= archive.start_dir - m.compress_size for m in members):
                 raise zipfile.BadZipFile("a member reaches past the end")  # zipfile would first allocate that much
             if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):

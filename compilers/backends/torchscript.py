@@ -6,7 +6,6 @@ The script is written from the program. `torch.jit.trace` would bake in sizes, a
 import functools
 import importlib
 import json
-import logging
 import math
 import typing
 import warnings
@@ -20,10 +19,9 @@ from torch import Tensor
 from ..ir.program import Operation, Program, operator
 from ..ir.sizes import ShapeGuards, spell
 from ..support.errors import summary
-from ..support.status import STATUS
+from ..support.reporter import log
 from .base import Backend, Job, PackageFunction
 
-log = logging.getLogger("quickstep")
 _NAMES = {"torch": torch, "math": math, "Tensor": Tensor, **vars(typing)}
 _WITH_PASSES = "# stable-fast\n"
 
@@ -41,7 +39,13 @@ class TorchScript(Backend):
         return ((_WITH_PASSES if _stable_fast() else "") + _source(job.program)).encode(), ShapeGuards([], [])
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
-        function = script(file.read_text(encoding="utf-8"), device)
+        function = _define(source := file.read_text(encoding="utf-8"))
+        try:
+            if source.startswith(_WITH_PASSES):
+                _apply_passes(function, device)
+        except RuntimeError as error:
+            self.caveat = f"Some blocks run without stable-fast, whose passes failed ({summary(error)})."
+            function = _define(source)
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
             # The optimising executor compiles again for each size, after the check and inside a CUDA graph's capture.
@@ -49,17 +53,6 @@ class TorchScript(Backend):
                 return [output.contiguous() for output in function(*inputs)]
 
         return run
-
-
-def script(source: str, device: torch.device) -> Any:
-    function = _define(source)
-    if source.startswith(_WITH_PASSES):
-        try:
-            _apply_passes(function, device)
-        except RuntimeError as error:
-            STATUS.note(f"Some blocks run without stable-fast, whose passes failed ({summary(error)}).")
-            return _define(source)
-    return function
 
 
 def _define(source: str) -> Any:
@@ -89,13 +82,9 @@ def _apply_passes(function: Any, device: torch.device) -> None:
     if is_fusing:
         compiler.passes.jit_pass_lower_conv(function.graph)  # its patterns match the form that a trace has
     # The two passes that are off accumulate in fp16, which changes the picture.
-    compiler._modify_model(
-        function,
-        enable_cnn_optimization=is_fusing,
-        enable_fused_linear_geglu=False,
-        prefer_lowp_gemm=False,
-        memory_format=torch.channels_last if is_fusing else None,
-    )
+    off = {"enable_fused_linear_geglu": False, "prefer_lowp_gemm": False}
+    layout = torch.channels_last if is_fusing else None
+    compiler._modify_model(function, enable_cnn_optimization=is_fusing, memory_format=layout, **off)
 
 
 def _source(program: Program) -> str:

@@ -141,9 +141,8 @@ class Call:
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
-        self.is_autocast = torch.amp.is_autocast_available(self.device.type) and torch.is_autocast_enabled(
-            self.device.type
-        )
+        kind = self.device.type
+        self.is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         self.signature = (self.spec, self.is_autocast, *[(t.shape, t.dtype, t.device, type(t)) for t in self.tensors])
 
     @property

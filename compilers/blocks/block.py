@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..support.digests import digest
 from .arguments import dtype_name
 from .discovery import is_leaf
-from .host import Host, Layer
+from .host import HostWeights, Layer
 from .routing import CompiledMethod, Router
 from .values import SCALARS, SEQUENCES, describe, is_record, qualified_name
 from .watch import Watch
@@ -54,12 +54,12 @@ class Part:
 class Block:
     """A reading of one module, good for as long as `unchanged()` says so."""
 
-    def __init__(self, module: nn.Module, host: Host, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, source: HostWeights, dtype: torch.dtype, device: torch.device) -> None:
         self.module, self.dtype, self.device = module, dtype, device
         self.weights: list[Weight] = []
         #: Why the block can't be traced whole, if that is plain without trying.
         self.obstacle = "a forward hook is registered for all modules" if any(_GLOBAL_HOOKS) else None
-        self._host = host
+        self._source = source
         self._watch = Watch()
         for hooks in _GLOBAL_HOOKS:
             self._watch.length(hooks)
@@ -70,13 +70,10 @@ class Block:
         self.calls_out = any(part.called_out for part in self.parts)
         self.classes = list(dict.fromkeys(part.layer.traced_as for part in self.parts))
         self._settings = [self._read_class(kind) for kind in self.classes]
-        self.key = digest(
-            [
-                [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts],
-                [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights],
-                [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes],
-            ]
-        )
+        parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
+        weights = [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights]
+        methods = [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes]
+        self.key = digest([parts, weights, methods])
 
     def unchanged(self) -> bool:
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
@@ -94,7 +91,7 @@ class Block:
         away = [part for part in parts if any(tensor.device != self.device for tensor in self._stored(part))]
         uploaded: dict[str, Sequence[Tensor]] = {}
         stack.callback(uploaded.clear)  # they are freed last, once their stream has been told to wait for the block
-        with self._host.uploading(self, stack) if away else nullcontext():
+        with self._source.uploading(self, stack) if away else nullcontext():
             uploaded |= {part.path: self._fetch(part, stack) for part in away}
         return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 
@@ -125,18 +122,17 @@ class Block:
         return [tensor.as_subclass(Tensor).to(self.device, self.weights[index].dtype) for tensor, index in pairs]
 
     def _read(self, path: str, module: nn.Module) -> Part:
-        layer = self._host.layer(module, self.dtype, self.device)
+        layer = self._source.layer(module, self.dtype, self.device)
         own = {
             name: value
             for name, value in vars(module).items()
-            if name not in MACHINERY and not self._host.ignores(name) and not isinstance(value, CompiledMethod)
+            if name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod)
         }
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
-        part = Part(
-            path, module, layer, attributes, {name: describe_attribute(module, v) for name, v in attributes.items()}
-        )
+        descriptions = {name: describe_attribute(module, value) for name, value in attributes.items()}
+        part = Part(path, module, layer, attributes, descriptions)
         self._observe(part, own)
 
         if patch := _patch_on(part, tensors):

@@ -7,7 +7,7 @@ looked up at each call, so one build serves every hook and every kernel.
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,24 +20,12 @@ from .routing import handled_by
 Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
 
 
-@dataclass(frozen=True)
-class Target:
-    # "layer": a submodule's path. "patch" or "kernel": a function's qualified name.
-    kind: str
-    name: str
-
-
-class CallOut(Protocol):
-    def __call__(self, target: Target, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
-        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument."""
-
-
+@dataclass
 class _Exchange:
     """Carries the answers in, and an error out: native code would reduce it to a RuntimeError."""
 
-    def __init__(self, answer: Answer) -> None:
-        self.answer = answer
-        self.error: BaseException | None = None
+    answer: Answer
+    error: BaseException | None = None
 
 
 _exchange: ContextVar[_Exchange] = ContextVar("quickstep_exchange")
@@ -77,28 +65,30 @@ def answering(answer: Answer, function: Callable[[], Any]) -> Any:
     return result
 
 
-class Slots:
-    """The `CallOut` of one run of a twin. It numbers the calls, and keeps what is needed to repeat them."""
+class CallOut:
+    """Numbers the calls out of one run of a twin, and keeps what is needed to repeat them."""
 
     def __init__(self) -> None:
         self.entries: list[tuple[str, str, Spec]] = []
         self._turn: Tensor | None = None
 
-    def __call__(self, target: Target, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
+    def __call__(self, kind: str, name: str, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
+        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument.
+
+        A "layer" is named by its path, and a "patch" or a "kernel" by its function's qualified name.
+        """
         tensors: list[Tensor] = []
         spec = flatten((args, kwargs), tensors, literal)
         if not is_complete(spec):
-            raise Untraceable(f"{target.name} takes an argument that a graph can't pass on")
+            raise Untraceable(f"{name} takes an argument that a graph can't pass on")
         if self._turn is None:
             self._turn = tensors[0].new_zeros(1)
         self._turn, result = _call_out(self._turn, len(self.entries), tensors, list(size))
-        self.entries.append((target.kind, target.name, spec))
+        self.entries.append((kind, name, spec))
         return result  # type: ignore[no-any-return]
 
 
-def live_answer(
-    entries: Sequence[Sequence[Any]], block: nn.Module, options: dict[str, Any], shielded: Container[int]
-) -> Answer:
+def live_answer(entries: Sequence[Any], block: nn.Module, options: dict[str, Any], shielded: Container[int]) -> Answer:
     """Answer with the real block's layers and the real options. The `shielded` slots work on copies."""
 
     def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
@@ -118,7 +108,7 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return call_out(Target("layer", path), (x, *args), kwargs, _expected_size(layer, x.shape))
+    return call_out("layer", path, (x, *args), kwargs, _expected_size(layer, x.shape))
 
 
 def _expected_size(layer: Any, size: Sequence[int]) -> list[int]:

@@ -1,6 +1,5 @@
 """Find a model's repeated blocks by its structure alone."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
@@ -24,18 +23,14 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
     """Return the parts of a block that are worth compiling when the whole can't be."""
-    return {
-        path: part
-        for path, part in block.named_modules()
-        if path and _is_callable(part) and _has_weights(part) and _count_working_leaves(part) > 1
-    }
+    parts = {path: part for path, part in block.named_modules() if path and _is_callable(part) and _has_weights(part)}
+    return {path: part for path, part in parts.items() if _count_working_leaves(part) > 1}
 
 
 def is_flat(module: nn.Module) -> bool:
     """Say whether a module computes with layers of its own, and holds nothing deeper."""
-    return (
-        _is_callable(module) and _has_weights(module) and not is_leaf(module) and all(map(is_leaf, module.children()))
-    )
+    has_only_layers = not is_leaf(module) and all(map(is_leaf, module.children()))
+    return has_only_layers and _is_callable(module) and _has_weights(module)
 
 
 def is_leaf(module: nn.Module) -> bool:
@@ -56,12 +51,9 @@ def _is_composite(module: nn.Module) -> bool:
 
 def _holds_a_stack(module: nn.Module) -> bool:
     """A stack's length varies from place to place, so its members are the unit that repeats."""
-    return any(
-        count > 1
-        for part in module.modules()
-        if isinstance(part, nn.ModuleList)
-        for count in Counter(type(member) for member in part if member is not None and _is_composite(member)).values()
-    )
+    stacks = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    kinds = [[type(member) for member in stack if member is not None and _is_composite(member)] for stack in stacks]
+    return any(len(set(each)) < len(each) for each in kinds)
 
 
 def _count_working_leaves(module: nn.Module) -> int:

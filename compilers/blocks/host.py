@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,11 +40,18 @@ class Layer:
     is_pure: bool = False
 
 
-#: A module and its arguments, and a function that turns its result into that of the call which it stands for.
-Restated = tuple[nn.Module, Any, dict[str, Any], Callable[[Any], Any]]
+class Restated(NamedTuple):
+    module: nn.Module
+    args: Any
+    kwargs: dict[str, Any]
+    #: Turns the result into that of the call which this one stands for.
+    finish: Callable[[Any], Any] = lambda result: result
+
 
 #: One call of a foreign package: its arguments by name, in its order, and a function that converts its result.
 ForeignCall = tuple[dict[str, Any], Callable[[Any], Any]]
+#: For each input of such a package, the sizes that are fixed, by axis.
+FixedSizes = list[dict[int, int]]
 
 
 class Adapter:
@@ -61,9 +68,7 @@ class Adapter:
     def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return weights
 
-    def calls(
-        self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]
-    ) -> Iterator[ForeignCall]:
+    def calls(self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: FixedSizes) -> Iterator[ForeignCall]:
         """`keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch."""
         yield self._named(args, kwargs), lambda result: result
 
@@ -76,21 +81,19 @@ class Adapter:
         return inspect.signature(functools.partial(type(self.module).forward, self.module))
 
 
-class Host:
-    #: The argument through which blocks receive the host's options, if there is one.
-    options_name: str | None = None
-    #: Whether packages may call the operators of `cpu.py`, and so load only where Quickstep is imported.
-    allows_own_operators = True
-    #: The host's functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
-    memory_functions: tuple[str, ...] = ()
+class HostBlocks:
+    """Which modules are blocks, and how they may be traced."""
 
-    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+    #: Whether packages may call the operators of `passes/cpu.py`, and so load only where Quickstep is imported.
+    allows_own_operators = True
+
+    def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
         return find_blocks(model)
 
-    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated | None:
-        """Put a call that changes its arguments as one that returns the changes. None leaves the call as it is."""
-        return None
+    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
+        """Put a call that changes its arguments as one that returns the changes."""
+        return Restated(module, args, kwargs)
 
     def kind(self, module: nn.Module) -> str:
         return type(module).__name__
@@ -98,38 +101,9 @@ class Host:
     def label(self, module: nn.Module, path: str) -> str:
         return f"{path} ({self.kind(module)})"
 
-    def poll(self) -> None:
-        """Raise if the user has cancelled."""
-
-    def progress(self, text: str) -> None:
-        """Show what a slow step is doing."""
-
-    def must_propagate(self, error: Exception) -> bool:
-        """Say whether an error is the host's to handle, and so no reason to fall back."""
-        return is_out_of_memory(error)
-
     def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
         """Say whether code from this file may be frozen into the graph of a block made of `classes`."""
         return True
-
-    def ignores(self, attribute: str) -> bool:
-        """Say whether a module attribute is the host's bookkeeping, with no effect on results."""
-        return False
-
-    def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
-        return Layer(type(module))
-
-    def visible_options(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
-        """Reduce the options to those that can affect a block whose code mentions only `names`."""
-        return {}
-
-    def traced_options(self, module: nn.Module, visible: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
-        """Complete the visible options, already sealed, into those that a trace receives."""
-        return visible
-
-    def replayable_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
-        """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
-        return {}
 
     def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
         """Name the axes of each tensor whose sizes may vary. None means all."""
@@ -138,13 +112,16 @@ class Host:
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
         return Adapter(module, path)
 
-    def may_capture(self, kernel: str) -> bool:
-        """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
+
+class HostWeights:
+    """Where a layer's weights come from."""
+
+    def ignores(self, attribute: str) -> bool:
+        """Say whether a module attribute is the host's bookkeeping, with no effect on results."""
         return False
 
-    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
-        """Say whether the patches that these options put around attention neither keep nor edit their tensors."""
-        return False
+    def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
+        return Layer(type(module))
 
     def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
         """Return a context for fetching those of a block's weights that are stored on another device.
@@ -161,6 +138,40 @@ class Host:
         """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
         return current
 
+
+class HostOptions:
+    """The options that the host passes to its blocks, with the patches and attention kernels in them."""
+
+    #: The argument through which blocks receive them, if there is one.
+    name: str | None = None
+
+    def visible(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+        """Reduce the options to those that can affect a block whose code mentions only `names`."""
+        return {}
+
+    def traced(self, module: nn.Module, visible: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
+        """Complete the visible options, already sealed, into those that a trace receives."""
+        return visible
+
+    def replayable(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
+        return {}
+
+    def may_capture(self, kernel: str) -> bool:
+        """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
+        return False
+
+    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
+        """Say whether the patches that these options put around attention neither keep nor edit their tensors."""
+        return False
+
+
+class HostMemory:
+    """The host's management of the device's memory."""
+
+    #: Its functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
+    functions: tuple[str, ...] = ()
+
     def without_eviction(self) -> AbstractContextManager[Any]:
         """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
         return nullcontext()
@@ -176,3 +187,28 @@ class Host:
     def make_room(self, size: int, device: torch.device) -> None:
         """Leave `size` bytes of a card to other processes, as far as the running call allows."""
         device_for(device).empty_cache()
+
+
+class HostUser:
+    """The person who waits for the result."""
+
+    def poll(self) -> None:
+        """Raise if the user has cancelled."""
+
+    def progress(self, text: str) -> None:
+        """Show what a slow step is doing."""
+
+    def must_propagate(self, error: Exception) -> bool:
+        """Say whether an error is the host's to handle, and so no reason to fall back."""
+        return is_out_of_memory(error)
+
+
+@dataclass(frozen=True)
+class Host:
+    """Code that asks about only one of these subjects is given only that one."""
+
+    blocks: HostBlocks = field(default_factory=HostBlocks)
+    weights: HostWeights = field(default_factory=HostWeights)
+    options: HostOptions = field(default_factory=HostOptions)
+    memory: HostMemory = field(default_factory=HostMemory)
+    user: HostUser = field(default_factory=HostUser)

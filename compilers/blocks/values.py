@@ -124,7 +124,6 @@ def _is_plain_class(kind: type) -> bool:
 def sealed_record(value: Any, label: str) -> Any:
     """Copy a record, sealing each attribute that can't be described."""
     copy = object.__new__(type(value))
-    vars(copy).update(
-        {name: Sealed(f"{label}.{name}") if UNKNOWN in describe(item) else item for name, item in vars(value).items()}
-    )
+    for name, item in vars(value).items():
+        vars(copy)[name] = Sealed(f"{label}.{name}") if UNKNOWN in describe(item) else item
     return copy

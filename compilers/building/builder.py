@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import json
 import os
-import queue
 import signal
 import subprocess
 import sys
@@ -17,9 +16,9 @@ import psutil
 
 from ..support.digests import digest
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, summary
+from ..support.reporter import Reporter
 from ..support.scratch import Scratch
-from ..support.status import STATUS
-from ..support.tasks import Poll
+from ..support.tasks import Poll, in_task
 
 WORKER_BYTES = 5 * 2**29
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
@@ -58,28 +57,18 @@ class _Worker:
         self._log = self.scratch.path / "log"
         self.is_in_background = self.is_dismissed = False
         paths = [self._without_spaces(os.path.abspath(entry)) for entry in sys.path if entry]
+        flags, package = ["-s"] if sys.flags.no_user_site else [], Path(__file__).parents[1] / "__init__.py"
+        folders = dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder)
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    *(["-s"] if sys.flags.no_user_site else []),
-                    "-c",
-                    _BOOTSTRAP,
-                    str(Path(__file__).parents[1] / "__init__.py"),
-                    str(os.getpid()),
-                    *paths,
-                ],
+                [sys.executable, *flags, "-c", _BOOTSTRAP, str(package), str(os.getpid()), *paths],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env=os.environ
-                | dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder)
-                | {"AOTI_RUNTIME_CHECK_INPUTS": "1"},
+                env=os.environ | folders | {"AOTI_RUNTIME_CHECK_INPUTS": "1"},
                 start_new_session=True,
             )
-        self._replies: queue.Queue[bytes] = queue.Queue()
-        threading.Thread(target=self._listen, daemon=True).start()
 
     def _without_spaces(self, folder: str) -> str:
         """Outside Windows, older releases of torch hand the linker their own folder unquoted."""
@@ -89,23 +78,15 @@ class _Worker:
         link.symlink_to(folder)
         return str(link)
 
-    def _listen(self) -> None:
-        assert self.process.stdout is not None
-        with self.process.stdout as replies:
-            for line in replies:
-                self._replies.put(line)
-
     def ask(self, job: dict[str, Any], poll: Poll) -> dict[str, Any]:
-        assert self.process.stdin is not None
+        assert self.process.stdin is not None and self.process.stdout is not None
         # The job goes by file: a pipe would block, deaf to Cancel, until the worker has started.
         (self.scratch.path / "job").write_text(json.dumps(job), encoding="ascii")
         with contextlib.suppress(OSError):
             os.write(self.process.stdin.fileno(), b"\n")
-        while self.process.poll() is None:
-            poll()
-            with contextlib.suppress(queue.Empty):
-                return json.loads(self._replies.get(timeout=0.1))  # type: ignore[no-any-return]
-        code, log = self.process.returncode, self._log.read_text(encoding="utf-8", errors="replace").strip()
+        if (reply := in_task(self.process.stdout.readline, poll)).endswith(b"\n"):
+            return json.loads(reply)  # type: ignore[no-any-return]
+        code, log = in_task(self.process.wait, poll), self._log.read_text(encoding="utf-8", errors="replace").strip()
         last_words = log.rpartition("\n")[2]
         death = TransientBuildError(f"the build died (exit code {code}). {summary(last_words)}".strip())
         is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
@@ -116,16 +97,15 @@ class _Worker:
         assert self.process.stdin is not None
         if not self.process.stdin.closed:
             kill_tree(self.process.pid)
-        self.process.wait()
-        self.process.stdin.close()
+        self.process.__exit__(None, None, None)  # closes its pipes, and waits for it
         self.scratch.remove()
 
 
 class Builder:
     """Runs jobs side by side, in workers that stay warm between the blocks of a model."""
 
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._changed = reporter, threading.Condition()
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._limit = 1
@@ -148,7 +128,7 @@ class Builder:
         while reply is None:
             worker = self._take(poll, most, in_background)
             try:
-                with STATUS.timing("build"):
+                with self._reporter.timing("build"):
                     reply = worker.ask(job, poll)
                 content = (worker.scratch.path / reply.pop("file")).read_bytes() if "file" in reply else b""
             except BaseException as error:

@@ -33,9 +33,8 @@ def record_build(store: Store, manifest: Manifest, program: Program, shapes: Sha
 def _reason(store: Store, new: Manifest, shapes: Shapes) -> str:
     known = [old for key in store.keys("packages") for old in store.documents("packages", key, Manifest.read)]
     same = [old for old in known if old.program == new.program]
-    differences = [
-        [name for name in ("backend", "machine", "options") if getattr(old, name) != getattr(new, name)] for old in same
-    ]
+    fields = ("backend", "machine", "options")
+    differences = [[name for name in fields if getattr(old, name) != getattr(new, name)] for old in same]
     if [] in differences:
         return f"No earlier build of this graph accepts the sizes {[list(shape) for shape in shapes]}."
     if same:

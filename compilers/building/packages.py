@@ -1,11 +1,13 @@
 """Program -> loaded package: from memory, else from the cache folder, else from a build."""
 
-import dataclasses
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -19,12 +21,11 @@ from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
-from ..settings import Settings
 from ..support.digests import as_document, digest
 from ..support.environment import variable
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
-from ..support.status import STATUS
-from ..support.tasks import Pending, Poll, Task
+from ..support.reporter import Reporter
+from ..support.tasks import Poll, Task
 from .builder import WORKER_BYTES, Builder
 from .debugging import record_build
 from .probes import Probes
@@ -50,11 +51,16 @@ class Package:
     def backend_name(self) -> str:
         return self.backend.name
 
+    def load(self, reporter: Reporter) -> None:
+        with reporter.timing("load"):
+            self.run  # noqa: B018
+        if self.backend.caveat:
+            reporter.note(self.backend.caveat)
+
     @functools.cached_property
     def run(self) -> PackageFunction:
         try:
-            with STATUS.timing("load"):
-                return self.backend.load(self.file, self.device)
+            return self.backend.load(self.file, self.device)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -71,23 +77,17 @@ class Request:
     shapes: Shapes
     example: Shapes
     device: torch.device
-    settings: Settings
+    backend: str | None
+    options: dict[str, Any]
+    in_background: bool
 
     @property
     def is_auto(self) -> bool:
-        return self.settings.backend == "auto"
+        return self.backend == "auto"
 
     def key(self, backend: Backend) -> str:
-        options = sorted(self.settings.options.items())
-        return digest(
-            [
-                self.program.digest,
-                backend.name,
-                backend.flavour(self.device),
-                device_for(self.device).description,
-                options,
-            ]
-        )
+        machine, options = device_for(self.device).description, sorted(self.options.items())
+        return digest([self.program.digest, backend.name, backend.flavour(self.device), machine, options])
 
 
 class _NeedsWorker(Exception):
@@ -96,36 +96,35 @@ class _NeedsWorker(Exception):
 
 class Packages:
     def __init__(self, store: Store, after_build: Callable[[], None]) -> None:
-        self._after_build = after_build
-        self.builder = Builder()
+        self._store, self._reporter, self._after_build = store, store.reporter, after_build
+        self.builder = Builder(store.reporter)
         self.probes = Probes(store, self.builder)
-        self._store = store
         self._lock = threading.RLock()
         self._known: dict[tuple[str, torch.device], dict[str, Package]] = {}
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, Task[Package]] = {}
         # Failures are forgotten on a restart, when the toolchain may have been mended.
         self._failures: dict[str, str] = {}
 
-    def get(self, request: Request) -> Package:
-        """Return a loaded package, or start its build and raise Pending."""
-        name = repr((request.program.digest, request.device, request.settings.backend, request.settings.options))
+    def get(self, request: Request) -> Package | Task[Package]:
+        """Return a loaded package, or else its build. Ask again when that is done."""
+        name = repr((request.program.digest, request.device, request.backend, request.options))
         with self._lock:
             if task := self._tasks.get(name):
-                if not task.done.is_set():
-                    raise Pending(task)
+                if not task.done():
+                    return task
                 del self._tasks[name]
-                if task.error is not None:
-                    raise task.error
+                with contextlib.suppress(CancelledError):
+                    task.result()
             try:
                 return self._choose(request, None)
             except _NeedsWorker:
                 self._tasks[name] = Task(lambda poll: self._choose(request, poll))
-                raise Pending(self._tasks[name]) from None
+                return self._tasks[name]
 
     def _choose(self, request: Request, poll: Poll | None) -> Package:
         """Only a task, which has a `poll`, may use a worker."""
         if not request.is_auto:
-            return self._get(BACKENDS[str(request.settings.backend)], request, poll)
+            return self._get(BACKENDS[str(request.backend)], request, poll)
         passed_over: dict[str, str] = {}
         for backend in BACKENDS.values():
             try:
@@ -137,7 +136,7 @@ class Packages:
                 continue
             if passed_over:
                 name, reason = passed_over.popitem()  # the next best backend asks for the least
-                STATUS.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
+                self._reporter.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
             return package
         raise BuildError(next(iter(passed_over.values())))
 
@@ -151,7 +150,7 @@ class Packages:
             raise BuildError(failure)
         if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
             try:
-                package.run  # noqa: B018
+                package.load(self._reporter)
             except TransientBuildError:
                 raise
             except BuildError as error:
@@ -187,9 +186,8 @@ class Packages:
                 if self._find(key, backend, request) is None:  # unless another process has just built it
                     self._build(key, backend, request, poll)
         except OSError as error:
-            raise TransientBuildError(
-                f"a build could not be written ({summary(error)}). Free some disk space"
-            ) from error
+            reason = f"a build could not be written ({summary(error)}). Free some disk space"
+            raise TransientBuildError(reason) from error
         except TransientBuildError:
             raise
         except BuildError as error:
@@ -204,22 +202,20 @@ class Packages:
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
         program, recipes = device_for(request.device).tuner(request.program).tune()
-        job = Job(program, request.example, request.device, request.settings.options)
+        job = Job(program, request.example, request.device, request.options)
         if poll is None or not backend.uses_worker:
-            with STATUS.timing("build"):
+            with self._reporter.timing("build"):
                 content, shape_guards = backend.build(job)
         else:
             content, shape_guards = self._in_worker(backend, job, request, poll)
-        STATUS.count("builds")
+        self._reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        machine, options = device_for(request.device).description, request.settings.options
-        manifest = Manifest(
-            request.block, request.program.digest, machine, options, shape_guards, recipes, file, backend.name
-        )
+        purpose = request.block, request.program.digest, device_for(request.device).description, request.options
+        manifest = Manifest(*purpose, shape_guards, recipes, file, backend.name)
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
-            STATUS.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
+            self._reporter.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, as_document(manifest))
         prune(self._store, keep=key)
         if backend.name == "aoti":
@@ -231,9 +227,9 @@ class Packages:
             if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
                 raise BuildError(fault)
 
-        details = dataclasses.asdict(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
+        details = as_document(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
         try:
-            reply, content = self.builder.ask(details, poll, _room_for_workers(job.device), request.settings.background)
+            reply, content = self.builder.ask(details, poll, _room_for_workers(job.device), request.in_background)
         except BuildError as error:
             if isinstance(error, TransientBuildError) and not error.is_crash:
                 raise

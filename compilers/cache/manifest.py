@@ -33,11 +33,9 @@ class Description:
     def _is_well_formed(self) -> bool:
         texts = [self.block, self.program, *self.machine, *self.machine.values(), *self.options.keys()]
         lists = [self.shape_guards.required, self.shape_guards.assumed, *[recipe.size for recipe in self.recipes]]
-        return (
-            all(type(text) is str for text in texts)
-            and all(type(sizes) is list and all(map(is_expression, sizes)) for sizes in lists)
-            and all(type(recipe.input) is int for recipe in self.recipes)
-        )
+        has_sizes = all(type(sizes) is list and all(map(is_expression, sizes)) for sizes in lists)
+        has_inputs = all(type(recipe.input) is int for recipe in self.recipes)
+        return has_sizes and has_inputs and all(type(text) is str for text in texts)
 
 
 @dataclass(frozen=True)

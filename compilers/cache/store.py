@@ -6,7 +6,6 @@ processes can share the folder, and damage shows as a name that no longer matche
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import uuid
@@ -18,16 +17,14 @@ import filelock
 
 from ..support.digests import digest, digest_bytes, encode
 from ..support.errors import MALFORMED
+from ..support.reporter import Reporter, log
 from ..support.scratch import own_folder
-from ..support.status import STATUS
 from ..support.tasks import Poll
 
 #: Raise this when a stored document or a program changes its meaning.
 FORMAT = 1
 #: What pruning may remove. Listings stay: they are small, and without them nothing loads offline.
 KINDS = ("traces", "packages", "verdicts", "probes", "trials")
-
-log = logging.getLogger("quickstep")
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -44,8 +41,8 @@ def write_whole(path: Path, content: bytes) -> None:
 class Store:
     """What the folder can't take, being read-only or full, goes to a spare one that lasts as long as the process."""
 
-    def __init__(self, folder: Path) -> None:
-        self.root = folder / f"v{FORMAT}"
+    def __init__(self, folder: Path, reporter: Reporter | None = None) -> None:
+        self.root, self.reporter = folder / f"v{FORMAT}", reporter or Reporter()
         self._spare: list[Path] = []
 
     def keys(self, kind: str) -> list[str]:
@@ -85,7 +82,7 @@ class Store:
             try:
                 write_whole(self.root / kind / key / name, content)
             except OSError as error:
-                STATUS.note(
+                self.reporter.note(
                     f"The cache {self.root.parent} can't be written ({error.strerror}), so new builds last only "
                     "until a restart. Free some space, or set QUICKSTEP_CACHE to another folder."
                 )

@@ -9,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..support.environment import variable
-from ..support.status import STATUS
+from ..support.reporter import Reporter
 from .store import KINDS, Store
 
 _DEFAULT_GB = 5.0
 _ABANDONED_SECONDS = 5
 
 
-def limit() -> int:
-    if not (text := variable("QUICKSTEP_CACHE_GB")):
-        return int(_DEFAULT_GB * 1e9)
+def limit(reporter: Reporter) -> int:
+    text = variable("QUICKSTEP_CACHE_GB") or str(_DEFAULT_GB)
     with contextlib.suppress(ValueError):
         if math.isfinite(size := float(text.upper().removesuffix("GB"))) and size > 0:
             return int(size * 1e9)
-    STATUS.note(f"QUICKSTEP_CACHE_GB is {text!r}, not a number such as 2.5, so the limit stays {_DEFAULT_GB:g} GB.")
+    reporter.note(f"QUICKSTEP_CACHE_GB is {text!r}, not a number such as 2.5, so the limit stays {_DEFAULT_GB:g} GB.")
     return int(_DEFAULT_GB * 1e9)
 
 
@@ -34,7 +33,8 @@ def survey(store: Store) -> dict[str, Any]:
 
     rows = [each for key in store.keys("packages") for each in store.documents("packages", key, partial(row, key))]
     packages = [package for package in rows if package["bytes"]]
-    return {"folder": str(store.root.parent), "bytes": _measure(store.root)[1], "limit": limit(), "packages": packages}
+    size, most = _measure(store.root)[1], limit(store.reporter)
+    return {"folder": str(store.root.parent), "bytes": size, "limit": most, "packages": packages}
 
 
 def _remove_partial_files(store: Store) -> None:
@@ -50,7 +50,7 @@ def prune(store: Store, size: int | None = None, keep: str = "") -> None:
     """Remove what was used longest ago until the rest fits, sparing the key `keep`."""
     _remove_partial_files(store)
     entries = sorted((*_measure(folder), folder) for kind in KINDS for folder in (store.root / kind).glob("*"))
-    excess = sum(size for _, size, _ in entries) - (limit() if size is None else size)
+    excess = sum(size for _, size, _ in entries) - (limit(store.reporter) if size is None else size)
     for _, freed, folder in entries:
         if excess > 0 and folder.name != keep:
             shutil.rmtree(folder, ignore_errors=True)

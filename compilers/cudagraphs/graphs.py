@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
-from ..blocks.host import Host
+from ..blocks.host import HostMemory
 from ..blocks.values import NeedsPython
 from ..blocks.watch import Watch
 from ..devices import device_for
 from ..support.errors import NoGraph, is_out_of_memory, summary
 from ..support.sketch import Sketch
-from ..support.status import STATUS
 from ..tracing.sources import Recorder
 from .capturable import Capturable
 
@@ -41,7 +40,9 @@ class Work:
     key: Hashable
     #: Keeps the weights in place until the stack closes, and says where they are. None means that they move.
     pin: Callable[[ExitStack], Hashable | None]
-    may_run: Callable[[str], bool] = lambda filename: True
+    #: Says whether an error is the host's to handle.
+    must_propagate: Callable[[Exception], bool]
+    may_run: Callable[[str], bool]
 
 
 @dataclass
@@ -96,16 +97,18 @@ class Graphs:
         self._has_given_up = True
         self.release()
 
-    def run(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> Any:
+    def run(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> tuple[Any, bool]:
+        """Also say whether the graph had to be captured first."""
         with self._lock:
             if self._has_given_up:
                 raise NoGraph(_NO_ROOM)
             graph = self._graphs.get(site, {}).pop(work.key, None)
             try:
-                if graph is None or not _replay(graph, work, tensors):
-                    del graph
-                    with host.lasting_allocations(), host.without_eviction():
-                        graph = self._capture_or_refuse(site, work, tensors, host)
+                if is_new := graph is None or not _replay(graph, work, tensors):
+                    graph = None  # so that the new one can take its memory
+                    with memory.lasting_allocations(), memory.without_eviction():
+                        graph = self._capture_or_refuse(site, work, tensors, memory)
+                assert graph is not None
                 outputs = [output.clone() for output in graph.outputs]
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -116,14 +119,13 @@ class Graphs:
             graphs[work.key] = graph
             if len(graphs) > MOST_GRAPHS:
                 del graphs[next(iter(graphs))]
-            STATUS.count("replays")
-            return unflatten(graph.result, outputs)
+            return unflatten(graph.result, outputs), is_new
 
-    def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
+    def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
         if failure := self._failures.get(work.key):
             raise NoGraph(failure)
         # Graphs keep their memory between calls, so an ordinary call must still fit beside them.
-        _require_room(host, 2 * self._needs.get(work.key, 0) - self._held, tensors[0].device)
+        _require_room(memory, 2 * self._needs.get(work.key, 0) - self._held, tensors[0].device)
         with ExitStack() as stack:
             if work.pin(stack) is None:
                 raise NoGraph(_OFFLOADED)
@@ -134,25 +136,25 @@ class Graphs:
             self._failures.clear()
             self._needs.clear()
         try:
-            return self._capture(work, tensors, host)
+            return self._capture(work, tensors, memory)
         except NeedsPython as needed:
             raise NoGraph(f"the model uses {needed}, which must run as Python") from None
         except NoGraph as refusal:
             failure = str(refusal)
         except Exception as error:
-            if host.must_propagate(error) or is_out_of_memory(error):
+            if work.must_propagate(error) or is_out_of_memory(error):
                 raise
             failure = f"the capture failed ({summary(error)})"
         self._failures[work.key] = failure
         raise NoGraph(failure)
 
-    def _capture(self, work: Work, tensors: Sequence[Tensor], host: Host) -> _Graph:
+    def _capture(self, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
         """Return a graph that has been replayed once, on these tensors."""
         card = device_for(device := tensors[0].device)
         if (driver := self._drivers.get(device)) is None:
             driver = self._drivers[device] = card.graph_driver(device)
         inputs = self._buffers_like("input", tensors, device)
-        capturable, recorder = Capturable(device), Recorder(work.may_run, host.memory_functions)
+        capturable, recorder = Capturable(device), Recorder(work.may_run, memory.functions)
 
         def flat() -> tuple[Spec, list[Tensor]]:
             results: list[Tensor] = []
@@ -187,10 +189,9 @@ class Graphs:
                 buffer.zero_()
             replay()
         self._held = self._needs[work.key] = self._held + max(0, free - card.free_memory())
-        _require_room(host, self._held, device)
+        _require_room(memory, self._held, device)
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
-        STATUS.count("captures")
         return _Graph(replay, addresses, watch, inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
@@ -214,8 +215,8 @@ def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
         return True
 
 
-def _require_room(host: Host, size: int, device: torch.device) -> None:
-    if not host.has_room(max(0, size), device):
+def _require_room(memory: HostMemory, size: int, device: torch.device) -> None:
+    if not memory.has_room(max(0, size), device):
         raise torch.OutOfMemoryError("Graphs would take memory that the model needs.")
 
 

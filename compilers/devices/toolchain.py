@@ -7,16 +7,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+_BUILD_TOOLS = 'Visual Studio Build Tools ("Desktop development with C++"), and start ComfyUI from its x64 prompt'
 _COMPILERS = {
-    "win32": (
-        "cl",
-        'Visual Studio Build Tools ("Desktop development with C++"), and start ComfyUI from its x64 prompt',
-    ),
+    "win32": ("cl", _BUILD_TOOLS),
     "darwin": ("clang++", "the Xcode command line tools (`xcode-select --install`)"),
     "linux": ("g++", "g++ (on Debian or Ubuntu, `sudo apt install g++`)"),
 }
-
-
 _VARIABLES = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "INCLUDE", "LIB", "LD_LIBRARY_PATH")
 
 
@@ -63,8 +59,6 @@ def missing_python_headers() -> str | None:
         return None
     if sys.platform == "win32":
         # ComfyUI's portable build has an embedded Python, which comes without them.
-        source = f"a full Python {sysconfig.get_python_version()}"
-        return (
-            f"Python's headers were not found. Copy the folders include and libs from {source} into {sys.base_prefix}"
-        )
+        source = f"a full Python {sysconfig.get_python_version()} into {sys.base_prefix}"
+        return f"Python's headers were not found. Copy the folders include and libs from {source}"
     return "Python's headers were not found. Install them (on Debian or Ubuntu, `sudo apt install python3-dev`)"

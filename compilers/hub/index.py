@@ -37,9 +37,8 @@ def read_index(content: bytes) -> list[IndexEntry]:
     try:
         document = json.loads(content)
         if document["format"] != FORMAT:
-            raise BuildError(
-                f"the index has format {document['format']!r:.20}, and this Quickstep reads {FORMAT}. Update Quickstep"
-            )
+            found = f"{document['format']!r:.20}"
+            raise BuildError(f"the index has format {found}, and this Quickstep reads {FORMAT}. Update Quickstep")
         entries = []
         for entry in document["packages"]:
             with contextlib.suppress(*MALFORMED):

@@ -12,7 +12,6 @@ import filelock
 from ..cache.store import Store
 from ..support.digests import digest, file_hash
 from ..support.errors import SHORTAGE, BuildError, summary
-from ..support.status import STATUS
 from .address import Address
 
 
@@ -21,6 +20,9 @@ class Unreachable(BuildError):
 
 
 class Place(Protocol):
+    #: What the user should know about the listing.
+    caveat: str | None = None
+
     def listing(self) -> dict[str, int]:
         """Return the size of each file."""
 
@@ -28,7 +30,7 @@ class Place(Protocol):
         """Return the path of a listed file, with this hash if one is given."""
 
 
-class Folder:
+class Folder(Place):
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -43,7 +45,7 @@ class Folder:
         return _verified(self._path / name, sha256)
 
 
-class Hub:
+class Hub(Place):
     def __init__(self, address: Address, store: Store) -> None:
         import huggingface_hub  # takes a moment, which importing the extension must not
 
@@ -57,11 +59,11 @@ class Hub:
         """The last answer is kept, because the Hub's own cache can't list a repository or find its branch."""
         last = max(self._store.documents("listings", self._key), key=lambda state: state["time"], default=None)
         try:
-            self._state = self._ask()
+            self._state, self.caveat = self._ask(), None
         except Unreachable as error:
             if last is None:
                 raise Unreachable(f"{error}, and nothing of this repository has been downloaded before") from error
-            STATUS.note(f"Using what was downloaded of {self._address.name} before, because {error}.")
+            self.caveat = f"Using what was downloaded of {self._address.name} before, because {error}."
             self._state = last
         return dict(self._state["sizes"])
 
@@ -99,9 +101,8 @@ class Hub:
 
     def _require_merged(self, commit: str) -> None:
         name = self._address.name
-        if commit != self.api.repo_info(name).sha and commit not in [
-            c.commit_id for c in self.api.list_repo_commits(name)
-        ]:
+        is_head = commit == self.api.repo_info(name).sha
+        if not is_head and commit not in [each.commit_id for each in self.api.list_repo_commits(name)]:
             raise BuildError(
                 "that commit is not on the main branch, and may be a stranger's pull request. Name a branch or tag"
             )

@@ -1,8 +1,7 @@
 """Upload the cache's AOTI packages."""
 
-import logging
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,12 @@ from ..cache.store import Store, write_whole
 from ..support.digests import as_document, file_hash
 from ..support.environment import variable
 from ..support.errors import BuildError, UserError
-from ..support.status import STATUS
+from ..support.reporter import log
 from .address import Address, parse_address
 from .index import IndexEntry, index_name, read_index, write_index
 from .places import Hub, explained
 from .repository import clean_variant
 
-log = logging.getLogger("quickstep")
 _CARD_MARK = "<!-- Quickstep rewrites this card. Remove this line to keep your own. -->"
 _ATTEMPTS = 8
 _publishing = threading.Lock()
@@ -66,14 +64,15 @@ def publish_if_asked(store: Store) -> None:
                 if count := publish(parse_address(target), store):
                     log.info("Quickstep: published %d packages to %s", count, target)
             except UserError as error:
-                STATUS.note(str(error))
+                store.reporter.note(str(error))
 
     if target := variable("QUICKSTEP_PUBLISH"):
         threading.Thread(target=work, args=(target,), name="quickstep-publish", daemon=False).start()
 
 
-def _additions(name: str, shelf: Shelf, index: bytes | None, card: bytes | None, repo: str) -> dict[str, Path | bytes]:
+def _additions(name: str, shelf: Shelf, fetch: Callable[[str], Path | None], repo: str) -> dict[str, Path | bytes]:
     """Two machines that built the same block make different bytes, so compare what the packages are for."""
+    index, card = (None if file is None else file.read_bytes() for file in map(fetch, (name, "README.md")))
     entries = [] if index is None else read_index(index)
     new: list[IndexEntry] = []
     for entry, _ in shelf.values():
@@ -92,10 +91,7 @@ def _purpose(entry: IndexEntry) -> object:
 def _publish_to_folder(folder: Path, name: str, shelf: Shelf) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"):
-        index, card = (
-            (folder / file).read_bytes() if (folder / file).exists() else None for file in (name, "README.md")
-        )
-        files = _additions(name, shelf, index, card, folder.name)
+        files = _additions(name, shelf, lambda file: folder / file if (folder / file).exists() else None, folder.name)
         for path, content in files.items():  # the index comes last
             write_whole(folder / path, content if isinstance(content, bytes) else content.read_bytes())
     return sum(isinstance(content, Path) for content in files.values())
@@ -109,19 +105,15 @@ def _publish_to_hub(api: Any, address: Address, name: str, shelf: Shelf, private
     api.create_repo(repo, private=private, exist_ok=True)
     for _ in range(_ATTEMPTS):
         parent = api.repo_info(repo, revision=branch).sha
-        present = [entry.path for entry in api.list_repo_tree(repo, revision=parent)]
-        index, card = (
-            Path(api.hf_hub_download(repo, file, revision=parent)).read_bytes() if file in present else None
-            for file in (name, "README.md")
-        )
-        files = _additions(name, shelf, index, card, repo)
+        present = {entry.path for entry in api.list_repo_tree(repo, revision=parent)} & {name, "README.md"}
+        fetched = {file: Path(api.hf_hub_download(repo, file, revision=parent)) for file in present}
+        files = _additions(name, shelf, fetched.get, repo)
         count = sum(isinstance(content, Path) for content in files.values())
         try:
             if count:
                 operations = [CommitOperationAdd(path, content) for path, content in files.items()]
-                api.create_commit(
-                    repo, operations, commit_message=f"Add {count} packages", revision=branch, parent_commit=parent
-                )
+                message = f"Add {count} packages"
+                api.create_commit(repo, operations, commit_message=message, revision=branch, parent_commit=parent)
             return count
         except HfHubHTTPError as error:
             if error.response.status_code not in (409, 412):  # another publisher came first, so merge again
@@ -135,18 +127,10 @@ def _card(repo: str, entries: list[IndexEntry]) -> str:
         machine = entry.machine
         device = machine.get("gpu") or f"CPU with {machine.get('cpu')}"
         platforms.setdefault(f"{machine.get('system')} | {machine.get('torch')} | {device}", []).append(entry.block)
-    rows = [
-        f"| {platform} | {', '.join(sorted(set(blocks)))} | {len(blocks)} |" for platform, blocks in platforms.items()
-    ]
-    return "\n".join(
-        [
-            "---\ntags: [quickstep, aoti, comfyui]\n---",
-            _CARD_MARK,
-            f"# {repo}\n",
-            'Compiled blocks for the ComfyUI node "Load AOTI Blocks". They hold no weights.',
-            "They are native code, so Quickstep loads them only after `quickstep trust` has named this repository.\n",
-            "| System | torch | Device | Blocks | Packages |\n|---|---|---|---|---|",
-            *rows,
-            "",
-        ]
-    )
+    rows = [f"| {where} | {', '.join(sorted(set(blocks)))} | {len(blocks)} |\n" for where, blocks in platforms.items()]
+    return f"""---\ntags: [quickstep, aoti, comfyui]\n---\n{_CARD_MARK}\n# {repo}
+
+Compiled blocks for the ComfyUI node "Load AOTI Blocks". They hold no weights.
+They are native code, so Quickstep loads them only after `quickstep trust` has named this repository.
+
+| System | torch | Device | Blocks | Packages |\n|---|---|---|---|---|\n{"".join(rows)}"""

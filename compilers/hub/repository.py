@@ -12,6 +12,7 @@ from ..cache.store import Store
 from ..devices import device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
+from ..support.reporter import Reporter
 from ..support.tasks import Poll, in_task
 from . import index
 from .address import Address
@@ -38,7 +39,7 @@ class Repository:
     def __init__(self, address: Address, variant: str = "", is_vouched_for: bool = False) -> None:
         self.address, self.asked_variant, self._is_vouched_for = address, clean_variant(variant), is_vouched_for
         self.require_trust()
-        self._place: Place = Folder(Path(address.name)) if address.is_folder else Hub(address, Store(cache_folder()))
+        self.place: Place = Folder(Path(address.name)) if address.is_folder else Hub(address, Store(cache_folder()))
         self._results: dict[Any, Any] = {}
         self._opened = time.monotonic()
 
@@ -55,13 +56,12 @@ class Repository:
         has_failed = any(isinstance(result, BuildError) for result in self._results.values())
         if has_failed and time.monotonic() - self._opened > RETRY_SECONDS:
             # What has been loaded is keyed by its hash, and stays.
-            self._results = {
-                k: v for k, v in self._results.items() if type(k) is tuple and not isinstance(v, BuildError)
-            }
+            kept = {key: result for key, result in self._results.items() if type(key) is tuple}
+            self._results = {key: result for key, result in kept.items() if not isinstance(result, BuildError)}
             self._opened = time.monotonic()
 
     def listing(self, poll: Poll) -> dict[str, int]:
-        return self.once("listing", lambda: in_task(self._place.listing, poll))
+        return self.once("listing", lambda: in_task(self.place.listing, poll))
 
     def variant(self, poll: Poll) -> str:
         """Return the variant as the repository spells it."""
@@ -77,16 +77,16 @@ class Repository:
             raise self.lacking(f"the file {name} is missing")
         if size > most:
             raise BuildError(f"{name} has {size >> 20} MiB, which is past the limit of {most >> 20} MiB")
-        return self.once(name, lambda: in_task(lambda: self._place.fetch(name, sha256), poll))
+        return self.once(name, lambda: in_task(lambda: self.place.fetch(name, sha256), poll))
 
     def entries(self, poll: Poll) -> list[index.IndexEntry]:
         if (name := index.index_name(self.variant(poll))) not in self.listing(poll):
             return []
         return self.once("index", lambda: index.read_index(self.fetch(name, index.MOST_BYTES, poll).read_bytes()))
 
-    def package(self, request: Request, poll: Poll) -> Package:
+    def package(self, request: Request, poll: Poll, reporter: Reporter) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
-        wanted = (request.program.digest, request.settings.options)
+        wanted = (request.program.digest, request.options)
         entries, mismatch = self.entries(poll), device_for(request.device).mismatch
         fitting = [entry for entry in entries if mismatch(entry.machine) is None]
         if entries and not fitting:
@@ -94,16 +94,14 @@ class Repository:
             raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine)}")
         if not (ours := [entry for entry in fitting if (entry.program, entry.options) == wanted]):
             blocks = ", ".join(sorted({entry.block for entry in fitting}))
-            cause = f"Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
-            raise self.lacking(
-                f"it has no package for this block. {cause}" if blocks else "it has no package for this block"
-            )
+            cause = f". Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
+            raise self.lacking(f"it has no package for this block{cause if blocks else ''}")
         if (entry := next((e for e in ours if e.shape_guards.accept(request.shapes)), None)) is None:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:
             package = Package(BACKENDS["aoti"], file, request.device, entry.shape_guards, entry.recipes)
-            self.once(key, lambda: package.run)
+            self.once(key, lambda: package.load(reporter))
             _loaded[key] = package
         return _loaded[key]
 

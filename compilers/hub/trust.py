@@ -11,34 +11,36 @@ import filelock
 from ..cache.store import write_whole
 from ..support.environment import command, config_folder, variable
 from ..support.errors import UserError
-from ..support.status import STATUS
+from ..support.reporter import log
 from .address import Address, parse_address
 
 _HEADER = "# Quickstep trust list, format 1. One owner/name, owner/* or folder on each line."
 
 
 class UntrustedError(UserError):
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, ignored: list[str]) -> None:
         word = subprocess.list2cmdline([address.name]) if sys.platform == "win32" else shlex.quote(address.name)
         super().__init__(
             f"Did not load {address.name}: it holds native code and is not trusted on this machine. "
-            f"If you trust its owner, run {command(f'trust {word}')} and try again."
+            f"If you trust its owner, run {command(f'trust {word}')} and try again. {' '.join(ignored)}".strip()
         )
 
 
-def trusted() -> list[Address]:
-    entries = map(_entry, [*variable("QUICKSTEP_TRUST").split(","), *_saved_lines()])
+def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
+    """`note` hears of each entry that is ignored."""
+    entries = [_entry(line, note) for line in [*variable("QUICKSTEP_TRUST").split(","), *_saved_lines()]]
     return list({entry.identity: entry for entry in entries if entry}.values())
 
 
-def is_trusted(address: Address) -> bool:
+def is_trusted(address: Address, note: Callable[[str], None] = log.debug) -> bool:
     names = {address.identity} if address.is_folder else {address.identity, address.identity.partition("/")[0] + "/*"}
-    return any(entry.identity in names for entry in trusted())
+    return any(entry.identity in names for entry in trusted(note))
 
 
 def require_trust(address: Address) -> None:
-    if not is_trusted(address):
-        raise UntrustedError(address)
+    ignored: list[str] = []
+    if not is_trusted(address, ignored.append):
+        raise UntrustedError(address, ignored)
 
 
 def grant(address: Address) -> None:
@@ -64,13 +66,13 @@ def _saved_lines() -> list[str]:
         raise UserError(f"The trust list {_file()} can't be read ({error}). It must be UTF-8 text.") from error
 
 
-def _entry(line: str) -> Address | None:
+def _entry(line: str, note: Callable[[str], None] = log.debug) -> Address | None:
     if not line.strip() or line.lstrip().startswith("#"):
         return None
     try:
         return parse_address(line, may_be_owner=True)
     except UserError as error:
-        STATUS.note(f"An entry of the trust list is ignored. {error}")
+        note(f"An entry of the trust list is ignored. {error}")
         return None
 
 

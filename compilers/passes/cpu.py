@@ -77,12 +77,10 @@ def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last pictures."""
     # On channels-last pictures torch adds pixels one by one in fp32, which is exact enough only for a band.
     rows = x.shape[2] if x.is_contiguous() else max(1, _MOST_PIXELS // x.shape[3])
-    moments = [
-        torch.batch_norm_update_stats(band, None, None, 0.0) for each in x.split(1) for band in each.split(rows, 2)
-    ]
-    means, variances = (
-        torch.stack(each).view(len(x), -1, groups, x.shape[1] // groups) for each in zip(*moments, strict=True)
-    )
+    bands = [band for each in x.split(1) for band in each.split(rows, 2)]
+    moments = [torch.batch_norm_update_stats(band, None, None, 0.0) for band in bands]
+    shape = (len(x), -1, groups, x.shape[1] // groups)
+    means, variances = (torch.stack(each).view(shape) for each in zip(*moments, strict=True))
     shares = x.new_tensor([min(rows, x.shape[2] - top) / x.shape[2] for top in range(0, x.shape[2], rows)])[:, None]
     mean = (means.mean(3) * shares).sum(1)
     variance = ((variances + (means - mean[:, None, :, None]).square()).mean(3) * shares).sum(1)
@@ -119,9 +117,8 @@ def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     for first in range(0, batch, pictures):
         for top in range(0, height, 4 * rows):
             band = x[first : first + pictures, max(top - 1, 0) : top + 4 * rows + 1]
-            band = pad(
-                band, [0, 0, 1, 4 * columns + 1 - width, int(top == 0), 4 * rows + 2 - band.shape[1] - (top == 0)]
-            )
+            above = 1 if top == 0 else 0
+            band = pad(band, [0, 0, 1, 4 * columns + 1 - width, above, 4 * rows + 2 - band.shape[1] - above])
             patches = band.unfold(1, 6, 4).unfold(2, 6, 4).permute(0, 1, 2, 4, 5, 3).reshape(tiles, 36, -1)
             products = _multiply(torch.bmm(_INTO.expand(tiles, -1, -1), patches).flatten(1), weight, biases, 36)
             pixels = torch.bmm(_BACK.expand(tiles, -1, -1), products.view(tiles, 36, -1))

@@ -1,6 +1,5 @@
 """The traces, verdicts and packages that this process knows, in memory or in the cache folder."""
 
-import dataclasses
 import functools
 import threading
 from collections import Counter
@@ -20,14 +19,17 @@ from ..cache.upkeep import prune
 from ..devices import device_for
 from ..hub.publish import publish_if_asked
 from ..ir.sizes import Shapes
-from ..support.digests import digest
+from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
 from ..support.errors import Fallback
 from ..tracing.trace import Refusal, Trace, trace_call
 from .check import Verdict
+from .status import STATUS
 
 MOST_VARIANTS = 32
 _MOST_OF_ONE_NAME = 512
+
+_trace = STATUS.timing("export")(trace_call)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Match:
 
 class Catalogue:
     def __init__(self, folder: Path) -> None:
-        self.store = Store(folder)
+        self.store = Store(folder, STATUS)
         prune(self.store)
         self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
         self._traces: dict[str, list[Trace | Refusal]] = {}
@@ -56,11 +58,10 @@ class Catalogue:
     def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
         """Yield ways to run the call, known ones first. The last fits exactly, and is traced only if reached."""
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
-        named = host.free_axes(block.module, call)
+        named = host.blocks.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
-        device = device_for(call.device).description.get(
-            "gpu", call.device.type
-        )  # attention's kernel depends on the card
+        # The choice of attention kernel depends on the card.
+        device = device_for(call.device).description.get("gpu", call.device.type)
         key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
         known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
@@ -74,13 +75,13 @@ class Catalogue:
             for s, axes in zip(shapes, grown, strict=True)
         ]
         if not known and doubled != shapes:
-            trace = trace_call(block, call, host, doubled, free)
+            trace = _trace(block, call, host, doubled, free)
             if isinstance(trace, Trace) and (match := _match(trace, block, call, host)):
                 self._remember(key, trace)
                 yield match
-        trace = trace_call(block, call, host, shapes, free)
+        trace = _trace(block, call, host, shapes, free)
         if isinstance(trace, Refusal):
-            trace = trace_call(block, call, host, shapes, [[] for _ in shapes])
+            trace = _trace(block, call, host, shapes, [[] for _ in shapes])
         self._remember(key, trace)
         if match := _match(trace, block, call, host):
             yield match
@@ -98,10 +99,10 @@ class Catalogue:
 
     def store_verdict(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
-        self.store.add_document("verdicts", key, dataclasses.asdict(verdict))
+        self.store.add_document("verdicts", key, as_document(verdict))
 
     def _count_variant(self, block: Block, host: Host) -> None:
-        name = host.kind(block.module)
+        name = host.blocks.kind(block.module)
         limits = {(block.key, name): MOST_VARIANTS, name: _MOST_OF_ONE_NAME}  # a monkey patch can change the key itself
         with self._lock:
             for kind, most in limits.items():
@@ -119,25 +120,25 @@ class Catalogue:
         with self._lock:
             self._traces.setdefault(key, []).append(trace)
         if isinstance(trace, Trace) and trace.guards.sources.match_their_files():
-            self.store.add_document("traces", key, trace.document)
+            self.store.add_document("traces", key, as_document(trace))
 
 
 def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:
     guards = trace.guards
-    if not (guards.options_hold(block, call, host) and guards.attributes_hold(block)):
+    if not (guards.options_hold(block, call, host.options) and guards.attributes_hold(block)):
         return None
     if (watch := guards.sources.watch()) is None:
         return None
     if isinstance(trace, Refusal):
         return Match(trace, watch)
     shapes = [tensor.shape for tensor in call.tensors]
-    if (broken_assumptions := trace.shape_guards.broken_assumptions(shapes)) is not None:
-        return Match(trace, watch, shapes, tuple(broken_assumptions))
+    if (broken := trace.shape_guards.broken_assumptions(shapes)) is not None:
+        return Match(trace, watch, shapes, tuple(broken))
     # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
     shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
     spread = [torch.Size((*shapes[0][:1], *shape[1:])) if i in shared else shape for i, shape in enumerate(shapes)]
-    if shapes[0] and (broken_assumptions := trace.shape_guards.broken_assumptions(spread)) is not None:
-        return Match(trace, watch, spread, (*broken_assumptions, *[-1 - index for index in shared]))
+    if shapes[0] and (broken := trace.shape_guards.broken_assumptions(spread)) is not None:
+        return Match(trace, watch, spread, (*broken, *[-1 - index for index in shared]))
     return None
 
 

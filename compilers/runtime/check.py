@@ -77,7 +77,7 @@ class Check:
     def _twin(self, answer: Answer) -> Sequence[Tensor]:
         block, inputs = self._plan.block, self._inputs()
         with ExitStack() as stack:
-            twin_run = TwinRun(block, self._call, self._host, inputs, block.current_weights(stack))
+            twin_run = TwinRun(block, self._call, self._host.options, inputs, block.current_weights(stack))
             return self._listed(answering(answer, twin_run.run), inputs)
 
     def _inputs(self) -> list[Tensor]:
@@ -148,7 +148,7 @@ class Check:
         def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
             return live(slot, tensors, size) if slot in pure else tensors[0].new_zeros(size)
 
-        self._host.poll()
+        self._host.user.poll()
         return device_for(self._call.device).timed(lambda: way(answer))[1]
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks.block import Weight
-from ..blocks.host import Host
+from ..blocks.host import HostMemory
 from ..passes.recipes import Recipe
-from ..support.heap import return_free_pages
-from ..support.status import STATUS
+from ..support.machine import return_free_pages
+from .status import STATUS
 
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
 _layouts: dict[str, bytes] = {}
@@ -85,7 +85,7 @@ class DerivedWeights:
             self._has_left_gaps = False
             return_free_pages()
 
-    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], host: Host) -> Tensor | None:
+    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> Tensor | None:
         """Return the weight's fast form, or None where the caller must use the recipe's stand-in."""
         source = weight.resident
         if source is None:
@@ -105,7 +105,7 @@ class DerivedWeights:
             if held is not None and held.layout == _layouts.get(use) and torch.equal(held.fingerprint, fingerprint):
                 held.seen = seen
                 return held.tensor
-            has_room = copies.pop(weight.name, None) is not None or host.has_room(source.nbytes, source.device)
+            has_room = copies.pop(weight.name, None) is not None or memory.has_room(source.nbytes, source.device)
             if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
             made = copies[weight.name] = _Copy(*_prepare(use, recipe, source, size), fingerprint, seen)

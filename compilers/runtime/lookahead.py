@@ -3,8 +3,7 @@
 The model runs once more with blocks that compute nothing. That is done only where it can repeat no patch.
 """
 
-import logging
-from collections.abc import Callable, Container
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,52 +11,49 @@ from torch import nn
 
 from ..blocks.arguments import Call, is_complete, unflatten
 from ..blocks.block import Block
-from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by
 from ..blocks.values import NeedsPython, seal
 from ..devices import device_for
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
+from ..support.reporter import log
 from ..tracing.sources import Recorder, profiled_by
 from ..tracing.trace import Trace
-from .catalogue import Match
+from .sites import Site
+from .supply import Need, Supply
 
-log = logging.getLogger("quickstep")
 
-
-def look_ahead(
-    model: nn.Module, call: Call, host: Host, blocks: Container[nn.Module], order: Callable[[nn.Module, Call], Match]
-) -> None:
-    """Give each block call of one call of the model to `order`, for as long as that returns a trace."""
+def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], supply: Supply) -> None:
+    """Order the build of each block that one call of the model runs, as far as they can be traced."""
+    host = supply.host
 
     def pretend(router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if router.module not in blocks:
+        if (site := sites.get(router.module)) is None:
             return router.plain(args, kwargs)
         with profiled_by(None):
-            inner = Call(router.module, args, kwargs, host.options_name)
-            match = order(router.module, inner)
+            host.user.poll()
+            supply.progress.meet(router.module)
+            inner = Call(router.module, args, kwargs, host.options.name)
+            block = Block(router.module, host.weights, inner.dtype, inner.device)
+            match = next(supply.catalogue.matches(block, inner, host))
             if not isinstance(trace := match.trace, Trace):
                 raise NeedsPython(trace.reason)
+            supply.order(Need(site.path, block, inner, match, trace))
             sizes = [[evaluate(size, match.shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]
             return unflatten(trace.result, [*inner.tensors, *blanks])
 
     try:
-        options = host.replayable_options(call.options)
-        reading = Block(model, host, call.dtype, call.device)
+        options = host.options.replayable(call.options)
+        reading = Block(model, host.weights, call.dtype, call.device)
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        recorder = Recorder(lambda filename: host.may_trace(filename, reading.classes), host.memory_functions)
-        with (
-            torch.random.fork_rng(
-                [call.device] if device_for(call.device).is_card else [], device_type=call.device.type
-            ),
-            handled_by(pretend),
-            recorder.recording(),
-        ):
+        recorder = Recorder(lambda filename: host.blocks.may_trace(filename, reading.classes), host.memory.functions)
+        cards = [call.device] if device_for(call.device).is_card else []
+        with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend), recorder.recording():
             type(model).forward(model, *args, **kwargs)
     except (Exception, NeedsPython) as error:
-        if isinstance(error, Exception) and host.must_propagate(error) and not is_out_of_memory(error):
+        if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
             raise
         log.debug("Quickstep stopped looking ahead: %s", error)

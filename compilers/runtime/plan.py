@@ -18,16 +18,12 @@ from ..support.errors import is_out_of_memory
 from ..tracing.trace import Trace
 from .derived import DerivedWeights, WeightSample
 
+AnyPackage = Package | ForeignPackage
+
 
 class Plan:
     def __init__(
-        self,
-        block: Block,
-        trace: Trace,
-        package: Package | ForeignPackage,
-        shapes: Shapes,
-        host: Host,
-        derived: DerivedWeights,
+        self, block: Block, trace: Trace, package: AnyPackage, shapes: Shapes, host: Host, derived: DerivedWeights
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
         self._host, self._derived = host, derived
@@ -43,12 +39,11 @@ class Plan:
         self.is_foreign = isinstance(package, ForeignPackage)
         pure = {("layer", part.path) for part in block.parts if part.is_pure}
         #: The call-outs that can run twice, and that keep none of their tensors.
-        self.pure_slots = {
-            i for i, (kind, name, _) in enumerate(trace.call_outs) if kind == "kernel" or (kind, name) in pure
-        }
+        calls = enumerate(trace.call_outs)
+        self.pure_slots = {slot for slot, (kind, name, _) in calls if kind == "kernel" or (kind, name) in pure}
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
-        if not all(host.may_capture(name) for _, name, _ in trace.call_outs):
+        if not all(host.options.may_capture(name) for _, name, _ in trace.call_outs):
             self.unreplayable = "the chosen attention kernel is not known to be safe in one"
         if any(kind != "kernel" for kind, *_ in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
@@ -78,12 +73,9 @@ class Plan:
 
     def answer(self, call: Call) -> Answer:
         entries, shielded = self.trace.call_outs, set[int]()
-        if (
-            len(self.pure_slots) < len(entries)
-            and isinstance(self.package, Package)
-            and self.package.backend.reuses_buffers
-        ):
-            kinds = ("layer",) if self._host.overrides_are_pure(call.options) else ("layer", "patch")
+        has_patches = len(self.pure_slots) < len(entries)
+        if has_patches and isinstance(self.package, Package) and self.package.backend.reuses_buffers:
+            kinds = ("layer",) if self._host.options.overrides_are_pure(call.options) else ("layer", "patch")
             shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds} - self.pure_slots
         return live_answer(entries, self.block.module, call.options, shielded)
 
@@ -98,9 +90,7 @@ class Plan:
             return self._ready
         sources = self.block.current_weights(stack)
         weights = [self._form(index, source) for index, source in enumerate(sources)]
-        is_lasting = all(
-            w is s or w is self._prepared.get(i) for i, (w, s) in enumerate(zip(weights, sources, strict=True))
-        )
+        is_lasting = all(form is sources[i] or form is self._prepared.get(i) for i, form in enumerate(weights))
         if self.block.is_resident and is_lasting and len(self._packed) == len(self._recipes):
             self._ready = weights
         return weights
@@ -135,10 +125,8 @@ class Plan:
             self._sample = WeightSample([self.block.weights[index].resident for index in self._packed])
             self._generation, self._ready, self._prepared = -1, None, {}
             for index, (recipe, size) in self._packed.items():
-                self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host)
-            self._derived_addresses = tuple(
-                0 if tensor is None else _address(tensor) for tensor in self._prepared.values()
-            )
+                self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host.memory)
+            self._derived_addresses = tuple(map(_address, self._prepared.values()))
             self._generation = generation  # only now, as making a copy may run out of memory
 
     def _form(self, index: int, source: Tensor) -> Tensor:
@@ -146,12 +134,14 @@ class Plan:
             return _dense(source)
         recipe = self._recipes[index][0]
         if index not in self._packed and not recipe.takes_as_it_is(source):
-            source = self._host.channels_last(self.block, self.block.weights[index], source)
+            source = self._host.weights.channels_last(self.block, self.block.weights[index], source)
         prepared = self._prepared.get(index)
         return recipe.stand_in(source) if prepared is None else prepared
 
 
-def _address(tensor: Tensor) -> int:
+def _address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
     return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
 
 

@@ -1,60 +1,62 @@
 """Tell the user how far one run's builds have come."""
 
-import logging
 import threading
 import time
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
-from ..blocks.host import Host
+from ..blocks.host import HostUser
+from ..support.reporter import log
 from ..support.tasks import Task
-
-log = logging.getLogger("quickstep")
 
 
 class Progress:
-    def __init__(self, blocks: Iterable[nn.Module], host: Host) -> None:
-        self._blocks, self._host = weakref.WeakSet(blocks), host
-        self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._tasks: list[Task] = []
+    def __init__(self, user: HostUser) -> None:
+        self._user = user
+        self._blocks, self._met = weakref.WeakSet[nn.Module](), weakref.WeakSet[nn.Module]()
+        self._tasks: list[Task[Any]] = []
         self._lock = threading.RLock()
         self._started = 0.0
         self._text = ""
 
     @property
     def is_building(self) -> bool:
-        return not all(task.done.is_set() for task in self._tasks)
+        return not all(task.done() for task in self._tasks)
+
+    def expect(self, blocks: Iterable[nn.Module]) -> None:
+        self._blocks.update(blocks)
 
     def meet(self, module: nn.Module) -> None:
         with self._lock:
             self._met.add(module)
 
-    def follow(self, task: Task) -> None:
+    def follow(self, task: Task[Any]) -> None:
         with self._lock:
             if task not in self._tasks:
                 self._started = self._started or time.monotonic()
                 self._tasks.append(task)
-                task.then(self._show)
+                task.add_done_callback(lambda _: self._show())
                 self._show()
 
     def wait(self) -> None:
         for task in list(self._tasks):
-            task.wait(self._host.poll)
+            task.wait(self._user.poll)
 
     def cancel(self) -> None:
         with self._lock:
             tasks, self._tasks = self._tasks, []
         for task in tasks:
-            task.cancel()
+            task.stop()
 
     def _show(self) -> None:
         """Each kind of block that has not been met yet is expected to need a build too."""
         with self._lock:
             if not self._tasks:
                 return
-            done = sum(task.done.is_set() for task in self._tasks)
+            done = sum(task.done() for task in self._tasks)
             total = len(self._tasks) + len(set(map(_kind, self._blocks)) - set(map(_kind, self._met)))
             text = f"Building {done + 1} of {total}" if done < total else f"Built {total} of {total}"
             if 2 < done < total:  # the first builds also start the workers, so they are no guide
@@ -63,7 +65,7 @@ class Progress:
             if text != self._text:
                 self._text = text
                 log.info("Quickstep: %s", text)
-                self._host.progress(text)
+                self._user.progress(text)
 
 
 def _kind(module: nn.Module) -> tuple[object, ...]:

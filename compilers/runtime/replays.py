@@ -1,11 +1,9 @@
 """Which part of a step becomes a CUDA graph: the whole model where nothing foreign runs in it, else each block."""
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,14 +14,15 @@ from ..blocks.values import ALL_NAMES, describe_data, seal
 from ..cudagraphs.graphs import Graphs, Work
 from ..devices import device_for
 from ..support.errors import MALFORMED, NoGraph, summary
+from .outcomes import Compiled, Outcome
 from .plan import Plan
+from .status import STATUS
 from .tally import Tally
 
 _TOO_LONG = "the blocks run so long that graphs would gain nothing"
 
 
-@dataclass
-class _ObservedStep:
+class _ObservedStep(NamedTuple):
     """What an ordinary call of the whole model was seen to run."""
 
     plans: list[Plan]
@@ -38,7 +37,7 @@ class Replays:
         self._reading: Block | None = None
         self._readings = 0
         self._steps: dict[Hashable, _ObservedStep | str] = {}
-        self._seen: list[Plan | None] | None = None
+        self._seen: list[Outcome] | None = None
         #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
         self._timings: dict[Hashable, list[bool]] = {}
         self._seen_long: list[bool] = []
@@ -52,10 +51,9 @@ class Replays:
     def let_go(self) -> None:
         self._reading, self._steps = None, {}
 
-    def observe(self, plan: Plan | None) -> None:
-        """Hear of each block call, with None for an eager one."""
+    def observe(self, outcome: Outcome) -> None:
         if self._seen is not None:
-            self._seen.append(plan)
+            self._seen.append(outcome)
 
     def block(self, label: str, plan: Plan, call: Call) -> Any:
         if self.is_capturing or not device_for(call.device).graph_driver:
@@ -79,8 +77,7 @@ class Replays:
         try:
             if plan.unreplayable or all(were_long):
                 raise NoGraph(plan.unreplayable or _TOO_LONG)
-            work = Work(function, key, functools.partial(_pin, plan.block, [plan]))
-            outputs = self._graphs.run(label, work, call.tensors, self._host)
+            outputs = self._run(label, call, function, key, plan.block, [plan])
         except NoGraph as refusal:
             self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
@@ -92,7 +89,7 @@ class Replays:
         if not device_for(call.device).graph_driver:
             return plain()
         try:
-            options = self._host.replayable_options(call.options)
+            options = self._host.options.replayable(call.options)
             if options is None or not is_complete(call.spec) or any(t.device != call.device for t in call.tensors):
                 raise NoGraph("a patch or wrapper runs inside the model")
             reading = self._read(call)
@@ -121,7 +118,7 @@ class Replays:
             raise NoGraph("the model changes from call to call")
         if self._reading is None or not self._reading.unchanged():
             try:
-                self._reading = Block(self._model, self._host, call.dtype, call.device)
+                self._reading = Block(self._model, self._host.weights, call.dtype, call.device)
             except MALFORMED as error:
                 raise NoGraph(f"the model could not be read ({summary(error)})") from error
             self._readings += 1
@@ -137,7 +134,7 @@ class Replays:
             result = plain()
         finally:
             self._seen = None
-        plans = [plan for plan in seen if plan is not None and not plan.unreplayable]
+        plans = [each.plan for each in seen if isinstance(each, Compiled) and not each.plan.unreplayable]
         key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
         if not len(plans) == len(seen) > 0:
             self._steps[kind] = "some blocks are not compiled whole"
@@ -150,12 +147,10 @@ class Replays:
             args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
             return type(self._model).forward(self._model, *args, **kwargs)
 
-        self._host.poll()
+        self._host.user.poll()
         self.is_capturing = True
         try:
-            pin = functools.partial(_pin, reading, step.plans)
-            work = Work(function, step.key, pin, lambda file: self._host.may_trace(file, reading.classes))
-            result = self._graphs.run("", work, call.tensors, self._host)
+            result = self._run("", call, function, step.key, reading, step.plans)
         except NoGraph as refusal:
             self._steps[kind] = str(refusal)
             raise
@@ -163,10 +158,21 @@ class Replays:
             self.is_capturing = False
         self.level = "model"
         self._readings = 0
-        self._tally.compiled(*step.plans)
+        for plan in step.plans:
+            self._tally.count(Compiled(plan))
         return result
 
+    def _run(self, label: str, call: Call, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Any:
+        def pin(stack: ExitStack) -> Hashable | None:
+            addresses = reading.pin_weights(stack)
+            return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])
 
-def _pin(reading: Block, plans: list[Plan], stack: ExitStack) -> Hashable | None:
-    addresses = reading.pin_weights(stack)
-    return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])
+        def may_run(file: str) -> bool:
+            """A single block has been traced, so all its Python is known."""
+            return not self.is_capturing or self._host.blocks.may_trace(file, reading.classes)
+
+        work = Work(function, key, pin, self._host.user.must_propagate, may_run)
+        result, is_new = self._graphs.run(label, work, call.tensors, self._host.memory)
+        STATUS.count("captures", int(is_new))
+        STATUS.count("replays")
+        return result

@@ -16,15 +16,18 @@ from ..hub.repository import Repository
 from ..hub.spaces.foreign import ForeignFinder, ForeignPackage
 from ..settings import Settings
 from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
-from ..support.tasks import Pending
+from ..support.tasks import Task
 from ..tracing.trace import Trace
 from .catalogue import Catalogue, Match
-from .derived import DerivedWeights
+from .memory import Memory
 from .progress import Progress
+from .status import STATUS
 from .tally import Tally
 
 #: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
 _WORKING_MEMORY = 16
+
+Supplied = Package | ForeignPackage | Task[Package]
 
 
 @dataclass(frozen=True)
@@ -42,26 +45,17 @@ class Need:
 
 
 class Supply:
-    def __init__(
-        self,
-        catalogue: Catalogue,
-        host: Host,
-        settings: Settings,
-        progress: Progress,
-        derived: DerivedWeights,
-        tally: Tally,
-    ) -> None:
-        self._catalogue, self._host, self._settings = catalogue, host, settings
-        self._progress, self._derived, self._tally = progress, derived, tally
-        self._builder = catalogue.packages.builder
+    def __init__(self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, tally: Tally) -> None:
+        self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
+        self.progress, self._tally, self._builder = Progress(host.user), tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
         self._is_on_card = False
         for repository in settings.repositories:
             repository.new_run()
 
     def close(self) -> None:
-        if not self._settings.background:
-            self._progress.cancel()
+        if not self.settings.background:
+            self.progress.cancel()
         if self._is_on_card:  # a waiting worker holds memory that the VAE is about to need
             self._builder.stop(only_idle=True)
         self._builder.resume(self)
@@ -71,89 +65,88 @@ class Supply:
         self._builder.pause(self)
 
     def order(self, need: Need) -> None:
-        with contextlib.suppress(BuildError, Pending):
+        with contextlib.suppress(BuildError):
             self._get(need)
 
-    def get(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
-        """Raises Pending only if builds run in the background."""
+    def get(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
+        """Returns a build that is under way only if builds run in the background."""
         self._is_on_card = device_for(need.call.device).is_card
         try:
             return self._awaited(need, meanwhile)
         finally:
-            is_sharing = self._is_on_card and (self._builder.has_workers or self._progress.is_building)
-            if is_sharing and not self._host.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
+            is_sharing = self._is_on_card and (self._builder.has_workers or self.progress.is_building)
+            if is_sharing and not self.host.memory.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
                 self.leave_the_card()
 
-    def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Package | ForeignPackage:
+    def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
         while True:
             try:
-                return self._get(need)
-            except Pending:
-                if self._settings.background:
-                    raise
+                if not isinstance(supplied := self._get(need), Task) or self.settings.background:
+                    return supplied
             except TransientBuildError as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
-                may_ask = not (self._settings.background or self._is_on_card)  # a card has been cleared already
-                if may_ask and NO_MEMORY.search(str(error)) and not self._catalogue.ran_short_before("build"):
+                may_ask = not (self.settings.background or self._is_on_card)  # a card has been cleared already
+                if may_ask and NO_MEMORY.search(str(error)) and not self.catalogue.ran_short_before("build"):
                     raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
                 raise
             try:
                 self._builder.resume()
                 meanwhile()
                 if self._is_on_card:
-                    self._host.make_room(need.card_bytes, need.call.device)
-                self._progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
+                    self.host.memory.make_room(need.card_bytes, need.call.device)
+                self.progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
             except BaseException:
-                self._progress.cancel()
+                self.progress.cancel()
                 raise
 
-    def _get(self, need: Need) -> Package | ForeignPackage:
+    def _get(self, need: Need) -> Supplied:
         trace, match = need.trace, need.match
         example = trace.example if match.broken_assumptions else match.shapes
-        device, kind = need.call.device, self._host.kind(need.block.module)
-        program = (
-            trace.shared_program
-            if self._host.allows_own_operators and not device_for(device).is_card
-            else trace.program
-        )
+        device, kind = need.call.device, self.host.blocks.kind(need.block.module)
+        is_shared = self.host.blocks.allows_own_operators and not device_for(device).is_card
+        program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
-        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, self._settings)
+        chosen = self.settings.backend, self.settings.options, self.settings.background
+        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, *chosen)
         reasons = []
-        for repository in self._settings.repositories:
+        for repository in self.settings.repositories:
             try:
                 return self._from_repository(repository, need, request)
             except BuildError as error:
                 reasons.append(f"{repository.address.name}: {error}")
-        if self._settings.backend is None:
+            finally:
+                if repository.place.caveat:
+                    STATUS.note(repository.place.caveat)
+        if self.settings.backend is None:
             raise BuildError("; ".join(reasons))
         for reason in reasons:
             self._tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
         return self._built(request)
 
-    def _from_repository(self, repository: Repository, need: Need, request: Request) -> Package | ForeignPackage:
+    def _from_repository(self, repository: Repository, need: Need, request: Request) -> Supplied:
         """Our own packages come first: they state their platform, and can be replayed."""
         try:
-            return repository.package(request, self._host.poll)
+            return repository.package(request, self.host.user.poll, STATUS)
         except BuildError:
-            if (adapter := self._host.adapter(need.block.module, need.path)) is None:
+            if (adapter := self.host.blocks.adapter(need.block.module, need.path)) is None:
                 raise
-            foreign = ForeignFinder(repository, adapter, self._host, self._catalogue.store, self._builder)
+            foreign = ForeignFinder(repository, adapter, self.host, self.catalogue.store, self._builder)
             if (name := foreign.file_name()) is None:
                 raise
-        package = foreign.package(name, need.block, need.call, need.trace, lambda: self._derived.generation)
+        package = foreign.package(name, need.block, need.call, need.trace, lambda: self.memory.derived.generation)
         if package.tolerance:
             self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
         return package
 
-    def _built(self, request: Request) -> Package:
+    def _built(self, request: Request) -> Supplied:
         """After a transient error, the next attempt is left to the next run."""
         if reason := self._transient_errors.get(request.program.digest):
             raise TransientBuildError(reason)
         try:
-            return self._catalogue.packages.get(request)
-        except Pending as pending:
-            self._progress.follow(pending.task)
-            raise
+            supplied = self.catalogue.packages.get(request)
         except TransientBuildError as error:
             self._transient_errors[request.program.digest] = str(error)
             raise
+        if isinstance(supplied, Task):
+            self.progress.follow(supplied)
+        return supplied

@@ -1,10 +1,10 @@
 """What one run did, for the user to read."""
 
 from collections import Counter
-from typing import Any
 
-from ..support.status import STATUS
+from .outcomes import Compiled, Outcome
 from .plan import Plan
+from .status import STATUS
 
 
 class Tally:
@@ -16,25 +16,28 @@ class Tally:
         #: Something was left uncompiled for a reason that may pass.
         self.may_do_better = False
 
-    def compiled(self, *plans: Plan) -> None:
-        for plan in plans:
-            self.plans[plan] += 1
-        self.compiled_calls += len(plans)
-        STATUS.count("compiled_calls", len(plans))
+    def count(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Compiled):
+            self.plans[outcome.plan] += 1
+            self.compiled_calls += 1
+        else:
+            self.eager_calls += 1
+        STATUS.count("compiled_calls" if isinstance(outcome, Compiled) else "eager_calls")
 
-    def eager(self) -> None:
-        self.eager_calls += 1
-        STATUS.count("eager_calls")
+    def fall_back(self, label: str, reason: str) -> None:
+        self.reasons[reason] = None
+        STATUS.fall_back(label, reason)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
         STATUS.note(text)
 
-    def forget(self, outcomes: list[Any]) -> None:
+    def forget(self, outcomes: list[Outcome | None]) -> None:
         """A plan holds its block's weights, so let go of those that are out of date."""
         for outcome in outcomes:
-            self.plans.pop(outcome, None)
+            if isinstance(outcome, Compiled):
+                self.plans.pop(outcome.plan, None)
 
     @property
     def backends(self) -> list[str]:

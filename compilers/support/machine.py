@@ -1,10 +1,12 @@
 """Facts about this computer. This imports on any release of torch."""
 
+import ctypes
 import functools
 import os
 import platform
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import torch
@@ -44,3 +46,9 @@ def _cpu_details() -> str:
 def cpu_flags() -> list[str]:
     line = re.search(r"^(?:flags|Features)\s*:(.*)$", _cpu_details(), re.MULTILINE)
     return [flag for flag in (line[1].split() if line else []) if _INSTRUCTIONS.match(flag)]
+
+
+def return_free_pages() -> None:
+    """glibc keeps freed blocks that lie between live ones, and seldom reuses them for tensors, which are aligned."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

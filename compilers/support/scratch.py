@@ -49,9 +49,8 @@ def adopting(member: str) -> Iterator[None]:
     """Have the temporary folder into which torch unpacks this file removed along with our own."""
 
     def unpacked() -> set[str]:
-        tops = [
-            os.path.join(glob.escape(parent), name) for parent in _parents() for name in ("??????", "aotinductor_*")
-        ]
+        names = ("??????", "aotinductor_*")
+        tops = [os.path.join(glob.escape(parent), name) for parent in _parents() for name in names]
         patterns = [os.path.join(top, *inner, member) for top in tops for inner in ([], ["*"])]
         return {path for pattern in patterns for path in glob.glob(pattern)}
 

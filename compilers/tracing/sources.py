@@ -53,7 +53,8 @@ class Sources:
     def match_their_files(self) -> bool:
         """A file that changed after the process started may not hold the code that ran."""
         started = psutil.Process().create_time() + 1  # some systems round this down to a second
-        return all((file := _file(module)) is not None and file.stat().st_mtime < started for module in self.files)
+        files = [getattr(sys.modules.get(module), "__file__", None) for module in self.files]
+        return all(file and os.path.isfile(file) and os.path.getmtime(file) < started for file in files)
 
 
 class _Collections(threading.local):
@@ -175,11 +176,6 @@ def _variables(path: tuple[str, ...], scope: dict[str, Any], names: tuple[str, .
 def _is_cache(name: str, value: Any) -> bool:
     """Private containers are how libraries memoise, so they differ from process to process."""
     return name.startswith("_") and isinstance(value, dict | list | set)
-
-
-def _file(module: str) -> Path | None:
-    name = getattr(sys.modules.get(module), "__file__", None)
-    return Path(name) if name and Path(name).is_file() else None
 
 
 def _file_digest(module: str) -> str:

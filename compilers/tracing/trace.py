@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..blocks.arguments import Call, Spec, flatten, is_complete, unflatten
 from ..blocks.block import Block
-from ..blocks.callouts import Slots
-from ..blocks.host import Host
+from ..blocks.callouts import CallOut
+from ..blocks.host import Host, HostOptions
 from ..blocks.routing import IS_IN_TWIN
 from ..blocks.values import ALL_NAMES, NeedsPython, describe_data, seal
 from ..ir.program import Program
@@ -18,7 +18,6 @@ from ..ir.sizes import FreeAxes, ShapeGuards, Shapes
 from ..passes.onednn import for_any_width
 from ..support.digests import STORED_NAMES, as_document, digest
 from ..support.errors import Untraceable, is_out_of_memory, summary
-from ..support.status import STATUS
 from .sources import Recorder, Sources
 from .twin import Twin
 
@@ -36,16 +35,16 @@ class Guards:
         return frozenset(self.sources.names)
 
     @classmethod
-    def of(cls, sources: Sources, block: Block, call: Call, host: Host) -> "Guards":
+    def of(cls, sources: Sources, block: Block, call: Call, options: HostOptions) -> "Guards":
         names = frozenset(sources.names)
-        options = describe_data(host.visible_options(block.module, call.options, names))
-        return cls(sources, block.attribute_digest(names), options)
+        visible = describe_data(options.visible(block.module, call.options, names))
+        return cls(sources, block.attribute_digest(names), visible)
 
     def attributes_hold(self, block: Block) -> bool:
         return block.attribute_digest(self._names) == self.attributes
 
-    def options_hold(self, block: Block, call: Call, host: Host) -> bool:
-        return describe_data(host.visible_options(block.module, call.options, self._names)) == self.options
+    def options_hold(self, block: Block, call: Call, options: HostOptions) -> bool:
+        return describe_data(options.visible(block.module, call.options, self._names)) == self.options
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,8 @@ class Trace:
     call_outs: list[tuple[str, str, Spec]]
 
     @functools.cached_property
-    def document(self) -> dict[str, Any]:
-        return as_document(self)
-
-    @functools.cached_property
     def digest(self) -> str:
-        return digest(self.document)
+        return digest(as_document(self))
 
     @functools.cached_property
     def shared_program(self) -> Program:
@@ -92,12 +87,12 @@ class TwinRun:
     """One run of a block's twin, on fake tensors for a trace or on real ones for a check."""
 
     def __init__(
-        self, block: Block, call: Call, host: Host, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self, block: Block, call: Call, options: HostOptions, inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> None:
-        self.slots = Slots()
-        self.twin = Twin(block, weights, self.slots)
-        visible = host.visible_options(block.module, call.options, ALL_NAMES)
-        self.options = host.traced_options(block.module, seal(visible, "an option"), self.slots)
+        self.call_out = CallOut()
+        self.twin = Twin(block, weights, self.call_out)
+        visible = options.visible(block.module, call.options, ALL_NAMES)
+        self.options = options.traced(block.module, seal(visible, "an option"), self.call_out)
         self._given = dict(self.options)
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options)
 
@@ -115,19 +110,18 @@ class TwinRun:
 
 def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes) -> Trace | Refusal:
     """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary."""
-    recorder = Recorder(lambda filename: host.may_trace(filename, block.classes))
+    recorder = Recorder(lambda filename: host.blocks.may_trace(filename, block.classes))
     try:
-        with STATUS.timing("export"):
-            return _trace(block, call, host, example, free, recorder)
+        return _trace(block, call, host, example, free, recorder)
     except NeedsPython as needed:
         reason = f"it uses {needed}, which must run as Python"
     except Untraceable as error:
         reason = str(error)
     except Exception as error:
-        if host.must_propagate(error) or is_out_of_memory(error):
+        if host.user.must_propagate(error) or is_out_of_memory(error):
             raise
         reason = f"tracing it failed ({summary(error)})"
-    return Refusal(Guards.of(recorder.sources(), block, call, host), reason)
+    return Refusal(Guards.of(recorder.sources(), block, call, host.options), reason)
 
 
 def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes, recorder: Recorder) -> Trace:
@@ -135,7 +129,7 @@ def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes
 
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
     tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
-    twin_run = TwinRun(block, call, host, tracer.inputs, tracer.weights)
+    twin_run = TwinRun(block, call, host.options, tracer.inputs, tracer.weights)
 
     def size(number: Any) -> Spec:
         return ("size", tracer.symbols.expr(number))
@@ -158,6 +152,8 @@ def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes
     if written or not is_complete(option_writes) or not is_complete(result):
         raise Untraceable("it returns or stores something that a graph can't produce")
     program = tracer.program(tensors[len(inputs) :])
-    guards = Guards.of(recorder.sources(), block, call, host)
+    guards = Guards.of(recorder.sources(), block, call, host.options)
     sizes = [list(shape) for shape in example]
-    return Trace(guards, tracer.symbols.shape_guards(), program, sizes, result, option_writes, twin_run.slots.entries)
+    return Trace(
+        guards, tracer.symbols.shape_guards(), program, sizes, result, option_writes, twin_run.call_out.entries
+    )

@@ -1,6 +1,5 @@
 """What the worker can be asked to do. Requests and replies are JSON."""
 
-import dataclasses
 import importlib
 from collections.abc import Callable
 from pathlib import Path
@@ -13,28 +12,19 @@ from ..backends.base import Job
 from ..blocks import callouts  # noqa: F401  (they register operators)
 from ..devices import device_for
 from ..hub.spaces.foreign import trial
-from ..ir.program import Program
+from ..ir.program import Operation, Program
 from ..passes import cpu  # noqa: F401  (they register operators)
 
-_DOUBLE = Program(
-    inputs=[("float32", [None])],
-    first_weight=1,
-    steps=[("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])],
-    outputs=[1],
-    written=[],
-    imports=[],
-    shapes=[],
-)
+_TWICE: Operation = ("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])
+_DOUBLE = Program([("float32", [None])], 1, [_TWICE], outputs=[1], written=[], imports=[], shapes=[])
 
 
-def build(
-    backend: str, program: dict[str, Any], example: list[list[int]], device: str, options: dict[str, Any]
-) -> dict[str, Any]:
+def build(backend: str, program: Any, example: list[list[int]], device: str, options: dict[str, Any]) -> dict[str, Any]:
     for module in program["imports"]:
         importlib.import_module(module)
     content, shape_guards = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
     Path("package").write_bytes(content)
-    return {"file": "package", "shape_guards": dataclasses.asdict(shape_guards)}
+    return {"file": "package", "shape_guards": vars(shape_guards)}
 
 
 def probe(backend: str, device: str) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -25,7 +24,9 @@ def serve(server: int) -> None:
     threading.Thread(target=_end_with, args=(psutil.Process(server),), daemon=True).start()
     for _ in sys.stdin:
         try:
-            reply = _perform(json.loads(Path("job").read_text(encoding="ascii")))
+            from .jobs import perform  # only now, so that the watch on the server starts before torch loads
+
+            reply = perform(**json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
             print(story := traceback.format_exc(), file=sys.stderr)
             reason = f"out of memory ({summary(error)})" if NO_MEMORY.search(story) else summary(error)
@@ -44,10 +45,3 @@ def _end_with(server: psutil.Process) -> None:
 def _clean_up() -> None:
     remove_folder(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
     kill_tree(os.getpid())
-
-
-def _perform(job: dict[str, Any]) -> dict[str, Any]:
-    # Imported here so that the watch on the server starts seconds before torch has loaded.
-    from .jobs import perform
-
-    return perform(**job)

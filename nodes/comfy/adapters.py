@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compilers.blocks.host import Adapter, ForeignCall
+from ...compilers.blocks.host import Adapter, FixedSizes, ForeignCall
 from ...compilers.support.errors import BuildError
 
 
@@ -33,20 +33,18 @@ class _Diffusers(Adapter):
                 renamed[re.sub(f"^{pattern}", target, name)] = part
         return renamed
 
-    def calls(
-        self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]
-    ) -> Iterator[ForeignCall]:
+    def calls(self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: FixedSizes) -> Iterator[ForeignCall]:
         """Most public packages are fixed at batch 1, and so are called once for each picture."""
         named = self._named(args, kwargs)
         batch = len(next(iter(named.values())))
         for rows in [slice(i, i + 1) for i in range(batch)] if sizes[0].get(0) == 1 else [slice(None)]:
             part = {name: v[rows] if isinstance(v, Tensor) and len(v) == batch else v for name, v in named.items()}
-            yield self._convert(part, keywords, sizes)
+            yield self._convert(part, sizes)
 
     def _split(self, weight: Tensor) -> list[Tensor]:
         return list(weight.chunk(3))
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         raise NotImplementedError
 
 
@@ -70,10 +68,6 @@ def _all_of(tokens: Tensor) -> Tensor:
     return tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
 
 
-def _swapped(pair: Any) -> Any:
-    return pair[1], pair[0]
-
-
 class _FluxDouble(_Diffusers):
     diffusers_class = "FluxTransformerBlock"
     lists = {"double_blocks": "transformer_blocks"}
@@ -92,10 +86,11 @@ class _FluxDouble(_Diffusers):
         "txt_mlp.2": "ff_context.net.2",
     }
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         _refuse(given, "attn_mask", "modulation_dims_img", "modulation_dims_txt")
         streams = {"hidden_states": given["img"], "encoder_hidden_states": given["txt"]}
-        return streams | {"temb": given["vec"], "image_rotary_emb": _cos_sin(given["pe"][0, 0])}, _swapped
+        rest = {"temb": given["vec"], "image_rotary_emb": _cos_sin(given["pe"][0, 0])}
+        return streams | rest, lambda pair: (pair[1], pair[0])
 
 
 class _FluxSingle(_Diffusers):
@@ -112,16 +107,15 @@ class _FluxSingle(_Diffusers):
         width: Any = self.module.hidden_size
         return list(weight.tensor_split([width, 2 * width, 3 * width]))
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         _refuse(given, "attn_mask", "modulation_dims")
         x, rest = given["x"], {"temb": given["vec"], "image_rotary_emb": _cos_sin(given["pe"][0, 0])}
         if len(sizes) == 4:  # before diffusers 0.35, the block took one stream
             return {"hidden_states": x} | rest, lambda result: result
         # The block joins its streams at once, so any cut gives the same result.
         cut = sizes[1].get(1) or (x.shape[1] - sizes[0][1] if 1 in sizes[0] else min(512, x.shape[1] // 2))
-        return {"hidden_states": x[:, cut:], "encoder_hidden_states": x[:, :cut]} | rest, lambda pair: torch.cat(
-            pair, 1
-        )
+        streams = {"hidden_states": x[:, cut:], "encoder_hidden_states": x[:, :cut]}
+        return streams | rest, lambda pair: torch.cat(pair, 1)
 
 
 class _Wan(_Diffusers):
@@ -141,7 +135,7 @@ class _Wan(_Diffusers):
         "modulation": "scale_shift_table",
     }
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         x, time = given["x"], given["e"]
         if time.ndim == 4:  # by frame here; diffusers has it once, or by token
             is_shared = time.shape[1] == 1 and sizes[2].get(1) == 6
@@ -154,7 +148,7 @@ class _Qwen(_Diffusers):
     diffusers_class = "QwenImageTransformerBlock"
     optional = ("encoder_hidden_states_mask",)
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         _refuse(given, "encoder_hidden_states_mask", "timestep_zero_index")
         text, table = given["encoder_hidden_states"], _complex(given["image_rotary_emb"][0, 0])
         named = {"hidden_states": given["hidden_states"], "encoder_hidden_states": text}
@@ -171,7 +165,7 @@ class _ZImage(_Diffusers):
         "attention.(q|k)_norm": r"attention.norm_\1",
     }
 
-    def _convert(self, given: dict[str, Any], keywords: list[str], sizes: list[dict[int, int]]) -> ForeignCall:
+    def _convert(self, given: dict[str, Any], sizes: FixedSizes) -> ForeignCall:
         _refuse(given, "x_mask", "timestep_zero_index")
         x = given["x"]
         table = _complex(given["freqs_cis"][:, :, 0]).expand(len(x), -1, -1)

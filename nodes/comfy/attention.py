@@ -11,87 +11,72 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ...compilers.blocks.arguments import OPTIONS
-from ...compilers.blocks.callouts import CallOut, Target
+from ...compilers.blocks.callouts import CallOut
 from ...compilers.blocks.values import qualified_name
 
 OVERRIDE = "optimized_attention_override"
-_PYTORCH, *_SLICING = (
-    f"comfy.ldm.modules.attention:attention_{name}" for name in ("pytorch", "basic", "sub_quad", "split")
-)
+_PREFIX = "comfy.ldm.modules.attention:attention_"
+_SLICING = ("basic", "sub_quad", "split")
 _HALF = (torch.float16, torch.bfloat16)
 
 
 def traced(call_out: CallOut, is_overridden: bool, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Installed as the trace's own attention override, which spares ComfyUI's globals."""
     del kwargs["_inside_attn_wrapper"]
-    name = qualified_name(kernel)
-    if not is_overridden and _is_sdpa(name, *args, **kwargs):
-        return _sdpa(*args, **kwargs)
-    target = Target("patch" if is_overridden else "kernel", name)
-    return call_out(target, args, kwargs | {"transformer_options": OPTIONS}, _result_size(*args, **kwargs))
+    name, attention = qualified_name(kernel), _Attention(*args, **kwargs)
+    if not is_overridden and attention.is_sdpa(name.removeprefix(_PREFIX)):
+        return attention.sdpa()
+    kind = "patch" if is_overridden else "kernel"
+    return call_out(kind, name, args, kwargs | {"transformer_options": OPTIONS}, attention.result_size())
 
 
-def _is_sdpa(
-    name: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None = None,
-    attn_precision: Any = None,
-    skip_reshape: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> bool:
-    if name == _PYTORCH:
-        return not q.is_cuda or _ranks_kernels_as_torch_does(q, mask, q.shape[-1] // (1 if skip_reshape else heads))
-    if name not in _SLICING or not q.is_cpu or flags.use_split_cross_attention or flags.use_quad_cross_attention:
-        return False
-    # Nobody chose this: it is ComfyUI's default on a CPU, where SDPA is as exact and needs less memory still.
-    return comfy.ldm.modules.attention.get_attn_precision(attn_precision, q.dtype) in (None, q.dtype)
+class _Attention:
+    """One call, with the arguments that all of ComfyUI's kernels take."""
 
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: Any = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.q, self.k, self.v, self.heads, self.mask, self.precision = q, k, v, heads, mask, attn_precision
+        self.has_heads, self.keeps_heads = skip_reshape, skip_output_reshape
+        self.width = q.shape[-1] if skip_reshape else q.shape[-1] // heads
+        self.extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
 
-def _ranks_kernels_as_torch_does(q: Tensor, mask: Tensor | None, width: int) -> bool:
-    """A graph gets torch's choice of kernel. ComfyUI may have an order of its own, which puts cuDNN's higher."""
-    order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", None)
-    if order is None or q.dtype not in _HALF:  # cuDNN takes no other types
-        return True
-    # From compute capability 9 on, torch may itself prefer cuDNN to flash attention.
-    has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability()[0] == 8
-    return has_flash and order[0] == SDPBackend.FLASH_ATTENTION and mask is None and width <= 256
+    def is_sdpa(self, kernel: str) -> bool:
+        if kernel == "pytorch":
+            return not self.q.is_cuda or self._ranks_kernels_as_torch_does()
+        was_chosen = flags.use_split_cross_attention or flags.use_quad_cross_attention
+        if kernel not in _SLICING or not self.q.is_cpu or was_chosen:
+            return False
+        # Nobody chose this: it is ComfyUI's default on a CPU, where SDPA is as exact and needs less memory still.
+        return comfy.ldm.modules.attention.get_attn_precision(self.precision, self.q.dtype) in (None, self.q.dtype)
 
+    def _ranks_kernels_as_torch_does(self) -> bool:
+        """A graph gets torch's choice of kernel. ComfyUI may have an order of its own, which puts cuDNN's higher."""
+        order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", None)
+        if order is None or self.q.dtype not in _HALF:  # cuDNN takes no other types
+            return True
+        # From compute capability 9 on, torch may itself prefer cuDNN to flash attention.
+        has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability()[0] == 8
+        return has_flash and order[0] == SDPBackend.FLASH_ATTENTION and self.mask is None and self.width <= 256
 
-def _sdpa(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None = None,
-    attn_precision: Any = None,
-    skip_reshape: bool = False,
-    skip_output_reshape: bool = False,
-    **kwargs: Any,
-) -> Tensor:
-    if not skip_reshape:
-        width = q.shape[-1] // heads
-        q, k, v = (tensor.flatten(2).unflatten(-1, (-1, width)).transpose(1, 2) for tensor in (q, k, v))
-    if mask is not None and mask.ndim < 4:
-        mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
-    extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
-    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **extras)
-    return result if skip_output_reshape else result.transpose(1, 2).flatten(2)
+    def sdpa(self) -> Tensor:
+        q, k, v, mask = self.q, self.k, self.v, self.mask
+        if not self.has_heads:
+            q, k, v = (tensor.flatten(2).unflatten(-1, (-1, self.width)).transpose(1, 2) for tensor in (q, k, v))
+        if mask is not None and mask.ndim < 4:
+            mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+        result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **self.extras)
+        return result if self.keeps_heads else result.transpose(1, 2).flatten(2)
 
-
-def _result_size(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    heads: int,
-    mask: Tensor | None = None,
-    attn_precision: Any = None,
-    skip_reshape: bool = False,
-    skip_output_reshape: bool = False,
-    **kwargs: Any,
-) -> list[int]:
-    batch, tokens, width = q.shape[0], q.shape[-2], q.shape[-1] if skip_reshape else q.shape[-1] // heads
-    return [batch, heads, tokens, width] if skip_output_reshape else [batch, tokens, heads * width]
+    def result_size(self) -> list[int]:
+        batch, tokens, heads = self.q.shape[0], self.q.shape[-2], self.heads
+        return [batch, heads, tokens, self.width] if self.keeps_heads else [batch, tokens, heads * self.width]

@@ -9,10 +9,10 @@ from typing import Any
 
 import comfy.controlnet
 
+from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
-from ...compilers.support.status import STATUS
-from .host import ComfyHost
-from .run import Run
+from .host import ComfyUser
+from .run import CompiledRun
 
 _METHODS = ("copy", "get_control", "pre_run", "cleanup")
 
@@ -31,29 +31,21 @@ class _Methods:
     def __init__(self, control: Any, settings: Settings, node_ids: Sequence[str]) -> None:
         self.control, self._settings, self._node_ids = control, settings, node_ids
         self.own = {name: getattr(control, name) for name in _METHODS}
-        self._run: Run | None = None
+        self._run = CompiledRun(settings, ComfyUser(node_ids))
         vars(control).update({name: getattr(self, name) for name in _METHODS})
 
     def copy(self) -> Any:
         return _Methods(self.own["copy"](), self._settings, self._node_ids).control
 
     def get_control(self, x_noisy: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._run is None:
-            self._run = Run(self.control.control_model, ComfyHost(self._node_ids), self._settings)
-            if self._settings.cuda_graph:
-                self._run.memory.keep_addresses(getattr(self.control, "control_model_wrapped", None))
-        with self._run.compiled(x_noisy.device):
+        patcher = getattr(self.control, "control_model_wrapped", None)
+        with self._run.running(self.control.control_model, x_noisy.device, patcher):
             return self.own["get_control"](x_noisy, *args, **kwargs)
 
     def pre_run(self, *args: Any, **kwargs: Any) -> None:
-        self._end_run()  # after an error or Cancel, ComfyUI skips the clean-up
+        self._run.close()  # after an error or Cancel, ComfyUI skips the clean-up
         self.own["pre_run"](*args, **kwargs)
 
     def cleanup(self) -> None:
-        self._end_run()
+        self._run.close()
         self.own["cleanup"]()
-
-    def _end_run(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.end()

@@ -19,17 +19,9 @@ from . import vram
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
 
-_BOOKKEEPING = frozenset(
-    "comfy_patched_weights prev_comfy_cast_weights seed_key weight_comfy_model_dtype bias_comfy_model_dtype "
-    "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v".split()
-)
 # Traced layers always cast, which is free when there is nothing to cast, so all weight routes share one trace.
 _TRACED = {"comfy_cast_weights": True, "weight_function": [], "bias_function": []}
 _COMPUTING = ("forward", "_conv_forward", "forward_comfy_cast_weights")
-
-
-def is_bookkeeping(attribute: str) -> bool:
-    return attribute in _BOOKKEEPING or attribute.startswith("_v_")
 
 
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
@@ -41,9 +33,8 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, _TRACED)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
-    return Layer(
-        base, _TRACED, shapes, functools.partial(fetch, module, dtype, device), functools.partial(_pin, module, device)
-    )
+    pin = functools.partial(_pin, module, device)
+    return Layer(base, _TRACED, shapes, functools.partial(fetch, module, dtype, device), pin)
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
@@ -82,13 +73,9 @@ def _same_methods(kind: type, base: type, names: Sequence[str]) -> bool:
 def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
     if module.weight_function or module.bias_function or hasattr(module, "_v"):
         return False
-    return all(
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.device == device
-        and (tensor.dtype == dtype or not module.comfy_cast_weights)
-        for tensor in (module.weight, module.bias)
-        if tensor is not None
-    )
+    tensors = [tensor for tensor in (module.weight, module.bias) if tensor is not None]
+    is_here = all(type(tensor) in (Tensor, nn.Parameter) and tensor.device == device for tensor in tensors)
+    return is_here and (not module.comfy_cast_weights or all(tensor.dtype == dtype for tensor in tensors))
 
 
 def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
@@ -122,12 +109,8 @@ def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor
         return None
     if (stored := vram.pinned(module, device, stack)) is None:
         return None
-    return [
-        part
-        for tensor in (*stored, getattr(module, "scale_weight", None))
-        if tensor is not None
-        for part in _parts(tensor)
-    ]
+    tensors = [*stored, getattr(module, "scale_weight", None)]
+    return [part for tensor in tensors if tensor is not None for part in _parts(tensor)]
 
 
 def _parts(tensor: Any) -> list[Tensor]:

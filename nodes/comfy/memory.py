@@ -10,7 +10,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ...compilers.runtime.memory import Memory
 from ...compilers.runtime.session import Session
-from ...compilers.support.heap import return_free_pages
+from ...compilers.support.machine import return_free_pages
 from .vram import move_small_weights
 
 

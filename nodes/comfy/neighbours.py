@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ...compilers.support.status import STATUS
+from ...compilers.runtime.status import STATUS
 
 _SHARED_ID = "ApplyStableFastUnet"
 

@@ -1,53 +1,68 @@
-"""One use of one network in ComfyUI: a sampling run, a decode or an encode."""
+"""The one way to run a network compiled in ComfyUI: a diffusion model, a ControlNet, a VAE, or a pack's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
+from ...compilers.blocks.host import Host
 from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.runtime.session import Session
 from ...compilers.settings import Settings
-from .host import ComfyHost
+from .host import ComfyBlocks, ComfyUser
 from .memory import memory_of
+from .options import ComfyOptions
+from .vram import ComfyMemory
+from .weights import ComfyWeights
 
 _GRAPHS = {"model": "CUDA graphs on", "blocks": "CUDA graphs on, block by block", None: "CUDA graphs off"}
 
 
-class Run:
-    """Holds the network's weights strongly, so drop it when it has ended."""
+class CompiledRun:
+    """A run of one network starts with the first use of `running`. It holds the weights until `close`."""
 
-    def __init__(self, network: nn.Module, host: ComfyHost, settings: Settings) -> None:
-        self.memory, self._host = memory_of(network), host
-        self._session = Session(network, host, shared_catalogue(), self.memory, settings)
-        self.memory.sessions.add(self._session)
+    def __init__(self, settings: Settings, user: ComfyUser | None = None, blocks: ComfyBlocks | None = None) -> None:
+        self._settings, self._weights = settings, ComfyWeights()
+        self.host = Host(blocks or ComfyBlocks(), self._weights, ComfyOptions(), ComfyMemory(), user or ComfyUser())
+        self._session: Session | None = None
 
     @contextmanager
-    def compiled(self, device: torch.device) -> Iterator[None]:
+    def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[None]:
+        """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any."""
+        memory = memory_of(network)
+        if self._session is None:
+            self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
+            memory.sessions.add(self._session)
+            if self._settings.cuda_graph:
+                memory.keep_addresses(patcher)
+        memory.notice_hooks(patcher)
         try:
             with self._session.routing():
                 yield
         finally:
-            self.memory.list_as_loaded(device)
+            memory.list_as_loaded(device)
 
-    def end(self) -> None:
-        self._session.close()
-        self._host.layouts.restore()
-        self._host.progress(self._summary())
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+            self._weights.restore_layouts()
+            self.host.user.progress(_summary(session))
 
-    def _summary(self) -> str:
-        session, tally = self._session, self._session.tally
-        if tally.compiled_calls:
-            graphs = _GRAPHS[session.replays.level if session.replays else None]
-            lines = [f"{' and '.join(tally.backends)}: {int(tally.share * 100)}% of blocks compiled, {graphs}"]
-        else:
-            lines = ["Not compiled in this run"]
-        if gain := tally.gain:
-            lines.append(f"Compiled blocks measured {gain:.1f}× as fast")
-        if session.progress.is_building:
-            lines.append("Building the rest in the background")
-        if reasons := list(tally.reasons):
-            more = f" The Quickstep panel lists {len(reasons) - 1} more." if len(reasons) > 1 else ""
-            lines.append(f"Some blocks run as before, because {reasons[0]}.{more}")
-        return "\n".join(lines + tally.notes)
+
+def _summary(session: Session) -> str:
+    if (tally := session.tally).compiled_calls:
+        graphs = _GRAPHS[session.replays.level if session.replays else None]
+        lines = [f"{' and '.join(tally.backends)}: {int(tally.share * 100)}% of blocks compiled, {graphs}"]
+    else:
+        lines = ["Not compiled in this run"]
+    if gain := tally.gain:
+        lines.append(f"Compiled blocks measured {gain:.1f}× as fast")
+    if session.progress.is_building:
+        lines.append("Building the rest in the background")
+    if reasons := list(tally.reasons):
+        more = f" The Quickstep panel lists {len(reasons) - 1} more." if len(reasons) > 1 else ""
+        lines.append(f"Some blocks run as before, because {reasons[0]}.{more}")
+    return "\n".join(lines + tally.notes)

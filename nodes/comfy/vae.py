@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,8 +14,8 @@ from ...compilers.blocks.discovery import find_blocks, is_flat
 from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
 from ...compilers.support.errors import is_out_of_memory
-from .host import ComfyHost
-from .run import Run
+from .host import ComfyBlocks, ComfyUser
+from .run import CompiledRun
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _SLOTS = 2  # of Wan's cache of earlier frames: one for each convolution of a residual block
@@ -35,24 +36,26 @@ def _subclass(base: Any) -> type:
     def compiled(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             settings, node_ids = self.quickstep
-            run = Run(self.first_stage_model, VaeHost(node_ids), settings)
-            try:
-                with run.compiled(self.device):
-                    return getattr(base, name)(self, *args, **kwargs)
-            finally:
-                run.end()
+            run = CompiledRun(settings, VaeUser(node_ids), VaeBlocks())
+            with closing(run), run.running(self.first_stage_model, self.device):
+                return getattr(base, name)(self, *args, **kwargs)
 
         return method
 
     return type(base.__name__, (base,), {name: compiled(name) for name in _METHODS})
 
 
-class VaeHost(ComfyHost):
-    def __init__(self, node_ids: Sequence[str] = ()) -> None:
-        super().__init__(node_ids)
+class VaeUser(ComfyUser):
+    def must_propagate(self, error: Exception) -> bool:
+        """ComfyUI would answer a shortage with tiles, which change the picture. The eager block may still fit."""
+        return super().must_propagate(error) and not is_out_of_memory(error)
+
+
+class VaeBlocks(ComfyBlocks):
+    def __init__(self) -> None:
         self._windows: dict[nn.Module, _Window] = {}
 
-    def blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+    def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory."""
         repeated = set(find_blocks(model).values())
 
@@ -70,24 +73,20 @@ class VaeHost(ComfyHost):
     def kind(self, module: nn.Module) -> str:
         return super().kind(module.block if isinstance(module, _Window) else module)
 
-    def must_propagate(self, error: Exception) -> bool:
-        """ComfyUI would answer a shortage with tiles, which change the picture. The eager block may still fit."""
-        return super().must_propagate(error) and not is_out_of_memory(error)
-
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
         """Code that takes the last two frames of several would read outside a single one, so their number is fixed."""
         return [[0, 3, 4] for _ in call.tensors] if isinstance(module, _Window) else None
 
-    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated | None:
+    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
         """Wan's blocks all write into one list. Given only their own slots, blocks of one shape share a build."""
         if not _is_wan_residual(module):
-            return None
+            return Restated(module, args, kwargs)
         named = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments
         _, x, *_ = named.values()
         others = dict(list(named.items())[2:])
         cache, position = others.pop("feat_cache", None), others.pop("feat_idx", None)
         if cache is None or position is None:
-            return None
+            return Restated(module, args, kwargs)
 
         def finish(result: Any) -> Any:
             output, slots, used = result
@@ -97,7 +96,7 @@ class VaeHost(ComfyHost):
 
         if module not in self._windows:
             self._windows[module] = _Window(module)
-        return self._windows[module], (x, cache[position[0] : position[0] + _SLOTS]), others, finish
+        return Restated(self._windows[module], (x, cache[position[0] : position[0] + _SLOTS]), others, finish)
 
 
 class _Window(nn.Module):

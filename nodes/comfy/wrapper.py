@@ -8,8 +8,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...compilers.settings import Settings
 from . import neighbours
-from .host import ComfyHost
-from .run import Run
+from .host import ComfyUser
+from .run import CompiledRun
 
 KEY = "quickstep"
 
@@ -19,7 +19,7 @@ class Wrapper:
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
         self.settings, self.node_ids = settings, node_ids
-        self._runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
+        self._runs: weakref.WeakKeyDictionary[Any, CompiledRun] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: Any) -> "Wrapper":
         return self
@@ -35,25 +35,19 @@ class Wrapper:
     def attach(self, patcher: Any) -> None:
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
-        for event, callback in (
-            (CallbacksMP.ON_PRE_RUN, self._end_run),  # in case the last run never reached its clean-up
-            (CallbacksMP.ON_CLEANUP, self._end_run),
-        ):
+        for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):  # a run may never reach its clean-up
             patcher.remove_callbacks_with_key(event, KEY)
-            patcher.add_callback_with_key(event, KEY, callback)
+            patcher.add_callback_with_key(event, KEY, self._end_run)
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
         if neighbours.yields_to_core_compile(model.current_patcher):
             return executor(*args, **kwargs)
-        if (run := self._runs.get(model)) is None:
-            run = self._runs[model] = Run(model.diffusion_model, ComfyHost(self.node_ids), self.settings)
-            if self.settings.cuda_graph:
-                run.memory.keep_addresses(model.current_patcher)
-        run.memory.notice_hooks(model.current_patcher)
-        with run.compiled(args[0].device):
+        if model not in self._runs:
+            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids))
+        with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):
             return executor(*args, **kwargs)
 
     def _end_run(self, patcher: Any) -> None:
         if (run := self._runs.pop(patcher.model, None)) is not None:
-            run.end()
+            run.close()

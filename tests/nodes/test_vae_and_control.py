@@ -1,5 +1,6 @@
 """The nodes for the rest of the picture."""
 
+import contextlib
 import gc
 import weakref
 
@@ -12,12 +13,14 @@ from host_support import QUICK_BACKEND, TOLERANCE, assert_differs, quickstep
 from stand_in import StandInDriver
 
 from harness import seeded
-from harness.families import FAMILIES, make_model, sample
+from harness.families import FAMILIES, first_call, make_model, sample
 from harness.server import distance
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.cpu import group_moments
+from quickstep.compilers.settings import Settings
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
 from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.run import CompiledRun
 from support import counting, swept
 
 
@@ -129,3 +132,13 @@ def test_moments_of_a_large_flat_picture():
     variance, mean = torch.var_mean(x.double().reshape(4, -1), 1, correction=0)
     actual = group_moments(x, 4)
     assert distance(actual[0][0, ::4], mean) < 1e-5 and distance(actual[1][0, ::4], variance) < 1e-3
+
+
+def test_a_packs_own_sampler_runs_a_network_compiled():
+    model = make_model(FAMILIES["Wan"])
+    network, (args, kwargs) = model.model.diffusion_model, first_call(model)
+    with torch.inference_mode(), counting() as moved:
+        with contextlib.closing(run := CompiledRun(Settings(QUICK_BACKEND))), run.running(network, model.load_device):
+            actual = network(*args, **kwargs)
+        expected = network(*args, **kwargs)
+    assert distance(actual, expected) < TOLERANCE and (moved["compiled_calls"], moved["eager_calls"]) == (3, 0)

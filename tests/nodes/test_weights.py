@@ -18,7 +18,7 @@ from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lor
 from harness.seeded import lora_weights, seeded_weights
 from harness.server import distance
 from quickstep.compilers.blocks.block import Block
-from quickstep.compilers.blocks.host import Host, Layer
+from quickstep.compilers.blocks.host import HostWeights, Layer
 from support import counting
 
 WAN = FAMILIES["Wan"]
@@ -87,7 +87,7 @@ def test_uploaded_weights_are_freed_only_after_their_stream_waits_for_the_block(
     """cudaMallocAsync frees a tensor on the stream that made it, however busy another stream is with it."""
     uploads, were_alive = [], []
 
-    class Uploading(Host):
+    class Uploading(HostWeights):
         def layer(self, module, dtype, device):
             return Layer(type(module), shapes={"weight": (4, 4)}, fetch=self.fetch)
 

@@ -60,9 +60,8 @@ def _input(name: str, source: str) -> Slot:
     def fixed(kind: str) -> dict[int, int]:
         return {int(axis): int(number) for number, axis in re.findall(rf"\((\d+) != {name}_{kind}\[(\d+)\]", source)}
 
-    return Slot(
-        re.findall(rf"{name}_expected_dtype = aoti_torch_dtype_(\w+)", source)[0], fixed("size"), fixed("stride")
-    )
+    dtype = re.findall(rf"{name}_expected_dtype = aoti_torch_dtype_(\w+)", source)[0]
+    return Slot(dtype, fixed("size"), fixed("stride"))
 
 
 def _constant(fields: dict[str, str]) -> Slot:

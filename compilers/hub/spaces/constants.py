@@ -71,13 +71,9 @@ def _quantise(weight: Tensor, slots: dict[str, Slot]) -> dict[str, Tensor]:
     rows = weight.float().reshape(torch.Size(sizes).numel(), -1)
     scale = (rows.abs().amax(1, keepdim=True) / largest).clamp(min=1e-12).to(getattr(torch, scales[0][1].dtype))
     values = (rows / scale).clamp(-largest, largest).reshape(weight.shape)
-    zeros = {
-        name: weight.new_zeros(list(slot.sizes.values()), dtype=getattr(torch, slot.dtype)) for name, slot in others
-    }
-    return zeros | {
-        data_name: (values if dtype.is_floating_point else values.round()).to(dtype),
-        scales[0][0]: scale.reshape(sizes),
-    }
+    zeros = {name: weight.new_zeros([*slot.sizes.values()], dtype=getattr(torch, slot.dtype)) for name, slot in others}
+    values = (values if dtype.is_floating_point else values.round()).to(dtype)
+    return zeros | {data_name: values, scales[0][0]: scale.reshape(sizes)}
 
 
 class Loaded:
@@ -95,9 +91,8 @@ class Loaded:
                     if name not in self._shells:
                         with torch.inference_mode(False):
                             self._shells[name] = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-                    self._shells[name].set_(
-                        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-                    )
+                    shell = self._shells[name]
+                    shell.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
                 self._loader.load_constants(self._shells, False, True, True)
                 return self._loader.run(inputs)  # type: ignore[no-any-return]
             finally:

@@ -67,11 +67,11 @@ class ForeignFinder:
     """Looks for one block's package in one repository."""
 
     def __init__(self, repository: Repository, adapter: Adapter, host: Host, store: Store, builder: Builder) -> None:
-        self._repository, self._adapter, self._host = repository, adapter, host
-        self._store, self._builder = store, builder
+        self._repository, self._adapter, self._memory = repository, adapter, host.memory
+        self._store, self._builder, self._poll = store, builder, host.user.poll
 
     def file_name(self) -> str | None:
-        listing, variant = self._repository.listing(self._host.poll), self._repository.variant(self._host.poll)
+        listing, variant = self._repository.listing(self._poll), self._repository.variant(self._poll)
         names = package_names(self._adapter.kind, self._adapter.path, variant, listing)
         return next((name for name in names if name in listing), None)
 
@@ -82,12 +82,10 @@ class ForeignFinder:
         if any(kind != "kernel" for kind, *_ in trace.call_outs):
             raise BuildError("its package has no place for the patch that this block carries")
         kernels = repository.once("kernels", self._kernels)
-        file = repository.fetch(name, pt2.MOST_BYTES, self._host.poll)
+        file = repository.fetch(name, pt2.MOST_BYTES, self._poll)
         blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))
-        if blueprint.device != call.device.type:
-            raise BuildError(
-                f"its package needs the device {blueprint.device}, and the model runs on {call.device.type}"
-            )
+        if blueprint.device != (device := call.device.type):
+            raise BuildError(f"its package needs the device {blueprint.device}, and the model runs on {device}")
         if is_quantised(blueprint) and not repository.asked_variant:
             raise BuildError(
                 "its package has 8-bit weights, which change the picture. To accept that, set the variant to lossy"
@@ -98,9 +96,8 @@ class ForeignFinder:
 
         def pieces(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Any], Any]]]:
             args, kwargs = unflatten(call.spec, tensors, {})
-            for arguments, back in adapter.calls(
-                args, kwargs, blueprint.keywords, [slot.sizes for slot in blueprint.inputs]
-            ):
+            sizes = [slot.sizes for slot in blueprint.inputs]
+            for arguments, back in adapter.calls(args, kwargs, blueprint.keywords, sizes):
                 yield _inputs(blueprint, adapter, arguments), back
 
         self._try_in_worker(file, sha256, next(pieces(call.tensors))[0], kernels)
@@ -112,16 +109,11 @@ class ForeignFinder:
             if (constants := kept.get(generation())) is None:
                 kept.clear()
                 constants = make_constants(blueprint, adapter.weights(dict(zip(names, weights, strict=True))))
-                if (
-                    block.is_resident
-                    and is_quantised(blueprint)
-                    and self._host.has_room(sum(w.nbytes for w in weights), call.device)
-                ):
+                size = sum(weight.nbytes for weight in weights)
+                if block.is_resident and is_quantised(blueprint) and self._memory.has_room(size, call.device):
                     kept[generation()] = constants
-            structure = pytree.treespec_loads(blueprint.result)
-            results = [
-                back(pytree.tree_unflatten(loaded.run(constants, given), structure)) for given, back in pieces(tensors)
-            ]
+            rebuild = pytree.treespec_loads(blueprint.result).unflatten
+            results = [back(rebuild(loaded.run(constants, given))) for given, back in pieces(tensors)]
             whole = results[0] if len(results) == 1 else pytree.tree_map(lambda *parts: torch.cat(parts), *results)
             return _as_program_outputs(trace, tensors, whole)
 
@@ -138,7 +130,7 @@ class ForeignFinder:
 
     def _kernels(self) -> list[dict[str, str]]:
         """The config may name more native code, which needs trust of its own."""
-        poll, variant = self._host.poll, self._repository.variant(self._host.poll)
+        variant = self._repository.variant(poll := self._poll)
         if (name := f"config.{variant}.json" if variant else "config.json") not in self._repository.listing(poll):
             return []
         kernels = []
@@ -162,11 +154,10 @@ class ForeignFinder:
                 return
             job = {"task": "trial", "device": str(device), "file": str(file), "layouts": layouts, "kernels": kernels}
             try:
-                self._builder.ask(job, self._host.poll)
+                self._builder.ask(job, self._poll)
             except BuildError as error:
-                outcome = (
-                    "crashed" if isinstance(error, TransientBuildError) else f"failed ({str(error).partition(': ')[2]})"
-                )
+                failure = f"failed ({str(error).partition(': ')[2]})"
+                outcome = "crashed" if isinstance(error, TransientBuildError) else failure
                 raise BuildError(
                     f"a trial of its package {outcome}. It may be for other sizes, or for another machine "
                     f"than this one, which has torch {here['torch']} and {here.get('gpu', 'no GPU')}"
@@ -206,9 +197,7 @@ def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -
     """Order the arguments as the package takes them, with the adapter's optional masks if it has room for them."""
     names = [*list(arguments)[: blueprint.positional], *blueprint.keywords]
     for left_out in ((), adapter.optional):
-        tensors = [
-            t for name in names if name not in left_out for t in tensors_in(pytree.tree_leaves(arguments.get(name)))
-        ]
+        tensors = tensors_in(pytree.tree_leaves([arguments.get(name) for name in names if name not in left_out]))
         if len(tensors) == len(blueprint.inputs):
             break
     else:
@@ -217,9 +206,8 @@ def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -
         if tensor.is_floating_point() and adapter.casts and slot.dtype.startswith(("float", "bfloat")):
             tensor = tensor.to(getattr(torch, slot.dtype))
         sizes = [slot.sizes.get(axis, size) for axis, size in enumerate(tensor.shape)]
-        if (slot.dtype, sizes) != (dtype_name(tensor.dtype), list(tensor.shape)) or max(
-            slot.sizes, default=-1
-        ) >= tensor.ndim:
+        has_axes = max(slot.sizes, default=-1) < tensor.ndim
+        if (slot.dtype, sizes) != (dtype_name(tensor.dtype), list(tensor.shape)) or not has_axes:
             found = f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
             raise BuildError(f"its package needs an input of {slot.dtype} {sizes}, and this call has {found}")
         tensors[i] = laid_out(tensor, slot)
@@ -230,13 +218,9 @@ def _as_program_outputs(trace: Trace, inputs: Sequence[Tensor], result: Any) -> 
     """List a result's tensors as the traced program would: its outputs, then the inputs that it writes."""
     tensors: list[Tensor] = []
     numbers = _tensor_numbers(flatten(result, tensors, literal))
-    found = dict(enumerate(inputs)) | dict(
-        zip(_tensor_numbers(trace.result), [tensors[n] for n in numbers], strict=True)
-    )
-    return [
-        found[number]
-        for number in [*range(len(inputs), len(inputs) + len(trace.program.outputs)), *trace.program.written]
-    ]
+    found = dict(zip(_tensor_numbers(trace.result), [tensors[n] for n in numbers], strict=True))
+    outputs = [found[len(inputs) + index] for index in range(len(trace.program.outputs))]
+    return outputs + [found.get(index, inputs[index]) for index in trace.program.written]
 
 
 def _tensor_numbers(spec: Spec) -> list[int]:

@@ -8,7 +8,7 @@ from torch import nn
 from harness.portable import write_program
 from harness.server import distance, wait_for
 from quickstep.compilers.backends import inductor
-from quickstep.compilers.blocks.host import Host
+from quickstep.compilers.blocks.host import Host, HostUser
 from support import Compiled, Stack, counting
 
 BACKENDS = ["aoti", "inductor", "torchscript"]
@@ -106,7 +106,7 @@ def test_the_inductor_artifact_that_a_gpu_loads(monkeypatch):
 
 
 def test_without_room_for_prepacked_weights(model):
-    model.host.has_room = lambda size, device: False
+    model.host.memory.has_room = lambda size, device: False
     model.check_compiled(image())
     assert not model.memory
 
@@ -114,13 +114,13 @@ def test_without_room_for_prepacked_weights(model):
 def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
 
-    class Killer(Host):
+    class Killer(HostUser):
         def poll(self):
             for worker in list(model.catalogue.packages.builder._busy):
                 worker.process.kill()
                 wait_for(lambda worker=worker: worker.process.poll() is not None, 10, "the worker to die")
 
-    model = Compiled(Stack(Block()), "aoti", Killer())
+    model = Compiled(Stack(Block()), "aoti", Host(user=Killer()))
     assert "the build died" in model.check(image()).fallbacks
     assert not model.catalogue.packages._failures
 

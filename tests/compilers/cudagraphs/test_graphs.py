@@ -22,7 +22,7 @@ from quickstep.compilers.cudagraphs import graphs
 from quickstep.compilers.devices import Cpu, device_for
 from quickstep.compilers.devices.cuda import CudaDriver
 from quickstep.compilers.runtime.plan import Plan
-from quickstep.compilers.support.status import STATUS
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.nodes.comfy.layers import read_layer
 from quickstep.nodes.comfy.memory import memory_of
 from quickstep.nodes.comfy.vram import move_small_weights
@@ -357,7 +357,10 @@ def test_the_hosts_memory_functions_are_never_stopped_half_way(memory_functions,
     """Dynamic VRAM frees cached results while it fetches a weight, and that may run any pack's code."""
     monkeypatch.setattr(strangers_code, "__code__", strangers_code.__code__.replace(co_filename="stranger.py"))
     model = small(backend, Tidying)
-    model.host.memory_functions, model.host.may_trace = memory_functions, lambda file, classes: file != "stranger.py"
+    model.host.memory.functions, model.host.blocks.may_trace = (
+        memory_functions,
+        lambda file, classes: file != "stranger.py",
+    )
     with counting() as moved:
         three_calls(model)
     assert (model.session.replays.level, "stranger.py" in moved.notes) == (

@@ -82,3 +82,10 @@ def test_the_command_keeps_what_the_user_wrote(config, capsys):
 def test_the_refusal_quotes_a_folder_for_the_shell():
     with pytest.raises(trust.UntrustedError, match="quickstep trust '/my blocks/\\$\\(x\\)'"):
         trust.require_trust(parse_address("/my blocks/$(x)"))
+
+
+def test_an_entry_that_is_not_understood_is_named(config, caplog):
+    config.write_text("fleet blocks\n")
+    with pytest.raises(trust.UntrustedError, match="ignored. 'fleet blocks' is not a repository"):
+        trust.require_trust(parse_address("fleet/blocks"))
+    assert main(["trust"]) == 0 and "'fleet blocks' is not a repository" in caplog.text

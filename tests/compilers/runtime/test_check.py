@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.runtime import check
 from quickstep.compilers.support.sketch import Sketch
-from quickstep.nodes.comfy.layers import is_bookkeeping
-from quickstep.nodes.comfy.vram import patches_in_place
+from quickstep.nodes.comfy.weights import ComfyWeights
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.quick
@@ -97,9 +97,8 @@ def test_a_build_that_hands_a_call_out_the_wrong_input_is_not_used(interpreter, 
 
 
 def test_a_block_that_cannot_fetch_its_weights_twice_is_checked_later(interpreter):
-    model, x = Compiled(Stack(Layered())), torch.randn(2, 5, 64)
-    layer, model.host.may_run_twice = model.model.blocks[0].layers[0], lambda block: not patches_in_place(block)
-    model.host.ignores = is_bookkeeping
+    model, x = Compiled(Stack(Layered()), host=Host(weights=ComfyWeights())), torch.randn(2, 5, 64)
+    layer = model.model.blocks[0].layers[0]
     layer._prefetch, layer.weight_lowvram_function = {"signature": None}, object()  # paged out, with a LoRA
     assert "can't be checked" in model.check(x).fallbacks
     layer._prefetch = {"signature": "on the card"}

@@ -1,6 +1,5 @@
 """Counters for the whole process, and the list of blocks that run uncompiled."""
 
-import logging
 import threading
 import time
 from collections import Counter
@@ -8,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-log = logging.getLogger("quickstep")
+from ..support.reporter import Reporter, log
+
 _MOST_ENTRIES = 1000
 
 
-class Status:
+class Status(Reporter):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0, captures=0, replays=0)
@@ -45,30 +45,24 @@ class Status:
 
     def time_block(self, kind: str, eager: float, compiled: float) -> None:
         with self._lock:
-            if kind in self._timings or len(self._timings) < _MOST_ENTRIES:
-                self._timings[kind] = {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled}
+            _add(self._timings, kind, {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled})
 
     def note(self, text: str) -> None:
         """Tell the user, once, something that is not about one block."""
         with self._lock:
             if text not in self._notes:
-                log.warning("Quickstep: %s", text)
+                super().note(text)
                 _add(self._notes, text)
 
     def report(self) -> dict[str, Any]:
         with self._lock:
             fallbacks = [{"block": block, "reason": reason} for block, reason in self._fallbacks]
-            return {
-                **self._counts,
-                "fallbacks": fallbacks,
-                "notes": list(self._notes),
-                "timings": list(self._timings.values()),
-                "seconds": dict(self._seconds),
-            }
+            lists = {"fallbacks": fallbacks, "notes": list(self._notes), "timings": list(self._timings.values())}
+            return {**self._counts, **lists, "seconds": dict(self._seconds)}
 
 
-def _add(entries: dict[Any, None], entry: Any) -> None:
-    entries[entry] = None
+def _add(entries: dict[Any, Any], key: Any, value: Any = None) -> None:
+    entries[key] = value
     if len(entries) > _MOST_ENTRIES:
         del entries[next(iter(entries))]
 

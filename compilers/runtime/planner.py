@@ -1,0 +1,71 @@
+"""Decide the outcome of a kind of call that this run has not met: find a trace and its package, and check them."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from ..blocks.arguments import Call
+from ..devices import device_for
+from ..support.digests import digest
+from ..support.errors import Fallback, is_out_of_memory
+from ..support.machine import driver_stamp
+from ..support.tasks import Task
+from ..tracing.trace import Refusal
+from .catalogue import Match
+from .check import Check, Verdict
+from .outcomes import Building, Compiled, Eager, Outcome, Split
+from .plan import Plan
+from .sites import Decision, Site
+from .status import STATUS
+from .supply import Need, Supply
+
+
+def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile: Callable[[], None]) -> Outcome:
+    """Also note in the decision what the outcome depends on, even where that is an error."""
+    assert site.block is not None
+    if (block := site.block).obstacle:
+        return Split(block.obstacle)
+    if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != call.device for tensor in call.tensors):
+        return Eager("its inputs are special tensors, or lie on several devices")
+    if call.is_autocast:
+        return Eager("autocast is on")
+    for match in supply.catalogue.matches(block, call, supply.host):
+        decision.match = match
+        if isinstance(match.trace, Refusal):
+            return Split(match.trace.reason)
+        if isinstance(package := supply.get(Need(site.path, block, call, match, match.trace), meanwhile), Task):
+            return Building(package)
+        plan = Plan(block, match.trace, package, match.shapes, supply.host, supply.memory.derived)
+        verdict = _verdict(supply, plan, match, call)
+        if verdict.fault and match.broken_assumptions:
+            continue
+        if verdict.eager_seconds and verdict.compiled_seconds:
+            plan.seconds = (verdict.eager_seconds, verdict.compiled_seconds)
+            STATUS.time_block(f"{supply.host.blocks.kind(block.module)} {verdict.sizes}", *plan.seconds)
+        reason = verdict.fault or (verdict.slowness if supply.settings.backend == "auto" else None)
+        return Eager(reason) if reason else Compiled(plan)
+    return Eager("the Python that it runs changes while it runs")
+
+
+def _verdict(supply: Supply, plan: Plan, match: Match, call: Call) -> Verdict:
+    """Return the stored verdict, or else check the plan."""
+    sizes = [*match.shapes, *[weight.shape for weight in plan.block.weights]]
+    broken = [match.broken_assumptions, plan.package.shape_guards.broken_assumptions(sizes)]
+    may_time = plan.is_fully_tuned and not supply.progress.is_building
+    machine = [device_for(call.device).description, driver_stamp()]
+    key = digest([plan.trace.digest, plan.package.name, broken, plan.is_fully_tuned, may_time, machine])
+    if verdict := supply.catalogue.verdict(key):
+        return verdict
+    if not supply.host.weights.may_run_twice(plan.block.module):
+        raise Fallback("it can't be checked while its weights are off the card and have a LoRA")
+    try:
+        verdict = Check(plan, call, supply.host).verdict(may_time)
+    except Exception as error:
+        # The host may free some memory. If that isn't enough, go without.
+        if is_out_of_memory(error) and supply.catalogue.ran_short_before((key, call.signature)):
+            raise Fallback("there is too little memory to check it at this size. Run a smaller size once") from None
+        raise
+    if verdict is None:
+        raise Fallback("its eager result is not a number, so the compiled one can't be checked")
+    supply.catalogue.store_verdict(key, verdict)
+    return verdict

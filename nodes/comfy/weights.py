@@ -1,0 +1,124 @@
+"""Get a block's weights to the card, in the layout that its package takes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor
+
+from ...compilers.blocks.block import Block, Weight
+from ...compilers.blocks.host import HostWeights
+from .layers import read_layer
+from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
+
+_UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
+_BOOKKEEPING = frozenset(
+    "comfy_patched_weights prev_comfy_cast_weights seed_key weight_comfy_model_dtype bias_comfy_model_dtype "
+    "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v".split()
+)
+
+
+class ComfyWeights(HostWeights):
+    layer = staticmethod(read_layer)
+
+    def __init__(self) -> None:
+        self._turned: dict[Any, torch.device] = {}
+
+    def ignores(self, attribute: str) -> bool:
+        return attribute in _BOOKKEEPING or attribute.startswith("_v_")
+
+    def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
+        """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.
+
+        A stream waits only for the block that used it last, so each upload runs beside the block before its own.
+        """
+        if block.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+            return nullcontext()
+        if not any(is_paged(part.module, block.device) for part in block.parts):
+            return _on_upload_stream(block, stack)
+        _prefetch(block, stack)
+        return nullcontext()
+
+    def may_run_twice(self, module: torch.nn.Module) -> bool:
+        """A model may have prefetched weights to which each use adds their LoRA once more."""
+        return not any(
+            getattr(layer, "_prefetch", {}).get("signature", True) is None
+            and any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
+            for layer in module.modules()
+        )
+
+    def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
+        """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
+        if type(block.module).__module__ != _UNET:
+            return current
+        layer: Any = weight.owner
+        stored = getattr(layer, "_v_weight", None) if is_paged(layer, current.device) else layer.weight
+        if type(stored) not in (Tensor, torch.nn.Parameter) or stored is None or not stored.is_set_to(current):
+            return current  # it was made for this call alone
+        self._turned[layer] = current.device
+        return _rearrange(stored, torch.channels_last)
+
+    def restore_layouts(self) -> None:
+        while self._turned:
+            layer, device = self._turned.popitem()
+            with ExitStack() as stack, suppress(torch.OutOfMemoryError):  # the values are right in either layout
+                weight, _ = pinned(layer, device, stack) or (None, None)
+                if weight is not None and not weight.is_contiguous():
+                    _rearrange(weight, torch.contiguous_format)
+
+
+@torch.inference_mode()
+def _rearrange(weight: Tensor, layout: torch.memory_format) -> Tensor:
+    """The address stays, so a graph that was captured in one run serves the next."""
+    turned = weight.clone(memory_format=layout)
+    weight.as_strided_(weight.shape, turned.stride()).copy_(turned)
+    return weight
+
+
+@contextmanager
+def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
+    if (stream := comfy.model_management.get_offload_stream(block.device)) is None:
+        yield
+        return
+    computing = torch.cuda.current_stream(block.device)
+    functions = [function for part in block.parts for function in getattr(part.module, "weight_function", ())]
+    if any(type(function).__module__ != "comfy.model_patcher" for function in functions):
+        stream.wait_stream(computing)  # unlike a LoRA, another pack's function may read what this step has computed
+    stack.callback(stream.wait_stream, computing)  # the weights' memory goes back to this stream
+    token = IS_ON_UPLOAD_STREAM.set(True)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        IS_ON_UPLOAD_STREAM.reset(token)
+        computing.wait_stream(stream)
+
+
+def _prefetch(block: Block, stack: ExitStack) -> None:
+    """Use the queue through which ComfyUI's newest models fetch their own blocks."""
+    queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in block.parts if hasattr(p.module, "_v")]
+    # A hooked layer may run twice, and would then add its LoRA to the same upload twice.
+    if queues is None or any(hasattr(p.module, "_prefetch") or (p.called_out and not p.is_pure) for p in paged):
+        return
+    queue: list[Any] = [None, block.module, None]
+    stack.callback(_end_prefetch, queues, queue, block)
+    queues.prefetch_queue_pop(queue, block.device, block.module)
+    # Lest an attention patch upload something of its own over these weights, their buffer is ours until the block ends.
+    buffers, stream = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS, queue[0][0]
+    if stream in buffers:
+        stack.callback(_return_buffer, buffers, stream, buffers.pop(stream))
+
+
+def _return_buffer(buffers: dict[Any, Any], stream: Any, buffer: Any) -> None:
+    if stream in buffers:  # a patch has made another, which is about to be unmapped
+        torch.cuda.synchronize(stream.device)
+    buffers[stream] = buffer
+
+
+def _end_prefetch(queues: Any, queue: list[Any], block: Block) -> None:
+    if isinstance(queue[0], tuple) and queue[0][0] is not None:
+        queue[0][0].wait_stream(torch.cuda.current_stream(block.device))
+    queues.cleanup_prefetched_modules(block.module, list(block.module.modules()))
