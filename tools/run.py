@@ -83,10 +83,12 @@ def environment(name: str) -> Path:
 def lint(programs: Path) -> int:
     failed = subprocess.call([programs / "ruff", "check", "."], cwd=PROJECT)
     failed |= subprocess.call([programs / "ruff", "format", "--check", "."], cwd=PROJECT)
-    with tempfile.TemporaryDirectory() as folder:  # mypy names a package after its folder
+    with tempfile.TemporaryDirectory() as folder:  # these two name a package after its folder
         link_folder(Path(folder, "quickstep"), PROJECT)
-        settings = ["--config-file", str(PROJECT / "pyproject.toml"), "--cache-dir", str(work_folder() / "mypy")]
-        return failed | subprocess.call([programs / "mypy", *settings], cwd=folder)
+        settings = PROJECT / "pyproject.toml"
+        failed |= subprocess.call([programs / "lint-imports", settings, "--no-cache"], cwd=folder)
+        mypy = [programs / "mypy", "--config-file", settings, "--cache-dir", work_folder() / "mypy"]
+        return failed | subprocess.call(mypy, cwd=folder)
 
 
 def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
