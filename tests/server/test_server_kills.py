@@ -86,8 +86,8 @@ def test_the_next_run_is_right_and_nothing_is_left(machine, hub, is_long):
     machine.restart()
     forget(machine.store, "Downsample")
     seconds = machine.run_right(machine.built)
-    for victim in itertools.islice(itertools.cycle(VICTIMS), 20 if is_long else 2):
-        moment = moments.random()
+    for victim in itertools.islice(itertools.cycle(VICTIMS), 20 if is_long else len(VICTIMS)):
+        moment = moments.random() if is_long else 0.3  # early enough to be sure of hitting the work
         if "download" in victim:
             shutil.rmtree(machine.folder / "hf", ignore_errors=True)
             machine.restart()
@@ -98,13 +98,16 @@ def test_the_next_run_is_right_and_nothing_is_left(machine, hub, is_long):
         else:
             machine.kill(machine.workers())  # so that the build starts from nothing
             forget(machine.store, "Downsample")
+            builds = machine.server.status()["builds"]
             prompt_id = machine.server.queue(saving(sample(machine.built)))
             wait_for(machine.workers, 120, "a worker")
             time.sleep(moment * seconds * 0.9)
+            assert is_long or machine.server.status()["builds"] == builds
         print(f"Killing {victim}, at {moment:.0%}")
         if victim == "the worker":
             machine.kill(machine.workers())
             assert distance(machine.server.latent_of(prompt_id), machine.expected) < 1e-3
+            assert is_long or "the build died" in str(machine.server.status()["fallbacks"])
         else:
             machine.kill([psutil.Process(machine.server.process.pid)])
             hub.pause = 0
