@@ -20,3 +20,10 @@ def test_every_link_leads_to_a_page_and_a_heading():
         for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
             content = (page.parent / file).read_bytes().lower()
             assert not anchor or f"# {anchor.replace('-', ' ')}".encode() in content, (page.name, file, anchor)
+
+
+def test_the_architecture_names_files_that_exist():
+    named = set(
+        re.findall(r"`([\w/]+\.(?:py|js))`", (PROJECT / "docs" / "architecture.md").read_text(encoding="utf-8"))
+    )
+    assert len(named) > 30 and not [name for name in named if not any(PROJECT.glob(f"**/{name}"))]
