@@ -42,4 +42,6 @@ class Probes:
 
 
 def _key(backend: Backend, device: torch.device) -> str:
-    return digest([backend.name, device_for(device).description, toolchain.fingerprint()])
+    here = device_for(device)
+    tools = toolchain.fingerprint([*here.tools, here.driver_program], here.variables)
+    return digest([backend.name, here.description, tools])

@@ -29,6 +29,10 @@ class Device:
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
     graph_driver: Any = None
+    #: A program that comes with the driver. Verdicts and probes are made again when it changes.
+    driver_program = "nvidia-smi"
+    #: Probes are also made again when one of these programs or variables changes.
+    tools, variables = ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
 
     def __init__(self, place: torch.device) -> None:
         self.place = place

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 _BUILD_TOOLS = 'Visual Studio Build Tools ("Desktop development with C++"), and start ComfyUI from its x64 prompt'
@@ -13,15 +14,15 @@ _COMPILERS = {
     "darwin": ("clang++", "the Xcode command line tools (`xcode-select --install`)"),
     "linux": ("g++", "g++ (on Debian or Ubuntu, `sudo apt install g++`)"),
 }
-_VARIABLES = ("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "INCLUDE", "LIB", "LD_LIBRARY_PATH")
 
 
-def fingerprint() -> list[object]:
+def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[object]:
     """Describe the tools closely enough that installing or replacing one shows."""
-    tools = [shutil.which(name) for name in (_compiler()[0], "gcc", "as", "ld", "nvcc", "nvidia-smi")]
+    tools = [shutil.which(name) for name in (_compiler()[0], "gcc", "as", "ld", *programs)]
+    names = ("CC", "CXX", *variables, "INCLUDE", "LIB", "LD_LIBRARY_PATH")
     triton = importlib.util.find_spec("triton")
     files = [file for file in (*tools, triton and triton.origin, sys.executable) if file]
-    return [[(file, os.stat(file).st_mtime) for file in files], [os.environ.get(name) for name in _VARIABLES]]
+    return [[(file, os.stat(file).st_mtime) for file in files], [os.environ.get(name) for name in names]]
 
 
 def _compiler() -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Decide the outcome of a kind of call that this run has not met: find a trace and its package, and check them."""
 
+import os
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from ..blocks.arguments import Call
 from ..devices import device_for
 from ..support.digests import digest
 from ..support.errors import Fallback, is_out_of_memory
-from ..support.machine import driver_stamp
+from ..support.machine import program_stamp
 from ..support.tasks import Task
 from ..tracing.trace import Refusal
 from .catalogue import Match
@@ -52,7 +53,8 @@ def _verdict(supply: Supply, plan: Plan, match: Match, call: Call) -> Verdict:
     sizes = [*match.shapes, *[weight.shape for weight in plan.block.weights]]
     broken = [match.broken_assumptions, plan.package.shape_guards.broken_assumptions(sizes)]
     may_time = plan.is_fully_tuned and not supply.progress.is_building
-    machine = [device_for(call.device).description, driver_stamp()]
+    device = device_for(call.device)
+    machine = [device.description, program_stamp(device.driver_program, os.environ.get("PATH"))]
     key = digest([plan.trace.digest, plan.package.name, broken, plan.is_fully_tuned, may_time, machine])
     if verdict := supply.catalogue.verdict(key):
         return verdict

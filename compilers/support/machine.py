@@ -17,14 +17,10 @@ OLDEST_TORCH = (2, 8)
 _INSTRUCTIONS = re.compile(r"s?sse|avx|amx|fma|f16c|bmi|abm|adx|movbe|popcnt|gfni|vaes|asimd|sve|bf16|i8mm|fphp")
 
 
-def driver_stamp() -> float:
-    """Return a number that changes with the NVIDIA driver, whose installer replaces this program."""
-    return _stamp(os.environ.get("PATH"))
-
-
 @functools.cache
-def _stamp(path: str | None) -> float:
-    return os.stat(program).st_mtime if (program := shutil.which("nvidia-smi", path=path)) else 0
+def program_stamp(name: str, path: str | None) -> float:
+    """Return a number that changes when an installer replaces this program."""
+    return os.stat(program).st_mtime if (program := shutil.which(name, path=path)) else 0
 
 
 def unsupported() -> str | None:
