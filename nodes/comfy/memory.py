@@ -40,7 +40,7 @@ class ModelMemory(Memory):
 
         A callback on the real model would not do: a clone without our node may be the one that is unloaded.
         """
-        if self._token is not None or not self:
+        if self._token is not None or not (self or self._small_weights):
             return
         self._token = ModelPatcher(QuickstepMemory(), device, device)
         release = weakref.WeakMethod(self.release)

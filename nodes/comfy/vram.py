@@ -86,9 +86,13 @@ def is_paged(layer: Any, device: torch.device) -> bool:
 def move_small_weights(patcher: Any, places: dict[Any, Tensor]) -> None:
     """Dynamic VRAM uploads small weights anew for each run. Copied to where they were, they need no new CUDA graph.
 
-    Only weights that ComfyUI has a backup of are moved, since it drops those before it loads or unloads the model.
+    Only the network's weights that ComfyUI has a backup of are moved, since it drops those before it loads again. A
+    module that a node swaps in, such as the noise schedule, may keep them, and would get another module's values.
     """
+    network = "diffusion_model." if hasattr(patcher.model, "diffusion_model") else ""
     for name in [*patcher.backup, *patcher.backup_buffers]:
+        if not name.startswith(network) or name.startswith(tuple(patcher.object_patches)):
+            continue
         weight = comfy.utils.get_attr(patcher.model, name)
         if type(weight) in (Tensor, torch.nn.Parameter) and weight.nbytes <= _SMALL_BYTES:
             if (key := (name, weight.shape, weight.dtype, weight.device)) not in places:

@@ -90,11 +90,13 @@ def test_small_weights_that_are_loaded_anew_keep_their_addresses_and_get_their_n
     original = {name: weight.clone() for name, weight in model.model.state_dict().items()}
     for patched in (with_lora(model), with_lora(model, seed=1)):
         patched.patch_model(DEVICE)
-        patched.backup_buffers, name = {}, "diffusion_model.blocks.0.self_attn.q.weight"
+        name, sigmas = "diffusion_model.blocks.0.self_attn.q.weight", patched.model.model_sampling.sigmas
+        patched.backup_buffers = {"model_sampling.sigmas": sigmas}
         values.append(patched.model.get_parameter(name).clone())
         move_small_weights(patched, places)
         addresses.append(patched.model.get_parameter(name).data_ptr())
         assert torch.equal(patched.model.get_parameter(name), values[-1])
+        assert patched.model.model_sampling.sigmas is sigmas
         patched.unpatch_model()
     assert addresses[0] == addresses[1] and not torch.equal(*values)
     assert all(torch.equal(weight.cpu(), original[name].cpu()) for name, weight in model.model.state_dict().items())
