@@ -84,7 +84,7 @@ class _Worker:
         (self.scratch.path / "job").write_text(json.dumps(job), encoding="ascii")
         with contextlib.suppress(OSError):
             os.write(self.process.stdin.fileno(), b"\n")
-        if (reply := in_task(self.process.stdout.readline, poll)).endswith(b"\n"):
+        if (reply := in_task(self.process.stdout.readline, lambda: self._watch(poll))).endswith(b"\n"):
             return json.loads(reply)  # type: ignore[no-any-return]
         code, log = in_task(self.process.wait, poll), self._log.read_text(encoding="utf-8", errors="replace").strip()
         last_words = log.rpartition("\n")[2]
@@ -92,6 +92,11 @@ class _Worker:
         is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
         death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
         raise death
+
+    def _watch(self, poll: Poll) -> None:
+        poll()
+        if self.process.poll() is not None:  # a child of it may be holding the pipe open
+            kill_tree(self.process.pid)
 
     def stop(self) -> None:
         assert self.process.stdin is not None
@@ -117,9 +122,7 @@ class Builder:
     def has_workers(self) -> bool:
         return bool(self._idle or self._busy)
 
-    def ask(
-        self, job: dict[str, Any], poll: Poll, most: int = 1, in_background: bool = False
-    ) -> tuple[dict[str, Any], bytes]:
+    def ask(self, job: dict[str, Any], poll: Poll, most: int = 1, in_background: bool = False) -> tuple[Any, bytes]:
         """Return the worker's reply, and the file that it made if any. An exception from `poll` cancels the job.
 
         `most` is how many workers there is room for, and counts when the first one starts.

@@ -58,9 +58,6 @@ class Device:
             return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
         return None
 
-    def product_name(self) -> str | None:
-        return None
-
     def missing_kernel_compiler(self) -> str | None:
         return toolchain.missing_triton()
 

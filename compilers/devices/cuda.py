@@ -64,9 +64,6 @@ class Cuda(Device):
         major, minor = torch.cuda.get_device_capability(self.place)
         return {"gpu": f"sm_{major}{minor} (runtime {torch.version.cuda})"}
 
-    def product_name(self) -> str:
-        return torch.cuda.get_device_name(self.place)
-
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0]
 

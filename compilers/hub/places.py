@@ -120,9 +120,8 @@ def explained() -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise BuildError("the repository is gated. Accept its terms on the Hub, and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
-        raise BuildError(
-            "there is no such repository, or it is private. Check its name, and set HF_TOKEN if it is"
-        ) from error
+        reason = "there is no such repository, or it is private. Check its name, and set HF_TOKEN if it is"
+        raise BuildError(reason) from error
     except errors.RevisionNotFoundError as error:
         raise BuildError("the repository has no such revision") from error
     except Exception as error:  # its HTTP library, and so the kinds of error, change from release to release

@@ -19,8 +19,8 @@ def diagnose(probing: bool) -> dict[str, Any]:
     """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
     here = device_for(device := default_place())
     machine = {"python": platform.python_version(), **here.description}
-    if card := here.product_name():
-        machine["card"] = card
+    if here.is_card:
+        machine["card"] = torch.get_device_module(device).get_device_name(device)
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}

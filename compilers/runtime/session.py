@@ -60,7 +60,8 @@ class Session:
     def let_go(self) -> None:
         """Stop holding weights and their copies. A later call reads its block again."""
         for site in self._sites.values():
-            self.tally.forget(site.clear())
+            site.clear()
+        self.tally.plans.clear()
         if self.replays is not None:
             self.replays.let_go()
 

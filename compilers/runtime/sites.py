@@ -10,7 +10,8 @@ from ..blocks.block import Block
 from ..blocks.host import HostOptions
 from ..blocks.routing import Router
 from .catalogue import Match
-from .outcomes import Building, Outcome
+from .outcomes import Building, Compiled, Outcome
+from .plan import Plan
 
 _MOST_KINDS_OF_CALL = 64
 
@@ -45,10 +46,10 @@ class Site:
         is_same = block.module is module and (block.dtype, block.device) == (call.dtype, call.device)
         return block if is_same and block.unchanged() else None
 
-    def clear(self) -> list[Outcome | None]:
-        """Forget the block and its weights. Return the outcomes that were known."""
+    def clear(self) -> list[Plan]:
+        """Forget the block and its weights. Return the plans that were known."""
         known, self.block, self.pieces, self._decisions = self._decisions, None, None, {}
-        return [decision.outcome for decisions in known.values() for decision in decisions]
+        return [each.outcome.plan for same in known.values() for each in same if isinstance(each.outcome, Compiled)]
 
     def decision(self, block: Block, call: Call, options: HostOptions) -> Decision:
         """Return the decision that stands for this call, or else a new one."""

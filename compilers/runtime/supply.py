@@ -39,6 +39,10 @@ class Need:
     trace: Trace
 
     @property
+    def is_on_card(self) -> bool:
+        return device_for(self.call.device).is_card
+
+    @property
     def card_bytes(self) -> int:
         """What a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
         return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in self.call.tensors)
@@ -49,14 +53,13 @@ class Supply:
         self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
         self.progress, self._tally, self._builder = Progress(host.user), tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
-        self._is_on_card = False
         for repository in settings.repositories:
             repository.new_run()
 
     def close(self) -> None:
         if not self.settings.background:
             self.progress.cancel()
-        if self._is_on_card:  # a waiting worker holds memory that the VAE is about to need
+        if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
             self._builder.stop(only_idle=True)
         self._builder.resume(self)
 
@@ -70,11 +73,10 @@ class Supply:
 
     def get(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
         """Returns a build that is under way only if builds run in the background."""
-        self._is_on_card = device_for(need.call.device).is_card
         try:
             return self._awaited(need, meanwhile)
         finally:
-            is_sharing = self._is_on_card and (self._builder.has_workers or self.progress.is_building)
+            is_sharing = need.is_on_card and (self._builder.has_workers or self.progress.is_building)
             if is_sharing and not self.host.memory.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
                 self.leave_the_card()
 
@@ -85,14 +87,14 @@ class Supply:
                     return supplied
             except TransientBuildError as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
-                may_ask = not (self.settings.background or self._is_on_card)  # a card has been cleared already
+                may_ask = not (self.settings.background or need.is_on_card)  # a card has been cleared already
                 if may_ask and NO_MEMORY.search(str(error)) and not self.catalogue.ran_short_before("build"):
                     raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
                 raise
             try:
                 self._builder.resume()
                 meanwhile()
-                if self._is_on_card:
+                if need.is_on_card:
                     self.host.memory.make_room(need.card_bytes, need.call.device)
                 self.progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
             except BaseException:
@@ -103,7 +105,7 @@ class Supply:
         trace, match = need.trace, need.match
         example = trace.example if match.broken_assumptions else match.shapes
         device, kind = need.call.device, self.host.blocks.kind(need.block.module)
-        is_shared = self.host.blocks.allows_own_operators and not device_for(device).is_card
+        is_shared = self.host.blocks.allows_own_operators and not need.is_on_card
         program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
         chosen = self.settings.backend, self.settings.options, self.settings.background

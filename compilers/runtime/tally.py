@@ -33,11 +33,10 @@ class Tally:
             self.notes.append(text)
         STATUS.note(text)
 
-    def forget(self, outcomes: list[Outcome | None]) -> None:
+    def forget(self, plans: list[Plan]) -> None:
         """A plan holds its block's weights, so let go of those that are out of date."""
-        for outcome in outcomes:
-            if isinstance(outcome, Compiled):
-                self.plans.pop(outcome.plan, None)
+        for plan in plans:
+            self.plans.pop(plan, None)
 
     @property
     def backends(self) -> list[str]:

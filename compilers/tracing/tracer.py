@@ -25,16 +25,14 @@ from ..ir.sizes import FreeAxes, Symbols
 from ..support.errors import Untraceable
 from .sources import profiled_by
 
-Example = tuple[Sequence[int], torch.dtype]
+Examples = Sequence[tuple[Sequence[int], torch.dtype]]
 _MOST_CONSTANT_ELEMENTS = 256
 _patching = threading.Lock()  # older releases of torch patch a setting for all threads
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(
-        self, inputs: Sequence[Example], weights: Sequence[Example], device: torch.device, free: FreeAxes
-    ) -> None:
+    def __init__(self, inputs: Examples, weights: Examples, device: torch.device, free: FreeAxes) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._environment = ShapeEnv(duck_shape=False)
         # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
