@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
 
 import pytest
 import torch
+from plain_models import Net
 
 from harness.host import PROJECT
+from harness.server import distance
 from quickstep.cli.warm import read_workflow
 from quickstep.compilers.cache import upkeep
 from quickstep.compilers.cache.manifest import Manifest
@@ -15,7 +18,10 @@ from quickstep.compilers.cache.store import Store
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
+from quickstep.compilers.support.digests import as_document, encode
+from quickstep.compilers.tracing.trace import Trace
 from quickstep.nodes import NODE_CLASS_MAPPINGS
+from support import counting
 
 pytestmark = pytest.mark.quick
 V1 = PROJECT / "tests" / "stored" / "v1"
@@ -68,3 +74,21 @@ def test_an_index():
     assert read_index(json.dumps(later).encode()) == [entry]
     added = dataclasses.replace(entry, sha256="0" * 64)
     assert read_index(write_index([added], onto=content)) == [entry, added]
+
+
+def test_a_trace_keeps_its_names_and_the_digest_that_finds_its_packages():
+    content = (V1 / "trace.json").read_bytes()
+    trace = Trace.read(json.loads(content))
+    assert encode(as_document(trace)) == content and trace.program.digest == "228ec5e9bbaa3dc4372cd8476df7c39a"
+
+
+def test_a_pickled_model():
+    """It holds settings, named dimensions and a repository, each under the path of its class."""
+    net, plain, x = pickle.loads((V1 / "model.pickle").read_bytes()), Net().eval(), torch.randn(2, 5, 8)
+    plain.load_state_dict(net.state_dict())
+    with torch.no_grad(), counting() as moved:
+        assert distance(net(x), plain(x)) < 1e-5
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (
+        2,
+        0,
+    ) and "blocks: there is no such folder" in moved.notes
