@@ -1,11 +1,13 @@
 """Sample with and without the node on a real ComfyUI server, and print the gain and the distance."""
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
 import torch
 
+import null_gpu
 from harness import seeded
 from harness.host import work_folder
 from harness.server import Server, WorkflowError, distance
@@ -32,22 +34,27 @@ def main() -> None:
     models = {"checkpoints": options.checkpoint.parent} if options.checkpoint else {}
     flags = [] if torch.cuda.is_available() else ["--cpu"]
     size = (options.size, options.size)
+    cache = Path(os.environ["QUICKSTEP_CACHE"]) if null_gpu.IS_PRESENT else work_folder() / "cache"
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder), work_folder() / "cache", flags, models=models) as server,
+        Server(Path(folder), cache, flags, models=models) as server,
     ):
         results = []
         for name, source in (("Without the node", model), ("With the node", quickstep(model))):
             print(f"{name}: warming up{'' if source is model else ', which builds the blocks once'}...", flush=True)
             server.latent(sample(source, size, steps=options.steps + 1 if options.steps == 1 else 1, prompts=prompts))
             latent = server.latent(sample(source, size, steps=options.steps, prompts=prompts))
-            print(f"{name}: {server.last_seconds:.1f} s for {options.steps} steps")
+            if not null_gpu.IS_PRESENT:
+                print(f"{name}: {server.last_seconds:.1f} s for {options.steps} steps")
             results.append((server.last_seconds, latent))
         status = server.status()
 
     (before, expected), (after, actual) = results
-    print(f"Gain: {before / after:.2f}x. Distance (relative L2): {distance(actual, expected):.1e}.")
+    if null_gpu.IS_PRESENT:
+        print("The null GPU computes nothing, so there is no time or picture to compare.")
+    else:
+        print(f"Gain: {before / after:.2f}x. Distance (relative L2): {distance(actual, expected):.1e}.")
     print(f"Block calls: {status['compiled_calls']} compiled, {status['eager_calls']} eager.")
     for reason in dict.fromkeys(fallback["reason"] for fallback in status["fallbacks"]):
         print(f"Not compiled, because {reason}.")
