@@ -1,7 +1,6 @@
 """Whether a backend really works on this machine. Tools can be present and still be broken."""
 
 import threading
-from operator import itemgetter
 
 import torch
 
@@ -20,7 +19,7 @@ class Probes:
         self._lock = threading.Lock()
 
     def known_fault(self, backend: Backend, device: torch.device) -> str | None:
-        return next(iter(self._store.documents("probes", _key(backend, device), itemgetter("fault"))), None)
+        return next(iter(self._answers(_key(backend, device))), None)
 
     def fault(self, backend: Backend, device: torch.device, poll: Poll, afresh: bool = False) -> str | None:
         """Say why the backend can't build here. The answer is kept until torch, the machine or a tool changes."""
@@ -28,8 +27,8 @@ class Probes:
         with self._lock:
             if afresh:
                 self._store.forget("probes", key)
-            if answers := self._store.documents("probes", key, itemgetter("fault")):
-                return answers[0]  # type: ignore[no-any-return]
+            if answers := self._answers(key):
+                return answers[0]
             fault = None
             try:
                 self._builder.ask({"task": "probe", "backend": backend.name, "device": str(device)}, poll)
@@ -39,6 +38,9 @@ class Probes:
                     raise
             self._store.add_document("probes", key, {"fault": fault})
             return fault
+
+    def _answers(self, key: str) -> list[str | None]:
+        return self._store.documents("probes", key, lambda document: document["fault"])
 
 
 def _key(backend: Backend, device: torch.device) -> str:

@@ -38,8 +38,8 @@ class Plan:
         self._sample = WeightSample([])
         self.is_foreign = isinstance(package, ForeignPackage)
         pure = {("layer", part.path) for part in block.parts if part.is_pure}
-        #: The call-outs that can run twice, and that keep none of their tensors.
         calls = enumerate(trace.call_outs)
+        #: The call-outs that can run twice, and that keep none of their tensors.
         self.pure_slots = {slot for slot, (kind, name, _) in calls if kind == "kernel" or (kind, name) in pure}
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None

@@ -14,9 +14,9 @@ from ..support.tasks import Task
 
 
 class Progress:
-    def __init__(self, user: HostUser) -> None:
-        self._user = user
-        self._blocks, self._met = weakref.WeakSet[nn.Module](), weakref.WeakSet[nn.Module]()
+    def __init__(self, blocks: Iterable[nn.Module], user: HostUser) -> None:
+        self._blocks, self._user = weakref.WeakSet(blocks), user
+        self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._tasks: list[Task[Any]] = []
         self._lock = threading.RLock()
         self._started = 0.0
@@ -25,9 +25,6 @@ class Progress:
     @property
     def is_building(self) -> bool:
         return not all(task.done() for task in self._tasks)
-
-    def expect(self, blocks: Iterable[nn.Module]) -> None:
-        self._blocks.update(blocks)
 
     def meet(self, module: nn.Module) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ from .lookahead import look_ahead
 from .memory import Memory
 from .outcomes import Building, Compiled, Eager, Outcome, Split
 from .planner import decide
+from .progress import Progress
 from .replays import Replays
 from .sites import Decision, Site
 from .supply import Supply
@@ -35,11 +36,9 @@ class Session:
         blocks = host.blocks.find(model)
         self._sites = {block: Site(path, host.blocks.label(block, path)) for path, block in blocks.items()}
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
-        self.tally = Tally()
+        self.progress, self.tally = Progress(blocks.values(), host.user), Tally()
         self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
-        self._supply = Supply(host, settings, catalogue, memory, self.tally)
-        self.progress = self._supply.progress
-        self.progress.expect(blocks.values())
+        self._supply = Supply(host, settings, catalogue, memory, self.progress, self.tally)
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
         self._has_looked_ahead = False

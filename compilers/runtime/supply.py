@@ -13,13 +13,14 @@ from ..building.builder import WORKER_BYTES
 from ..building.packages import Package, Request
 from ..devices import device_for
 from ..hub.repository import Repository
-from ..hub.spaces.foreign import ForeignFinder, ForeignPackage
+from ..hub.spaces.foreign import ForeignFinder
 from ..settings import Settings
 from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
 from ..support.tasks import Task
 from ..tracing.trace import Trace
 from .catalogue import Catalogue, Match
 from .memory import Memory
+from .plan import AnyPackage
 from .progress import Progress
 from .status import STATUS
 from .tally import Tally
@@ -27,7 +28,7 @@ from .tally import Tally
 #: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
 _WORKING_MEMORY = 16
 
-Supplied = Package | ForeignPackage | Task[Package]
+Supplied = AnyPackage | Task[Package]
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,11 @@ class Need:
 
 
 class Supply:
-    def __init__(self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, tally: Tally) -> None:
+    def __init__(
+        self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, progress: Progress, tally: Tally
+    ) -> None:
         self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
-        self.progress, self._tally, self._builder = Progress(host.user), tally, catalogue.packages.builder
+        self.progress, self._tally, self._builder = progress, tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
         for repository in settings.repositories:
             repository.new_run()
@@ -102,14 +105,13 @@ class Supply:
                 raise
 
     def _get(self, need: Need) -> Supplied:
-        trace, match = need.trace, need.match
+        trace, match, kind = need.trace, need.match, self.host.blocks.kind(need.block.module)
         example = trace.example if match.broken_assumptions else match.shapes
-        device, kind = need.call.device, self.host.blocks.kind(need.block.module)
         is_shared = self.host.blocks.allows_own_operators and not need.is_on_card
         program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
         chosen = self.settings.backend, self.settings.options, self.settings.background
-        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], device, *chosen)
+        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], need.call.device, *chosen)
         reasons = []
         for repository in self.settings.repositories:
             try:
