@@ -15,6 +15,7 @@ from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
 from ..compilers.devices import default_place, device_for
 from ..compilers.hub.repository import RETRY_SECONDS
+from ..compilers.passes.tuning import tuned_digest
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
 from ..compilers.runtime.session import Session
@@ -62,7 +63,11 @@ class Runner:
 
     def programs(self) -> set[str]:
         """Return the digests of the programs that have run compiled."""
-        return {plan.trace.program.digest for session in list(self._sessions.values()) for plan in session.tally.plans}
+        return {
+            tuned_digest(plan.trace.program)
+            for session in list(self._sessions.values())
+            for plan in session.tally.plans
+        }
 
     def _is_in_range(self, args: Any, kwargs: dict[str, Any]) -> bool:
         dimensions = self.options.dimensions

@@ -1,6 +1,7 @@
 """The `quickstep` command."""
 
 import argparse
+import io
 import json
 import math
 import sys
@@ -21,6 +22,8 @@ Result = tuple[Any, str, bool]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may not fit the locale
     words = list(sys.argv[1:] if arguments is None else arguments)
     cut = words.index("--") if "--" in words and words[0] == "warm" else len(words)
     options = _parser().parse_args(words[:cut])

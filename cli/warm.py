@@ -85,7 +85,10 @@ class _Server:
 
     def run(self, prompt: dict[str, Any]) -> Any:
         self._ask("/quickstep/status")
-        prompt_id = self._ask("/prompt", {"prompt": prompt})["prompt_id"]
+        prompt_id = (queued := self._ask("/prompt", {"prompt": prompt}))["prompt_id"]
+        for number, node in queued.get("node_errors", {}).items():  # ComfyUI would run the other branches alone
+            faults = "; ".join(f"{error['message']} ({error['details']})" for error in node["errors"])
+            raise UserError(f"ComfyUI refused node {number}, {node['class_type']}: {faults}")
         while not (entry := self._ask(f"/history/{prompt_id}").get(prompt_id)):
             time.sleep(0.5)
         if entry["status"]["status_str"] != "success":

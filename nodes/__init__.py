@@ -11,9 +11,12 @@ _NODES = {
     ApplyStableFastVAE: "Apply Stable Fast VAE",
     LoadAOTIBlocks: "Load AOTI Blocks",
 }
+WEB_DIRECTORY = None
+if neighbours.yields_to_another_copy():
+    _NODES.clear()
+else:
+    WEB_DIRECTORY = routes.web_directory()
+    neighbours.note_shared_id(ApplyStableFastUnet, is_loading=True)
+    routes.register(before_prompt=lambda: neighbours.note_shared_id(ApplyStableFastUnet, is_loading=False))
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}
-WEB_DIRECTORY = routes.web_directory()
-
-neighbours.note_shared_id(ApplyStableFastUnet, is_loading=True)
-routes.register(before_prompt=lambda: neighbours.note_shared_id(ApplyStableFastUnet, is_loading=False))

@@ -8,8 +8,9 @@ from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from .comfy import neighbours
 from .old_torch import is_too_old
+from .unused import expect_use
 
-_GRAPH_TIP = "Replay each step as a CUDA graph. Has no effect without an NVIDIA card."
+_GRAPH_TIP = "Replay each step as a CUDA graph. It needs a graphics card that torch runs through CUDA or ROCm."
 _GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
 _BACKGROUND = "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
 
@@ -57,6 +58,7 @@ class ApplyStableFastUnet:
             return (model,)
         from .comfy.wrapper import Wrapper
 
+        expect_use(unique_id, "model")
         clone = model.clone()
         if (present := Wrapper.of(clone)).settings.backend is not None:
             neighbours.note_repeated_node()
@@ -89,6 +91,7 @@ class ApplyStableFastControlNet:
             return (control_net,)
         from .comfy.control import compiled_control
 
+        expect_use(unique_id, "ControlNet")
         settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
         return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
 
@@ -111,4 +114,5 @@ class ApplyStableFastVAE:
             return (vae,)
         from .comfy.vae import compiled_vae
 
+        expect_use(unique_id, "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

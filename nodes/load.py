@@ -3,6 +3,7 @@
 from typing import Any
 
 from .old_torch import is_too_old
+from .unused import expect_use
 
 
 class LoadAOTIBlocks:
@@ -39,6 +40,7 @@ class LoadAOTIBlocks:
         from .comfy.wrapper import Wrapper
 
         repository = Repository(parse_address(repo_id, revision), variant)
+        expect_use(unique_id, "model")
         clone = model.clone()
         present = Wrapper.of(clone)
         present.changed(unique_id, repositories=(*present.settings.repositories, repository)).attach(clone)

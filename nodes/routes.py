@@ -17,13 +17,14 @@ from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import cache_folder, command
-from ..compilers.support.errors import UserError
+from ..compilers.support.errors import UserError, summary
 from .old_torch import is_too_old
 
+_MOST_BYTES = 64 * 2**10
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
 
 
-def _server() -> Any:
+def server() -> Any:
     """Return the running server, or None where ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
@@ -33,14 +34,14 @@ def register(before_prompt: Callable[[], None]) -> None:
         before_prompt()
         return request
 
-    if (server := _server()) is None:
+    if (running := server()) is None:
         return
-    server.routes.get("/quickstep/status")(_route(lambda request, body: STATUS.report()))
-    server.routes.get("/quickstep/overview")(_route(_overview))
-    server.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
-    server.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
-    server.routes.post("/quickstep/trust")(_route(_trust))
-    server.add_on_prompt_handler(on_prompt)
+    running.routes.get("/quickstep/status")(_route(lambda request, body: STATUS.report()))
+    running.routes.get("/quickstep/overview")(_route(_overview))
+    running.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
+    running.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
+    running.routes.post("/quickstep/trust")(_route(_trust))
+    running.add_on_prompt_handler(on_prompt)
 
 
 def web_directory() -> str | None:
@@ -53,8 +54,8 @@ def web_directory() -> str | None:
 
 
 def write_on_node(text: str, node_ids: Sequence[str]) -> None:
-    for node_id in node_ids if (server := _server()) is not None else ():
-        server.send_progress_text(html.escape(text, quote=False), node_id)  # the page shows it as HTML
+    for node_id in node_ids if server() is not None else ():
+        server().send_progress_text(html.escape(text, quote=False), node_id)  # the page shows it as HTML
 
 
 def _route(answer: Callable[[web.Request, Any], Any]) -> Any:
@@ -62,12 +63,21 @@ def _route(answer: Callable[[web.Request, Any], Any]) -> Any:
         try:
             if request.method == "POST" and not _is_from_our_page(request):
                 raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
-            body = await request.json() if request.method == "POST" else None
+            body = await _read_body(request) if request.method == "POST" else None
             return web.json_response(await asyncio.to_thread(answer, request, body))
+        except web.HTTPRequestEntityTooLarge:
+            return web.json_response({"error": f"A request may have at most {_MOST_BYTES >> 10} KiB."}, status=413)
         except (PermissionError, UserError, ValueError) as error:
             return web.json_response({"error": str(error)}, status=403 if isinstance(error, PermissionError) else 400)
 
     return handle
+
+
+async def _read_body(request: web.Request) -> Any:
+    try:
+        return await request.clone(client_max_size=_MOST_BYTES).json()
+    except (ValueError, LookupError, RecursionError) as error:
+        raise UserError(f"The request can't be read as JSON ({summary(error, 100)}).") from error
 
 
 def _is_from_our_page(request: web.Request) -> bool:

@@ -18,7 +18,8 @@ from quickstep.compilers.cache.store import Store
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
-from quickstep.compilers.support.digests import as_document, encode
+from quickstep.compilers.ir.program import Program
+from quickstep.compilers.passes.tuning import tuned_digest
 from quickstep.compilers.tracing.trace import Trace
 from quickstep.nodes import NODE_CLASS_MAPPINGS
 from support import counting
@@ -76,10 +77,12 @@ def test_an_index():
     assert read_index(write_index([added], onto=content)) == [entry, added]
 
 
-def test_a_trace_keeps_its_names_and_the_digest_that_finds_its_packages():
-    content = (V1 / "trace.json").read_bytes()
-    trace = Trace.read(json.loads(content))
-    assert encode(as_document(trace)) == content and trace.program.digest == "228ec5e9bbaa3dc4372cd8476df7c39a"
+def test_a_trace_is_passed_over_and_its_program_still_finds_its_packages(tmp_path):
+    """Its guards missed much, so it is made again."""
+    store, document = Store(tmp_path), json.loads((V1 / "trace.json").read_bytes())
+    store.add_document("traces", "key", document)
+    assert store.documents("traces", "key", Trace.read) == []
+    assert tuned_digest(Program(**document["program"])) == "228ec5e9bbaa3dc4372cd8476df7c39a"
 
 
 def test_a_pickled_model():

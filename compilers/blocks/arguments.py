@@ -48,6 +48,8 @@ def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | N
         return (kind.__name__, *[flatten(item, tensors, number) for item in value])
     if kind is dict and all(type(key) is str for key in value):
         return ("dict", *[(key, flatten(item, tensors, number)) for key, item in value.items()])
+    if kind is bytes:
+        return ("bytes", value.hex())
     if value is OPTIONS:
         return ("options",)
     if kind is torch.dtype:
@@ -74,6 +76,8 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any
         return {key: unflatten(item, tensors, options) for key, item in spec[1:]}
     if kind == "size":
         return evaluate(spec[1], [tensor.shape for tensor in tensors])
+    if kind == "bytes":
+        return bytes.fromhex(spec[1])
     if kind == "options":
         return options
     if kind == "dtype":
@@ -143,7 +147,12 @@ class Call:
         self.device = self.tensors[0].device
         kind = self.device.type
         self.is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        self.signature = (self.spec, self.is_autocast, *[(t.shape, t.dtype, t.device, type(t)) for t in self.tensors])
+        self.signature = (
+            self.spec,
+            self.is_autocast,
+            torch.get_default_dtype(),
+            *[(t.shape, t.dtype, t.device, type(t), t.is_contiguous()) for t in self.tensors],
+        )
 
     @property
     def dtype(self) -> torch.dtype:

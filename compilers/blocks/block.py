@@ -1,7 +1,7 @@
 """A block as the compiler sees it: structure, attributes and weights."""
 
 import types
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +14,10 @@ from .arguments import dtype_name
 from .discovery import is_leaf
 from .host import HostWeights, Layer
 from .routing import CompiledMethod, Router
-from .values import SCALARS, SEQUENCES, describe, is_record, qualified_name
+from .values import qualified_name
 from .watch import Watch
 
 MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
-_DATA = SCALARS | SEQUENCES | {dict}
-_IMMUTABLE = SCALARS | {tuple}
 _OWN_WEIGHTS = "weights that only its own code can use"
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
@@ -44,7 +42,8 @@ class Part:
     module: nn.Module
     layer: Layer
     attributes: dict[str, Any]
-    descriptions: dict[str, str]
+    #: Its parameters and buffers, and any other attribute that is a tensor.
+    tensors: dict[str, Any]
     called_out: bool = False
     #: It is called out for its weights' sake alone, and its layer is pure.
     is_pure: bool = False
@@ -66,22 +65,20 @@ class Block:
         self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
         self._addresses = list(map(Tensor.data_ptr, self._resident))
+        self._attributes = [vars(part.module) for part in self.parts]
+        self._counts = list(map(len, self._attributes))
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self.parts)
-        self.classes = list(dict.fromkeys(part.layer.traced_as for part in self.parts))
-        self._settings = [self._read_class(kind) for kind in self.classes]
         parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
         weights = [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights]
-        methods = [(describe(kind.forward), _borrowed_methods(kind)) for kind in self.classes]
-        self.key = digest([parts, weights, methods])
+        self.key = digest([parts, weights])
 
     def unchanged(self) -> bool:
+        if (counts := list(map(len, self._attributes))) != self._counts:  # a host keeps changing notes on its layers
+            if any(self._own(part.module).keys() - part.attributes.keys() - part.tensors.keys() for part in self.parts):
+                return False
+            self._counts = counts
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
-
-    def attribute_digest(self, names: Container[str]) -> str:
-        """Hash the attributes that code mentioning only `names` can have read."""
-        tables = [part.descriptions for part in self.parts] + self._settings
-        return digest([sorted(item for item in table.items() if item[0] in names) for table in tables])
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
         """Return the weights to compute with, valid until the stack closes."""
@@ -123,21 +120,15 @@ class Block:
 
     def _read(self, path: str, module: nn.Module) -> Part:
         layer = self._source.layer(module, self.dtype, self.device)
-        own = {
-            name: value
-            for name, value in vars(module).items()
-            if name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod)
-        }
+        own = self._own(module)
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
-        descriptions = {name: describe_attribute(module, value) for name, value in attributes.items()}
-        part = Part(path, module, layer, attributes, descriptions)
+        part = Part(path, module, layer, attributes, tensors)
         self._observe(part, own)
 
-        if patch := _patch_on(part, tensors):
+        if patch := _patch_on(part):
             part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS
-            part.descriptions |= {name: f"{t.dtype}{t.shape}" for name, t in tensors.items() if t is not None}
             if not path or not is_leaf(module):
                 self.obstacle = f"{path or 'it'} has {patch}"
         elif layer.fetch is not None:
@@ -149,12 +140,11 @@ class Block:
                     self._add(part, self._stored_weight(module, name, tensor))
         return part
 
-    def _read_class(self, kind: type) -> dict[str, str]:
-        """Describe the plain data that a class holds for all its instances."""
-        members = {name: value for base in reversed(_own_bases(kind)) for name, value in vars(base).items()}
-        data = {name: value for name, value in members.items() if type(value) in _DATA and not name.startswith("__")}
-        self._watch.attributes(kind, data)
-        return {name: describe(value) for name, value in data.items()}
+    def _own(self, module: nn.Module) -> dict[str, Any]:
+        own = {name: value for name, value in vars(module).items() if name not in MACHINERY}
+        return {
+            name: v for name, v in own.items() if not self._source.ignores(name) and not isinstance(v, CompiledMethod)
+        }
 
     def _add(self, part: Part, weight: Weight) -> None:
         part.weights.append(len(self.weights))
@@ -173,31 +163,22 @@ class Block:
             watch.entries(vars(router), ["replaced"])
         for members in (module._parameters, module._buffers, module._modules):
             watch.entries(members, members)
-        for container in (module._modules, module._forward_hooks, module._forward_pre_hooks, *own.values()):
-            if isinstance(container, list | dict | set):
-                watch.length(container)
-        for value in (value for value in own.values() if type(value) not in _IMMUTABLE):
-            watch.contents(vars(value) if is_record(value) else value)
-            for cell in value.__closure__ or () if type(value) is types.FunctionType else ():
-                watch.attributes(cell, {"cell_contents": cell.cell_contents})
-                watch.contents(cell.cell_contents)
-        if part.layer.fetch is None:  # a host that fetches weights also keeps changing notes on the layer
-            watch.length(vars(module))
+        watch.lookups(getattr, module, ["__class__"])
+        for container in (
+            module._modules,
+            module._forward_hooks,
+            module._forward_pre_hooks,
+            module._buffers,
+            module._parameters,
+        ):
+            watch.length(container)
 
 
 def is_own_method(module: nn.Module, value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
 
-def describe_attribute(module: nn.Module, value: Any) -> str:
-    if type(value) in SCALARS:
-        return repr(value)
-    if is_record(value):
-        return qualified_name(type(value)) + "".join(f" {name}={describe(item)}" for name, item in vars(value).items())
-    return describe(value.__func__ if is_own_method(module, value) else value)
-
-
-def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
+def _patch_on(part: Part) -> str | None:
     """Say what makes a module run Python that a graph can't hold."""
     module = part.module
     forward = vars(module).get("forward")
@@ -214,19 +195,5 @@ def _patch_on(part: Part, tensors: dict[str, Any]) -> str | None:
     # Hooks on the block itself run around its router, as usual.
     if part.path and (module._forward_hooks or module._forward_pre_hooks):
         return "a forward hook"
-    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in tensors.values())
+    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in part.tensors.values())
     return _OWN_WEIGHTS if part.layer.opaque or is_wrapped else None
-
-
-def _own_bases(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if base not in (nn.Module, object)]
-
-
-def _borrowed_methods(kind: type) -> list[str]:
-    """Describe the methods that were defined outside their class's module, as monkey patches are."""
-    return [
-        describe(method)
-        for base in _own_bases(kind)
-        for method in vars(base).values()
-        if isinstance(method, types.FunctionType) and method.__globals__.get("__name__") != base.__module__
-    ]

@@ -4,10 +4,11 @@ In the graph such a call is one operator that carries only a slot number. What f
 looked up at each call, so one build serves every hook and every kernel.
 """
 
+import sys
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,12 @@ from .routing import handled_by
 Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
 
 
+class PartAt(NamedTuple):
+    """Stands for one of the block's modules among a call-out's keywords."""
+
+    path: str
+
+
 @dataclass
 class _Exchange:
     """Carries the answers in, and an error out: native code would reduce it to a RuntimeError."""
@@ -28,10 +35,10 @@ class _Exchange:
     error: BaseException | None = None
 
 
-_exchange: ContextVar[_Exchange] = ContextVar("quickstep_exchange")
+# The operator is one for the whole process, which may hold a pip-installed Quickstep beside the node's.
+_exchange: ContextVar[_Exchange] = vars(torch.ops.quickstep).setdefault("_exchange", ContextVar("quickstep_exchange"))
 
 
-@torch.library.custom_op("quickstep::call_out", mutates_args=())
 def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Each call hands `turn` to the next, which keeps a compiler from reordering them."""
     exchange = _exchange.get()
@@ -47,9 +54,12 @@ def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence
     return torch.empty_like(turn), tensors[0].new_zeros(size)
 
 
-@_call_out.register_fake
-def _(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _blank_answer(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
     return torch.empty_like(turn), tensors[0].new_empty(size)
+
+
+if not hasattr(torch.ops.quickstep, "call_out"):
+    torch.library.custom_op("quickstep::call_out", _call_out, mutates_args=()).register_fake(_blank_answer)
 
 
 def answering(answer: Answer, function: Callable[[], Any]) -> Any:
@@ -71,6 +81,8 @@ class CallOut:
     def __init__(self) -> None:
         self.entries: list[tuple[str, str, Spec]] = []
         self._turn: Tensor | None = None
+        #: The paths of the twin's modules, by their ids. A call may be given one.
+        self.paths: dict[int, str] = {}
 
     def __call__(self, kind: str, name: str, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
         """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument.
@@ -78,12 +90,13 @@ class CallOut:
         A "layer" is named by its path, and a "patch" or a "kernel" by its function's qualified name.
         """
         tensors: list[Tensor] = []
-        spec = flatten((args, kwargs), tensors, literal)
+        named = {key: PartAt(self.paths[id(each)]) if id(each) in self.paths else each for key, each in kwargs.items()}
+        spec = flatten((args, named), tensors, literal)
         if not is_complete(spec):
             raise Untraceable(f"{name} takes an argument that a graph can't pass on")
         if self._turn is None:
             self._turn = tensors[0].new_zeros(1)
-        self._turn, result = _call_out(self._turn, len(self.entries), tensors, list(size))
+        self._turn, result = torch.ops.quickstep.call_out(self._turn, len(self.entries), tensors, list(size))
         self.entries.append((kind, name, spec))
         return result  # type: ignore[no-any-return]
 
@@ -95,6 +108,7 @@ def live_answer(entries: Sequence[Any], block: nn.Module, options: dict[str, Any
         kind, name, spec = entries[slot]
         function = block.get_submodule(name) if kind == "layer" else resolve(name)
         args, kwargs = unflatten(spec, list(map(_own_copy, tensors)) if slot in shielded else tensors, options)
+        kwargs |= {key: block.get_submodule(each.path) for key, each in kwargs.items() if type(each) is PartAt}
         with handled_by(None):
             result = function(*args, **kwargs)
         del args, kwargs  # so that the result's copy can take the place of theirs
@@ -105,6 +119,14 @@ def live_answer(entries: Sequence[Any], block: nn.Module, options: dict[str, Any
 
 def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def taken_by_caller(known: Container[str]) -> dict[str, Any]:
+    """Find the keywords that the caller's caller took for itself, each into a variable of the keyword's name."""
+    frame = sys._getframe(2)
+    return {
+        name: value for name, value in frame.f_locals.items() if name in frame.f_code.co_consts and name not in known
+    }
 
 
 def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

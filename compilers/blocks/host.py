@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -82,10 +82,12 @@ class Adapter:
 
 
 class HostBlocks:
-    """Which modules are blocks, and how they may be traced."""
+    """Which modules are blocks, and how they are called."""
 
     #: Whether packages may call the operators of `passes/cpu.py`, and so load only where Quickstep is imported.
     allows_own_operators = True
+    #: How many programs one block may need for one kind of call in a run, as the values that it reads change.
+    most_builds = 32
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
@@ -100,10 +102,6 @@ class HostBlocks:
 
     def label(self, module: nn.Module, path: str) -> str:
         return f"{path} ({self.kind(module)})"
-
-    def may_trace(self, filename: str, classes: Sequence[type]) -> bool:
-        """Say whether code from this file may be frozen into the graph of a block made of `classes`."""
-        return True
 
     def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
         """Name the axes of each tensor whose sizes may vary. None means all."""
@@ -145,13 +143,17 @@ class HostOptions:
     #: The argument through which blocks receive them, if there is one.
     name: str | None = None
 
-    def visible(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
-        """Reduce the options to those that can affect a block whose code mentions only `names`."""
+    def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options as a trace of this block sees them, and as its guards do."""
         return {}
 
-    def traced(self, module: nn.Module, visible: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
-        """Complete the visible options, already sealed, into those that a trace receives."""
-        return visible
+    def traced(self, view: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
+        """Put whatever must call out into a sealed copy of the view."""
+        return view
+
+    def may_read(self, key: Any, module: str) -> bool:
+        """Say whether the code of this Python module would find the option in the view as good as the real one."""
+        return True
 
     def replayable(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """Reduce the options to the plain data that the whole model may read. None means that they hold a patch."""
@@ -168,9 +170,6 @@ class HostOptions:
 
 class HostMemory:
     """The host's management of the device's memory."""
-
-    #: Its functions that manage memory in the middle of a step. Whatever they call, they must not be stopped.
-    functions: tuple[str, ...] = ()
 
     def without_eviction(self) -> AbstractContextManager[Any]:
         """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
@@ -212,3 +211,6 @@ class Host:
     options: HostOptions = field(default_factory=HostOptions)
     memory: HostMemory = field(default_factory=HostMemory)
     user: HostUser = field(default_factory=HostUser)
+    #: Its functions, by module and name, that manage memory or look for Cancel. They have no part in a result, and
+    #: must not be stopped half way, so a trace doesn't follow them.
+    unfollowed: frozenset[tuple[str, str]] = frozenset()

@@ -1,129 +1,120 @@
-"""Describe Python values for keys, and seal the ones that can't be described."""
+"""Describe Python values for keys and guards, and seal the ones that a trace must not use."""
 
 import enum
 import functools
+import numbers
 import types
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 
+from ..support.digests import digest
+
 UNKNOWN = "<?>"
-_MOST_ITEMS = 256
-_MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
-_MODULE_STATE = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_HEAP_TYPE = 1 << 9  # set on classes that are written in Python
-SCALARS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+SCALARS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType, types.NotImplementedType}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
 SEQUENCES = frozenset({list, tuple, torch.Size})
 
 
 class NeedsPython(BaseException):
-    """A sealed value was used, or a stranger's code was called. No `except Exception` in a block can swallow this."""
+    """Code did something that no guard can cover. The message says what, and no `except Exception` can swallow it."""
+
+    @property
+    def reason(self) -> str:
+        return f"it {self}, which must run as Python"
 
 
 class Sealed:
-    """Stands in for a value that the key doesn't cover: a trace may pass it on, but not use it."""
+    """Stands in for a value that no guard covers: a trace may pass it on, but not use it."""
 
     def __init__(self, label: str) -> None:
         self.__dict__["_sealed_label"] = label
 
     def _touch(self, *args: object, **kwargs: object) -> NoReturn:
-        raise NeedsPython(self.__dict__["_sealed_label"])
+        raise NeedsPython(f"uses {self.__dict__['_sealed_label']}")
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __iter__ = __getitem__ = __len__ = _touch
     __eq__ = __hash__ = __str__ = __float__ = __index__ = __contains__ = _touch
     __class__ = property(_touch)  # isinstance() reads this
 
 
-class _AllNames:
-    def __contains__(self, name: object) -> bool:
-        return True
-
-
-ALL_NAMES = _AllNames()
+def refuse_sealed(values: Iterable[Any]) -> None:
+    """For the uses that an object can't notice by itself, such as `is` and `type`."""
+    for value in values:
+        if type(value) is Sealed:
+            value._touch()
 
 
 def qualified_name(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
 
 
-def describe_data(value: Any) -> str:
-    """Spell out plain data. Every other leaf reads as UNKNOWN, just where `seal` would seal it."""
-    return describe(value, depth=0)
-
-
-def describe(value: Any, depth: int = 4) -> str:
-    """Spell out a value, following functions and objects for `depth` levels."""
+def is_constant(value: Any) -> bool:
+    """Say whether a value can't change, and is told in full by its `repr`."""
     kind = type(value)
     if kind in SCALARS:
+        return True
+    if kind in (tuple, torch.Size):
+        return all(map(is_constant, value))
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return kind.__module__ == "numpy" and issubclass(kind, numbers.Number)
+
+
+def describe(value: Any) -> str:
+    """Say what a value is, but not what it holds. The text is the same in another process."""
+    kind = type(value)
+    if is_constant(value):
+        text = repr(value)
+        return digest(text) if "'" in text or '"' in text else text  # it is stored, and may be a secret
+    if kind is types.FunctionType:
+        return f"{value.__globals__.get('__name__')}:{_fingerprint(value.__code__)}"
+    if kind is types.ModuleType:
+        return f"module {value.__name__}"
+    if issubclass(kind, type):
+        return " ".join(map(qualified_name, value.__mro__[:-1]))
+    if issubclass(kind, torch.Tensor):  # a CUDA graph reads it by its address
+        return f"{value.dtype} {tuple(value.shape)} {value.device} {value.data_ptr()}"
+    if issubclass(kind, enum.Enum) or hasattr(kind, "__members__") or kind.__module__ in ("re", "torch._ops"):
         return repr(value)
-    if depth and kind in (list, dict) and len(value) > _MOST_ITEMS:
-        return UNKNOWN
+    if kind.__module__ in ("builtins", "numpy") and callable(value):
+        return f"{qualified_name(value)} {getattr(value, '__name__', '')}"
+    return f"a {qualified_name(kind)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _fingerprint(code: types.CodeType) -> str:
+    def spelled(constant: Any) -> Any:
+        if type(constant) is frozenset:
+            return sorted(map(repr, constant))
+        return _fingerprint(constant) if type(constant) is types.CodeType else repr(constant)
+
+    names = [code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars]
+    signature = [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags]
+    body = [code.co_code.hex(), getattr(code, "co_exceptiontable", b"").hex(), *map(spelled, code.co_consts)]
+    return digest([names, signature, body])
+
+
+def describe_data(value: Any) -> str:
+    """Spell out plain data. Every other leaf reads as UNKNOWN, just where `seal` would seal it."""
+    kind = type(value)
     if kind in SEQUENCES:
-        return f"{kind.__name__}({','.join([describe(item, depth) for item in value])})"
+        return f"{kind.__name__}({','.join(map(describe_data, value))})"
     if kind is dict:
-        pairs = [f"{describe(key, depth)}={describe(item, depth)}" for key, item in value.items()]
-        return f"dict({','.join(pairs)})"
-    if depth == 0 or kind is Sealed:
-        return UNKNOWN
-    return _describe_object(value, depth - 1)
-
-
-def _describe_object(value: Any, depth: int) -> str:
-    if isinstance(value, enum.Enum):
-        return f"{qualified_name(type(value))}.{value.name}"
-    if isinstance(value, set | frozenset):
-        return f"set({sorted(describe(item, depth) for item in value)})"
-    if isinstance(value, type | types.BuiltinFunctionType):
-        return qualified_name(value)
-    if isinstance(value, types.FunctionType):
-        # The code's own position tells apart lambdas, and wrappers that borrow a name.
-        code = value.__code__
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        return f"{qualified_name(value)}@{code.co_name}:{code.co_firstlineno}{describe(captured, depth)}"
-    if isinstance(value, functools.partial):
-        return f"partial{describe((value.func, value.args, value.keywords), depth)}"
-    if isinstance(value, torch.nn.Module) and _is_stateless(value):
-        # A function in a module's form. As with any method, what its decorators hold doesn't count.
-        own = {name: item for name, item in vars(value).items() if name not in _MODULE_MACHINERY}
-        return describe(type(value).forward).replace(UNKNOWN, "") + describe(own, depth)
-    if isinstance(value, torch.Tensor | torch.nn.Module | types.ModuleType | types.MethodType):
-        return UNKNOWN
-    if type(value).__base__ is object and hasattr(value, "__dict__"):
-        return f"{qualified_name(type(value))}{describe(vars(value), depth)}"
-    return UNKNOWN
-
-
-def _is_stateless(module: torch.nn.Module) -> bool:
-    return not any(vars(module)[name] for name in _MODULE_STATE)
+        return f"dict({','.join([f'{describe_data(key)}={describe_data(item)}' for key, item in value.items()])})"
+    return repr(value) if is_constant(value) else UNKNOWN
 
 
 def seal(value: Any, label: str) -> Any:
     """Copy plain data, with every other leaf sealed under the name of its nearest text key."""
     kind = type(value)
-    if kind in SCALARS or kind is Sealed:
+    if is_constant(value) or kind is Sealed:
         return value
     if kind in SEQUENCES:
         return kind([seal(item, label) for item in value])
     if kind is dict:
         return {key: seal(item, key if isinstance(key, str) else label) for key, item in value.items()}
     return Sealed(label)
-
-
-def is_record(value: Any) -> bool:
-    """Say whether all of an object's state is in its attributes, as with a model's configuration."""
-    return _is_plain_class(type(value)) and type(getattr(value, "__dict__", None)) is dict  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_plain_class(kind: type) -> bool:
-    is_python = all(base.__flags__ & _HEAP_TYPE and not getattr(base, "__slots__", ()) for base in kind.__mro__[:-1])
-    is_special = issubclass(kind, torch.Tensor | torch.nn.Module | enum.Enum | functools.partial | Sealed)
-    return is_python and not is_special
-
-
-def sealed_record(value: Any, label: str) -> Any:
-    """Copy a record, sealing each attribute that can't be described."""
-    copy = object.__new__(type(value))
-    for name, item in vars(value).items():
-        vars(copy)[name] = Sealed(f"{label}.{name}") if UNKNOWN in describe(item) else item
-    return copy

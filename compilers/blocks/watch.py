@@ -1,64 +1,57 @@
 """Notice, in microseconds, that some Python state has changed."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
+from itertools import repeat
 from operator import is_
 from typing import Any
 
-_MOST_ITEMS = 256
+from .values import is_constant
+
+#: What a look-up gives when there is nothing to find.
+ABSENT = object()
+#: Takes an owner, a key and a default, as `getattr` and `dict.get` do.
+Getter = Callable[[Any, Any, Any], Any]
 
 
 class Watch:
-    """Remembers dictionary entries by identity, and containers by length."""
+    """Remembers what look-ups gave, and containers' lengths. Look-ups of one kind are repeated in native code."""
 
-    def __init__(self, empty_is_same: bool = False) -> None:
-        """With `empty_is_same`, an entry may go from one empty dictionary to another, as a cleared table does."""
-        self._same = _same_or_empty if empty_is_same else _same
-        self._dicts: list[dict[Any, Any]] = []
-        self._keys: list[Any] = []
-        self._values: list[Any] = []
+    def __init__(self) -> None:
+        self._lookups: dict[Getter, tuple[list[Any], list[Any], list[Any]]] = {}
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
-        self._attributes: dict[tuple[int, str], tuple[object, Any]] = {}
-        self._lists: list[tuple[list[Any], list[Any]]] = []
+
+    def lookups(self, getter: Getter, owner: Any, keys: Iterable[Any]) -> None:
+        owners, known, values = self._lookups.setdefault(getter, ([], [], []))
+        keys = list(keys)
+        owners += [owner] * len(keys)
+        known += keys
+        values += map(getter, repeat(owner), keys, repeat(ABSENT))
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
-        keys = list(keys)
-        self._dicts += [owner] * len(keys)
-        self._keys += keys
-        self._values += map(owner.get, keys)
+        self.lookups(dict.get, owner, keys)
 
     def length(self, container: Sized) -> None:
         self._containers.append(container)
         self._lengths.append(len(container))
 
-    def attributes(self, owner: object, values: dict[str, Any]) -> None:
-        self._attributes |= {(id(owner), name): (owner, value) for name, value in values.items()}
-
-    def contents(self, value: object) -> None:
-        """Also notice an item being replaced within a small list or dictionary."""
-        if type(value) is dict and len(value) <= _MOST_ITEMS:
-            self.length(value)
-            self.entries(value, value)
-        elif type(value) is list and 0 < len(value) <= _MOST_ITEMS:
-            self._lists.append((value, list(value)))
-
     def unchanged(self) -> bool:
         if list(map(len, self._containers)) != self._lengths:
             return False
-        if not all(map(is_, map(dict.get, self._dicts, self._keys), self._values)):
-            now = list(map(dict.get, self._dicts, self._keys))
-            if not all(map(self._same, now, self._values)):
-                return False
-            self._values = now
-        for (_, name), (owner, value) in self._attributes.items():
-            if (present := getattr(owner, name, None)) is not value and not _same(present, value):
-                return False
-        return all(all(map(_same, items, seen)) for items, seen in self._lists)
+        for getter, (owners, keys, values) in self._lookups.items():
+            if not all(map(is_, map(getter, owners, keys, repeat(ABSENT)), values)):
+                now = list(map(getter, owners, keys, repeat(ABSENT)))
+                if not all(map(is_same, now, values)):
+                    return False
+                values[:] = now
+        return True
 
 
-def _same(a: object, b: object) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+class Listing(list[Any]):
+    """A container's members, as they were at one moment."""
 
 
-def _same_or_empty(a: object, b: object) -> bool:
-    return _same(a, b) or (type(a) is type(b) is dict and not a and not b)
+def is_same(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is Listing:
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return a is b or (is_constant(a) and is_constant(b) and repr(a) == repr(b))

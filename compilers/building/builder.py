@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import psutil
 from ..support.digests import digest
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, summary
 from ..support.reporter import Reporter
-from ..support.scratch import Scratch
+from ..support.scratch import Scratch, free_space, scratch_parent
 from ..support.tasks import Poll, in_task
 
 WORKER_BYTES = 5 * 2**29
@@ -25,6 +26,12 @@ _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a con
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
 _WINDOWS_EXCEPTIONS = 0xC0000000
 _WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
+
+# Compilers must speak English, since only their words tell a passing shortage from a lasting fault.
+_ENVIRONMENT = {"AOTI_RUNTIME_CHECK_INPUTS": "1", "LANGUAGE": "en", "VSLANG": "1033"}
+#: A build that fails with less free space than this may have failed for want of it. Its headers take 150 MB.
+_LEAST_SPACE = 2**29
+_FULL_DISK_SECONDS = 600
 
 # Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
 _BOOTSTRAP = """
@@ -66,7 +73,7 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=folder,
-                env=os.environ | folders | {"AOTI_RUNTIME_CHECK_INPUTS": "1"},
+                env=os.environ | folders | _ENVIRONMENT,
                 start_new_session=True,
             )
 
@@ -114,6 +121,8 @@ class Builder:
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._limit = 1
+        #: What the user was told, the free space then, and when.
+        self._full_disk = ("", 0, 0.0)
         self._timer: threading.Timer | None = None
         self._pauses: weakref.WeakSet[object] = weakref.WeakSet()
         atexit.register(self.stop)
@@ -129,6 +138,7 @@ class Builder:
         """
         reply = None
         while reply is None:
+            self._require_space()
             worker = self._take(poll, most, in_background)
             try:
                 with self._reporter.timing("build"):
@@ -137,10 +147,13 @@ class Builder:
             except BaseException as error:
                 worker.stop()
                 if not (worker.is_dismissed and isinstance(error, TransientBuildError)):
+                    if isinstance(error, OSError | TransientBuildError):
+                        self._suspect_space(summary(error))
                     raise
             finally:
                 self._give_back(worker)
         if "error" in reply:
+            self._suspect_space(reply["error"])
             raise (TransientBuildError if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
         return reply, content
 
@@ -167,6 +180,22 @@ class Builder:
         """End this owner's pause, or else everyone's."""
         with self._changed:
             self._pauses -= {owner} if owner else set(self._pauses)
+
+    def _suspect_space(self, complaint: str) -> None:
+        if (free := free_space()) < _LEAST_SPACE:
+            advice = f"Free some space in {scratch_parent()}, or set TMPDIR to another folder"
+            self._full_disk = (
+                f"a build failed with {free >> 20} MB free ({complaint}). {advice}",
+                free,
+                time.monotonic(),
+            )
+            self._require_space()
+
+    def _require_space(self) -> None:
+        """After a build has filled the disk, don't make each run wait for another to fail."""
+        reason, free, moment = self._full_disk
+        if reason and time.monotonic() - moment < _FULL_DISK_SECONDS and free_space() < free + _LEAST_SPACE:
+            raise TransientBuildError(reason)
 
     def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:
         with self._changed:

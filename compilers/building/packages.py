@@ -21,6 +21,7 @@ from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
+from ..passes.tuning import tuned_digest
 from ..support.digests import as_document, digest
 from ..support.environment import variable
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
@@ -87,7 +88,7 @@ class Request:
 
     def key(self, backend: Backend) -> str:
         machine, options = device_for(self.device).description, sorted(self.options.items())
-        return digest([self.program.digest, backend.name, backend.flavour(self.device), machine, options])
+        return digest([tuned_digest(self.program), backend.name, backend.flavour(self.device), machine, options])
 
 
 class _NeedsWorker(Exception):
@@ -210,7 +211,7 @@ class Packages:
             content, shape_guards = self._in_worker(backend, job, request, poll)
         self._reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        purpose = request.block, request.program.digest, device_for(request.device).description, request.options
+        purpose = request.block, tuned_digest(request.program), device_for(request.device).description, request.options
         manifest = Manifest(*purpose, shape_guards, recipes, file, backend.name)
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)

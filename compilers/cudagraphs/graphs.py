@@ -17,11 +17,9 @@ from torch import Tensor
 from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
 from ..blocks.host import HostMemory
 from ..blocks.values import NeedsPython
-from ..blocks.watch import Watch
 from ..devices import device_for
 from ..support.errors import NoGraph, is_out_of_memory, summary
 from ..support.sketch import Sketch
-from ..tracing.sources import Recorder
 from .capturable import Capturable
 
 #: How many kinds of call one block, or the whole model, keeps a graph for.
@@ -36,20 +34,23 @@ _OFFLOADED = "weights are offloaded, or are patched at each call"
 class Work:
     """A function to replay, and all that decides which kernels it launches."""
 
-    function: Callable[[list[Tensor]], Any]
+    #: Takes the inputs, and whether this is the warm-up, in which it notes what its Python reads.
+    function: Callable[[list[Tensor], bool], Any]
     key: Hashable
     #: Keeps the weights in place until the stack closes, and says where they are. None means that they move.
     pin: Callable[[ExitStack], Hashable | None]
     #: Says whether an error is the host's to handle.
     must_propagate: Callable[[Exception], bool]
-    may_run: Callable[[str], bool]
+    #: Gives what the warm-up has read, and says whether such a record still holds.
+    guards: Callable[[], Any] = lambda: None
+    hold: Callable[[Any], bool] = lambda guards: True
 
 
 @dataclass
 class _Graph:
     replay: Callable[[], None]
     addresses: Hashable
-    globals: Watch
+    guards: Any
     inputs: list[Tensor]
     outputs: list[Tensor]
     result: Spec
@@ -138,7 +139,7 @@ class Graphs:
         try:
             return self._capture(work, tensors, memory)
         except NeedsPython as needed:
-            raise NoGraph(f"the model uses {needed}, which must run as Python") from None
+            raise NoGraph(f"the model {needed}, which must run as Python") from None
         except NoGraph as refusal:
             failure = str(refusal)
         except Exception as error:
@@ -154,25 +155,22 @@ class Graphs:
         if (driver := self._drivers.get(device)) is None:
             driver = self._drivers[device] = card.graph_driver(device)
         inputs = self._buffers_like("input", tensors, device)
-        capturable, recorder = Capturable(device), Recorder(work.may_run, memory.functions)
+        capturable = Capturable(device)
 
-        def flat() -> tuple[Spec, list[Tensor]]:
+        def flat(is_warm_up: bool = False) -> tuple[Spec, list[Tensor]]:
             results: list[Tensor] = []
             with capturable.watching():
-                return flatten(work.function(list(inputs)), results, literal), results
+                return flatten(work.function(list(inputs), is_warm_up), results, literal), results
 
         def watched() -> tuple[Spec, list[Sketch]]:
-            with recorder.recording():
-                result, results = flat()
+            result, results = flat(is_warm_up=True)
             return result, list(map(Sketch, results))
 
         # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
         _fill(inputs, tensors)
         result, expected = driver.warm_up(watched)
-        if not is_complete(result) or (watch := recorder.sources().watch()) is None:
-            raise NoGraph("the model returns or keeps something that a replay can't produce")
-        if recorder.ran("torch.", ("synchronize", "empty_cache")):
-            raise NoGraph("the model waits for the card in the middle of a step")
+        if not is_complete(result):
+            raise NoGraph("the model returns something that a replay can't produce")
 
         # Nothing that is allocated in a capture outlives it, so graphs can share a pool and replay in any order.
         outputs = self._buffers_like("output", expected, device)
@@ -192,7 +190,7 @@ class Graphs:
         _require_room(memory, self._held, device)
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
-        return _Graph(replay, addresses, watch, inputs, outputs, result, capturable.tables)
+        return _Graph(replay, addresses, work.guards(), inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
         buffers = []
@@ -208,7 +206,7 @@ class Graphs:
 def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
     """Replay the graph if it still stands. Nothing is allocated while the weights are pinned."""
     with ExitStack() as stack:
-        if work.pin(stack) != graph.addresses or not graph.globals.unchanged():
+        if not work.hold(graph.guards) or work.pin(stack) != graph.addresses:
             return False
         _fill(graph.inputs, tensors)
         graph.replay()

@@ -37,6 +37,10 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
     if _FOLDER.match(text):
         if revision:
             raise UserError(f"The folder {text} has no revisions. Leave the revision empty.")
+        try:
+            os.fsencode(text)
+        except UnicodeError:
+            raise UserError(f"The folder {text!a} can't be named in this locale. Set LC_ALL=C.UTF-8.") from None
         return Address(os.path.abspath(os.path.expanduser(text)), is_folder=True)
 
     parts = [unquote(part.strip()) for part in _path_on_hub(text).replace("\\", "/").strip("/").split("/")]

@@ -11,7 +11,9 @@ from ..support.digests import as_document, encode
 from ..support.errors import MALFORMED, BuildError, summary
 
 FORMAT = 1
-MOST_BYTES = 64 * 2**20
+MOST_BYTES = 16 * 2**20
+_MOST_PACKAGES = 10_000
+_LONGEST_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class IndexEntry(Description):
         return f"packages/{self.sha256}.pt2"
 
     def _is_well_formed(self) -> bool:
-        return bool(re.fullmatch("[0-9a-f]{64}", self.sha256)) and super()._is_well_formed()
+        is_short = all(len(text) <= _LONGEST_TEXT for text in (self.block, *self.machine, *self.machine.values()))
+        return is_short and bool(re.fullmatch("[0-9a-f]{64}", self.sha256)) and super()._is_well_formed()
 
 
 def index_name(variant: str) -> str:
@@ -39,6 +42,8 @@ def read_index(content: bytes) -> list[IndexEntry]:
         if document["format"] != FORMAT:
             found = f"{document['format']!r:.20}"
             raise BuildError(f"the index has format {found}, and this Quickstep reads {FORMAT}. Update Quickstep")
+        if len(document["packages"]) > _MOST_PACKAGES:
+            raise BuildError(f"the index is past the limit of {_MOST_PACKAGES} packages")
         entries = []
         for entry in document["packages"]:
             with contextlib.suppress(*MALFORMED):
@@ -54,4 +59,6 @@ def write_index(entries: list[IndexEntry], onto: bytes | None = None) -> bytes:
     """Add entries to an index, keeping all that it holds, even fields that a later release has added."""
     document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
     document["packages"] += map(as_document, entries)
-    return encode(document)
+    if len(content := encode(document)) > MOST_BYTES or len(document["packages"]) > _MOST_PACKAGES:
+        raise BuildError("its index is full. Publish to another repository, or as another variant")
+    return content

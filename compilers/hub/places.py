@@ -1,8 +1,10 @@
 """Lists and fetches the files of a folder, or of a repository through huggingface_hub."""
 
+import functools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,7 +14,11 @@ import filelock
 from ..cache.store import Store
 from ..support.digests import digest, file_hash
 from ..support.errors import SHORTAGE, BuildError, summary
+from ..support.tasks import Task
 from .address import Address
+
+PATIENCE_SECONDS = 8.0
+_SLOWEST_BYTES_PER_SECOND = 500_000
 
 
 class Unreachable(BuildError):
@@ -54,12 +60,14 @@ class Hub(Place):
         self.api = self._hub.HfApi(endpoint=self._hub.constants.ENDPOINT, library_name="quickstep")
         self._key = digest([self.api.endpoint, address.identity, address.revision])
         self._state: dict[str, Any] = {}
+        self._has_stalled = False
 
     def listing(self) -> dict[str, int]:
         """The last answer is kept, because the Hub's own cache can't list a repository or find its branch."""
         last = max(self._store.documents("listings", self._key), key=lambda state: state["time"], default=None)
         try:
-            self._state, self.caveat = self._ask(), None
+            self._has_stalled = False
+            self._state, self.caveat = self._in_time(self._ask), None
         except Unreachable as error:
             if last is None:
                 raise Unreachable(f"{error}, and nothing of this repository has been downloaded before") from error
@@ -76,12 +84,21 @@ class Hub(Place):
             if file_hash(path) == sha256:
                 return path
         _remove_cut_downloads(folder)
+        download, size = functools.partial(self.api.hf_hub_download, **where), self._state["sizes"][name]
         with explained():
-            path = Path(self.api.hf_hub_download(**where))
-            if path.stat().st_size != self._state["sizes"][name] or sha256 not in (None, file_hash(path)):
-                path = Path(self.api.hf_hub_download(**where, force_download=True))  # the cached copy may be bad
+            path = Path(self._in_time(download, size))
+            if path.stat().st_size != size or sha256 not in (None, file_hash(path)):  # the cached copy may be bad
+                path = Path(self._in_time(lambda: download(force_download=True), size))
         self._keep_listing()
         return _verified(path, sha256)
+
+    def _in_time(self, request: Callable[[], Any], size: int = 0) -> Any:
+        """Sampling waits for this. A download that is given up goes on by itself, and a later run finds its file."""
+        seconds = 1 if self._has_stalled else PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        if not futures.wait([task := Task(lambda _: request())], seconds).done:
+            self._has_stalled = True
+            raise Unreachable("the Hub is too slow to answer")
+        return task.result()
 
     def _keep_listing(self) -> None:
         """Until a file of this commit has arrived, an earlier listing is the one that works offline."""

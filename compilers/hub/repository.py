@@ -10,6 +10,7 @@ from ..backends import BACKENDS, pt2
 from ..building.packages import Package, Request
 from ..cache.store import Store
 from ..devices import device_for
+from ..passes.tuning import tuned_digest
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
 from ..support.reporter import Reporter
@@ -86,7 +87,7 @@ class Repository:
 
     def package(self, request: Request, poll: Poll, reporter: Reporter) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
-        wanted = (request.program.digest, request.options)
+        wanted = (tuned_digest(request.program), request.options)
         entries, mismatch = self.entries(poll), device_for(request.device).mismatch
         fitting = [entry for entry in entries if mismatch(entry.machine) is None]
         if entries and not fitting:
@@ -107,7 +108,7 @@ class Repository:
 
     def lacking(self, reason: str) -> BuildError:
         self._results["lacking"] = BuildError(reason)
-        return BuildError(reason)
+        return BuildError(summary(reason, 500))  # it quotes the repository
 
     def once(self, key: Any, work: Callable[[], T]) -> T:
         """Remember a result, or the failure to get it."""

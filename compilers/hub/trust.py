@@ -1,5 +1,7 @@
 """Which repositories and folders may supply native code on this machine."""
 
+import os
+import re
 import shlex
 import subprocess
 import sys
@@ -28,7 +30,8 @@ class UntrustedError(UserError):
 
 def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
     """`note` hears of each entry that is ignored."""
-    entries = [_entry(line, note) for line in [*variable("QUICKSTEP_TRUST").split(","), *_saved_lines()]]
+    entries = [_entry(word, note, "QUICKSTEP_TRUST") for word in variable("QUICKSTEP_TRUST").split(",")]
+    entries += [_entry(line, note, f"line {n} of {_file()}") for n, line in enumerate(_saved_lines(), 1)]
     return list({entry.identity: entry for entry in entries if entry}.values())
 
 
@@ -66,13 +69,20 @@ def _saved_lines() -> list[str]:
         raise UserError(f"The trust list {_file()} can't be read ({error}). It must be UTF-8 text.") from error
 
 
-def _entry(line: str, note: Callable[[str], None] = log.debug) -> Address | None:
-    if not line.strip() or line.lstrip().startswith("#"):
-        return None
+def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:
+    text, *remark = re.split(r"(?:^|\s)#", line, maxsplit=1)
     try:
-        return parse_address(line, may_be_owner=True)
+        if not text.strip():
+            return None
+        if not (address := parse_address(text, may_be_owner=True)).is_folder:
+            return address
+        if text.strip(" \t\"'").startswith(".") and where != "QUICKSTEP_TRUST":
+            raise UserError(f"{text.strip()!r} depends on where ComfyUI is started. Give the folder's full path.")
+        if remark and not os.path.isdir((address := parse_address(line)).name):  # a folder's name may hold a #
+            note(f"In {where}, all of {line.strip()!r} is read as a folder. A note needs a line of its own.")
+        return address
     except UserError as error:
-        note(f"An entry of the trust list is ignored. {error}")
+        note(f"An entry in {where} is ignored. {error}")
         return None
 
 

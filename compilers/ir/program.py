@@ -17,6 +17,9 @@ from .sizes import Expr, Shapes, evaluate
 
 #: Operator, arguments, keyword arguments, and the numbers of the tensors that it returns.
 Operation = tuple[str, list[Any], dict[str, Any], list[int]]
+#: The place of an output among a call's inputs, outputs and weights, the place of the tensor that it is a view of, and
+#: the operators that lead from there to it. Each takes the view so far, and its one number picks among its results.
+View = tuple[int, int, list[Operation]]
 
 
 @dataclass(frozen=True)
@@ -56,25 +59,34 @@ class Program:
     def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         values = {i: tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
-
-        def decode(item: Any) -> Any:
-            if isinstance(item, list):
-                return [decode(member) for member in item]
-            if not isinstance(item, dict):
-                return item
-            ((kind, content),) = item.items()
-            if kind == "value":
-                return values[content]
-            if kind == "size":
-                return evaluate(content, shapes)
-            if kind == "device":
-                return inputs[0].device if content == inputs[0].device.type else torch.device(content)
-            return getattr(torch, content)
-
-        for name, args, kwargs, results in self.steps:
-            result = operator(name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
-            values.update(zip(results, tensors_in(result), strict=True))
+        for step in self.steps:
+            values.update(zip(step[3], _apply(step, values, shapes, inputs[0].device), strict=True))
         return tuple(values[index].contiguous() for index in self.outputs + self.written)
+
+
+def take_view(source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
+    for step in steps:
+        source = _apply(step, dict.fromkeys(values_in(step[1]), source), shapes, source.device)[step[3][0]]
+    return source
+
+
+def _apply(step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device) -> list[Tensor]:
+    def decode(item: Any) -> Any:
+        if isinstance(item, list):
+            return [decode(member) for member in item]
+        if not isinstance(item, dict):
+            return item
+        ((kind, content),) = item.items()
+        if kind == "value":
+            return values[content]
+        if kind == "size":
+            return evaluate(content, shapes)
+        if kind == "device":
+            return device if content == device.type else torch.device(content)
+        return getattr(torch, content)
+
+    name, args, kwargs, _ = step
+    return tensors_in(operator(name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()}))
 
 
 def operator(name: str) -> Any:

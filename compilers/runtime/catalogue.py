@@ -1,16 +1,19 @@
 """The traces, verdicts and packages that this process knows, in memory or in the cache folder."""
 
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..blocks.arguments import Call, dtype_name
 from ..blocks.block import Block
+from ..blocks.callouts import CallOut
 from ..blocks.host import Host
 from ..blocks.watch import Watch
 from ..building.packages import Packages
@@ -21,8 +24,9 @@ from ..hub.publish import publish_if_asked
 from ..ir.sizes import Shapes
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
-from ..support.errors import Fallback
+from ..support.errors import Untraceable
 from ..tracing.trace import Refusal, Trace, trace_call
+from ..tracing.twin import Twin
 from .check import Verdict
 from .status import STATUS
 
@@ -37,7 +41,7 @@ class Match:
     """A trace, or a refusal, whose guards hold for a call."""
 
     trace: Trace | Refusal
-    globals: Watch
+    watch: Watch
     #: The sizes at which to pass the call's tensors.
     shapes: Shapes = ()
     #: The ways in which the call departs from what was traced. Each combination is checked on first sight.
@@ -62,8 +66,23 @@ class Catalogue:
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
         # The choice of attention kernel depends on the card.
         device = device_for(call.device).description.get("gpu", call.device.type)
-        key = digest([block.key, call.spec, kinds, named, device, str(torch.__version__)])
-        known = [match for trace in self._known(key) if (match := _match(trace, block, call, host))]
+        key = digest(
+            [
+                block.key,
+                call.spec,
+                kinds,
+                named,
+                device,
+                str(torch.get_default_dtype()),
+                str(torch.__version__),
+                sys.version_info[:2],
+            ]
+        )
+        twin, options = (
+            Twin(block, [object() for _ in block.weights], CallOut()),
+            host.options.view(block.module, call.options),
+        )
+        known = [match for trace in self._known(key) if (match := _match(trace, twin, options, shapes))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
         self._count_variant(block, host)
@@ -76,14 +95,14 @@ class Catalogue:
         ]
         if not known and doubled != shapes:
             trace = _trace(block, call, host, doubled, free)
-            if isinstance(trace, Trace) and (match := _match(trace, block, call, host)):
+            if isinstance(trace, Trace) and (match := _match(trace, twin, options, shapes)):
                 self._remember(key, trace)
                 yield match
         trace = _trace(block, call, host, shapes, free)
         if isinstance(trace, Refusal):
             trace = _trace(block, call, host, shapes, [[] for _ in shapes])
         self._remember(key, trace)
-        if match := _match(trace, block, call, host):
+        if match := _match(trace, twin, options, shapes):
             yield match
 
     def ran_short_before(self, work: Hashable) -> bool:
@@ -107,7 +126,7 @@ class Catalogue:
         with self._lock:
             for kind, most in limits.items():
                 if self._traced_here[kind] >= most:
-                    raise Fallback(f"it keeps changing, and has reached the limit of {most} variants")
+                    raise Untraceable(f"it keeps changing, and has reached the limit of {most} variants")
             self._traced_here.update(list(limits))
 
     def _known(self, key: str) -> list[Trace | Refusal]:
@@ -119,24 +138,20 @@ class Catalogue:
     def _remember(self, key: str, trace: Trace | Refusal) -> None:
         with self._lock:
             self._traces.setdefault(key, []).append(trace)
-        if isinstance(trace, Trace) and trace.guards.sources.match_their_files():
+        if isinstance(trace, Trace):
             self.store.add_document("traces", key, as_document(trace))
 
 
-def _match(trace: Trace | Refusal, block: Block, call: Call, host: Host) -> Match | None:
-    guards = trace.guards
-    if not (guards.options_hold(block, call, host.options) and guards.attributes_hold(block)):
-        return None
-    if (watch := guards.sources.watch()) is None:
+def _match(trace: Trace | Refusal, twin: Twin, options: dict[str, Any], shapes: list[tuple[int, ...]]) -> Match | None:
+    if not trace.guards.options_hold(options) or (watch := trace.guards.watch(twin.roots)) is None:
         return None
     if isinstance(trace, Refusal):
         return Match(trace, watch)
-    shapes = [tensor.shape for tensor in call.tensors]
     if (broken := trace.shape_guards.broken_assumptions(shapes)) is not None:
         return Match(trace, watch, shapes, tuple(broken))
     # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
     shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
-    spread = [torch.Size((*shapes[0][:1], *shape[1:])) if i in shared else shape for i, shape in enumerate(shapes)]
+    spread = [(*shapes[0][:1], *shape[1:]) if i in shared else shape for i, shape in enumerate(shapes)]
     if shapes[0] and (broken := trace.shape_guards.broken_assumptions(spread)) is not None:
         return Match(trace, watch, spread, (*broken, *[-1 - index for index in shared]))
     return None

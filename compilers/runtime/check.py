@@ -1,4 +1,4 @@
-"""The first-use check: is the compiled block right, and is it worth using?
+"""The check at each new size: is the compiled block right, and is it worth using?
 
 The two paths run one after the other, and only sketches of their results are kept, so the check needs no more memory
 than the block. It runs no patch: both paths get the same made-up answers, and what they ask is compared too.
@@ -50,19 +50,21 @@ class Check:
 
     def __init__(self, plan: Plan, call: Call, host: Host) -> None:
         self._plan, self._call, self._host = plan, call, host
+        self._kept: Sequence[Tensor] | None = None
 
     def verdict(self, may_time: bool) -> Verdict | None:
         """Return None if this call proves nothing, because the eager block overflows on it."""
         self._plan.write_options(self._call)
         with handled_by(None):
             eager = self._twin if self._plan.trace.call_outs else self._block
-            actual, expected = self._observe(self._compiled), self._observe(eager)
+            expected, actual = self._observe(eager), self._observe(self._compiled, is_kept=not may_time)
             if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
                 return Verdict("its compiled result has another size or type than the eager one")
             if any(result.has_nan for result in expected):
                 return None
             if not self._agree(actual, expected, eager):
                 return Verdict("its compiled result differs from the eager one")
+            self._plan.checked = self._kept
             return self._race() if may_time else Verdict()
 
     def _compiled(self, answer: Answer) -> Sequence[Tensor]:
@@ -82,14 +84,14 @@ class Check:
 
     def _inputs(self) -> list[Tensor]:
         written = self._plan.trace.program.written
-        return [tensor.clone() if index in written else tensor for index, tensor in enumerate(self._call.tensors)]
+        return [_copy(tensor) if index in written else tensor for index, tensor in enumerate(self._call.tensors)]
 
     def _listed(self, result: object, inputs: list[Tensor]) -> list[Tensor]:
         tensors = list(inputs)
         flatten(result, tensors, literal)
         return tensors[len(inputs) :] + [inputs[index] for index in self._plan.trace.program.written]
 
-    def _observe(self, way: Way, is_nudged: bool = False) -> list[Sketch]:
+    def _observe(self, way: Way, is_nudged: bool = False, is_kept: bool = False) -> list[Sketch]:
         """Sketch the results of one run, followed by all that it passed to its call-outs."""
         questions: list[Sketch] = []
 
@@ -103,6 +105,8 @@ class Check:
         with _nudged(self._call.tensors if is_nudged else []):
             # A foreign package does its own attention, so only the real kernel gives a result to compare with.
             results = way(self._plan.answer(self._call) if self._plan.is_foreign else answer)
+            if is_kept and not self._plan.trace.call_outs:
+                self._kept = results
             return [*map(Sketch, results), *questions]
 
     def _agree(self, actual: Sequence[Sketch], expected: Sequence[Sketch], eager: Way) -> bool:
@@ -113,6 +117,7 @@ class Check:
         if not doubtful or self._call.dtype not in _HALF:
             return not doubtful
         # Half precision is a coarse reference. Allow twice what eager moves when last digits of its inputs change.
+        self._kept = None
         nudged = self._observe(eager, is_nudged=True)
         return all(errors[i] <= 2 * nudged[i].distance(expected[i]) < torch.inf for i in doubtful)
 
@@ -150,6 +155,15 @@ class Check:
 
         self._host.user.poll()
         return device_for(self._call.device).timed(lambda: way(answer))[1]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Whether `contiguous` and `reshape` give a view, which a write then goes through, depends on the strides."""
+    return (
+        tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        if 0 not in tensor.stride()
+        else tensor.clone()
+    )
 
 
 def _made_up(slot: int, like: Tensor, size: Sequence[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """Find out early which builds a model will need, so that they can run side by side.
 
-The model runs once more with blocks that compute nothing. That is done only where it can repeat no patch.
+The model runs once more with blocks that compute nothing. It is stopped before anything that it must not do twice.
 """
 
 from collections.abc import Mapping
@@ -17,8 +17,10 @@ from ..devices import device_for
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
 from ..support.reporter import log
-from ..tracing.sources import Recorder, profiled_by
+from ..tracing.reader import Reader, unwatched
+from ..tracing.reads import Reads
 from ..tracing.trace import Trace
+from ..tracing.twin import real_roots
 from .sites import Site
 from .supply import Need, Supply
 
@@ -30,7 +32,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
     def pretend(router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := sites.get(router.module)) is None:
             return router.plain(args, kwargs)
-        with profiled_by(None):
+        with unwatched():
             host.user.poll()
             supply.progress.meet(router.module)
             inner = Call(router.module, args, kwargs, host.options.name)
@@ -49,10 +51,9 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        recorder = Recorder(lambda filename: host.blocks.may_trace(filename, reading.classes), host.memory.functions)
         cards = [call.device] if device_for(call.device).is_card else []
-        with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend), recorder.recording():
-            type(model).forward(model, *args, **kwargs)
+        with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend):
+            Reader(Reads(real_roots(reading)), host).run(model, args, kwargs)
     except (Exception, NeedsPython) as error:
         if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
             raise

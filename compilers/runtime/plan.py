@@ -13,6 +13,7 @@ from ..blocks.callouts import Answer, answering, live_answer
 from ..blocks.host import Host
 from ..building.packages import Package
 from ..hub.spaces.foreign import ForeignPackage
+from ..ir.program import take_view
 from ..ir.sizes import Shapes, evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.trace import Trace
@@ -50,9 +51,14 @@ class Plan:
         #: The eager and the compiled time of one call, where the check has measured them.
         self.seconds: tuple[float, float] | None = None
         self.identity = (package.name, trace.digest)
+        #: The outputs that a check has just got for the call at hand, which then need not run again.
+        self.checked: Sequence[Tensor] | None = None
 
     def __call__(self, call: Call) -> Any:
         self.write_options(call)
+        if (checked := self.checked) is not None:
+            self.checked = None
+            return self.finish(call, checked)
         self._prepare()
         if self._ready is not None:  # the usual case
             return self.finish(call, self.execute(call.tensors, self._ready, self.answer(call)))
@@ -70,6 +76,13 @@ class Plan:
         """Tell apart the derived weights that a call would read now from any others."""
         self._prepare()
         return self._derived_addresses
+
+    def writes_into_an_alias(self, call: Call) -> bool:
+        """A package takes its inputs as separate, so a write into one would not show in the other."""
+        tensors = call.tensors
+        return any(
+            i != j and _may_overlap(tensors[i], t) for i in self.trace.program.written for j, t in enumerate(tensors)
+        )
 
     def answer(self, call: Call) -> Answer:
         entries, shielded = self.trace.call_outs, set[int]()
@@ -107,7 +120,12 @@ class Plan:
         program = self.trace.program
         for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
             call.tensors[index].copy_(value)
-        return unflatten(self.trace.result, [*call.tensors, *outputs])
+        tensors = [*call.tensors, *outputs[: len(program.outputs)]]
+        for place, source, steps in self.trace.views:
+            viewed = tensors[source] if source < len(tensors) else self.block.weights[source - len(tensors)].resident
+            if viewed is not None:
+                tensors[place] = take_view(viewed, steps, self.shapes)
+        return unflatten(self.trace.result, tensors)
 
     def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         try:
@@ -137,6 +155,16 @@ class Plan:
             source = self._host.weights.channels_last(self.block, self.block.weights[index], source)
         prepared = self._prepared.get(index)
         return recipe.stand_in(source) if prepared is None else prepared
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    def end(t: Tensor) -> int:
+        return t.data_ptr() + t.element_size() * (
+            1 + sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
+        )
+
+    is_shared = a.untyped_storage() is b.untyped_storage() and a.numel() > 0 < b.numel()
+    return is_shared and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,12 +11,18 @@ from torch import Tensor, nn
 from ..blocks.arguments import Call, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.host import Host
-from ..blocks.values import ALL_NAMES, describe_data, seal
+from ..blocks.values import describe_data, seal
+from ..blocks.watch import Watch
 from ..cudagraphs.graphs import Graphs, Work
 from ..devices import device_for
 from ..support.errors import MALFORMED, NoGraph, summary
-from .outcomes import Compiled, Outcome
+from ..tracing.guards import Guards
+from ..tracing.reader import Reader
+from ..tracing.reads import Reads
+from ..tracing.twin import real_roots
+from .outcomes import Compiled
 from .plan import Plan
+from .sites import Decision
 from .status import STATUS
 from .tally import Tally
 
@@ -27,6 +34,8 @@ class _ObservedStep(NamedTuple):
 
     plans: list[Plan]
     key: Hashable
+    #: On all that the blocks' traces read.
+    watches: list[Watch]
 
 
 class Replays:
@@ -37,7 +46,8 @@ class Replays:
         self._reading: Block | None = None
         self._readings = 0
         self._steps: dict[Hashable, _ObservedStep | str] = {}
-        self._seen: list[Outcome] | None = None
+        self._watches: dict[Hashable, tuple[Guards | None, Watch | None]] = {}
+        self._seen: list[Decision] | None = None
         #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
         self._timings: dict[Hashable, list[bool]] = {}
         self._seen_long: list[bool] = []
@@ -49,11 +59,11 @@ class Replays:
         graphs.new_run()
 
     def let_go(self) -> None:
-        self._reading, self._steps = None, {}
+        self._reading, self._steps, self._watches = None, {}, {}
 
-    def observe(self, outcome: Outcome) -> None:
+    def observe(self, decision: Decision) -> None:
         if self._seen is not None:
-            self._seen.append(outcome)
+            self._seen.append(decision)
 
     def block(self, label: str, plan: Plan, call: Call) -> Any:
         if self.is_capturing or not device_for(call.device).graph_driver:
@@ -70,14 +80,14 @@ class Replays:
                 self._seen_long.append(all(were_long))
             return result
 
-        def function(tensors: list[Tensor]) -> Any:
+        def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
                 return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
 
         try:
             if plan.unreplayable or all(were_long):
                 raise NoGraph(plan.unreplayable or _TOO_LONG)
-            outputs = self._run(label, call, function, key, plan.block, [plan])
+            outputs = self._run(label, call, self._work(function, key, plan.block, [plan]))
         except NoGraph as refusal:
             self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
@@ -96,7 +106,7 @@ class Replays:
             kind = (call.signature, describe_data(options))
             if isinstance(step := self._steps.get(kind), str):
                 raise NoGraph(step)
-            if step is not None:
+            if step is not None and all(watch.unchanged() for watch in step.watches):
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
             self._tally.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
@@ -123,6 +133,7 @@ class Replays:
                 raise NoGraph(f"the model could not be read ({summary(error)})") from error
             self._readings += 1
             self._steps.clear()
+            self._watches.clear()
         if self._reading.obstacle or self._reading.calls_out:
             raise NoGraph(self._reading.obstacle or "a layer is hooked, or has code of its own")
         return self._reading
@@ -134,23 +145,40 @@ class Replays:
             result = plain()
         finally:
             self._seen = None
-        plans = [each.plan for each in seen if isinstance(each, Compiled) and not each.plan.unreplayable]
-        key = (kind, reading.key, reading.attribute_digest(ALL_NAMES), *[plan.identity for plan in plans])
+        outcomes, watches = [each.outcome for each in seen], [each.match.watch for each in seen if each.match]
+        plans = [each.plan for each in outcomes if isinstance(each, Compiled) and not each.plan.unreplayable]
+        key = (kind, reading.key, *[plan.identity for plan in plans])
         if not len(plans) == len(seen) > 0:
             self._steps[kind] = "some blocks are not compiled whole"
         else:
-            self._steps[kind] = _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _ObservedStep(plans, key)
+            self._steps[kind] = (
+                _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _ObservedStep(plans, key, watches)
+            )
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
-        def function(tensors: list[Tensor]) -> Any:
-            args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
-            return type(self._model).forward(self._model, *args, **kwargs)
+        read: list[Guards] = []
 
+        def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
+            args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
+            if not is_warm_up:
+                return type(self._model).forward(self._model, *args, **kwargs)
+            result = Reader(reads := Reads(real_roots(reading)), self._host).run(self._model, args, kwargs)
+            read.append(reads.guards())
+            return result
+
+        def hold(guards: Guards) -> bool:
+            """Graphs outlast the run, and so keep guards and not a watch, which would hold the model."""
+            known, watch = self._watches.get(kind, (None, None))
+            if known is not guards or watch is None or not watch.unchanged():
+                self._watches[kind] = guards, (watch := guards.watch(real_roots(reading)))
+            return watch is not None
+
+        work = replace(self._work(function, step.key, reading, step.plans), guards=read.pop, hold=hold)
         self._host.user.poll()
         self.is_capturing = True
         try:
-            result = self._run("", call, function, step.key, reading, step.plans)
+            result = self._run("", call, work)
         except NoGraph as refusal:
             self._steps[kind] = str(refusal)
             raise
@@ -162,16 +190,14 @@ class Replays:
             self._tally.count(Compiled(plan))
         return result
 
-    def _run(self, label: str, call: Call, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Any:
+    def _work(self, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Work:
         def pin(stack: ExitStack) -> Hashable | None:
             addresses = reading.pin_weights(stack)
             return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])
 
-        def may_run(file: str) -> bool:
-            """A single block has been traced, so all its Python is known."""
-            return not self.is_capturing or self._host.blocks.may_trace(file, reading.classes)
+        return Work(function, key, pin, self._host.user.must_propagate)
 
-        work = Work(function, key, pin, self._host.user.must_propagate, may_run)
+    def _run(self, label: str, call: Call, work: Work) -> Any:
         result, is_new = self._graphs.run(label, work, call.tensors, self._host.memory)
         STATUS.count("captures", int(is_new))
         STATUS.count("replays")

@@ -41,7 +41,7 @@ class Session:
         self._supply = Supply(host, settings, catalogue, memory, self.progress, self.tally)
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
-        self._has_looked_ahead = False
+        self._has_looked_ahead = self._has_run = False
         if not blocks:
             self.tally.fall_back(type(model).__name__, "it has no repeated blocks")
         memory.derived.verify_again()
@@ -51,10 +51,14 @@ class Session:
         """Within this context, and in this thread, the model's blocks run through the session."""
         with routed(self._routers, self._call):
             yield
+        self._has_run = True
         self._memory.derived.tidy()
 
     def close(self) -> None:
         self._supply.close()
+        if not self.tally.compiled_calls and not self.tally.reasons and not self.tally.eager_calls and self._has_run:
+            reason = "its blocks were never called. Another node runs them with code of its own, or skips them"
+            self.tally.fall_back(type(self._model).__name__, reason)
 
     def let_go(self) -> None:
         """Stop holding weights and their copies. A later call reads its block again."""
@@ -92,26 +96,32 @@ class Session:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
             call = Call(module, stated.args, stated.kwargs, host.options.name)
-            if (block := site.current_block(module, call)) is None:
+            if site.current_block(module, call) is None:
                 self.tally.forget(site.clear())
-                block = site.block = Block(module, host.weights, call.dtype, call.device)
+                site.block = Block(module, host.weights, call.dtype, call.device)
                 self.progress.meet(module)
-            if (decision := site.decision(block, call, host.options)).outcome is None:
+            if (decision := site.decision(call, host.options.view(module, call.options))).outcome is None:
                 with host.memory.lasting_allocations():  # a package allocates its workspaces on first use
                     decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
             if isinstance(decision.outcome, Compiled):
-                plan = decision.outcome.plan
-                result = self.replays.block(site.label, plan, call) if self.replays else plan(call)
+                if (plan := decision.outcome.plan).writes_into_an_alias(call):
+                    plan.checked, decision = None, Decision()  # for this call alone
+                    raise Fallback("it writes into an input that shares its memory with another")
+                if self.replays is None or plan.checked is not None:
+                    result = plan(call)
+                else:
+                    result = self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, module, call)
         if self.replays is not None:
-            self.replays.observe(decision.outcome)
+            self.replays.observe(decision)
+        assert decision.outcome is not None
         return decision.outcome, result
 
     def _outcome_of(self, error: Exception | NeedsPython, module: nn.Module, call: Call | None) -> Split | Eager:
         """If the fault is the workflow's own, the eager block raises it again."""
         if isinstance(error, NeedsPython):
-            return Split(f"it uses {error}, which must run as Python")
+            return Split(error.reason)
         if isinstance(error, Fallback):
             self.tally.may_do_better |= isinstance(error, BuildError)
             return Split(str(error)) if isinstance(error, Untraceable) else Eager(str(error))

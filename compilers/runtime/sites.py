@@ -7,7 +7,6 @@ from torch import nn
 
 from ..blocks.arguments import Call
 from ..blocks.block import Block
-from ..blocks.host import HostOptions
 from ..blocks.routing import Router
 from .catalogue import Match
 from .outcomes import Building, Compiled, Outcome
@@ -23,11 +22,11 @@ class Decision:
     outcome: Outcome | None = None
     match: Match | None = None
 
-    def stands(self, block: Block, call: Call, options: HostOptions) -> bool:
+    def stands(self, options: dict[str, Any]) -> bool:
         if isinstance(self.outcome, Building) and self.outcome.task.done():
             return False
         match = self.match
-        return match is None or (match.globals.unchanged() and match.trace.guards.options_hold(block, call, options))
+        return match is None or (match.watch.unchanged() and match.trace.guards.options_hold(options))
 
 
 @dataclass
@@ -38,6 +37,15 @@ class Site:
     #: Found when the block is first split.
     pieces: list[Router] | None = None
     _decisions: dict[Any, list[Decision]] = field(default_factory=dict)
+    _programs: dict[Any, set[str]] = field(default_factory=dict)
+
+    def keeps_changing(self, call: Call, program: str, most: int) -> bool:
+        """Say whether this kind of call has needed too many programs already."""
+        if len(self._programs) > _MOST_KINDS_OF_CALL:
+            self._programs.clear()
+        if len(known := self._programs.setdefault(call.signature, set())) < most:
+            known.add(program)
+        return program not in known
 
     def current_block(self, module: nn.Module, call: Call) -> Block | None:
         """Return the reading of the block, unless it must be read again."""
@@ -51,10 +59,10 @@ class Site:
         known, self.block, self.pieces, self._decisions = self._decisions, None, None, {}
         return [each.outcome.plan for same in known.values() for each in same if isinstance(each.outcome, Compiled)]
 
-    def decision(self, block: Block, call: Call, options: HostOptions) -> Decision:
+    def decision(self, call: Call, options: dict[str, Any]) -> Decision:
         """Return the decision that stands for this call, or else a new one."""
         known = self._decisions.setdefault(call.signature, [])
-        if (found := next((decision for decision in known if decision.stands(block, call, options)), None)) is None:
+        if (found := next((decision for decision in known if decision.stands(options)), None)) is None:
             known.append(found := Decision())
             del known[:-_MOST_KINDS_OF_CALL]
         return found

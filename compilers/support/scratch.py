@@ -25,7 +25,7 @@ class Scratch:
     """A private folder, locked for as long as its owner lives."""
 
     def __init__(self) -> None:
-        parent = _plain_temporary_folder()
+        parent = scratch_parent()
         _sweep(parent)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         self._lock = filelock.FileLock(self.path / "owner", thread_local=False)
@@ -64,7 +64,7 @@ def adopting(member: str) -> Iterator[None]:
         try:
             yield
         finally:
-            for path in map(Path, unpacked() - before):
+            for path in map(Path, filter(_may_be_ours, unpacked() - before)):
                 top = next(parent for parent in path.parents if str(parent.parent) in _parents())
                 (folder / f"{top.name}.adopted").write_text(str(top), encoding="utf-8")
 
@@ -80,6 +80,11 @@ def _temporary_folder_at(folder: str) -> Iterator[None]:
             for name, value in before.items():
                 del os.environ[name]
                 os.environ.update({} if value is None else {name: value})
+
+
+def _may_be_ours(library: str) -> bool:
+    """Another program may have unpacked the same package at the same moment. Linux tells which file we have loaded."""
+    return sys.platform != "linux" or os.fsencode(os.path.realpath(library)) in Path("/proc/self/maps").read_bytes()
 
 
 def _parents() -> set[str]:
@@ -99,13 +104,17 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _plain_temporary_folder() -> Path:
+def scratch_parent() -> Path:
     """Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters."""
     usual = tempfile.gettempdir()
     for folder in (usual, os.environ.get("PROGRAMDATA", "/tmp"), "/var/tmp"):
         if re.fullmatch(r"[\w\-./:\\~]+", folder, re.ASCII) and os.access(folder, os.W_OK):
             return Path(folder)
     return Path(usual)
+
+
+def free_space() -> int:
+    return shutil.disk_usage(scratch_parent()).free
 
 
 def _sweep(parent: Path) -> None:

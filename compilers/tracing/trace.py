@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,39 +12,19 @@ from ..blocks.block import Block
 from ..blocks.callouts import CallOut
 from ..blocks.host import Host, HostOptions
 from ..blocks.routing import IS_IN_TWIN
-from ..blocks.values import ALL_NAMES, NeedsPython, describe_data, seal
-from ..ir.program import Program
+from ..blocks.values import NeedsPython, seal
+from ..ir.program import Program, View
 from ..ir.sizes import FreeAxes, ShapeGuards, Shapes
 from ..passes.onednn import for_any_width
 from ..support.digests import STORED_NAMES, as_document, digest
 from ..support.errors import Untraceable, is_out_of_memory, summary
-from .sources import Recorder, Sources
+from .guards import Guards
+from .reader import Reader
+from .reads import Reads
 from .twin import Twin
 
-
-@dataclass(frozen=True)
-class Guards:
-    """What a trace depends on beyond its key and its sizes."""
-
-    sources: Sources
-    attributes: str
-    options: str
-
-    @functools.cached_property
-    def _names(self) -> frozenset[str]:
-        return frozenset(self.sources.names)
-
-    @classmethod
-    def of(cls, sources: Sources, block: Block, call: Call, options: HostOptions) -> "Guards":
-        names = frozenset(sources.names)
-        visible = describe_data(options.visible(block.module, call.options, names))
-        return cls(sources, block.attribute_digest(names), visible)
-
-    def attributes_hold(self, block: Block) -> bool:
-        return block.attribute_digest(self._names) == self.attributes
-
-    def options_hold(self, block: Block, call: Call, options: HostOptions) -> bool:
-        return describe_data(options.visible(block.module, call.options, self._names)) == self.options
+if TYPE_CHECKING:
+    from .tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -66,10 +46,13 @@ class Trace:
     #: Entries that the block sets in the host's options.
     option_writes: Spec
     call_outs: list[tuple[str, str, Spec]]
+    #: The outputs that are views of other tensors. See `Tracer.views`.
+    views: list[View]
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest(as_document(self))
+        """Tell apart traces that behave differently, whatever led to them."""
+        return digest(as_document(replace(self, guards=Guards([], []), example=[])))
 
     @functools.cached_property
     def shared_program(self) -> Program:
@@ -79,8 +62,7 @@ class Trace:
     def read(cls, document: dict[str, Any]) -> "Trace":
         fields: Any = dict(document) | {"program": Program(**document["program"])}
         guards, shape_guards = fields.pop(STORED_NAMES["guards"]), fields.pop(STORED_NAMES["shape_guards"])
-        guards = Guards(**guards | {"sources": Sources(**guards["sources"])})
-        return cls(guards, ShapeGuards(**shape_guards), **fields)
+        return cls(Guards(**guards), ShapeGuards(**shape_guards), **fields)
 
 
 class TwinRun:
@@ -91,46 +73,41 @@ class TwinRun:
     ) -> None:
         self.call_out = CallOut()
         self.twin = Twin(block, weights, self.call_out)
-        visible = options.visible(block.module, call.options, ALL_NAMES)
-        self.options = options.traced(block.module, seal(visible, "an option"), self.call_out)
-        self._given = dict(self.options)
+        self.options = options.traced(seal(options.view(block.module, call.options), "an option"), self.call_out)
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options)
 
-    def run(self) -> Any:
-        token = IS_IN_TWIN.set(True)
+    def run(self, reader: Reader | None = None) -> Any:
+        token, module = IS_IN_TWIN.set(True), self.twin.module
         try:
-            return self.twin.module.forward(*self.args, **self.kwargs)
+            if reader is None:
+                return module.forward(*self.args, **self.kwargs)
+            return reader.run(module, self.args, self.kwargs)
         finally:
             IS_IN_TWIN.reset(token)
-
-    def option_writes(self) -> dict[str, Any]:
-        given = self._given
-        return {name: value for name, value in self.options.items() if name not in given or given[name] is not value}
 
 
 def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes) -> Trace | Refusal:
     """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary."""
-    recorder = Recorder(lambda filename: host.blocks.may_trace(filename, block.classes))
+    from .tracer import Tracer  # takes seconds to import, and a warm cache never needs it
+
+    inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
+    tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
+    twin_run = TwinRun(block, call, host.options, tracer.inputs, tracer.weights)
+    reads = Reads(twin_run.twin.roots, twin_run.options)
     try:
-        return _trace(block, call, host, example, free, recorder)
+        return _trace(tracer, twin_run, reads, host, example)
     except NeedsPython as needed:
-        reason = f"it uses {needed}, which must run as Python"
+        reason = needed.reason
     except Untraceable as error:
         reason = str(error)
     except Exception as error:
         if host.user.must_propagate(error) or is_out_of_memory(error):
             raise
         reason = f"tracing it failed ({summary(error)})"
-    return Refusal(Guards.of(recorder.sources(), block, call, host.options), reason)
+    return Refusal(reads.guards(), reason)
 
 
-def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes, recorder: Recorder) -> Trace:
-    from .tracer import Tracer  # takes seconds to import, and a warm cache never needs it
-
-    inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
-    tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
-    twin_run = TwinRun(block, call, host.options, tracer.inputs, tracer.weights)
-
+def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, example: Shapes) -> Trace:
     def size(number: Any) -> Spec:
         return ("size", tracer.symbols.expr(number))
 
@@ -139,21 +116,18 @@ def _trace(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes
         return flatten([v for v in given if v is not twin_run.options], list(tracer.inputs), lambda n: ("int", id(n)))
 
     before = arguments()
-    with tracer.recording(), recorder.recording():
-        output = twin_run.run()
-    if attribute := twin_run.twin.changed_attribute():
-        raise Untraceable(f"it keeps state between calls, in {attribute}")
+    with tracer.recording():
+        output = twin_run.run(Reader(reads, host))
     if arguments() != before:
         raise Untraceable("it changes a list or dictionary that it is given")
 
     tensors, written = list(tracer.inputs), list[Tensor]()
-    result = flatten(output, tensors, size)
-    option_writes = flatten(twin_run.option_writes(), written, size)
+    writes = {name: twin_run.options[name] for name in reads.written}
+    reads.use(reads.within([output, writes]))
+    result, option_writes = flatten(output, tensors, size), flatten(writes, written, size)
     if written or not is_complete(option_writes) or not is_complete(result):
         raise Untraceable("it returns or stores something that a graph can't produce")
-    program = tracer.program(tensors[len(inputs) :])
-    guards = Guards.of(recorder.sources(), block, call, host.options)
-    sizes = [list(shape) for shape in example]
-    return Trace(
-        guards, tracer.symbols.shape_guards(), program, sizes, result, option_writes, twin_run.call_out.entries
-    )
+    outputs = tensors[len(tracer.inputs) :]
+    program, views = tracer.program(outputs), tracer.views(outputs)
+    sizes, call_outs = [list(shape) for shape in example], twin_run.call_out.entries
+    return Trace(reads.guards(), tracer.symbols.shape_guards(), program, sizes, result, option_writes, call_outs, views)

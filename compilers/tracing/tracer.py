@@ -4,6 +4,7 @@
 which would disturb a second sampling thread and hide Cancel. A dispatch mode is local to its thread.
 """
 
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,10 +21,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..blocks.arguments import dtype_name
-from ..ir.program import Operation, Program, is_random, tensors_in
+from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in
 from ..ir.sizes import FreeAxes, Symbols
 from ..support.errors import Untraceable
-from .sources import profiled_by
+from .reader import unwatched
 
 Examples = Sequence[tuple[Sequence[int], torch.dtype]]
 _MOST_CONSTANT_ELEMENTS = 256
@@ -60,15 +61,37 @@ class Tracer(TorchDispatchMode):
             (dtype_name(tensor.dtype), [size if isinstance(size, int) else None for size in shape])
             for tensor, shape in zip(self.inputs + self.weights, shapes, strict=False)
         ]
-        steps = [
-            (name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
-            for name, args, kwargs, results in self._steps
-        ]
+        steps = list(map(self._encode_step, self._steps))
         numbers = [self._refer(tensor)["value"] for tensor in outputs]
         return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports), shapes)
 
+    def views(self, outputs: Sequence[Tensor]) -> list[View]:
+        """A package returns new tensors. So say how to take each output again that is a view of a tensor in sight."""
+        # An operator that writes gives its tensor a new number.
+        sources = {id(tensor): place for place, tensor in enumerate([*self.inputs, *outputs, *self.weights])}
+        makers = {number: step for step in self._steps for number in step[3]}
+        firsts = {id(tensor): number for number, tensor in reversed(list(enumerate(self._values)))}
+        views, unrelated = [], []
+        for place, output in enumerate(outputs, len(self.inputs)):
+            tensor, chain = output, list[Operation]()
+            while sources.get(id(tensor), place) == place and (step := makers.get(firsts[id(tensor)])):
+                viewed = next(values_in(step[1][:1]), None)
+                if viewed is None or not _is_alias(tensor, self._values[viewed]):
+                    break
+                tensor, chain = (
+                    self._values[viewed],
+                    [(*self._encode_step(step)[:3], [step[3].index(firsts[id(tensor)])]), *chain],
+                )
+            if sources.get(id(tensor), place) == place:
+                unrelated.append(output)
+            else:
+                views.append((place, sources[id(tensor)], chain))
+        if any(_is_alias(a, b) and _overlap(a, b) for a, b in itertools.combinations(unrelated, 2)):
+            raise Untraceable("two of its results share their memory")
+        return sorted(views, key=lambda view: firsts[id(outputs[view[0] - len(self.inputs)])])
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with profiled_by(None):
+        with unwatched():
             return self._record(func, args, kwargs or {})
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -137,6 +160,10 @@ class Tracer(TorchDispatchMode):
             raise Untraceable("it uses a tensor that is neither an argument nor one of its weights")
         return {"value": self._numbers[id(item)]}
 
+    def _encode_step(self, step: Operation) -> Operation:
+        name, args, kwargs, results = step
+        return name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results
+
     def _encode(self, item: Any) -> Any:
         if isinstance(item, list):
             return [self._encode(member) for member in item]
@@ -150,3 +177,14 @@ class Tracer(TorchDispatchMode):
         if item is None or isinstance(item, bool | int | float | str | dict):
             return item
         raise Untraceable(f"it passes a {type(item).__name__} to an operator")
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Say whether two views of one tensor have a number in common, at the example's sizes."""
+
+    def plain(sizes: Sequence[Any]) -> list[Any]:
+        return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+    marks = torch.zeros(plain([a.untyped_storage().nbytes()])[0] // a.element_size(), dtype=torch.bool)
+    first, second = (marks.as_strided(plain(t.shape), plain(t.stride()), *plain([t.storage_offset()])) for t in (a, b))
+    return bool(first.fill_(True) is not None and second.any())

@@ -11,23 +11,39 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ...compilers.blocks.arguments import OPTIONS
-from ...compilers.blocks.callouts import CallOut
+from ...compilers.blocks.callouts import CallOut, taken_by_caller
 from ...compilers.blocks.values import qualified_name
+from ...compilers.support.errors import Untraceable
 
 OVERRIDE = "optimized_attention_override"
+IS_OVERRIDDEN = "quickstep_is_overridden"
+_OURS = ("transformer_options", OVERRIDE)
 _PREFIX = "comfy.ldm.modules.attention:attention_"
 _SLICING = ("basic", "sub_quad", "split")
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def traced(call_out: CallOut, is_overridden: bool, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def traced(call_out: CallOut, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Installed as the trace's own attention override, which spares ComfyUI's globals."""
     del kwargs["_inside_attn_wrapper"]
+    is_overridden = kwargs.pop("transformer_options")[IS_OVERRIDDEN]
+    if getattr(kernel.__globals__.get(kernel.__name__), "__wrapped__", None) is not kernel:
+        raise Untraceable(f"its attention, {kernel.__name__}(), has been replaced or can't be found by its name")
+    taken = {
+        name: value for name, value in taken_by_caller(_OURS).items() if getattr(value, "function", value) is not None
+    }
     name, attention = qualified_name(kernel), _Attention(*args, **kwargs)
-    if not is_overridden and attention.is_sdpa(name.removeprefix(_PREFIX)):
+    is_stock = not is_overridden and not taken and not attention.has_unknown_arguments and not _is_sdpa_replaced()
+    if is_stock and attention.is_sdpa(name.removeprefix(_PREFIX)):
         return attention.sdpa()
-    kind = "patch" if is_overridden else "kernel"
-    return call_out(kind, name, args, kwargs | {"transformer_options": OPTIONS}, attention.result_size())
+    kind = "kernel" if not is_overridden and not taken and not _is_sdpa_replaced() else "patch"
+    return call_out(kind, name, args, kwargs | taken | {"transformer_options": OPTIONS}, attention.result_size())
+
+
+def _is_sdpa_replaced() -> bool:
+    """SageAttention's manual has users assign to torch's function."""
+    is_torchs = torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    return not is_torchs or comfy.ops.scaled_dot_product_attention.__globals__ is not vars(comfy.ops)
 
 
 class _Attention:
@@ -49,6 +65,7 @@ class _Attention:
         self.has_heads, self.keeps_heads = skip_reshape, skip_output_reshape
         self.width = q.shape[-1] if skip_reshape else q.shape[-1] // heads
         self.extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
+        self.has_unknown_arguments = bool(kwargs.keys() - {*self.extras, "low_precision_attention"})
 
     def is_sdpa(self, kernel: str) -> bool:
         if kernel == "pytorch":

@@ -1,51 +1,63 @@
 """A ControlNet whose network runs compiled.
 
-ComfyUI offers no wrappers around one, so a copy gets methods of its own. Its class must stay as it is:
-Advanced-ControlNet applies masks and keyframes only to the exact classes that it knows.
+ComfyUI offers no wrappers around one, and other nodes build ControlNets of their own around the network. So it is the
+network that changes: the copy gets another face of it, which shares all its attributes and compiles when it is called.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import comfy.controlnet
+import comfy.model_management
+from comfy.patcher_extension import CallbacksMP
+from torch import Tensor, nn
 
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ..unused import note_use
 from .host import ComfyUser
-from .run import CompiledRun
+from .run import KEY, CompiledRun
 
-_METHODS = ("copy", "get_control", "pre_run", "cleanup")
+_runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     if isinstance(control, comfy.controlnet.ControlLora) or not hasattr(control, "control_model"):
         STATUS.note(f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
+        note_use(node_ids)
         return control
-    present = getattr(control.copy, "__self__", None)
-    copy = present.own["copy"]() if isinstance(present, _Methods) else control.copy()
+    copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it
-    return _Methods(copy, settings, node_ids).control
+    kind = getattr(type(control.control_model), "_uncompiled", type(control.control_model))
+
+    def call(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        patcher = _patcher_of(network)
+        if (run := _runs[network]() if network in _runs else None) is None:
+            run = CompiledRun(settings, ComfyUser(node_ids))
+            _keep_until_clean_up(run, network, patcher)
+        with run.running(network, device, patcher):
+            return kind.__call__(network, *args, **kwargs)
+
+    copy.control_model = object.__new__(type(kind.__name__, (kind,), {"__call__": call, "_uncompiled": kind}))
+    copy.control_model.__dict__ = vars(control.control_model)
+    return copy
 
 
-class _Methods:
-    def __init__(self, control: Any, settings: Settings, node_ids: Sequence[str]) -> None:
-        self.control, self._settings, self._node_ids = control, settings, node_ids
-        self.own = {name: getattr(control, name) for name in _METHODS}
-        self._run = CompiledRun(settings, ComfyUser(node_ids))
-        vars(control).update({name: getattr(self, name) for name in _METHODS})
+def _patcher_of(network: nn.Module) -> Any:
+    patchers = comfy.model_management.loaded_models()
+    return next((each for each in patchers if each is not None and vars(each.model) is vars(network)), None)
 
-    def copy(self) -> Any:
-        return _Methods(self.own["copy"](), self._settings, self._node_ids).control
 
-    def get_control(self, x_noisy: Any, *args: Any, **kwargs: Any) -> Any:
-        patcher = getattr(self.control, "control_model_wrapped", None)
-        with self._run.running(self.control.control_model, x_noisy.device, patcher):
-            return self.own["get_control"](x_noisy, *args, **kwargs)
+def _keep_until_clean_up(run: CompiledRun, network: nn.Module, patcher: Any) -> None:
+    """The patcher holds the run. Without one, the run lasts for one call."""
+    key = f"{KEY}-{id(run)}"
 
-    def pre_run(self, *args: Any, **kwargs: Any) -> None:
-        self._run.close()  # after an error or Cancel, ComfyUI skips the clean-up
-        self.own["pre_run"](*args, **kwargs)
+    def end(patcher: Any) -> None:
+        patcher.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, key)
+        run.close()
 
-    def cleanup(self) -> None:
-        self._run.close()
-        self.own["cleanup"]()
+    if patcher is not None:
+        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, key, end)
+        _runs[network] = weakref.ref(run)

@@ -1,6 +1,7 @@
 """Other compile nodes beside ours. Each case gets a message that says what happens."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from ...compilers.runtime.status import STATUS
@@ -28,3 +29,13 @@ def note_shared_id(ours: type, is_loading: bool) -> None:
         pack = getattr(holder, "RELATIVE_PYTHON_MODULE", holder.__module__).removeprefix("custom_nodes.")
         outcome = "Workflows get Quickstep's" if is_loading else "Workflows get that one, so Quickstep does nothing"
         STATUS.note(f"{pack} also has a node {_SHARED_ID}. {outcome}. Remove or disable {pack}.")
+
+
+def yields_to_another_copy() -> bool:
+    """Two copies would register the same nodes, routes and operators, so only the first to load does."""
+    if (holder := getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get("ApplyStableFastVAE")) is None:
+        return False
+    module = sys.modules[holder.__module__]
+    first, ours = Path(str(module.__file__)).parents[1], Path(__file__).parents[2]
+    getattr(module, "STATUS", STATUS).note(f"Quickstep is installed twice. {first} is in use. Remove it or {ours}.")
+    return True

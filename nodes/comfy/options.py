@@ -1,7 +1,6 @@
 """`transformer_options`: which entries can affect a block, and what a trace sees of them."""
 
 import functools
-from collections.abc import Container
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -19,35 +18,30 @@ _BOOKKEEPING = frozenset(
     "original_shape activations_shape img_slice grid_sizes wrappers callbacks".split()
 )
 _SEALED: dict[str, Any] = {name: Sealed(f'the option "{name}"') for name in sorted(_BOOKKEEPING)}
-_SPECIAL = _BOOKKEEPING | {"patches", "patches_replace"}
+_MADE_UP = ("block", "block_index", "patches_replace", attention.OVERRIDE)
+_ATTENTION = "comfy.ldm.modules.attention"
 # UNet blocks look their own position up in `patches_replace`. Traces all get this one.
 _POSITION = ("block", 0)
-_NO_INDEX = -1  # no real index, so that a block which sets the index is seen to do so
 
 
 class ComfyOptions(HostOptions):
     name = "transformer_options"
 
-    def visible(self, module: nn.Module, options: dict[str, Any], names: Container[str]) -> dict[str, Any]:
-        result = {name: value for name, value in options.items() if name not in _SPECIAL and name in names}
-        if patches := {name: value for name, value in options.get("patches", {}).items() if name in names}:
-            result["patches"] = patches
-        tables = {name: table for name, table in options.get("patches_replace", {}).items() if name in names}
-        tables = {name: _mine(module, options, name, table) for name, table in tables.items()}
-        if replacements := {name: table for name, table in tables.items() if table}:
-            result["patches_replace"] = replacements
-        return result
+    def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+        view = {name: _SEALED.get(name, value) for name, value in options.items()}
+        if type(module).__module__ == _ATTENTION:  # the position can't be sealed, since it is hashed
+            view |= {"block": _POSITION, "block_index": 0}
+            if tables := options.get("patches_replace"):
+                view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in tables.items()}
+        view[attention.IS_OVERRIDDEN], view[attention.OVERRIDE] = attention.OVERRIDE in options, _SEALED["wrappers"]
+        return view
 
-    def traced(self, module: nn.Module, visible: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
-        is_unet = type(module).__module__ == "comfy.ldm.modules.attention"
-        options = dict(_SEALED)
-        # The position can't be sealed, since it is hashed for that look-up. It is kept from other blocks.
-        if is_unet:
-            options |= {"block": _POSITION, "block_index": _NO_INDEX}
-        options |= visible
-        is_overridden = attention.OVERRIDE in visible
-        options[attention.OVERRIDE] = functools.partial(attention.traced, call_out, is_overridden)
-        return options
+    def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
+        return view | {attention.OVERRIDE: functools.partial(attention.traced, call_out)}
+
+    def may_read(self, key: Any, module: str) -> bool:
+        """We know what ComfyUI does with the entries that the view makes up, but not what a pack would."""
+        return key not in _MADE_UP or module.startswith("comfy.") or module == attention.__name__
 
     def replayable(self, options: dict[str, Any]) -> dict[str, Any] | None:
         # A replayed step has all its weights in place, and so nothing to prefetch.

@@ -11,12 +11,14 @@ from ...compilers.blocks.host import Host
 from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.runtime.session import Session
 from ...compilers.settings import Settings
-from .host import ComfyBlocks, ComfyUser
+from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .memory import memory_of
 from .options import ComfyOptions
 from .vram import ComfyMemory
 from .weights import ComfyWeights
 
+#: Our wrappers, callbacks and attachments are kept under this.
+KEY = "quickstep"
 _GRAPHS = {"model": "CUDA graphs on", "blocks": "CUDA graphs on, block by block", None: "CUDA graphs off"}
 
 
@@ -25,7 +27,9 @@ class CompiledRun:
 
     def __init__(self, settings: Settings, user: ComfyUser | None = None, blocks: ComfyBlocks | None = None) -> None:
         self._settings, self._weights = settings, ComfyWeights()
-        self.host = Host(blocks or ComfyBlocks(), self._weights, ComfyOptions(), ComfyMemory(), user or ComfyUser())
+        self.host = Host(
+            blocks or ComfyBlocks(), self._weights, ComfyOptions(), ComfyMemory(), user or ComfyUser(), UNFOLLOWED
+        )
         self._session: Session | None = None
 
     @contextmanager

@@ -21,8 +21,6 @@ IS_ON_UPLOAD_STREAM = ContextVar("quickstep_is_on_upload_stream", default=False)
 
 
 class ComfyMemory(HostMemory):
-    functions = ("cast_modules_with_vbar", "extra_ram_release")
-
     def has_room(self, size: int, device: torch.device) -> bool:
         """Weights of the running models that are not on the card yet come first. Idle models' pages can be had."""
         manager = comfy.model_management

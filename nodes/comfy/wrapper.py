@@ -1,17 +1,19 @@
 """The wrapper around `apply_model` that runs a model's blocks compiled."""
 
 import dataclasses
+import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...compilers.settings import Settings
+from ..unused import note_use, tell_unused
 from . import neighbours
 from .host import ComfyUser
-from .run import CompiledRun
-
-KEY = "quickstep"
+from .run import KEY, CompiledRun
 
 
 class Wrapper:
@@ -19,6 +21,7 @@ class Wrapper:
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
         self.settings, self.node_ids = settings, node_ids
+        self._unused: weakref.WeakSet[Any] = weakref.WeakSet()
         self._runs: weakref.WeakKeyDictionary[Any, CompiledRun] = weakref.WeakKeyDictionary()
 
     def __deepcopy__(self, memo: Any) -> "Wrapper":
@@ -35,18 +38,43 @@ class Wrapper:
     def attach(self, patcher: Any) -> None:
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
-        for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):  # a run may never reach its clean-up
+        patcher.set_attachments(KEY, self)
+        # A run may never reach its clean-up, so the next one ends it too.
+        for event, callback in ((CallbacksMP.ON_PRE_RUN, self._start_run), (CallbacksMP.ON_CLEANUP, self._clean_up)):
             patcher.remove_callbacks_with_key(event, KEY)
-            patcher.add_callback_with_key(event, KEY, self._end_run)
+            patcher.add_callback_with_key(event, KEY, callback)
+
+    @contextmanager
+    def running(self, patcher: Any, network: Any = None) -> Iterator[None]:
+        """For packs that call a network themselves: within this, it runs compiled. See docs/packs.md."""
+        run = CompiledRun(self.settings, ComfyUser(self.node_ids))
+        self._unused.discard(patcher.model)
+        with (
+            closing(run),
+            run.running(patcher.model.diffusion_model if network is None else network, patcher.load_device, patcher),
+        ):
+            yield
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
+        self._unused.discard(model)
         if neighbours.yields_to_core_compile(model.current_patcher):
+            note_use(self.node_ids)
             return executor(*args, **kwargs)
         if model not in self._runs:
             self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids))
         with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):
             return executor(*args, **kwargs)
+
+    def _start_run(self, patcher: Any) -> None:
+        self._end_run(patcher)
+        self._unused.add(patcher.model)
+
+    def _clean_up(self, patcher: Any) -> None:
+        self._end_run(patcher)
+        if patcher.model in self._unused and sys.exc_info()[0] is None:
+            tell_unused(self.node_ids, "model")
+        self._unused.discard(patcher.model)
 
     def _end_run(self, patcher: Any) -> None:
         if (run := self._runs.pop(patcher.model, None)) is not None:

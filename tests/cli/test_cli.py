@@ -106,5 +106,9 @@ def test_warm_leaves_nothing_to_build(tmp_path, monkeypatch):
         command = [sys.executable, PROJECT, "warm", tmp_path / "workflow.json", "--json", "--comfyui", comfyui_path()]
         flags += ["--disable-api-nodes"]
         assert json.loads(subprocess.check_output([*command, "--", *flags]))["builds"] == 5
+        prompt = to_prompt(saving(output)) | {"99": {"class_type": "SaveLatent", "inputs": {"filename_prefix": "a"}}}
+        (tmp_path / "workflow.json").write_text(json.dumps(prompt))
+        dropped = subprocess.run([*command, "--", *flags], stdout=subprocess.PIPE, check=False)
+        assert dropped.returncode == 1 and "node 99, SaveLatent" in json.loads(dropped.stdout)["error"]
         server.latent(output)
         assert server.status()["builds"] == 0 < server.status()["compiled_calls"]

@@ -1,6 +1,5 @@
 """The nodes for the rest of the picture."""
 
-import contextlib
 import gc
 import weakref
 
@@ -10,17 +9,17 @@ import comfy.sd
 import pytest
 import torch
 from host_support import QUICK_BACKEND, TOLERANCE, assert_differs, quickstep
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from stand_in import StandInDriver
 
 from harness import seeded
-from harness.families import FAMILIES, first_call, make_model, sample
+from harness.families import FAMILIES, make_model, sample
 from harness.server import distance
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.cpu import group_moments
-from quickstep.compilers.settings import Settings
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
 from quickstep.nodes.comfy.memory import memory_of
-from quickstep.nodes.comfy.run import CompiledRun
 from support import counting, swept
 
 
@@ -108,7 +107,7 @@ def test_a_controlnet_keeps_its_class_and_a_cancelled_run_holds_no_copies():
     model.set_model_unet_function_wrapper(cancel)
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         sample(model, control=ours)
-    kept = memory_of(stock.control_model).derived._copies.values()
+    kept = memory_of(ours.control_model).derived._copies.values()
     copies = [weakref.ref(copy.tensor) for layer in kept for copy in layer.values()]
     comfy.model_management.unload_all_models()
     gc.collect()
@@ -134,11 +133,17 @@ def test_moments_of_a_large_flat_picture():
     assert distance(actual[0][0, ::4], mean) < 1e-5 and distance(actual[1][0, ::4], variance) < 1e-3
 
 
-def test_a_packs_own_sampler_runs_a_network_compiled():
-    model = make_model(FAMILIES["Wan"])
-    network, (args, kwargs) = model.model.diffusion_model, first_call(model)
-    with torch.inference_mode(), counting() as moved:
-        with contextlib.closing(run := CompiledRun(Settings(QUICK_BACKEND))), run.running(network, model.load_device):
-            actual = network(*args, **kwargs)
-        expected = network(*args, **kwargs)
-    assert distance(actual, expected) < TOLERANCE and (moved["compiled_calls"], moved["eager_calls"]) == (3, 0)
+def test_trained_weights_decode_a_picture_to_within_one_level():
+    file = hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
+    vae = comfy.sd.VAE(load_file(file))
+    rows, columns = torch.meshgrid(*[torch.linspace(-1, 1, 128)] * 2, indexing="ij")
+    picture = torch.stack([(rows.hypot(columns) < 0.6).float(), (rows + 1) / 2, (columns * 9).sin() / 2 + 0.5], -1)[
+        None
+    ]
+    with torch.inference_mode():
+        expected = vae.decode(latent := vae.encode(picture))
+        with counting() as moved:
+            actual = ApplyStableFastVAE().apply(vae, "aoti")[0].decode(latent)
+    print(f"The largest difference is {(actual - expected).abs().max() * 255:.4f} of a level.")
+    assert (expected - picture).abs().mean() < 0.03 and (actual - expected).abs().max() < 1 / 255
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks

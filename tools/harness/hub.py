@@ -44,6 +44,8 @@ class LoopbackHub(ThreadingHTTPServer):
         self.rate_limited = self.cutting = False
         #: Seconds to wait in the middle of each package.
         self.pause = 0.0
+        #: A request whose path holds this gets no answer until the event is set.
+        self.stalling, self.goes_on = "\0", threading.Event()
         self.before_commit: Callable[[], Any] = lambda: None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -78,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self) -> None:
         hub, path = self.server, urlsplit(self.path).path
+        if hub.stalling in path:
+            hub.goes_on.wait()
         hub.requests.append(f"{self.command} {path}")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         has_token = self.headers.get("Authorization") == f"Bearer {TOKEN}"

@@ -1,6 +1,7 @@
 """Choosing a backend, optional libraries, and attention kernels that the user chose."""
 
 import importlib.util
+import subprocess
 import sys
 
 import comfy.ldm.modules.attention as attention
@@ -12,6 +13,7 @@ from stand_in import StandInDriver
 from torch import nn
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample
+from harness.host import PROJECT
 from harness.portable import write_program
 from quickstep.compilers.backends import BACKENDS, torchscript
 from quickstep.compilers.building.builder import Builder
@@ -166,3 +168,27 @@ def test_real_xformers(backend, monkeypatch):
     with counting() as moved:
         sample(quickstep(model, backend))
     assert len(calls) == 2 * moved["compiled_calls"] > 0
+
+
+def test_two_copies_in_one_process_share_the_operator_that_calls_out(tmp_path):
+    code = f"""
+import importlib.util, sys, torch
+from plain_models import Net
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, {str(PROJECT / "__init__.py")!r})
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+copies, x = [load("first"), load("second")], torch.randn(2, 5, 8)
+nets = [copy.compile(Net().eval(), backend="torchscript") for copy in copies]
+for copy, net in zip(copies, nets):
+    calls = []
+    layer = next(part for part in net.blocks[0].modules() if isinstance(part, torch.nn.Linear))
+    layer.register_forward_hook(lambda *_: calls.append(0))
+    with torch.no_grad():
+        net(x)
+    assert (len(calls), copy.status()["compiled_calls"], copy.status()["eager_calls"]) == (1, 2, 0), copy.status()
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=PROJECT / "tests", check=True)

@@ -154,3 +154,27 @@ def test_a_result_holds_no_more_memory_than_its_own(backend):
     with counting() as moved:
         _, kept = model(*torch.randn(2, 3, 50, 64, device="cuda"))
     assert moved["compiled_calls"] == 1 and kept.untyped_storage().nbytes() == kept.nbytes
+
+
+class Resizing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.PReLU()
+
+    def forward(self, x):
+        y = self.act(x)
+        return nn.functional.interpolate(y, scale_factor=1.3), x[:, :2], x.clone(), y, y.clone()
+
+
+def test_a_size_at_which_the_compiler_errs_and_results_that_are_written_into():
+    """Inductor's nearest pixels are not eager's at some sizes: pytorch/pytorch#198201."""
+    model = Compiled(Stack(Resizing()), "aoti")
+    for size in [(2, 4, 10, 10), (2, 4, 3, 6), (2, 4, 10, 10)]:
+        x = torch.randn(size)
+        with torch.inference_mode(), counting() as moved:
+            pairs = [(run(given := x.clone()), given) for run in (model, model.model)]
+            for number, tensor in enumerate(pairs[0][0]):
+                tensor += number
+                pairs[1][0][number].add_(number)
+        assert all(map(torch.allclose, *[(*results, given) for results, given in pairs]))
+        assert moved["compiled_calls"] == 1 or (size[2] == 3 and "differs" in moved.fallbacks)

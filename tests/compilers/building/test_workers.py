@@ -1,7 +1,10 @@
 """Build workers: their pauses, the headers that they share, and the tools that they look for."""
 
+import ctypes
 import os
+import shutil
 import sys
+import tempfile
 import time
 
 import filelock
@@ -13,7 +16,9 @@ from torch import nn
 from harness.portable import write_program
 from harness.server import is_gone, wait_for
 from quickstep.compilers.backends import headers
+from quickstep.compilers.building import builder as building
 from quickstep.compilers.devices import toolchain
+from quickstep.compilers.support import scratch
 from support import Compiled, Stack
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Inductor precompiles no headers on Windows")
@@ -90,3 +95,43 @@ def test_a_toolkit_is_looked_for_where_torch_will_look(tmp_path, monkeypatch):
     assert toolchain.missing_cuda_toolkit() is None
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "gone"))
     assert "CUDA_HOME" in toolchain.missing_cuda_toolkit()
+
+
+@pytest.fixture
+def broken_compiler(tmp_path, monkeypatch):
+    """It says that the disk is full, in German unless it is asked for English. It notes each time that it runs."""
+    words = "'No space left on device' if os.environ.get('LANGUAGE') == 'en' else 'Kein Speicherplatz'"
+    script = f"import os; open({str(tmp_path / 'runs')!r}, 'a').write('.'); sys.exit('error: ' + ({words}))"
+    version = "if {'--version', '-v'} & {*sys.argv}: print('g++ (GCC) 12.2.0'); sys.exit()\n"
+    monkeypatch.setenv("CXX", str(write_program(tmp_path / "g++", version + script)))
+    monkeypatch.setenv("LANGUAGE", "de")
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    model = Compiled(Stack(Gate()), "auto")
+    yield model
+    model.catalogue.packages.builder.stop()
+
+
+def test_a_full_disk_costs_one_build_and_is_tried_again_when_it_has_room(broken_compiler, tmp_path, monkeypatch):
+    model, x, runs = broken_compiler, torch.ones(3, 4), []
+    for free in [2**20] * 5 + [2**40]:
+        monkeypatch.setattr(building, "free_space", lambda free=free: free)
+        model.new_run()
+        moved = model.check(x)
+        runs.append((tmp_path / "runs").stat().st_size)
+        assert ("1 MB free" in moved.fallbacks and "TMPDIR" in moved.fallbacks) == (free == 2**20)
+    assert runs[0] == runs[4] < runs[5]
+    # With room again, only the compiler's words told of a shortage.
+    assert not model.catalogue.packages._failures and not list((tmp_path / "cache").glob("v1/probes/*/*"))
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which file a process has loaded")
+def test_another_programs_temporary_folder_is_not_adopted(tmp_path, monkeypatch):
+    scratch.own_folder()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with scratch.adopting("data/model.so"):
+        for name in ("theirs", "ourown"):
+            (tmp_path / name / "data").mkdir(parents=True)
+            shutil.copy(psutil._psutil_linux.__file__, tmp_path / name / "data" / "model.so")
+        ctypes.CDLL(str(tmp_path / "ourown" / "data" / "model.so"))
+    assert [(scratch.own_folder() / f"{name}.adopted").exists() for name in ("theirs", "ourown")] == [False, True]

@@ -67,11 +67,13 @@ def test_damaged_code_is_never_loaded_and_is_rebuilt(backend, folder, monkeypatc
 @pytest.mark.parametrize("kind", ["traces", "packages", "verdicts"])
 def test_a_damaged_document_is_made_again(kind, damage, folder):
     (model := Compiled(Net(), "torchscript")).check_compiled(X, builds=1)
-    (file,) = folder.glob(f"v1/{kind}/*/*.json")
-    file.write_bytes(damage(file.read_bytes()))
+    for file in (files := list(folder.glob(f"v1/{kind}/*/*.json"))):
+        file.write_bytes(damage(file.read_bytes()))
     restarted(model, builds=int(kind == "packages"))
     restarted(model, builds=0)
-    assert [digest_bytes(file.read_bytes()) == file.stem for file in folder.glob(f"v1/{kind}/*/*.json")] == [True]
+    assert [digest_bytes(file.read_bytes()) == file.stem for file in folder.glob(f"v1/{kind}/*/*.json")] == [
+        True
+    ] * len(files)
 
 
 @quick

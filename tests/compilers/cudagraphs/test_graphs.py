@@ -18,6 +18,7 @@ from torch import nn
 
 import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
+from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.cudagraphs import graphs
 from quickstep.compilers.devices import Cpu, device_for
 from quickstep.compilers.devices.cuda import CudaDriver
@@ -341,33 +342,60 @@ def test_a_shortage_on_the_card_means_eager_for_the_rest_of_the_run(backend, mon
     assert model.session.replays.level == "model"
 
 
-def strangers_code():
-    return 0
+FREED, BETWEEN, INSIDE = [], {"gain": 1.0}, {"gain": 1.0}
 
 
 def free_cached_results():
-    return strangers_code()
+    FREED.append(None)
 
 
 class Tidying(Stack):
     def forward(self, x):
-        return super().forward(x) + free_cached_results()
+        free_cached_results()
+        return super().forward(x)
 
 
-@pytest.mark.parametrize("memory_functions", [(), ("free_cached_results",)])
-def test_the_hosts_memory_functions_are_never_stopped_half_way(memory_functions, backend, monkeypatch):
+@pytest.mark.parametrize("is_the_hosts", [False, True])
+def test_the_hosts_memory_functions_are_never_stopped_half_way(is_the_hosts, backend):
     """Dynamic VRAM frees cached results while it fetches a weight, and that may run any pack's code."""
-    monkeypatch.setattr(strangers_code, "__code__", strangers_code.__code__.replace(co_filename="stranger.py"))
     model = small(backend, Tidying)
-    model.host.memory.functions, model.host.blocks.may_trace = (
-        memory_functions,
-        lambda file, classes: file != "stranger.py",
-    )
+    model.host = Host(unfollowed=frozenset([(__name__, "free_cached_results")] * is_the_hosts))
+    model.new_run()
     with counting() as moved:
         three_calls(model)
-    assert (model.session.replays.level, "stranger.py" in moved.notes) == (
-        ("model", False) if memory_functions else ("blocks", True)
-    )
+    expected = ("model", False) if is_the_hosts else ("blocks", True)
+    assert (model.session.replays.level, "changes FREED" in moved.notes) == expected
+
+
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.linear(x) * INSIDE["gain"]
+
+
+class GainedStack(Stack):
+    def forward(self, x):
+        return super().forward(x) * BETWEEN["gain"]
+
+
+@pytest.mark.parametrize("state", [BETWEEN, INSIDE], ids=["between blocks", "in a block"])
+@pytest.mark.parametrize("is_new_run", [False, True])
+def test_a_graph_follows_what_its_python_read(state, is_new_run, backend, monkeypatch):
+    model = Compiled(GainedStack(Gained(), Gained()).to(DEVICE), backend, cuda_graph=True)
+    x, results = torch.randn(2, 8, device=DEVICE), []
+    for gain in (1.0, 3.0):
+        monkeypatch.setitem(state, "gain", gain)
+        if is_new_run:
+            model.new_run()
+        with counting() as moved:
+            for _ in range(3):
+                assert_close(result := model(x), model.eager(x))
+        results.append(result)
+        assert (moved["captures"], model.session.replays.level) == (1, "model"), moved.notes
+    assert_differs(*results)
 
 
 @pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="counts all of the card's memory")

@@ -1,9 +1,12 @@
 """What people type for a repository, and whom the machine trusts."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
+from harness.host import PROJECT
 from quickstep.cli import main
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import Address, parse_address
@@ -89,3 +92,25 @@ def test_an_entry_that_is_not_understood_is_named(config, caplog):
     with pytest.raises(trust.UntrustedError, match="ignored. 'fleet blocks' is not a repository"):
         trust.require_trust(parse_address("fleet/blocks"))
     assert main(["trust"]) == 0 and "'fleet blocks' is not a repository" in caplog.text
+
+
+def test_a_note_after_a_name_and_a_relative_folder(config, tmp_path):
+    (numbered := tmp_path / "set #2").mkdir()
+    config.write_text(f"fleet/blocks  # ours\n./blocks\n{numbered}\n{tmp_path} # mine\n")
+    notes = []
+    assert [entry.name for entry in trust.trusted(notes.append)] == [
+        "fleet/blocks",
+        str(numbered),
+        f"{tmp_path} # mine",
+    ]
+    assert "line 2 of" in notes[0] and "full path" in notes[0] and "line 4 of" in notes[1] and len(notes) == 2
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows names files in Unicode")
+def test_a_folder_that_the_locale_cannot_name(config):
+    config.write_text("/srv/blöcks\nfleet/blocks\n", encoding="utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(
+        [sys.executable, PROJECT, "trust"], env=ascii_only, capture_output=True, text=True, check=True
+    )
+    assert "fleet/blocks" in done.stdout and "line 1 of" in done.stderr and "LC_ALL" in done.stderr

@@ -19,10 +19,11 @@ from harness.portable import write_program
 from harness.server import distance
 from quickstep.cli import main
 from quickstep.compilers.backends import pt2
-from quickstep.compilers.hub import publish, repository
+from quickstep.compilers.hub import places, publish, repository
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
+from quickstep.compilers.passes import tuning
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
@@ -261,3 +262,34 @@ def test_a_new_commit_that_does_not_arrive_leaves_the_old_one_working_offline(fr
     Hub(parse_address("fleet/blocks"), shared_catalogue().store).listing()  # and then the process is killed
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in assert_loads().notes
+
+
+@pytest.mark.parametrize("stalling", ["/api/models/fleet/blocks", "/tree/", "quickstep.json", ".pt2"])
+def test_a_hub_that_stalls_does_not_hold_up_sampling(stalling, fresh, hub, monkeypatch):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 2.0)
+    hub.stalling = stalling
+    try:
+        assert "too slow to answer" in refusal()
+    finally:
+        hub.goes_on.set()
+
+
+def test_a_large_or_wordy_index_gets_a_short_refusal(fresh, hub):
+    entry = json.loads(fresh.files["quickstep.json"])["packages"][0]
+    wordy = [entry | {"machine": entry["machine"] | {"torch": "9" * length}} for length in (10**6, 1900)]
+    for packages, message in [
+        (["." * 63 * 2**20], "limit of 16 MiB"),
+        ([0] * 10**6, "limit of 10000"),
+        (wordy, "other machines"),
+    ]:
+        fresh.commit({"quickstep.json": json.dumps({"format": 1, "packages": packages}).encode()})
+        assert message in (reasons := refusal()) and len(reasons) < 3 * 700
+
+
+def test_packages_of_other_passes_are_not_used(fresh, monkeypatch):
+    monkeypatch.setattr(tuning, "VERSION", tuning.VERSION + 1)
+    assert "no package for this block" in refusal()
+    model = make_model(WAN)
+    all_compiled(model, builds=1)
+    monkeypatch.setattr(tuning, "VERSION", tuning.VERSION + 1)
+    all_compiled(model, builds=1)

@@ -104,3 +104,19 @@ def test_a_block_that_cannot_fetch_its_weights_twice_is_checked_later(interprete
     layer._prefetch = {"signature": "on the card"}
     model.new_run()
     model.check_compiled(x)
+
+
+def test_each_size_is_checked_once_for_all_blocks_of_a_kind(interpreter, monkeypatch):
+    model, ways, block = Compiled(Stack(Layered(), Layered(), Layered())), [], check.Check._block
+    model.check_compiled(torch.randn(2, 5, 64))
+    monkeypatch.setattr(check.Check, "_block", lambda *args: ways.append("eager") or block(*args))
+    interpreter.spoil = lambda outputs: ways.append("compiled") or [t + (t.shape[1] == 7) for t in outputs]
+    model.check_compiled(torch.randn(2, 6, 64))
+    assert ways == ["eager", *["compiled"] * 3]
+    assert "differs" in model.check(torch.randn(2, 7, 64)).fallbacks
+    ways.clear()
+    model.restart()
+    assert "differs" in model.check(torch.randn(2, 7, 64)).fallbacks
+    for length in (5, 6):
+        model.check_compiled(torch.randn(2, length, 64))
+    assert "eager" not in ways

@@ -261,8 +261,7 @@ def test_garbage_that_is_collected_during_a_trace_is_no_part_of_it():
         model(tokens())
     finally:
         gc.enable()
-    (plan, *_) = model.session.tally.plans
-    assert finalised and "finalised" not in plan.trace.guards.sources.names
+    assert finalised and (model.session.tally.compiled_calls, model.session.tally.eager_calls) == (2, 0)
 
 
 @pytest.mark.parametrize("cause", ["collection", "logging"])
@@ -285,4 +284,4 @@ def test_a_bystander_that_counts_in_a_global_is_no_part_of_a_trace(cause, monkey
     finally:
         gc.callbacks.remove(count)
     assert before < EVENTS
-    assert all("EVENTS" not in plan.trace.guards.sources.names for plan in model.session.tally.plans)
+    assert all("EVENTS" not in str(plan.trace.guards) for plan in model.session.tally.plans)

@@ -112,6 +112,14 @@ def FunctionWrapper(model: Any) -> Any:
 
 
 @_node((), model="MODEL")
+def OwnSampler(model: Any) -> Any:
+    """Call the network with none of ComfyUI's sampling around it."""
+    comfy.model_management.load_models_gpu([model])
+    model.model.diffusion_model(torch.zeros(1, 4, 8, 8), torch.ones(1), torch.zeros(1, 2, 768))
+    return {}
+
+
+@_node((), model="MODEL")
 def LoadNow(model: Any) -> Any:
     """Load the weights, so that a timed run doesn't, and watch whether they are ever freed."""
     comfy.model_management.load_models_gpu([model])

@@ -1,0 +1,325 @@
+"""Python's operations on objects: what each one reads, what it may give, and whether it would change an outside object.
+
+Each method runs just before the operation does, so a write is stopped before it has happened.
+"""
+
+import functools
+import inspect
+import types
+from collections import defaultdict, deque
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..blocks.routing import CompiledMethod
+from ..blocks.values import NeedsPython, Sealed, is_constant, refuse_sealed
+from ..blocks.watch import ABSENT, is_same
+from . import natives
+from .guards import class_attribute, own_attribute
+from .natives import CONTAINERS, MAPPINGS, Code, native_base
+from .reads import Reads, is_key
+from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
+
+#: These reach a tensor's numbers without an operator, which the tracer would see.
+_RAW_ACCESS = ("tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_version")
+#: These look at which members a container has, and not into them.
+_SHALLOW = (len, bool, iter, next, enumerate, reversed, list, tuple)
+_NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+
+
+class Access:
+    def __init__(self, reads: Reads) -> None:
+        self.reads = reads
+        #: The variables that outside functions have captured, by name.
+        self._cells: dict[str, list[types.CellType]] = defaultdict(list)
+        self._entered: set[int] = set()
+        self._context: list[Any] = []
+        #: The code of functions that the call may define.
+        self.inner_code: set[int] = set()
+
+    def enter(self, function: types.FunctionType, is_followed: bool) -> None:
+        """Read what a function brings with it."""
+        if id(function) in self._entered:
+            return
+        self._entered.add(id(function))
+        reads = self.reads
+        cells = reads.attribute(function, "__closure__") or ()
+        for number, name in enumerate(function.__code__.co_freevars):
+            self._cells[name].append(cell := reads.item(cells, number))
+            reads.read(cell, "attribute", "cell_contents", name)
+        if is_followed:
+            reads.attribute(function, "__globals__")
+            reads.attribute(function, "__builtins__")
+            defaults = [reads.attribute(function, name) for name in ("__defaults__", "__kwdefaults__")]
+            self.members(maybe(defaults), with_values=True)
+
+    def reach_methods(self, owner: Any, names: list[str]) -> None:
+        kind = Tensor if issubclass(type(owner), Tensor) else self.reads.class_of(owner)
+        for name in names:
+            self.reads.attribute(kind, name)
+
+    def attribute(self, owner: Slot, name: str) -> Slot:
+        if owner.is_exact:
+            return self._attribute_of(owner.values[0], name)
+        self._of_tensors(name)
+        found = [self._attribute_of(each, name) for each in owner.values if type(each) is not Holder]
+        return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
+
+    def superclass(self, args: list[Slot], frame: types.FrameType) -> Slot:
+        names = ("__class__", *frame.f_code.co_varnames[:1])
+        args = args or [exactly(frame.f_locals.get(name)) for name in names]
+        if not all(arg.is_exact for arg in args):
+            raise NeedsPython("calls super() on a computed value")
+        return exactly(super(*[arg.values[0] for arg in args]))
+
+    def item(self, container: Slot, key: Slot, may_lack: bool = False) -> Slot:
+        owner: Any = container.values[0] if container.is_exact else None
+        index: Any = key.values[0] if key.is_exact else ABSENT
+        base, reads = native_base(type(owner)), self.reads
+        if (base in MAPPINGS and is_key(index)) or (base in (list, tuple) and type(index) is int):
+            if reads.is_outside(owner):
+                value = reads.item(owner, index)
+                if value is ABSENT and base is defaultdict and not may_lack:
+                    self.change(container)
+                if base is not type(owner):
+                    reads.read(reads.class_of(owner), "specials", "")
+                return ANYTHING_NEW if value is ABSENT else exactly(value)
+            if type(owner) is dict and index in owner or type(owner) in (list, tuple) and abs(index) < len(owner):
+                reads.open(owner)
+                return exactly(owner[index])
+        return maybe([*self.members(container, with_values=True), *self.compute([key]).values])
+
+    def contains(self, container: Slot, key: Slot) -> None:
+        if not any(native_base(type(each)) in MAPPINGS for each in container.values) or not container.is_exact:
+            self.compute([container, key])
+        elif key.is_exact and is_key(key.values[0]):
+            self.item(container, key, may_lack=True)
+        else:
+            self.members(container)
+            self.compute([key])
+
+    def test(self, slot: Slot) -> None:
+        for value in filter(self.reads.is_outside, slot.values):
+            if value is not self.reads.options and (
+                hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
+            ):
+                self.reads.use([value], is_deep=False)
+
+    def members(self, container: Slot, with_values: bool = False) -> list[Any]:
+        """Return the outside objects that may come out of a container, which is read only if it is outside itself."""
+        reads = self.reads
+        direct = [value for value in container.values if reads.is_outside(value)]
+        direct += [value for each in container.values for value in reads.walked_by(each)]
+        found = reads.use(direct, is_deep=False)
+        if with_values:
+            found += [value for each in direct if native_base(type(each)) in MAPPINGS for value in reads.values(each)]
+        return found + reads.within(container.values)
+
+    def compute(self, operands: list[Slot]) -> Slot:
+        return maybe(self.reads.use(self.reads.within(value for slot in operands for value in slot.values)))
+
+    def call(self, callee: Slot, args: list[Slot], is_plain: bool, frame: types.FrameType) -> tuple[Slot, bool]:
+        """Also say whether the result is just what a followed function returns. Plain calls have no keywords."""
+        if callee.is_exact:
+            return self._call(callee.values[0], args, is_plain, frame)
+        known = [value for value in callee.values if callable(value)]
+        results = [self._call(value, args, False, frame)[0] for value in known]
+        return maybe(value for slot in [*results, self.compute([callee, *args])] for value in slot.values), False
+
+    def store_cell(self, name: str) -> None:
+        if cells := self._cells.get(name):
+            for cell in cells:
+                self.reads.forget_number(cell, "cell_contents")
+            raise NeedsPython(f"keeps state in {name}")
+
+    def store_attribute(self, target: Slot, name: Slot, value: Slot) -> None:
+        for owner in target.values:
+            if issubclass(type(owner), Tensor):
+                raise NeedsPython("sets an attribute of a tensor")
+            if self.reads.is_outside(owner):
+                if not name.is_exact:
+                    self.change(target)
+                self.reads.attribute(owner, name.values[0])
+                if not (value.is_exact and is_same(own_attribute(owner, name.values[0]), value.values[0])):
+                    self.reads.forget_number(owner, name.values[0])
+                    raise NeedsPython(f"keeps state in {self.reads.label(owner)}.{name.values[0]}")
+
+    def store_item(self, target: Slot, key: Slot, value: Slot) -> None:
+        owner, has_key = target.values[0] if target.is_exact else ABSENT, key.is_exact and is_key(key.values[0])
+        if owner is self.reads.options and has_key:
+            self.reads.write_option(key.values[0])
+            return
+        if has_key:
+            self.reads.forget_number(owner, key.values[0])
+        self.change(target)
+        if type(owner) is dict and value.is_exact:
+            self.reads.park(value.values[0], owner)
+        elif type(owner) is not list:
+            self.compute([key, value])
+
+    def change(self, target: Slot) -> None:
+        """Refuse to write into a container or a tensor. Any other object does that in Python, which is followed."""
+        for owner in target.values:
+            if self.reads.is_weight(owner):
+                raise NeedsPython("changes its own weights")
+            is_mutable = issubclass(type(owner), (*MAPPINGS, list, set, deque, Tensor)) or not natives.is_transparent(
+                type(owner)
+            )
+            if (
+                self.reads.is_outside(owner)
+                and is_mutable
+                and not issubclass(type(owner), tuple | frozenset)
+                and not callable(owner)
+            ):
+                raise NeedsPython(f"changes {self.reads.label(owner)}")
+
+    def _of_tensors(self, name: str) -> None:
+        if hasattr(Tensor, name):
+            self.reads.attribute(Tensor, name)
+
+    def _attribute_of(self, owner: Any, name: str) -> Slot:
+        reads, kind = self.reads, type(owner)
+        if issubclass(kind, Tensor):
+            self._of_tensors(name)
+            if name.endswith("_") and not name.startswith("_"):
+                self.change(exactly(owner))
+            if reads.is_outside(owner) and (name in _RAW_ACCESS or not hasattr(Tensor, name)):
+                raise NeedsPython(f"uses {reads.label(owner)}.{name}")
+            return ANYTHING_NEW
+        if kind is super:
+            instance = owner.__self__
+            start = instance if issubclass(type(instance), type) else reads.class_of(instance)
+            member = reads.read(start, "inherited", (start.__mro__.index(owner.__thisclass__) + 1, name))
+            return self._bound(member, None if start is instance else instance, start)
+        if reads.is_outside(owner):
+            found = reads.attribute(owner, name)
+        elif is_constant(owner) or natives.kind_of_code(kind.__module__) is not Code.FOLLOWED or kind is Sealed:
+            return maybe(reads.within([owner]))
+        elif native_base(kind) is kind:
+            found = class_attribute(kind.__mro__, name)
+        else:
+            found = reads.attribute(reads.class_of(owner), name)
+        if (own := own_attribute(owner, name)) is ABSENT:
+            return self._bound(found, owner, kind)
+        return self._bound(own, None, owner) if issubclass(kind, type) else exactly(own)
+
+    def _bound(self, member: Any, instance: Any, kind: type) -> Slot:
+        """Give what a member of a class becomes when it is reached through an instance, or through the class."""
+        if member is ABSENT:
+            if type(instance) is types.ModuleType:
+                self.reads.attribute(instance, "__getattr__")
+            return maybe(self.reads.within([instance])) if not self.reads.is_outside(instance) else ANYTHING_NEW
+        if isinstance(member, (types.FunctionType, staticmethod, classmethod, CompiledMethod, *_NATIVE_METHODS)):
+            bound = member.__get__(instance, kind)  # type: ignore[union-attr]
+            if (
+                self.reads.is_outside(instance)
+                and native_base(type(instance)) in CONTAINERS
+                and not inspect.ismethod(bound)
+            ):
+                self.reads.require_pure(bound)  # native code may be the one to call it
+            return exactly(bound)
+        return maybe([member]) if hasattr(type(member), "__get__") else exactly(member)
+
+    def _call(self, function: Any, args: list[Slot], is_plain: bool, frame: types.FrameType) -> tuple[Slot, bool]:
+        reads, kind = self.reads, type(function)
+        refuse_sealed([function])
+        if kind is types.MethodType:
+            return self._call(function.__func__, [exactly(function.__self__), *args], is_plain, frame)
+        if kind is functools.partial:
+            held = self.members(maybe([function.args, function.keywords]), with_values=True)
+            return self._call(function.func, [maybe(held), *args], False, frame)
+        if issubclass(kind, CompiledMethod | staticmethod):
+            return self._call(getattr(function, "function", None) or function.__func__, args, is_plain, frame)
+        if issubclass(kind, nn.Module):
+            return self._call_module(function, args, frame)
+        if natives.is_unfollowed(function):
+            return self._call_native(function, args, is_plain, frame), False
+        if kind is types.FunctionType:
+            if id(function.__code__) not in self.inner_code:
+                reads.named(function)
+            return holding(args), True
+        names = ("__new__", "__init__") if issubclass(kind, type) else ("__call__",)
+        methods = [value for name in names for value in self._attribute_of(function, name).values]
+        if all(map(natives.is_unfollowed, methods)):
+            return maybe([function, *self.compute(args).values]), False
+        return maybe([function, *holding(args).values]), False
+
+    def _call_module(self, module: nn.Module, args: list[Slot], frame: types.FrameType) -> tuple[Slot, bool]:
+        self._attribute_of(module, "__call__")
+        if self.reads.is_outside(module) and not self.reads.is_stand_in(module):
+            for name in ("_forward_hooks", "_forward_pre_hooks"):
+                self.test(self._attribute_of(module, name))
+        return self.call(self._attribute_of(module, "forward"), args, False, frame)[0], False
+
+    def _call_native(self, function: Any, args: list[Slot], is_plain: bool, frame: types.FrameType) -> Slot:
+        reads, name, owner = self.reads, getattr(function, "__name__", ""), getattr(function, "__self__", None)
+        if is_plain and (result := self._reflect(function, args, frame)) is not None:
+            return result
+        values = tuple(arg.values[0] if arg.is_exact else ABSENT for arg in args)
+        if natives.is_query(function) and is_plain and is_key(values) and reads.is_outside(function):
+            with torch.utils._python_dispatch._disable_current_modes():  # a memo must not be left with a fake tensor
+                return exactly(reads.read(function, "call", values, f"the result of {reads.label(function)}()"))
+        if type(owner) is ContextVar:  # the call runs in a copy of the context, so it may set one for a while
+            held = [reads.read(owner, "context", "")] if reads.is_outside(owner) else []
+            self._context += [value for arg in args for value in arg.values]
+            return maybe(held + self._context)
+        reads.require_pure(function)
+        if native_base(type(owner)) in CONTAINERS:
+            return self._call_on_container(exactly(owner), name, args, is_plain)
+        if any(function is each for each in _SHALLOW):
+            found = maybe(value for arg in args for value in self.members(arg))
+            return found if function is next else holding([found])
+        if name == "apply" and args and args[0].is_exact:  # an autograd function
+            self._attribute_of(args[0].values[0], "forward")
+        return self.compute([exactly(owner), *args] if natives.is_instance(owner) else args)
+
+    def _call_on_container(self, owner: Slot, method: str, args: list[Slot], is_plain: bool) -> Slot:
+        if method in ("get", "pop", "__getitem__") and args and is_plain:
+            if (found := self.item(owner, args[0], may_lack=method != "__getitem__")) is ANYTHING_NEW and args[1:]:
+                return args[1]
+            return found if found.is_exact else maybe(value for slot in [found, *args] for value in slot.values)
+        if method == "append":
+            return ANYTHING_NEW
+        if method in ("keys", "values", "items", "copy", "update", "extend"):
+            return holding(maybe(self.members(slot, with_values=method != "keys")) for slot in [owner, *args])
+        return self.compute([owner, *args])
+
+    def _reflect(self, function: Any, args: list[Slot], frame: types.FrameType) -> Slot | None:
+        """Account for the built-in functions that do what an instruction does."""
+        if function is super:
+            return self.superclass(args, frame)
+        if any(function is each for each in (isinstance, callable, type)) and len(args) == 1 + (function is isinstance):
+            refuse_sealed(args[0].values)
+            kinds = [self.reads.class_of(value) for value in args[0].values if self.reads.is_outside(value)]
+            if function is type:
+                return (
+                    exactly(type(args[0].values[0]))
+                    if args[0].is_exact
+                    else maybe([*kinds, *self.reads.within(args[0].values)])
+                )
+            return ANYTHING_NEW
+        if function is id and args and not any(map(self.reads.is_stand_in, args[0].values)):
+            return ANYTHING_NEW
+        if getattr(function, "__name__", "") == "__getattribute__":
+            function, args = getattr, [exactly(function.__self__), *args] if hasattr(function, "__self__") else args
+        if function is vars and args:
+            return self.attribute(args[0], "__dict__")
+        if (function is setattr or function is object.__setattr__) and len(args) == 3:
+            self.store_attribute(*args)
+            return ANYTHING_NEW
+        if (function is not getattr and function is not hasattr) or len(args) < 2:
+            return None
+        owner, name, *default = args
+        found = [self.attribute(owner, each) for each in (name.values if name.is_exact else self._names(owner))]
+        if function is hasattr:
+            return ANYTHING_NEW
+        if name.is_exact and found[0].is_exact:
+            return found[0]
+        return maybe(value for slot in found + default for value in slot.values)
+
+    def _names(self, owner: Slot) -> list[str]:
+        """A name that was computed may be any."""
+        reads = self.reads
+        return [name for each in reads.within(owner.values) for name in reads.read(each, "names", "")]

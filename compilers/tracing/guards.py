@@ -1,0 +1,221 @@
+"""Guards: the look-ups that a trace made in Python's state, each with a description of what it found.
+
+A look-up starts from a root, or from what an earlier one found. So the list can be repeated on another block, and in
+another process.
+"""
+
+import contextlib
+import importlib
+import types
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..blocks.arguments import resolve, unflatten
+from ..blocks.values import UNKNOWN, describe, is_constant
+from ..blocks.watch import ABSENT, Getter, Listing, Watch
+from .natives import has_native_attributes, is_native_descriptor_type, native_base
+
+#: The number of the look-up that found the owner, the kind of step, its key, and the description or None for any.
+Lookup = tuple[int, str, Any, str | None]
+ROOT = -1
+_TABLES = ("_parameters", "_buffers", "_modules")
+_NO_SPECIALS = ("__init__", "__new__", "__setstate__", "__init_subclass__", "__annotate_func__")
+_class_entry: Getter = types.MappingProxyType.get
+
+
+def class_attribute(bases: tuple[type, ...], name: str) -> Any:
+    for base in bases:
+        if name in (members := base.__dict__):
+            return members[name]
+    return ABSENT
+
+
+def own_attribute(owner: Any, name: str) -> Any:
+    """Find what the owner itself holds, without running any Python of its class."""
+    kind = type(owner)
+    if issubclass(kind, type) and (found := class_attribute(owner.__mro__, name)) is not ABSENT:
+        return ABSENT if is_native_descriptor_type(type(class_attribute(kind.__mro__, name))) else found
+    found = class_attribute(kind.__mro__, name)
+    if is_native_descriptor_type(type(found)) or (not callable(found) and has_native_attributes(kind)):
+        return getattr(owner, name, ABSENT)
+    if hasattr(type(found), "__set__") or not kind.__dictoffset__ or issubclass(kind, type):
+        return ABSENT
+    members = object.__getattribute__(owner, "__dict__")
+    if name not in members and found is ABSENT and issubclass(kind, nn.Module):
+        members = next((members[table] for table in _TABLES if name in members.get(table, ())), members)
+    return members.get(name, ABSENT)
+
+
+def _attribute(owner: Any, name: str, default: Any) -> Any:
+    found = own_attribute(owner, name)
+    return class_attribute(type(owner).__mro__, name) if found is ABSENT else found
+
+
+def _item(owner: Any, key: Any, default: Any) -> Any:
+    if (base := native_base(type(owner))) in (list, tuple):
+        return base.__getitem__(owner, key) if -len(owner) <= key < len(owner) else ABSENT
+    return base.get(owner, key, ABSENT)  # type: ignore[attr-defined]
+
+
+def _members(owner: Any, part: str, default: Any) -> Listing:
+    """A set's order differs from process to process."""
+    base = native_base(type(owner))
+    members = Listing(getattr(base, part)(owner))
+    return Listing(sorted(members, key=describe)) if base in (set, frozenset) else members
+
+
+def _names(owner: Any, key: str, default: Any) -> Listing:
+    return Listing(name for name in dir(owner) if not name.startswith("__") and not hasattr(nn.Module, name))
+
+
+def special_names(kind: type) -> list[str]:
+    """Name the methods that Python calls by itself, such as `__mul__`."""
+    members = [item for base in kind.__mro__ if native_base(base) is not base for item in base.__dict__.items()]
+    return sorted({name for name, member in members if name[:2] == "__" and callable(member)} - {*_NO_SPECIALS})
+
+
+def _call(function: Any, args: Any, default: Any) -> Any:
+    with contextlib.suppress(Exception):
+        return function(*args)
+    return ABSENT
+
+
+def _import(roots: Any, name: str, default: Any) -> Any:
+    return _call(importlib.import_module, [name], default)
+
+
+_STEPS: dict[str, Getter] = {
+    "root": lambda roots, name, _: roots[name],
+    "named": lambda roots, name, _: resolve(name),
+    "import": _import,
+    "attribute": _attribute,
+    "inherited": lambda kind, key, _: class_attribute(kind.__mro__[key[0] :], key[1]),
+    "specials": lambda kind, *_: Listing(class_attribute(kind.__mro__, name) for name in special_names(kind)),
+    "names": _names,
+    "item": _item,
+    "members": _members,
+    "call": _call,
+    "context": lambda variable, _, default: _call(variable.get, (), default),
+}
+
+
+class Roots(NamedTuple):
+    #: A block's modules by path, or those of its twin.
+    named: Mapping[str, Any]
+    #: The ids of the tensors that are inputs, and so need no guard.
+    weights: Collection[int] = ()
+    #: The ids of the modules that a twin stands for. Code that reached one could tell the two apart.
+    originals: Collection[int] = ()
+
+
+class Walk:
+    """Takes look-ups one after another, the same way while they are recorded and when they are repeated."""
+
+    def __init__(self, roots: Roots, is_data: bool = False) -> None:
+        """With `is_data`, all but plain data is sealed."""
+        self.roots, self._is_data = roots, is_data
+        self.values: list[Any] = []
+        #: For each object, the first look-up that found it.
+        self.numbers: dict[int, int] = {}
+
+    def take(self, parent: int, step: str, key: Any) -> str:
+        """Describe what the look-up finds. An object that is met again is described by where it was first."""
+        owner = self.roots.named if parent == ROOT else self.values[parent]
+        self.values.append(value := _STEPS[step](owner, key if type(key) is str else unflatten(key, []), ABSENT))
+        if type(value) is Listing:
+            return ",".join(map(self._describe, value))
+        if self.has_state(value):
+            first = self.numbers.setdefault(id(value), number := len(self.values) - 1)
+            if first != number and not self._is_data:  # a trace gets copies of such data, which share nothing
+                return f"#{first}"
+        return self._describe(value)
+
+    def has_state(self, value: Any) -> bool:
+        if value is ABSENT or is_constant(value) or id(value) in self.roots.weights:
+            return False
+        return not self._is_data or type(value) in (dict, list, tuple)
+
+    def repeat(self, lookups: list[Lookup]) -> bool:
+        try:
+            for parent, step, key, expected in lookups:
+                if self.take(parent, step, key) != expected and expected is not None:
+                    return False
+        except (LookupError, AttributeError, TypeError, ValueError):  # a module or a variable is gone
+            return False
+        return True
+
+    def _describe(self, value: Any) -> str:
+        if self.has_state(value) or is_constant(value):
+            return "itself" if id(value) in self.roots.originals else describe(value)
+        return "absent" if value is ABSENT else UNKNOWN
+
+
+@dataclass(frozen=True)
+class Guards:
+    """What a trace depends on beyond its key and its sizes."""
+
+    state: list[Lookup]
+    #: The options are another dictionary in each call, so no watch can cover them.
+    options: list[Lookup]
+
+    def options_hold(self, options: dict[str, Any]) -> bool:
+        return Walk(Roots({"options": options}), is_data=True).repeat(self.options)
+
+    def watch(self, roots: Roots) -> Watch | None:
+        """Return a watch on all that was read, or None if some of it differs.
+
+        The parts' own attributes are left out, since the reading of their block watches those.
+        """
+        if not (walk := Walk(roots)).repeat(self.state):
+            return None
+        watch, classes = Watch(), dict[type, set[str]]()
+        covered = {
+            id(each)
+            for part in roots.named.values()
+            for each in (part, vars(part), part._modules, part._parameters, part._buffers)
+        }
+        for (parent, step, key, _), value in zip(self.state, walk.values, strict=True):
+            if parent == ROOT or type(owner := walk.values[parent]) is Listing:
+                continue
+            key = key if type(key) is str else unflatten(key, [])
+            if step == "specials":
+                classes.setdefault(owner, set()).update(special_names(owner))
+            elif step == "inherited":
+                classes.setdefault(owner, set()).add(key[1])
+            elif step == "attribute":
+                classes.setdefault(owner if issubclass(type(owner), type) else type(owner), set()).add(key)
+                if id(owner) not in covered:
+                    _watch_attribute(watch, owner, key)
+            elif id(owner) not in covered:
+                watch.lookups(dict.get if step == "item" and type(owner) is dict else _STEPS[step], owner, [key])
+            if type(value) is types.FunctionType and step != "named":
+                watch.lookups(getattr, value, ["__code__"])
+        _watch_classes(watch, classes)
+        return watch
+
+
+def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
+    kind = type(owner)
+    if kind in (types.FunctionType, types.CellType) and hasattr(kind, name):
+        if name not in ("__globals__", "__builtins__", "__closure__"):  # these can't be assigned
+            watch.lookups(getattr, owner, [name])
+    elif kind is types.ModuleType and not hasattr(kind, name):
+        watch.entries(vars(owner), [name])
+    elif not issubclass(kind, (type, types.MethodType, types.BuiltinFunctionType, staticmethod, classmethod, property)):
+        watch.lookups(_attribute, owner, [name])
+        watch.lookups(getattr, owner, ["__class__"])
+
+
+def _watch_classes(watch: Watch, classes: dict[type, set[str]]) -> None:
+    """A name that is added to a class shows in its length."""
+    bases: dict[type, set[str]] = {}
+    for kind, names in classes.items():
+        for base in kind.__mro__:
+            if base is Tensor or native_base(base) is not base:
+                bases.setdefault(base, set()).update(names)
+    for base, names in bases.items():
+        watch.length(members := base.__dict__)
+        watch.lookups(_class_entry, members, names & members.keys())

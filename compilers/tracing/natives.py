@@ -1,0 +1,157 @@
+"""The allow-list: code that a trace may run without being followed, since its result depends on its arguments alone."""
+
+import builtins
+import collections
+import enum
+import functools
+import re
+import sys
+import threading
+import types
+from typing import Any
+
+import torch
+
+_OURS = __name__.removesuffix("tracing.natives")
+_IS_IMMUTABLE = 1 << 8  # set on classes that are written in C
+#: Their Python is not followed. A function of theirs that a block loads is still guarded.
+_LIBRARIES = frozenset("torch einops numpy typing typing_extensions re inspect abc".split())
+_FOLLOWED = ("torch.nn.modules.", "torch.nn.functional")
+_MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "__getattr__", "__setattr__")
+#: Nothing that these run has a part in a result.
+_BYSTANDERS = re.compile(r"(logging|(_py_)?warnings|(_frozen_)?importlib\w*|sympy|torch\.(fx|_subclasses))(\..*)?")
+
+_PURE_MODULES = re.compile(
+    r"(c?math|itertools|_?functools|_?collections|_?abc|typing.*|re|einops.*|numpy(?!\.random|\.lib\._?npyio).*|torch"
+    r"|torch\._C(\._(nn|fft|linalg|special))?|torch\.(functional|_tensor|_ops|_VF|overrides|_jit_internal|_library.*"
+    r"|nn\.(modules|attention|parameter).*|amp.*|cuda\.amp.*|autograd\.(function|grad_mode)|utils\.(checkpoint|_contextlib"
+    r"|_pytree)))"
+)
+_PURE_BUILTINS = frozenset(
+    "abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset hex int "
+    "isinstance issubclass iter len list map max min next object ord pow range repr reversed round set slice sorted "
+    "str sum tuple type zip".split()
+)
+_PURE_OPERATORS = re.compile(r"(?!i(?!s_|n[dv])|set|del|attr|method|call).*")
+_SETTERS = re.compile(r"_?(set|use|manual|enable|disable|register)_.*|seed|load|save|compile|from_file")
+#: torch's questions about its own settings. A guard asks them again.
+_QUERIES = re.compile(r"_?(is|get|has|current|are)_.*|.*_(enabled|available|allowed|count)|version")
+_READING = frozenset(
+    "get keys values items copy index count union intersection difference issubset issuperset isdisjoint "
+    "__getitem__ __contains__ __len__ __iter__ __reversed__ __eq__".split()
+)
+_LOCKING = ("__enter__", "__exit__")
+
+MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.MappingProxyType)
+CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, collections.deque)
+#: Native objects that hold nothing but what their attributes or their description show.
+_TRANSPARENT = (
+    *(object, type, types.ModuleType, types.FunctionType, types.SimpleNamespace, types.GenericAlias, types.UnionType),
+    *(int, str, float, re.Pattern, threading.local, type(threading.Lock()), type(threading.RLock())),
+)
+
+
+class Code(enum.Enum):
+    FOLLOWED = enum.auto()
+    #: It is not followed, but what it calls back is.
+    LIBRARY = enum.auto()
+    #: Nothing is followed until it returns.
+    OPAQUE = enum.auto()
+
+
+@functools.lru_cache(maxsize=8192)
+def kind_of_code(module: str, function: str = "") -> Code:
+    package = module.partition(".")[0]
+    if module.startswith(_OURS) or _BYSTANDERS.fullmatch(module) or function == "__del__":
+        return Code.OPAQUE
+    if module.startswith(_FOLLOWED) and not (module.endswith(".module") and function in _MODULE_CALLS):
+        return Code.FOLLOWED
+    return Code.LIBRARY if package in _LIBRARIES else Code.FOLLOWED
+
+
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def native_base(kind: type) -> type:
+    """Return the nearest base that is written in C."""
+    for base in kind.__mro__:
+        if base.__flags__ & _IS_IMMUTABLE:
+            return base
+    return object
+
+
+def is_transparent(kind: type) -> bool:
+    return native_base(kind) in _TRANSPARENT or hasattr(kind, "__members__") or is_native_descriptor_type(kind)
+
+
+def has_native_attributes(kind: type) -> bool:
+    """Say whether attributes that a class lacks are found where a guard can't look, as in `torch.ops`."""
+    is_library = kind_of_code(kind.__module__) is Code.LIBRARY and not issubclass(kind, torch.nn.Module)
+    return issubclass(kind, threading.local) or (is_library and hasattr(kind, "__getattr__"))
+
+
+def is_native_descriptor_type(kind: type) -> bool:
+    """Say whether such a member of a class gives each instance's value through code that is not followed."""
+    is_unseen = native_base(kind) is kind or kind.__module__.startswith("torch.backends")
+    return hasattr(kind, "__set__") and kind is not property and is_unseen
+
+
+def place_of(function: Any) -> tuple[str, str]:
+    """Return the module and the name of something that can be called."""
+    if type(function) is types.FunctionType:
+        return function.__globals__.get("__name__") or "", function.__code__.co_name
+    if not issubclass(type(function), type) and type(function).__module__ != "builtins":
+        return type(function).__module__, type(function).__name__
+    owner = getattr(function, "__objclass__", None) or type(getattr(function, "__self__", None))
+    return getattr(function, "__module__", None) or owner.__module__, getattr(function, "__name__", "")
+
+
+def is_query(function: Any) -> bool:
+    module, name = place_of(function)
+    return (module.partition(".")[0] == "torch" and bool(_QUERIES.fullmatch(name))) or name == "_lru_cache_wrapper"
+
+
+def is_pure(function: Any) -> bool:
+    module, name = place_of(function)
+    if issubclass(type(function), type) and issubclass(function, BaseException):
+        return True
+    if owner := getattr(function, "__objclass__", None):
+        return (
+            name in _READING if owner in CONTAINERS else issubclass(torch.Tensor, owner) or owner in (str, int, float)
+        )
+    if module == "builtins":
+        return name == "__new__" or name == "fromkeys" or (name in _PURE_BUILTINS and function is vars(builtins)[name])
+    if module in ("operator", "_operator"):
+        return bool(_PURE_OPERATORS.fullmatch(name))
+    if name == "_lru_cache_wrapper" or "importlib" in module or _SETTERS.fullmatch(name):
+        return name == "set_grad_enabled"
+    is_listed = (module, name) in (("inspect", "signature"), ("types", "SimpleNamespace"), ("gc", "collect"))
+    return (
+        is_listed or is_query(function) or bool(_PURE_MODULES.fullmatch(module)) or kind_of_code(module) is Code.OPAQUE
+    )
+
+
+def is_unfollowed(value: Any) -> bool:
+    """Say whether this can be called, and the call would start in native code or in a library."""
+    kind = type(value)
+    if kind is types.MethodType:
+        return is_unfollowed(value.__func__)
+    if not callable(value) or issubclass(kind, torch.nn.Module):
+        return False
+    maker = value if issubclass(kind, type) else kind
+    is_native = kind is not types.FunctionType and native_base(maker) is maker
+    return is_native or kind_of_code(*place_of(value)) is not Code.FOLLOWED
+
+
+def may_call_method(owner: Any, name: str) -> bool:
+    """Say whether a native method leaves an outside object as it is, and shows nothing that a guard can't see."""
+    base = native_base(type(owner))
+    return name in _READING if base in CONTAINERS else base in (str, int, float, re.Pattern) or name in _LOCKING
+
+
+def is_instance(owner: Any) -> bool:
+    """Native functions are bound to their module, their class or a capsule, and native methods to an instance."""
+    kind = type(owner)
+    is_holder = kind.__name__ == "PyCapsule" or kind.__module__.startswith("pybind11")
+    return not (owner is None or is_holder or issubclass(kind, type | types.ModuleType))

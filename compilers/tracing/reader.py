@@ -1,0 +1,184 @@
+"""Watch some Python run, through the hook that debuggers use. It sees only its own thread."""
+
+import contextlib
+import contextvars
+import functools
+import gc
+import inspect
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..blocks.host import Host
+from ..blocks.routing import CompiledMethod
+from ..blocks.values import NeedsPython
+from ..blocks.watch import ABSENT
+from ..support.errors import summary
+from . import natives
+from .access import Access
+from .frame import Frame
+from .guards import special_names
+from .natives import Code
+from .reads import Reads
+from .slots import exactly
+
+
+class _Collector(threading.local):
+    """Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block."""
+
+    is_running = False
+    _lock, _watchers = threading.Lock(), list[object]()
+
+    def _first(self, phase: str, details: object) -> None:
+        self.is_running = True
+
+    def _last(self, phase: str, details: object) -> None:
+        self.is_running = phase == "start"
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        with self._lock:
+            if not self._watchers:
+                gc.callbacks[:] = [self._first, *gc.callbacks, self._last]
+            self._watchers.append(None)
+            self.is_running = False
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._watchers.pop()
+                if not self._watchers:
+                    gc.callbacks.remove(self._first)
+                    gc.callbacks.remove(self._last)
+
+
+_collector = _Collector()
+
+
+class Reader:
+    """Runs a function, and records in `reads` all that it reads. It raises NeedsPython at anything else."""
+
+    def __init__(self, reads: Reads, host: Host) -> None:
+        self._reads, self._access, self._host = reads, Access(reads), host
+        #: The followed calls that are under way, the innermost last.
+        self._running: list[tuple[types.FrameType, Frame]] = []
+        self._frames: dict[int, Frame] = {}
+        self._is_blind = False
+        self._refusal: NeedsPython | None = None
+        self._resumer: object = None
+        reads.on_option = self._on_option
+
+    def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call the `forward` of the module's class."""
+        self._access.attribute(exactly(self._reads.class_of(module)), "forward")
+        previous, here, context = sys.gettrace(), sys._getframe(), contextvars.copy_context()
+        with _collector.watched():
+            here.f_trace_opcodes = True  # 3.12 reports instructions only if some frame has asked before
+            sys.settrace(self._on_event)
+            try:
+                result = context.run(type(module).forward, module, *args, **kwargs)
+            except Exception:
+                if self._refusal is None:
+                    raise
+            finally:
+                sys.settrace(previous)
+                self._frames.clear()
+        if self._refusal is not None:  # the code has caught it
+            raise self._refusal
+        if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
+            raise NeedsPython("keeps state in a context variable")
+        self._reads.within([result])
+        return result
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        try:
+            if event == "call":
+                return None if self._is_blind or _collector.is_running else self._on_call(frame)
+            if self._running and self._running[-1][0] is frame:
+                self._on_step(frame, event, argument)
+        except NeedsPython as refusal:
+            self._refuse(frame, refusal)
+        except Exception as error:
+            self._refuse(frame, NeedsPython(f"does something that can't be followed ({summary(error)})"))
+
+    def _on_call(self, frame: types.FrameType) -> Any:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        kind = natives.kind_of_code(module, code.co_name)
+        if kind is Code.OPAQUE or (module, code.co_name) in self._host.unfollowed:
+            self._is_blind, frame.f_trace_lines = True, False
+            return self._on_blind_event
+        is_direct = not self._running or frame.f_back is self._running[-1][0]
+        if kind is Code.LIBRARY or (not is_direct and natives.is_standard(module)):
+            for function in self._reads.functions(code):
+                self._access.enter(function, is_followed=False)
+            return None
+        return self._follow(frame, not is_direct)
+
+    def _follow(self, frame: types.FrameType, is_called_back: bool) -> Any:
+        code, access = frame.f_code, self._access
+        if not self._reads.functions(code) and id(code) not in access.inner_code:
+            # Python has called a method by itself, such as `__getitem__`.
+            owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if issubclass(type(owner), CompiledMethod) or (is_called_back and code.co_filename.startswith("<")):
+                return None  # that of a library's own dataclass
+            access.reach_methods(owner, [code.co_name, *special_names(type(owner))])
+            if not self._reads.functions(code):
+                raise NeedsPython(f"runs {code.co_name}() of {frame.f_globals.get('__name__')}")
+        for function in self._reads.functions(code):
+            access.enter(function, is_followed=True)
+        access.inner_code.update(id(inner) for inner in code.co_consts if type(inner) is types.CodeType)
+        if frame.f_trace is None or id(frame) not in self._frames:  # else a generator goes on
+            self._frames[id(frame)] = Frame(access, code)
+        self._running.append((frame, self._frames[id(frame)]))
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._on_event, False, True
+        return self._on_event
+
+    def _on_blind_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        self._is_blind = event != "return"
+
+    def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        shadow = self._running[-1][1]
+        if event == "opcode":
+            shadow.step(frame)
+        elif event == "exception":
+            shadow.unwind()
+        elif event == "return":
+            self._running.pop()
+            if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                del self._frames[id(frame)]
+            if self._running:
+                is_making = frame.f_code.co_name == "__init__" and frame.f_code.co_argcount
+                self._running[-1][1].returned.append(
+                    frame.f_locals[frame.f_code.co_varnames[0]] if is_making else argument
+                )
+
+    def _on_option(self, key: Any) -> None:
+        if not self._host.options.may_read(key, self._running[-1][0].f_globals.get("__name__") or ""):
+            raise NeedsPython("looks through the options")
+
+    def _refuse(self, frame: types.FrameType, refusal: NeedsPython) -> None:
+        """Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on
+        again, so that what the code does in `except` and `finally` can't leave anything behind either."""
+
+        def resume(_: object) -> None:
+            sys.settrace(self._on_event)
+            frame.f_trace = self._on_event
+
+        self._refusal = self._refusal or refusal
+        frame.f_trace = functools.partial(self._on_event)
+        self._resumer = weakref.ref(frame.f_trace, resume)
+        raise refusal
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Spare a long stretch of our own code the cost of the hook."""
+    previous: Callable[..., Any] | None = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

@@ -1,0 +1,263 @@
+"""The objects that a trace has reached, and what it has read of each.
+
+An object is *outside* if it was there before the call. Traced code can only get hold of one through a look-up that is
+recorded here, so any other object was made by the call itself, and needs no guard.
+"""
+
+import collections
+import copy
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ..blocks.arguments import flatten, is_complete, literal
+from ..blocks.routing import CompiledMethod
+from ..blocks.values import NeedsPython, Sealed, is_constant, qualified_name
+from ..blocks.watch import ABSENT
+from . import natives
+from .guards import ROOT, Guards, Lookup, Roots, Walk
+from .natives import CONTAINERS, MAPPINGS, Code, native_base
+from .slots import Holder
+
+_MOST_MEMBERS = 1024
+#: What these hold is read as soon as they are met, since Python calls it without a look-up that we could see.
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    CompiledMethod: ("function",),
+}
+_WRAPPER_TYPES = tuple(_WRAPPERS)
+#: Either they hold no state, or the code that reaches what they hold is followed.
+_LEAVES = (Tensor, Sealed, type, types.ModuleType, types.FunctionType, types.GeneratorType, types.TracebackType)
+
+
+class _Record(Walk):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.lookups: list[Lookup] = []
+        self.known: dict[Any, int] = {}
+
+
+class Reads:
+    def __init__(self, roots: Roots, options: Any = None) -> None:
+        self._state, self._options = _Record(roots), _Record(Roots({"options": options}), is_data=True)
+        self.options = options
+        #: The options that the code has set.
+        self.written: dict[Any, None] = {}
+        #: Is told of each option before it is read, and may refuse.
+        self.on_option: Callable[[Any], None] = lambda key: None
+        self._labels: dict[int, str] = {}
+        self._functions: dict[int, list[types.FunctionType]] = {}
+        #: Options that have only been copied, with the dictionary that they went into. They aren't guarded yet.
+        self._parked: dict[int, Any] = {}
+        self._newest_option: int | None = None
+        self._step(self._options, ROOT, "root", "options", "the options")
+        self._options.values[0] = copy.copy(options)  # a guard sees them as they are before the call writes any
+        for path in roots.named:
+            self._step(self._state, ROOT, "root", path, "self" + "." * bool(path) + path)
+        self.named(Tensor)
+        self.read(Tensor, "specials", "")
+
+    def guards(self) -> Guards:
+        options = [(*each[:3], None) if i in self._parked else each for i, each in enumerate(self._options.lookups)]
+        return Guards(self._state.lookups, options)
+
+    def is_outside(self, value: Any) -> bool:
+        return id(value) in self._labels
+
+    def is_stand_in(self, value: Any) -> bool:
+        """Say whether this may be another object than the block itself would have had."""
+        is_part = self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
+        return is_part or issubclass(type(value), Tensor | Sealed)
+
+    def is_weight(self, value: Any) -> bool:
+        return id(value) in self._state.roots.weights
+
+    def label(self, value: Any) -> str:
+        return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)
+
+    def functions(self, code: types.CodeType) -> list[types.FunctionType]:
+        """Return the outside functions that have this code."""
+        return self._functions.get(id(code), [])
+
+    def read(self, owner: Any, step: str, key: Any, label: str = "") -> Any:
+        record = self._options if id(owner) in self._options.numbers else self._state
+        return self._step(record, record.numbers[id(owner)], step, key, label or self.label(owner))
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return self.read(owner, "attribute", name, f"{self.label(owner)}.{name}")
+
+    def item(self, owner: Any, key: Any, label: str = "") -> Any:
+        if owner is self.options:
+            if key in self.written:
+                return owner[key]
+            self.on_option(key)
+        return self.read(owner, "item", key, label or f"{self.label(owner)}[{key!r:.40}]")
+
+    def named(self, thing: Any) -> None:
+        """Reach a class or function that the call was handed."""
+        if not self.is_outside(thing):
+            try:
+                self._step(self._state, ROOT, "named", qualified_name(thing), thing.__qualname__)
+            except (LookupError, AttributeError):
+                raise NeedsPython(f"uses {thing.__qualname__}") from None
+
+    def imported(self, name: str) -> Any:
+        return self._step(self._state, ROOT, "import", name, name)
+
+    def class_of(self, value: Any) -> type:
+        if id(value) in self._options.numbers:
+            return type(value)
+        if self.is_outside(value):
+            self.attribute(value, "__class__")
+        self.named(type(value))
+        return type(value)
+
+    def forget_number(self, owner: Any, key: Any) -> None:
+        """A refusal to count must hold at every count. Any other value may be a sign of work that is done once."""
+        parent = self._state.numbers.get(id(owner))
+        for step in ("attribute", "item"):
+            number = self._state.known.get((parent, step, type(key), key))
+            if number is not None and type(self._state.values[number]) in (int, float):
+                self._state.lookups[number] = (*self._state.lookups[number][:3], None)
+
+    def write_option(self, key: Any) -> None:
+        """A call that is checked, or that falls back, runs twice. So it must not depend on what it writes."""
+        if key not in self.written and (0, "item", type(key), key) in self._options.known:
+            raise NeedsPython(f"keeps state in the option {key!r}")
+        self.written[key] = None
+
+    def park(self, value: Any, holder: dict[Any, Any]) -> None:
+        """Take back the guard on an option that was read just now, for as long as nothing looks into its holder."""
+        if (number := self._newest_option) is not None and self._options.values[number] is value:
+            self._parked[number] = holder
+
+    def open(self, holder: Any) -> None:
+        if self._parked:
+            self._parked = {number: each for number, each in self._parked.items() if each is not holder}
+
+    def within(self, values: Iterable[Any]) -> list[Any]:
+        """Find the outside objects among these, and in whatever the call has packed them into."""
+        found, seen, waiting = [], set(), list(values)
+        while waiting:
+            if id(value := waiting.pop()) in seen:
+                continue
+            seen.add(id(value))
+            if self.is_outside(value):
+                found.append(value)
+            elif type(value) is Holder:
+                waiting += value
+            elif (
+                not issubclass(kind := type(value), _LEAVES) and natives.kind_of_code(kind.__module__) is Code.FOLLOWED
+            ):
+                waiting += [kind, *gc.get_referents(value)]
+            self.open(value)
+        return found
+
+    def walked_by(self, iterator: Any) -> list[Any]:
+        """Find the outside containers that a new iterator takes its members from."""
+        is_iterator = hasattr(type(iterator), "__next__") and not self.is_outside(iterator)
+        return list(filter(self.is_outside, gc.get_referents(iterator))) if is_iterator else []
+
+    def values(self, mapping: Any) -> list[Any]:
+        return self._members(mapping, "values")
+
+    def use(self, values: Iterable[Any], is_deep: bool = True) -> list[Any]:
+        """Guard what native code can see of these outside objects. Return them, with the outside objects in them.
+
+        A use that is not deep sees which members a container has, as a loop or `len` does, but not what they hold.
+        """
+        found = {id(value): value for value in values}
+        waiting = list(found.values())
+        while waiting:
+            for member in self._use(waiting.pop(), is_deep):
+                if self.is_outside(member) and id(member) not in found:
+                    found[id(member)] = member
+                    waiting += [member] * is_deep
+        return list(found.values())
+
+    def require_pure(self, function: Any) -> None:
+        """Refuse native code that may read or change more than its arguments."""
+        owner = getattr(function, "__self__", None)
+        if type(function) in (types.BuiltinFunctionType, types.MethodWrapperType) and natives.is_instance(owner):
+            if self.is_outside(owner) and not natives.may_call_method(owner, function.__name__):
+                verb = "changes" if native_base(type(owner)) in CONTAINERS else "uses"
+                raise NeedsPython(f"{verb} {self.label(owner)}")
+        elif not natives.is_pure(function):
+            raise NeedsPython(f"calls {self.label(function)}()")
+
+    def _use(self, value: Any, is_deep: bool) -> list[Any]:
+        kind, base = type(value), native_base(type(value))
+        if base is not kind and not issubclass(kind, type):
+            self.read(self.class_of(value), "specials", "")
+        if base in CONTAINERS and base is not collections.defaultdict:  # a mere look-up can change that
+            parts = ("__iter__", "values") if base in MAPPINGS and is_deep else ("__iter__",)
+            return [member for part in parts for member in self._members(value, part)]
+        if issubclass(kind, _WRAPPER_TYPES):
+            return self._wrapped(value)
+        if base is types.SimpleNamespace:
+            return [self.attribute(value, "__dict__")]
+        if natives.is_unfollowed(value):
+            if is_deep:
+                self.require_pure(value)
+        elif not natives.is_transparent(kind) and not issubclass(kind, Tensor):
+            raise NeedsPython(f"uses {self.label(value)}")
+        return []
+
+    def _members(self, container: Any, part: str) -> list[Any]:
+        if len(container) > _MOST_MEMBERS:
+            raise NeedsPython(f"looks through {self.label(container)}, with its {len(container)} entries")
+        if container is self.options:
+            for key in container:
+                self.on_option(key)
+        record = self._options if id(container) in self._options.numbers else self._state
+        parent, label = record.numbers[id(container)], f"an entry of {self.label(container)}"
+        members = self._step(record, parent, "members", part, label)
+        listing = record.known[parent, "members", str, part]
+        return [self._step(record, listing, "item", i, label) for i, m in enumerate(members) if record.has_state(m)]
+
+    def _wrapped(self, wrapper: Any) -> list[Any]:
+        names = next(names for kind, names in _WRAPPERS.items() if issubclass(type(wrapper), kind))
+        return [self.read(wrapper, "attribute", name) for name in names]
+
+    def _step(self, record: _Record, parent: int, step: str, key: Any, label: str) -> Any:
+        if (number := record.known.get(name := (parent, step, type(key), key))) is not None:
+            if record is self._options:
+                self._newest_option = None if self._parked.pop(number, None) is None else number
+            return record.values[number]
+        stored = key if type(key) is str else flatten(key, [], literal)
+        description = record.take(parent, step, stored)
+        number = record.known[name] = len(record.lookups)
+        record.lookups.append((parent, step, stored, description))
+        value = record.values[number]
+        if record is self._options:
+            self._newest_option = number
+            self._parked.pop(parent, None)
+        if record.numbers.get(id(value)) == number:
+            self._meet(value, label)
+        return value
+
+    def _meet(self, value: Any, label: str) -> None:
+        kind = type(value)
+        if id(value) in self._state.roots.originals:
+            raise NeedsPython(f"finds a part of itself in {label}")
+        self._labels[id(value)] = value.__name__ if issubclass(kind, type | types.ModuleType) else label
+        if kind is types.FunctionType:
+            self._functions.setdefault(id(value.__code__), []).append(value)
+        elif issubclass(kind, _WRAPPER_TYPES):
+            self._wrapped(value)
+        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType) and natives.is_instance(value.__self__):
+            self.read(value, "attribute", "__self__")
+
+
+def is_key(value: Any) -> bool:
+    """Say whether a guard can store this value, to look it up again."""
+    return value is not ABSENT and is_constant(value) and is_complete(flatten(value, [], literal))
