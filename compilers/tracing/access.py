@@ -262,9 +262,8 @@ class Access:
             with torch.utils._python_dispatch._disable_current_modes():  # a memo must not be left with a fake tensor
                 return exactly(reads.read(function, "call", values, f"the result of {reads.label(function)}()"))
         if type(owner) is ContextVar:  # the call runs in a copy of the context, so it may set one for a while
-            held = [reads.read(owner, "context", "")] if reads.is_outside(owner) else []
             self._context += [value for arg in args for value in arg.values]
-            return maybe(held + self._context)
+            return maybe([*self.compute([exactly(owner)]).values, *self._context])
         reads.require_pure(function)
         if native_base(type(owner)) in CONTAINERS:
             return self._call_on_container(exactly(owner), name, args, is_plain)

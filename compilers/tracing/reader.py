@@ -66,7 +66,7 @@ class Reader:
         #: The followed calls that are under way, the innermost last.
         self._running: list[tuple[types.FrameType, Frame]] = []
         self._frames: dict[int, Frame] = {}
-        self._is_blind = False
+        self._is_blind, self._last_event = False, ""
         self._refusal: NeedsPython | None = None
         self._resumer: object = None
         reads.on_option = self._on_option
@@ -132,6 +132,7 @@ class Reader:
         access.inner_code.update(id(inner) for inner in code.co_consts if type(inner) is types.CodeType)
         if frame.f_trace is None or id(frame) not in self._frames:  # else a generator goes on
             self._frames[id(frame)] = Frame(access, code)
+        self._last_event = "call"
         self._running.append((frame, self._frames[id(frame)]))
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._on_event, False, True
         return self._on_event
@@ -141,12 +142,17 @@ class Reader:
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> None:
         shadow = self._running[-1][1]
+        previous, self._last_event = self._last_event, event
         if event == "opcode":
             shadow.step(frame)
         elif event == "exception":
             shadow.unwind()
         elif event == "return":
             self._running.pop()
+            if (
+                previous not in ("opcode", "exception") and self._refusal is None
+            ):  # as a later Python, or another tool, might cause
+                raise NeedsPython("runs where Python doesn't show its instructions")
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:
                 del self._frames[id(frame)]
             if self._running:

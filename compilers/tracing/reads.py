@@ -5,6 +5,7 @@ recorded here, so any other object was made by the call itself, and needs no gua
 """
 
 import collections
+import contextvars
 import copy
 import functools
 import gc
@@ -203,6 +204,8 @@ class Reads:
             return [member for part in parts for member in self._members(value, part)]
         if issubclass(kind, _WRAPPER_TYPES):
             return self._wrapped(value)
+        if base is contextvars.ContextVar:
+            return [self.read(value, "context", "")]
         if base is types.SimpleNamespace:
             return [self.attribute(value, "__dict__")]
         if natives.is_unfollowed(value):
