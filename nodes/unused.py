@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from ..compilers.runtime.status import STATUS
 from .routes import server, write_on_node
 
-_waiting: set[str] = set()
+#: The prompt in which each node has run, until something goes through it.
+_waiting: dict[str, str] = {}
 
 
 def expect_use(node_id: str | None, subject: str) -> None:
@@ -15,21 +16,21 @@ def expect_use(node_id: str | None, subject: str) -> None:
     if node_id is None or server() is None:
         return
     queue = server().prompt_queue
-    prompt_ids = [item[1] for item in list(queue.currently_running.values())]
+    prompt_id = _waiting[node_id] = next((item[1] for item in list(queue.currently_running.values())), "")
 
-    def wait(prompt_id: str) -> None:
+    def wait() -> None:
         while any(item[1] == prompt_id for item in list(queue.currently_running.values())):
             time.sleep(0.05)
         status = queue.get_history(prompt_id).get(prompt_id, {}).get("status") or {}
-        if node_id in _waiting and status.get("completed"):
+        if _waiting.get(node_id) == prompt_id and status.get("completed"):
             tell_unused([node_id], subject)
 
-    _waiting.add(node_id)
-    threading.Thread(target=wait, args=prompt_ids[:1] or [""], daemon=True, name="quickstep-unused").start()
+    threading.Thread(target=wait, daemon=True, name="quickstep-unused").start()
 
 
 def note_use(node_ids: Iterable[str]) -> None:
-    _waiting.difference_update(node_ids)
+    for node_id in node_ids:
+        _waiting.pop(node_id, None)
 
 
 def tell_unused(node_ids: Iterable[str], subject: str) -> None:

@@ -18,7 +18,7 @@ if os.environ.get("QUICKSTEP_TEST_DEVICE") == "cuda":
     import_comfyui()
 else:
     import_comfyui("--cpu")
-pytest.register_assert_rewrite("support", "host_support")
+pytest.register_assert_rewrite("support", "host_support", "state_support")
 
 
 class RootIsNoTestPackage:

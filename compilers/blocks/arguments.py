@@ -56,7 +56,7 @@ def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | N
         return ("dtype", dtype_name(value))
     if kind is torch.device:
         return ("device", str(value))
-    if fields := _fields(kind):
+    if (fields := _fields(kind)) and getattr(value, "__dict__", {}).keys() <= {*fields}:
         return ("record", qualified_name(kind), flatten({f: getattr(value, f) for f in fields}, tensors, number))
     return ("sealed", kind.__name__)
 
@@ -110,7 +110,8 @@ def resolve(name: str) -> Any:
 def _fields(kind: type) -> tuple[str, ...]:
     if "<locals>" in kind.__qualname__:
         return ()
-    if dataclasses.is_dataclass(kind):
+    # It is made again from its fields. Only a model's output, which is a dictionary too, is known to bear that.
+    if dataclasses.is_dataclass(kind) and (issubclass(kind, dict) or not hasattr(kind, "__post_init__")):
         return tuple(field.name for field in dataclasses.fields(kind))
     return getattr(kind, "_fields", ()) if issubclass(kind, tuple) else ()
 

@@ -1,7 +1,9 @@
 """A block as the compiler sees it: structure, attributes and weights."""
 
+import functools
+import inspect
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,7 +44,7 @@ class Part:
     module: nn.Module
     layer: Layer
     attributes: dict[str, Any]
-    #: Its parameters and buffers, and any other attribute that is a tensor.
+    #: Its parameters and buffers, and any other tensor of its own that the block's classes know by name.
     tensors: dict[str, Any]
     called_out: bool = False
     #: It is called out for its weights' sake alone, and its layer is pure.
@@ -51,7 +53,7 @@ class Part:
 
 
 class Block:
-    """A reading of one module, good for as long as `unchanged()` says so."""
+    """A reading of one module. `unchanged()` covers its structure and weights, and guards cover its attributes."""
 
     def __init__(self, module: nn.Module, source: HostWeights, dtype: torch.dtype, device: torch.device) -> None:
         self.module, self.dtype, self.device = module, dtype, device
@@ -65,8 +67,6 @@ class Block:
         self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
         self._addresses = list(map(Tensor.data_ptr, self._resident))
-        self._attributes = [vars(part.module) for part in self.parts]
-        self._counts = list(map(len, self._attributes))
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self.parts)
         parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
@@ -74,10 +74,6 @@ class Block:
         self.key = digest([parts, weights])
 
     def unchanged(self) -> bool:
-        if (counts := list(map(len, self._attributes))) != self._counts:  # a host keeps changing notes on its layers
-            if any(self._own(part.module).keys() - part.attributes.keys() - part.tensors.keys() for part in self.parts):
-                return False
-            self._counts = counts
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
@@ -120,12 +116,12 @@ class Block:
 
     def _read(self, path: str, module: nn.Module) -> Part:
         layer = self._source.layer(module, self.dtype, self.device)
-        own = self._own(module)
+        own = {name: value for name, value in vars(module).items() if self._is_state(name, value)}
         tensors = {**module._parameters, **module._buffers}
-        tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor) and self._knows(name)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
         part = Part(path, module, layer, attributes, tensors)
-        self._observe(part, own)
+        self._observe(module, own.keys() & tensors if layer == Layer(type(module)) else [*own, *layer.attributes])
 
         if patch := _patch_on(part):
             part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS
@@ -140,11 +136,12 @@ class Block:
                     self._add(part, self._stored_weight(module, name, tensor))
         return part
 
-    def _own(self, module: nn.Module) -> dict[str, Any]:
-        own = {name: value for name, value in vars(module).items() if name not in MACHINERY}
-        return {
-            name: v for name, v in own.items() if not self._source.ignores(name) and not isinstance(v, CompiledMethod)
-        }
+    def _is_state(self, name: str, value: Any) -> bool:
+        return name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod)
+
+    def _knows(self, name: str) -> bool:
+        """A tensor that a pack has parked on a block is no input. If code does use it, the trace stops there."""
+        return any(name in _names_in(type(part)) for part in self.module.modules())
 
     def _add(self, part: Part, weight: Weight) -> None:
         part.weights.append(len(self.weights))
@@ -156,22 +153,28 @@ class Block:
         is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
         return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
 
-    def _observe(self, part: Part, own: dict[str, Any]) -> None:
-        module, watch = part.module, self._watch
-        watch.entries(vars(module), [*own, *part.layer.attributes, "forward"])
+    def _observe(self, module: nn.Module, attributes: Iterable[str]) -> None:
+        watch = self._watch
+        watch.entries(vars(module), [*attributes, "forward"])
         if type(router := vars(module).get("forward")) is Router:
             watch.entries(vars(router), ["replaced"])
         for members in (module._parameters, module._buffers, module._modules):
             watch.entries(members, members)
+            watch.length(members)
         watch.lookups(getattr, module, ["__class__"])
-        for container in (
-            module._modules,
-            module._forward_hooks,
-            module._forward_pre_hooks,
-            module._buffers,
-            module._parameters,
-        ):
-            watch.length(container)
+        watch.length(module._forward_hooks)
+        watch.length(module._forward_pre_hooks)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(kind: type) -> set[str]:
+    members = [member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()]
+    codes = [
+        member.__code__
+        for member in map(inspect.unwrap, filter(inspect.isfunction, members))
+        if inspect.isfunction(member)
+    ]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
 
 
 def is_own_method(module: nn.Module, value: Any) -> bool:

@@ -1,6 +1,5 @@
 """Describe Python values for keys and guards, and seal the ones that a trace must not use."""
 
-import enum
 import functools
 import numbers
 import types
@@ -78,11 +77,19 @@ def describe(value: Any) -> str:
         return " ".join(map(qualified_name, value.__mro__[:-1]))
     if issubclass(kind, torch.Tensor):  # a CUDA graph reads it by its address
         return f"{value.dtype} {tuple(value.shape)} {value.device} {value.data_ptr()}"
-    if issubclass(kind, enum.Enum) or hasattr(kind, "__members__") or kind.__module__ in ("re", "torch._ops"):
+    if is_named_by_repr(kind):
         return repr(value)
+    if base := next((base for base in (int, float, str) if issubclass(kind, base)), None):
+        return f"{qualified_name(kind)} {digest(base.__repr__(value))}"
     if kind.__module__ in ("builtins", "numpy") and callable(value):
         return f"{qualified_name(value)} {getattr(value, '__name__', '')}"
     return f"a {qualified_name(kind)}"
+
+
+def is_named_by_repr(kind: type) -> bool:
+    """Say whether this is an enumeration, a pattern, a union of types or one of torch's operators."""
+    is_listed = kind.__module__ in ("re", "typing", "torch._ops", "torch._library.custom_ops")
+    return is_listed or hasattr(kind, "__members__") or kind is types.UnionType
 
 
 @functools.lru_cache(maxsize=4096)

@@ -34,15 +34,14 @@ _OFFLOADED = "weights are offloaded, or are patched at each call"
 class Work:
     """A function to replay, and all that decides which kernels it launches."""
 
-    #: Takes the inputs, and whether this is the warm-up, in which it notes what its Python reads.
-    function: Callable[[list[Tensor], bool], Any]
+    #: Takes the inputs, and whether this is the warm-up. Returns the result, and the warm-up's guards.
+    function: Callable[[list[Tensor], bool], tuple[Any, Any]]
     key: Hashable
     #: Keeps the weights in place until the stack closes, and says where they are. None means that they move.
     pin: Callable[[ExitStack], Hashable | None]
     #: Says whether an error is the host's to handle.
     must_propagate: Callable[[Exception], bool]
-    #: Gives what the warm-up has read, and says whether such a record still holds.
-    guards: Callable[[], Any] = lambda: None
+    #: Says whether such guards still hold.
     hold: Callable[[Any], bool] = lambda guards: True
 
 
@@ -157,18 +156,19 @@ class Graphs:
         inputs = self._buffers_like("input", tensors, device)
         capturable = Capturable(device)
 
-        def flat(is_warm_up: bool = False) -> tuple[Spec, list[Tensor]]:
+        def flat(is_warm_up: bool = False) -> tuple[Spec, list[Tensor], Any]:
             results: list[Tensor] = []
             with capturable.watching():
-                return flatten(work.function(list(inputs), is_warm_up), results, literal), results
+                result, guards = work.function(list(inputs), is_warm_up)
+            return flatten(result, results, literal), results, guards
 
-        def watched() -> tuple[Spec, list[Sketch]]:
-            result, results = flat(is_warm_up=True)
-            return result, list(map(Sketch, results))
+        def watched() -> tuple[Spec, list[Sketch], Any]:
+            result, results, guards = flat(is_warm_up=True)
+            return result, list(map(Sketch, results)), guards
 
         # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
         _fill(inputs, tensors)
-        result, expected = driver.warm_up(watched)
+        result, expected, guards = driver.warm_up(watched)
         if not is_complete(result):
             raise NoGraph("the model returns something that a replay can't produce")
 
@@ -190,7 +190,7 @@ class Graphs:
         _require_room(memory, self._held, device)
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
-        return _Graph(replay, addresses, work.guards(), inputs, outputs, result, capturable.tables)
+        return _Graph(replay, addresses, guards, inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
         buffers = []

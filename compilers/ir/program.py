@@ -63,11 +63,12 @@ class Program:
             values.update(zip(step[3], _apply(step, values, shapes, inputs[0].device), strict=True))
         return tuple(values[index].contiguous() for index in self.outputs + self.written)
 
-
-def take_view(source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
-    for step in steps:
-        source = _apply(step, dict.fromkeys(values_in(step[1]), source), shapes, source.device)[step[3][0]]
-    return source
+    def view(self, source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
+        for step in steps:
+            viewed, *others = values_in(step[1])  # `view_as` and the like take only the others' sizes
+            blanks = {n: torch.empty([evaluate(s, shapes) for s in self.shapes[n]], device="meta") for n in others}
+            source = _apply(step, blanks | {viewed: source}, shapes, source.device)[step[3][0]]
+        return source
 
 
 def _apply(step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device) -> list[Tensor]:
@@ -101,6 +102,15 @@ def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
     if "attention" in str(function):
         return bool(named.get("dropout_p"))
     return bool(named.get("train", True) and ("dropout" not in str(function) or named.get("p", True)))
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [
+        tensor
+        for position, parameter in enumerate(function._schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+        for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(parameter.name))
+    ]
 
 
 def tensors_in(result: Any) -> list[Tensor]:

@@ -159,11 +159,9 @@ class Check:
 
 def _copy(tensor: Tensor) -> Tensor:
     """Whether `contiguous` and `reshape` give a view, which a write then goes through, depends on the strides."""
-    return (
-        tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-        if 0 not in tensor.stride()
-        else tensor.clone()
-    )
+    if 0 in tensor.stride():
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _made_up(slot: int, like: Tensor, size: Sequence[int]) -> Tensor:

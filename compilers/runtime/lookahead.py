@@ -17,10 +17,9 @@ from ..devices import device_for
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
 from ..support.reporter import log
-from ..tracing.reader import Reader, unwatched
-from ..tracing.reads import Reads
+from ..tracing.reader import unwatched
+from ..tracing.step import read_step
 from ..tracing.trace import Trace
-from ..tracing.twin import real_roots
 from .sites import Site
 from .supply import Need, Supply
 
@@ -53,7 +52,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
         cards = [call.device] if device_for(call.device).is_card else []
         with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend):
-            Reader(Reads(real_roots(reading)), host).run(model, args, kwargs)
+            read_step(reading, host, args, kwargs)
     except (Exception, NeedsPython) as error:
         if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
             raise

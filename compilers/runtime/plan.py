@@ -13,7 +13,6 @@ from ..blocks.callouts import Answer, answering, live_answer
 from ..blocks.host import Host
 from ..building.packages import Package
 from ..hub.spaces.foreign import ForeignPackage
-from ..ir.program import take_view
 from ..ir.sizes import Shapes, evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.trace import Trace
@@ -77,12 +76,16 @@ class Plan:
         self._prepare()
         return self._derived_addresses
 
-    def writes_into_an_alias(self, call: Call) -> bool:
-        """A package takes its inputs as separate, so a write into one would not show in the other."""
+    def hazard(self, call: Call) -> str | None:
+        """A package takes its inputs as separate and contiguous. Say how that would show in this call, if it would."""
         tensors = call.tensors
-        return any(
-            i != j and _may_overlap(tensors[i], t) for i in self.trace.program.written for j, t in enumerate(tensors)
-        )
+        for index in self.trace.program.written:
+            if any(_may_overlap(tensors[index], other) for i, other in enumerate(tensors) if i != index):
+                return "it writes into an input that shares its memory with another"
+        for _, source, _ in self.trace.views:
+            if source < len(tensors) and not tensors[source].is_contiguous():
+                return "it may return a view of an input that is not contiguous"
+        return None
 
     def answer(self, call: Call) -> Answer:
         entries, shielded = self.trace.call_outs, set[int]()
@@ -118,13 +121,13 @@ class Plan:
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the inputs that the block writes into, and build its result."""
         program = self.trace.program
-        for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
-            call.tensors[index].copy_(value)
         tensors = [*call.tensors, *outputs[: len(program.outputs)]]
         for place, source, steps in self.trace.views:
             viewed = tensors[source] if source < len(tensors) else self.block.weights[source - len(tensors)].resident
             if viewed is not None:
-                tensors[place] = take_view(viewed, steps, self.shapes)
+                tensors[place] = program.view(viewed, steps, self.shapes)
+        for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
+            call.tensors[index].copy_(value)  # last, since a failure would run the block again
         return unflatten(self.trace.result, tensors)
 
     def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -159,9 +162,8 @@ class Plan:
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
     def end(t: Tensor) -> int:
-        return t.data_ptr() + t.element_size() * (
-            1 + sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
-        )
+        last = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + t.element_size() * (last + 1)
 
     is_shared = a.untyped_storage() is b.untyped_storage() and a.numel() > 0 < b.numel()
     return is_shared and a.data_ptr() < end(b) and b.data_ptr() < end(a)

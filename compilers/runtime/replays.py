@@ -17,9 +17,7 @@ from ..cudagraphs.graphs import Graphs, Work
 from ..devices import device_for
 from ..support.errors import MALFORMED, NoGraph, summary
 from ..tracing.guards import Guards
-from ..tracing.reader import Reader
-from ..tracing.reads import Reads
-from ..tracing.twin import real_roots
+from ..tracing.step import read_step, real_roots
 from .outcomes import Compiled
 from .plan import Plan
 from .sites import Decision
@@ -82,7 +80,7 @@ class Replays:
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
-                return list(plan.execute(tensors, plan.weights(stack), plan.answer(call)))
+                return list(plan.execute(tensors, plan.weights(stack), plan.answer(call))), None
 
         try:
             if plan.unreplayable or all(were_long):
@@ -150,22 +148,18 @@ class Replays:
         key = (kind, reading.key, *[plan.identity for plan in plans])
         if not len(plans) == len(seen) > 0:
             self._steps[kind] = "some blocks are not compiled whole"
+        elif 2 * sum(self._seen_long) > len(plans):
+            self._steps[kind] = _TOO_LONG
         else:
-            self._steps[kind] = (
-                _TOO_LONG if 2 * sum(self._seen_long) > len(plans) else _ObservedStep(plans, key, watches)
-            )
+            self._steps[kind] = _ObservedStep(plans, key, watches)
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
-        read: list[Guards] = []
-
-        def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
+        def function(tensors: list[Tensor], is_warm_up: bool) -> tuple[Any, Guards | None]:
             args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
-            if not is_warm_up:
-                return type(self._model).forward(self._model, *args, **kwargs)
-            result = Reader(reads := Reads(real_roots(reading)), self._host).run(self._model, args, kwargs)
-            read.append(reads.guards())
-            return result
+            if is_warm_up:
+                return read_step(reading, self._host, args, kwargs)
+            return type(self._model).forward(self._model, *args, **kwargs), None
 
         def hold(guards: Guards) -> bool:
             """Graphs outlast the run, and so keep guards and not a watch, which would hold the model."""
@@ -174,7 +168,7 @@ class Replays:
                 self._watches[kind] = guards, (watch := guards.watch(real_roots(reading)))
             return watch is not None
 
-        work = replace(self._work(function, step.key, reading, step.plans), guards=read.pop, hold=hold)
+        work = replace(self._work(function, step.key, reading, step.plans), hold=hold)
         self._host.user.poll()
         self.is_capturing = True
         try:

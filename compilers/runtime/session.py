@@ -56,7 +56,7 @@ class Session:
 
     def close(self) -> None:
         self._supply.close()
-        if not self.tally.compiled_calls and not self.tally.reasons and not self.tally.eager_calls and self._has_run:
+        if self._has_run and not (self.tally.compiled_calls or self.tally.eager_calls or self.tally.reasons):
             reason = "its blocks were never called. Another node runs them with code of its own, or skips them"
             self.tally.fall_back(type(self._model).__name__, reason)
 
@@ -96,17 +96,16 @@ class Session:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
             call = Call(module, stated.args, stated.kwargs, host.options.name)
-            if site.current_block(module, call) is None:
-                self.tally.forget(site.clear())
-                site.block = Block(module, host.weights, call.dtype, call.device)
-                self.progress.meet(module)
-            if (decision := site.decision(call, host.options.view(module, call.options))).outcome is None:
+            decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(
+                site, module, call
+            )
+            if decision.outcome is None:
                 with host.memory.lasting_allocations():  # a package allocates its workspaces on first use
                     decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
             if isinstance(decision.outcome, Compiled):
-                if (plan := decision.outcome.plan).writes_into_an_alias(call):
+                if hazard := (plan := decision.outcome.plan).hazard(call):
                     plan.checked, decision = None, Decision()  # for this call alone
-                    raise Fallback("it writes into an input that shares its memory with another")
+                    raise Fallback(hazard)
                 if self.replays is None or plan.checked is not None:
                     result = plan(call)
                 else:
@@ -117,6 +116,14 @@ class Session:
             self.replays.observe(decision)
         assert decision.outcome is not None
         return decision.outcome, result
+
+    def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
+        """Each decision starts from the block's attributes as they are now."""
+        if not site.has_read(module, call):
+            self.tally.forget(site.clear())
+            self.progress.meet(module)
+        site.block = Block(module, self._host.weights, call.dtype, call.device)
+        return site.new_decision(call)
 
     def _outcome_of(self, error: Exception | NeedsPython, module: nn.Module, call: Call | None) -> Split | Eager:
         """If the fault is the workflow's own, the eager block raises it again."""

@@ -47,22 +47,23 @@ class Site:
             known.add(program)
         return program not in known
 
-    def current_block(self, module: nn.Module, call: Call) -> Block | None:
-        """Return the reading of the block, unless it must be read again."""
+    def standing(self, module: nn.Module, call: Call, options: dict[str, Any]) -> Decision | None:
+        """Return the decision that stands for this call, if one does."""
+        known = self._decisions.get(call.signature, []) if self.has_read(module, call) else []
+        return next((decision for decision in known if decision.stands(options)), None)
+
+    def has_read(self, module: nn.Module, call: Call) -> bool:
+        """Say whether the decisions so far were made for this block as it is now."""
         if (block := self.block) is None or len(self._decisions) > _MOST_KINDS_OF_CALL:
-            return None
-        is_same = block.module is module and (block.dtype, block.device) == (call.dtype, call.device)
-        return block if is_same and block.unchanged() else None
+            return False
+        return block.module is module and (block.dtype, block.device) == (call.dtype, call.device) and block.unchanged()
 
     def clear(self) -> list[Plan]:
         """Forget the block and its weights. Return the plans that were known."""
         known, self.block, self.pieces, self._decisions = self._decisions, None, None, {}
         return [each.outcome.plan for same in known.values() for each in same if isinstance(each.outcome, Compiled)]
 
-    def decision(self, call: Call, options: dict[str, Any]) -> Decision:
-        """Return the decision that stands for this call, or else a new one."""
+    def new_decision(self, call: Call) -> Decision:
         known = self._decisions.setdefault(call.signature, [])
-        if (found := next((decision for decision in known if decision.stands(options)), None)) is None:
-            known.append(found := Decision())
-            del known[:-_MOST_KINDS_OF_CALL]
-        return found
+        known[:] = [*known[-_MOST_KINDS_OF_CALL:], Decision()]
+        return known[-1]

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks.routing import CompiledMethod
-from ..blocks.values import NeedsPython, Sealed, is_constant, refuse_sealed
+from ..blocks.values import NeedsPython, is_constant, refuse_sealed
 from ..blocks.watch import ABSENT, is_same
 from . import natives
 from .guards import class_attribute, own_attribute
-from .natives import CONTAINERS, MAPPINGS, Code, native_base
+from .natives import CONTAINERS, MAPPINGS, native_base
 from .reads import Reads, is_key
 from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
 
@@ -87,7 +87,6 @@ class Access:
                     reads.read(reads.class_of(owner), "specials", "")
                 return ANYTHING_NEW if value is ABSENT else exactly(value)
             if type(owner) is dict and index in owner or type(owner) in (list, tuple) and abs(index) < len(owner):
-                reads.open(owner)
                 return exactly(owner[index])
         return maybe([*self.members(container, with_values=True), *self.compute([key]).values])
 
@@ -102,9 +101,8 @@ class Access:
 
     def test(self, slot: Slot) -> None:
         for value in filter(self.reads.is_outside, slot.values):
-            if value is not self.reads.options and (
-                hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
-            ):
+            has_truth = hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
+            if has_truth and value is not self.reads.options:  # a host's are never empty
                 self.reads.use([value], is_deep=False)
 
     def members(self, container: Slot, with_values: bool = False) -> list[Any]:
@@ -154,25 +152,15 @@ class Access:
         if has_key:
             self.reads.forget_number(owner, key.values[0])
         self.change(target)
-        if type(owner) is dict and value.is_exact:
-            self.reads.park(value.values[0], owner)
-        elif type(owner) is not list:
+        if type(owner) not in (dict, list):
             self.compute([key, value])
 
     def change(self, target: Slot) -> None:
-        """Refuse to write into a container or a tensor. Any other object does that in Python, which is followed."""
-        for owner in target.values:
-            if self.reads.is_weight(owner):
-                raise NeedsPython("changes its own weights")
-            is_mutable = issubclass(type(owner), (*MAPPINGS, list, set, deque, Tensor)) or not natives.is_transparent(
-                type(owner)
-            )
-            if (
-                self.reads.is_outside(owner)
-                and is_mutable
-                and not issubclass(type(owner), tuple | frozenset)
-                and not callable(owner)
-            ):
+        """Refuse to write into a container. Any other object's code is followed, and a tensor's operators are seen."""
+        for owner in filter(self.reads.is_outside, target.values):
+            kind = type(owner)
+            is_mutable = issubclass(kind, (*MAPPINGS, list, set, deque)) or not natives.is_transparent(kind)
+            if is_mutable and not issubclass(kind, tuple | frozenset | Tensor) and not callable(owner):
                 raise NeedsPython(f"changes {self.reads.label(owner)}")
 
     def _of_tensors(self, name: str) -> None:
@@ -183,41 +171,55 @@ class Access:
         reads, kind = self.reads, type(owner)
         if issubclass(kind, Tensor):
             self._of_tensors(name)
-            if name.endswith("_") and not name.startswith("_"):
-                self.change(exactly(owner))
-            if reads.is_outside(owner) and (name in _RAW_ACCESS or not hasattr(Tensor, name)):
-                raise NeedsPython(f"uses {reads.label(owner)}.{name}")
-            return ANYTHING_NEW
+            if not hasattr(Tensor, name) or (name in _RAW_ACCESS and reads.is_outside(owner)):
+                raise NeedsPython(f"uses a tensor's {name}")
+            return exactly(getattr(owner, name)) if name in ("device", "dtype") else ANYTHING_NEW
+        if kind is torch.device and name in ("type", "index"):
+            return exactly(getattr(owner, name))
         if kind is super:
             instance = owner.__self__
             start = instance if issubclass(type(instance), type) else reads.class_of(instance)
             member = reads.read(start, "inherited", (start.__mro__.index(owner.__thisclass__) + 1, name))
-            return self._bound(member, None if start is instance else instance, start)
+            return (
+                self._missing(instance, name)
+                if member is ABSENT
+                else self._bound(member, None if start is instance else instance, start)
+            )
         if reads.is_outside(owner):
             found = reads.attribute(owner, name)
-        elif is_constant(owner) or natives.kind_of_code(kind.__module__) is not Code.FOLLOWED or kind is Sealed:
+        elif is_constant(owner) or not natives.is_followed(kind):
             return maybe(reads.within([owner]))
         elif native_base(kind) is kind:
             found = class_attribute(kind.__mro__, name)
         else:
             found = reads.attribute(reads.class_of(owner), name)
+        if found is ABSENT:
+            return self._missing(owner, name)
         if (own := own_attribute(owner, name)) is ABSENT:
             return self._bound(found, owner, kind)
         return self._bound(own, None, owner) if issubclass(kind, type) else exactly(own)
 
+    def _missing(self, owner: Any, name: str) -> Slot:
+        """Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`."""
+        reads, kind = self.reads, type(owner)
+        if not reads.is_outside(owner):
+            return exactly(own) if (own := own_attribute(owner, name)) is not ABSENT else maybe(reads.within([owner]))
+        if kind is types.ModuleType:
+            reads.attribute(owner, "__getattr__")
+        elif native_base(kind) in MAPPINGS and hasattr(kind, "__getattr__"):
+            return maybe(self.item(exactly(owner), exactly(name), may_lack=True).values)
+        elif kind is types.MethodType:
+            return self._attribute_of(owner.__func__, name)
+        elif not natives.is_transparent(kind) and native_base(kind) not in CONTAINERS and not inspect.isroutine(owner):
+            raise NeedsPython(f"uses {reads.label(owner)}")
+        return ANYTHING_NEW
+
     def _bound(self, member: Any, instance: Any, kind: type) -> Slot:
         """Give what a member of a class becomes when it is reached through an instance, or through the class."""
-        if member is ABSENT:
-            if type(instance) is types.ModuleType:
-                self.reads.attribute(instance, "__getattr__")
-            return maybe(self.reads.within([instance])) if not self.reads.is_outside(instance) else ANYTHING_NEW
         if isinstance(member, (types.FunctionType, staticmethod, classmethod, CompiledMethod, *_NATIVE_METHODS)):
             bound = member.__get__(instance, kind)  # type: ignore[union-attr]
-            if (
-                self.reads.is_outside(instance)
-                and native_base(type(instance)) in CONTAINERS
-                and not inspect.ismethod(bound)
-            ):
+            is_container = self.reads.is_outside(instance) and native_base(type(instance)) in CONTAINERS
+            if is_container and not inspect.ismethod(bound):
                 self.reads.require_pure(bound)  # native code may be the one to call it
             return exactly(bound)
         return maybe([member]) if hasattr(type(member), "__get__") else exactly(member)
@@ -248,7 +250,7 @@ class Access:
 
     def _call_module(self, module: nn.Module, args: list[Slot], frame: types.FrameType) -> tuple[Slot, bool]:
         self._attribute_of(module, "__call__")
-        if self.reads.is_outside(module) and not self.reads.is_stand_in(module):
+        if self.reads.is_outside(module) and not self.reads.is_part(module):
             for name in ("_forward_hooks", "_forward_pre_hooks"):
                 self.test(self._attribute_of(module, name))
         return self.call(self._attribute_of(module, "forward"), args, False, frame)[0], False
@@ -258,9 +260,11 @@ class Access:
         if is_plain and (result := self._reflect(function, args, frame)) is not None:
             return result
         values = tuple(arg.values[0] if arg.is_exact else ABSENT for arg in args)
-        if natives.is_query(function) and is_plain and is_key(values) and reads.is_outside(function):
-            with torch.utils._python_dispatch._disable_current_modes():  # a memo must not be left with a fake tensor
-                return exactly(reads.read(function, "call", values, f"the result of {reads.label(function)}()"))
+        if natives.is_query(function) and reads.is_outside(function):
+            if is_plain and is_key(values):
+                return exactly(reads.asked(function, values))
+            if "get_" in name or "current_" in name:
+                raise NeedsPython(f"asks {name}() about a computed value")
         if type(owner) is ContextVar:  # the call runs in a copy of the context, so it may set one for a while
             self._context += [value for arg in args for value in arg.values]
             return maybe([*self.compute([exactly(owner)]).values, *self._context])
@@ -270,8 +274,10 @@ class Access:
         if any(function is each for each in _SHALLOW):
             found = maybe(value for arg in args for value in self.members(arg))
             return found if function is next else holding([found])
-        if name == "apply" and args and args[0].is_exact:  # an autograd function
-            self._attribute_of(args[0].values[0], "forward")
+        for kind in (owner, *values[:1]) if name == "apply" else ():
+            if issubclass(type(kind), type):  # an autograd function
+                reads.named(kind)
+                reads.attribute(kind, "forward")
         return self.compute([exactly(owner), *args] if natives.is_instance(owner) else args)
 
     def _call_on_container(self, owner: Slot, method: str, args: list[Slot], is_plain: bool) -> Slot:
@@ -292,14 +298,13 @@ class Access:
         if any(function is each for each in (isinstance, callable, type)) and len(args) == 1 + (function is isinstance):
             refuse_sealed(args[0].values)
             kinds = [self.reads.class_of(value) for value in args[0].values if self.reads.is_outside(value)]
-            if function is type:
-                return (
-                    exactly(type(args[0].values[0]))
-                    if args[0].is_exact
-                    else maybe([*kinds, *self.reads.within(args[0].values)])
-                )
-            return ANYTHING_NEW
-        if function is id and args and not any(map(self.reads.is_stand_in, args[0].values)):
+            if function is not type:
+                self.members(args[-1] if function is isinstance else ANYTHING_NEW)
+                return ANYTHING_NEW
+            if args[0].is_exact:
+                return exactly(type(args[0].values[0]))
+            return maybe([*kinds, *self.reads.within(args[0].values)])
+        if function is id and args and not any(map(self.reads.has_lasting_identity, args[0].values)):
             return ANYTHING_NEW
         if getattr(function, "__name__", "") == "__getattribute__":
             function, args = getattr, [exactly(function.__self__), *args] if hasattr(function, "__self__") else args

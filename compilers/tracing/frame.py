@@ -99,7 +99,7 @@ class Frame:
     def _import_module(self, instruction: Instruction, frame: types.FrameType) -> None:
         level, names = [slot.values[0] for slot in self._take(instruction)]
         name = importlib.util.resolve_name("." * level + instruction.argument, frame.f_globals.get("__package__"))
-        module = self._reads.imported(name)
+        module = self._reads.imported(name, names)
         self._give(instruction, exactly(module if names else self._reads.imported(name.partition(".")[0])))
 
     def _import_from(self, instruction: Instruction, frame: types.FrameType) -> None:

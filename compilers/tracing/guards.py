@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..blocks.arguments import resolve, unflatten
+from ..blocks.block import MACHINERY
 from ..blocks.values import UNKNOWN, describe, is_constant
 from ..blocks.watch import ABSENT, Getter, Listing, Watch
 from .natives import has_native_attributes, is_native_descriptor_type, native_base
@@ -68,7 +69,8 @@ def _members(owner: Any, part: str, default: Any) -> Listing:
 
 
 def _names(owner: Any, key: str, default: Any) -> Listing:
-    return Listing(name for name in dir(owner) if not name.startswith("__") and not hasattr(nn.Module, name))
+    names = owner if type(owner) is dict else dir(owner)  # a watch has a twin's attributes in its place
+    return Listing(name for name in names if not name.startswith("__") and not hasattr(nn.Module, name))
 
 
 def special_names(kind: type) -> list[str]:
@@ -109,6 +111,8 @@ class Roots(NamedTuple):
     weights: Collection[int] = ()
     #: The ids of the modules that a twin stands for. Code that reached one could tell the two apart.
     originals: Collection[int] = ()
+    #: The attributes of those modules, by the ids of their twins and of the twins' attributes.
+    attributes: Mapping[int, dict[str, Any]] = types.MappingProxyType({})
 
 
 class Walk:
@@ -165,18 +169,12 @@ class Guards:
         return Walk(Roots({"options": options}), is_data=True).repeat(self.options)
 
     def watch(self, roots: Roots) -> Watch | None:
-        """Return a watch on all that was read, or None if some of it differs.
-
-        The parts' own attributes are left out, since the reading of their block watches those.
-        """
+        """Return a watch on all that was read, or None if some of it differs."""
         if not (walk := Walk(roots)).repeat(self.state):
             return None
         watch, classes = Watch(), dict[type, set[str]]()
-        covered = {
-            id(each)
-            for part in roots.named.values()
-            for each in (part, vars(part), part._modules, part._parameters, part._buffers)
-        }
+        # The reading of the block watches these.
+        covered = {id(vars(part)[table]) for part in roots.named.values() for table in _TABLES}
         for (parent, step, key, _), value in zip(self.state, walk.values, strict=True):
             if parent == ROOT or type(owner := walk.values[parent]) is Listing:
                 continue
@@ -187,12 +185,17 @@ class Guards:
                 classes.setdefault(owner, set()).add(key[1])
             elif step == "attribute":
                 classes.setdefault(owner if issubclass(type(owner), type) else type(owner), set()).add(key)
-                if id(owner) not in covered:
+                if id(owner) not in roots.attributes:
                     _watch_attribute(watch, owner, key)
+                elif key not in MACHINERY:
+                    watch.entries(roots.attributes[id(owner)], [key])
             elif id(owner) not in covered:
+                owner = roots.attributes.get(id(owner), owner)
                 watch.lookups(dict.get if step == "item" and type(owner) is dict else _STEPS[step], owner, [key])
             if type(value) is types.FunctionType and step != "named":
                 watch.lookups(getattr, value, ["__code__"])
+            elif issubclass(type(value), Tensor) and walk.has_state(value):
+                watch.lookups(lambda tensor, *_: describe(tensor), value, [None])
         _watch_classes(watch, classes)
         return watch
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ..blocks.values import is_named_by_repr
+
 _OURS = __name__.removesuffix("tracing.natives")
 _IS_IMMUTABLE = 1 << 8  # set on classes that are written in C
 #: Their Python is not followed. A function of theirs that a block loads is still guarded.
@@ -19,21 +21,22 @@ _LIBRARIES = frozenset("torch einops numpy typing typing_extensions re inspect a
 _FOLLOWED = ("torch.nn.modules.", "torch.nn.functional")
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "__getattr__", "__setattr__")
 #: Nothing that these run has a part in a result.
-_BYSTANDERS = re.compile(r"(logging|(_py_)?warnings|(_frozen_)?importlib\w*|sympy|torch\.(fx|_subclasses))(\..*)?")
+_BYSTANDERS = re.compile(r"(logging|(_py_|_)?warnings|(_frozen_)?importlib\w*|sympy|torch\.(fx|_subclasses))(\..*)?")
 
 _PURE_MODULES = re.compile(
     r"(c?math|itertools|_?functools|_?collections|_?abc|typing.*|re|einops.*|numpy(?!\.random|\.lib\._?npyio).*|torch"
-    r"|torch\._C(\._(nn|fft|linalg|special))?|torch\.(functional|_tensor|_ops|_VF|overrides|_jit_internal|_library.*"
-    r"|nn\.(modules|attention|parameter).*|amp.*|cuda\.amp.*|autograd\.(function|grad_mode)|utils\.(checkpoint|_contextlib"
+    r"|torch\._C(\._(nn|fft|linalg|special))?|torch\.(functional|_tensor|_ops|_VF|_compile|overrides|_jit_internal|_library.*"
+    r"|nn\.(modules|attention|parameter).*|amp.*|cuda\.amp.*|autograd\.(function|grad_mode|profiler)|utils\.(checkpoint|_contextlib"
     r"|_pytree)))"
 )
+_PURE_FUNCTIONS = ("inspect.signature", "types.SimpleNamespace", "gc.collect", "sys.exc_info")
 _PURE_BUILTINS = frozenset(
     "abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset hex int "
     "isinstance issubclass iter len list map max min next object ord pow range repr reversed round set slice sorted "
     "str sum tuple type zip".split()
 )
 _PURE_OPERATORS = re.compile(r"(?!i(?!s_|n[dv])|set|del|attr|method|call).*")
-_SETTERS = re.compile(r"_?(set|use|manual|enable|disable|register)_.*|seed|load|save|compile|from_file")
+_SETTERS = re.compile(r"_?(set|use|manual|enable|disable|register)_.*|seed|load|save|compile|from_file|_count_elements")
 #: torch's questions about its own settings. A guard asks them again.
 _QUERIES = re.compile(r"_?(is|get|has|current|are)_.*|.*_(enabled|available|allowed|count)|version")
 _READING = frozenset(
@@ -69,6 +72,17 @@ def kind_of_code(module: str, function: str = "") -> Code:
     return Code.LIBRARY if package in _LIBRARIES else Code.FOLLOWED
 
 
+def is_followed(kind: type) -> bool:
+    return kind_of_code(kind.__module__) is Code.FOLLOWED
+
+
+def keeps_settings(kind: type) -> bool:
+    """Say whether a library's code may read the attributes of such an object unseen, as in a layer of einops."""
+    modules = [base.__module__ for base in kind.__mro__ if not is_standard(base.__module__)]
+    is_plain = native_base(kind) is object and kind.__dictoffset__ and not is_named_by_repr(kind)
+    return bool(is_plain) and not issubclass(kind, torch.Tensor) and Code.LIBRARY in map(kind_of_code, modules)
+
+
 def is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names
 
@@ -77,7 +91,7 @@ def native_base(kind: type) -> type:
     """Return the nearest base that is written in C."""
     for base in kind.__mro__:
         if base.__flags__ & _IS_IMMUTABLE:
-            return base
+            return tuple if issubclass(base, tuple) else base  # such as `sys.version_info`
     return object
 
 
@@ -126,10 +140,8 @@ def is_pure(function: Any) -> bool:
         return bool(_PURE_OPERATORS.fullmatch(name))
     if name == "_lru_cache_wrapper" or "importlib" in module or _SETTERS.fullmatch(name):
         return name == "set_grad_enabled"
-    is_listed = (module, name) in (("inspect", "signature"), ("types", "SimpleNamespace"), ("gc", "collect"))
-    return (
-        is_listed or is_query(function) or bool(_PURE_MODULES.fullmatch(module)) or kind_of_code(module) is Code.OPAQUE
-    )
+    is_listed = f"{module}.{name}" in _PURE_FUNCTIONS or bool(_PURE_MODULES.fullmatch(module))
+    return is_listed or is_query(function) or kind_of_code(module) is Code.OPAQUE
 
 
 def is_unfollowed(value: Any) -> bool:

@@ -25,6 +25,8 @@ from .natives import Code
 from .reads import Reads
 from .slots import exactly
 
+_EVERYDAY = (LookupError, AttributeError, NameError, ImportError, StopIteration, GeneratorExit)
+
 
 class _Collector(threading.local):
     """Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block."""
@@ -67,9 +69,9 @@ class Reader:
         self._running: list[tuple[types.FrameType, Frame]] = []
         self._frames: dict[int, Frame] = {}
         self._is_blind, self._last_event = False, ""
-        self._refusal: NeedsPython | None = None
+        self._refusal: str | None = None
+        self._caught: str | None = None
         self._resumer: object = None
-        reads.on_option = self._on_option
 
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the `forward` of the module's class."""
@@ -77,6 +79,7 @@ class Reader:
         previous, here, context = sys.gettrace(), sys._getframe(), contextvars.copy_context()
         with _collector.watched():
             here.f_trace_opcodes = True  # 3.12 reports instructions only if some frame has asked before
+            self._reads.on_option = self._on_option
             sys.settrace(self._on_event)
             try:
                 result = context.run(type(module).forward, module, *args, **kwargs)
@@ -85,9 +88,9 @@ class Reader:
                     raise
             finally:
                 sys.settrace(previous)
-                self._frames.clear()
-        if self._refusal is not None:  # the code has caught it
-            raise self._refusal
+                self._reads.on_option, self._resumer = bool, None  # a cycle would keep the model alive
+        if self._refusal or self._caught:
+            raise NeedsPython(self._refusal or f"catches an error ({self._caught})")
         if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
             raise NeedsPython("keeps state in a context variable")
         self._reads.within([result])
@@ -147,14 +150,14 @@ class Reader:
             shadow.step(frame)
         elif event == "exception":
             shadow.unwind()
+            if not issubclass(argument[0], _EVERYDAY):  # it may come from tracing, where a real call would succeed
+                self._caught = self._caught or argument[0].__name__
         elif event == "return":
             self._running.pop()
-            if (
-                previous not in ("opcode", "exception") and self._refusal is None
-            ):  # as a later Python, or another tool, might cause
-                raise NeedsPython("runs where Python doesn't show its instructions")
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:
                 del self._frames[id(frame)]
+                if previous not in ("opcode", "exception"):  # as a later Python, or another tool, might cause
+                    raise NeedsPython("runs where Python doesn't show its instructions")
             if self._running:
                 is_making = frame.f_code.co_name == "__init__" and frame.f_code.co_argcount
                 self._running[-1][1].returned.append(
@@ -173,7 +176,7 @@ class Reader:
             sys.settrace(self._on_event)
             frame.f_trace = self._on_event
 
-        self._refusal = self._refusal or refusal
+        self._refusal = self._refusal or str(refusal)
         frame.f_trace = functools.partial(self._on_event)
         self._resumer = weakref.ref(frame.f_trace, resume)
         raise refusal

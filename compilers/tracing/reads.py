@@ -5,6 +5,7 @@ recorded here, so any other object was made by the call itself, and needs no gua
 """
 
 import collections
+import contextlib
 import contextvars
 import copy
 import functools
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..blocks.arguments import flatten, is_complete, literal
 from ..blocks.routing import CompiledMethod
@@ -22,7 +24,7 @@ from ..blocks.values import NeedsPython, Sealed, is_constant, qualified_name
 from ..blocks.watch import ABSENT
 from . import natives
 from .guards import ROOT, Guards, Lookup, Roots, Walk
-from .natives import CONTAINERS, MAPPINGS, Code, native_base
+from .natives import CONTAINERS, MAPPINGS, native_base
 from .slots import Holder
 
 _MOST_MEMBERS = 1024
@@ -57,9 +59,8 @@ class Reads:
         self.on_option: Callable[[Any], None] = lambda key: None
         self._labels: dict[int, str] = {}
         self._functions: dict[int, list[types.FunctionType]] = {}
-        #: Options that have only been copied, with the dictionary that they went into. They aren't guarded yet.
-        self._parked: dict[int, Any] = {}
-        self._newest_option: int | None = None
+        #: The weights and other tensors that were there before the call.
+        self.tensors: list[Tensor] = []
         self._step(self._options, ROOT, "root", "options", "the options")
         self._options.values[0] = copy.copy(options)  # a guard sees them as they are before the call writes any
         for path in roots.named:
@@ -68,19 +69,16 @@ class Reads:
         self.read(Tensor, "specials", "")
 
     def guards(self) -> Guards:
-        options = [(*each[:3], None) if i in self._parked else each for i, each in enumerate(self._options.lookups)]
-        return Guards(self._state.lookups, options)
+        return Guards(self._state.lookups, self._options.lookups)
 
     def is_outside(self, value: Any) -> bool:
         return id(value) in self._labels
 
-    def is_stand_in(self, value: Any) -> bool:
-        """Say whether this may be another object than the block itself would have had."""
-        is_part = self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
-        return is_part or issubclass(type(value), Tensor | Sealed)
+    def is_part(self, value: Any) -> bool:
+        return self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
 
-    def is_weight(self, value: Any) -> bool:
-        return id(value) in self._state.roots.weights
+    def has_lasting_identity(self, value: Any) -> bool:
+        return self.is_outside(value) or issubclass(type(value), Tensor | Sealed)
 
     def label(self, value: Any) -> str:
         return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)
@@ -111,8 +109,14 @@ class Reads:
             except (LookupError, AttributeError):
                 raise NeedsPython(f"uses {thing.__qualname__}") from None
 
-    def imported(self, name: str) -> Any:
+    def imported(self, name: str, members: Any = ()) -> Any:
+        with _disable_current_modes(), contextlib.suppress(Exception):  # the statement itself will raise it again
+            __import__(name, fromlist=members)
         return self._step(self._state, ROOT, "import", name, name)
+
+    def asked(self, function: Any, args: tuple[Any, ...]) -> Any:
+        with _disable_current_modes():  # neither a memo nor a module may be left with a fake tensor
+            return self.read(function, "call", args, f"the result of {self.label(function)}()")
 
     def class_of(self, value: Any) -> type:
         if id(value) in self._options.numbers:
@@ -136,15 +140,6 @@ class Reads:
             raise NeedsPython(f"keeps state in the option {key!r}")
         self.written[key] = None
 
-    def park(self, value: Any, holder: dict[Any, Any]) -> None:
-        """Take back the guard on an option that was read just now, for as long as nothing looks into its holder."""
-        if (number := self._newest_option) is not None and self._options.values[number] is value:
-            self._parked[number] = holder
-
-    def open(self, holder: Any) -> None:
-        if self._parked:
-            self._parked = {number: each for number, each in self._parked.items() if each is not holder}
-
     def within(self, values: Iterable[Any]) -> list[Any]:
         """Find the outside objects among these, and in whatever the call has packed them into."""
         found, seen, waiting = [], set(), list(values)
@@ -156,11 +151,8 @@ class Reads:
                 found.append(value)
             elif type(value) is Holder:
                 waiting += value
-            elif (
-                not issubclass(kind := type(value), _LEAVES) and natives.kind_of_code(kind.__module__) is Code.FOLLOWED
-            ):
+            elif not issubclass(kind := type(value), _LEAVES) and natives.is_followed(kind):
                 waiting += [kind, *gc.get_referents(value)]
-            self.open(value)
         return found
 
     def walked_by(self, iterator: Any) -> list[Any]:
@@ -206,7 +198,7 @@ class Reads:
             return self._wrapped(value)
         if base is contextvars.ContextVar:
             return [self.read(value, "context", "")]
-        if base is types.SimpleNamespace:
+        if base is types.SimpleNamespace or natives.keeps_settings(kind):
             return [self.attribute(value, "__dict__")]
         if natives.is_unfollowed(value):
             if is_deep:
@@ -233,17 +225,14 @@ class Reads:
 
     def _step(self, record: _Record, parent: int, step: str, key: Any, label: str) -> Any:
         if (number := record.known.get(name := (parent, step, type(key), key))) is not None:
-            if record is self._options:
-                self._newest_option = None if self._parked.pop(number, None) is None else number
             return record.values[number]
         stored = key if type(key) is str else flatten(key, [], literal)
         description = record.take(parent, step, stored)
         number = record.known[name] = len(record.lookups)
         record.lookups.append((parent, step, stored, description))
         value = record.values[number]
-        if record is self._options:
-            self._newest_option = number
-            self._parked.pop(parent, None)
+        if issubclass(type(value), Tensor):
+            self.tensors.append(value)
         if record.numbers.get(id(value)) == number:
             self._meet(value, label)
         return value

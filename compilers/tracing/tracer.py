@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..blocks.arguments import dtype_name
-from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in
+from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in, written_by
 from ..ir.sizes import FreeAxes, Symbols
 from ..support.errors import Untraceable
 from .reader import unwatched
@@ -78,10 +78,8 @@ class Tracer(TorchDispatchMode):
                 viewed = next(values_in(step[1][:1]), None)
                 if viewed is None or not _is_alias(tensor, self._values[viewed]):
                     break
-                tensor, chain = (
-                    self._values[viewed],
-                    [(*self._encode_step(step)[:3], [step[3].index(firsts[id(tensor)])]), *chain],
-                )
+                chain.insert(0, (*self._encode_step(step)[:3], [step[3].index(firsts[id(tensor)])]))
+                tensor = self._values[viewed]
             if sources.get(id(tensor), place) == place:
                 unrelated.append(output)
             else:
@@ -139,13 +137,7 @@ class Tracer(TorchDispatchMode):
             return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
 
     def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        targets = [
-            tensor
-            for position, parameter in enumerate(operator._schema.arguments)
-            if parameter.alias_info is not None and parameter.alias_info.is_write
-            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(parameter.name))
-        ]
-        for target in targets:
+        for target in (targets := written_by(operator, args, kwargs)):
             if any(_is_alias(target, weight) for weight in self.weights):
                 raise Untraceable("it changes its own weights while it runs")
             self._written.update(i for i, tensor in enumerate(self.inputs) if _is_alias(target, tensor))
@@ -187,4 +179,5 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 
     marks = torch.zeros(plain([a.untyped_storage().nbytes()])[0] // a.element_size(), dtype=torch.bool)
     first, second = (marks.as_strided(plain(t.shape), plain(t.stride()), *plain([t.storage_offset()])) for t in (a, b))
-    return bool(first.fill_(True) is not None and second.any())
+    first.fill_(True)
+    return bool(second.any())

@@ -24,7 +24,9 @@ class Twin:
                 parent, _, name = path.rpartition(".")
                 parts[parent]._modules[name] = twin
         self.module = parts[""]
-        self.roots = Roots(parts, set(map(id, weights)), {id(part.module) for part in block.parts})
+        pairs = [(parts[part.path], vars(part.module)) for part in block.parts]
+        attributes = {id(each): real for twin, real in pairs for each in (twin, vars(twin))}
+        self.roots = Roots(parts, set(map(id, weights)), {id(part.module) for part in block.parts}, attributes)
         call_out.paths = {id(twin): path for path, twin in parts.items()}
 
     @staticmethod
@@ -44,9 +46,3 @@ class Twin:
         if part.called_out:
             vars(twin)["forward"] = lambda *args, **kwargs: layer_stand_in(call_out, part.path, module, *args, **kwargs)
         return twin
-
-
-def real_roots(block: Block) -> Roots:
-    """For guards on the block itself, which a CUDA graph needs."""
-    tensors = {id(tensor) for part in block.parts for tensor in part.tensors.values() if tensor is not None}
-    return Roots({part.path: part.module for part in block.parts}, tensors)

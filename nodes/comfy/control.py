@@ -5,7 +5,8 @@ network that changes: the copy gets another face of it, which shares all its att
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.controlnet
@@ -34,10 +35,8 @@ def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) 
     def call(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
         device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         patcher = _patcher_of(network)
-        if (run := _runs[network]() if network in _runs else None) is None:
-            run = CompiledRun(settings, ComfyUser(node_ids))
-            _keep_until_clean_up(run, network, patcher)
-        with run.running(network, device, patcher):
+        run = (_runs[network]() if network in _runs else None) or CompiledRun(settings, ComfyUser(node_ids))
+        with _lasting(run, network, patcher), run.running(network, device, patcher):
             return kind.__call__(network, *args, **kwargs)
 
     copy.control_model = object.__new__(type(kind.__name__, (kind,), {"__call__": call, "_uncompiled": kind}))
@@ -50,14 +49,20 @@ def _patcher_of(network: nn.Module) -> Any:
     return next((each for each in patchers if each is not None and vars(each.model) is vars(network)), None)
 
 
-def _keep_until_clean_up(run: CompiledRun, network: nn.Module, patcher: Any) -> None:
-    """The patcher holds the run. Without one, the run lasts for one call."""
+@contextmanager
+def _lasting(run: CompiledRun, network: nn.Module, patcher: Any) -> Iterator[None]:
+    """The patcher holds the run until its clean-up. Without one, the run ends with this call."""
     key = f"{KEY}-{id(run)}"
 
     def end(patcher: Any) -> None:
         patcher.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, key)
         run.close()
 
-    if patcher is not None:
-        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, key, end)
-        _runs[network] = weakref.ref(run)
+    try:
+        yield
+    finally:
+        if patcher is None:
+            run.close()
+        elif not patcher.get_callbacks(CallbacksMP.ON_CLEANUP, key):
+            patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, key, end)
+            _runs[network] = weakref.ref(run)

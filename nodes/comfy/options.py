@@ -17,7 +17,7 @@ _BOOKKEEPING = frozenset(
     "sigmas sample_sigmas uuids cond_or_uncond block block_index block_type total_blocks transformer_index "
     "original_shape activations_shape img_slice grid_sizes wrappers callbacks".split()
 )
-_SEALED: dict[str, Any] = {name: Sealed(f'the option "{name}"') for name in sorted(_BOOKKEEPING)}
+_PATCHES = ("patches", "patches_replace")
 _MADE_UP = ("block", "block_index", "patches_replace", attention.OVERRIDE)
 _ATTENTION = "comfy.ldm.modules.attention"
 # UNet blocks look their own position up in `patches_replace`. Traces all get this one.
@@ -28,12 +28,13 @@ class ComfyOptions(HostOptions):
     name = "transformer_options"
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
-        view = {name: _SEALED.get(name, value) for name, value in options.items()}
-        if type(module).__module__ == _ATTENTION:  # the position can't be sealed, since it is hashed
-            view |= {"block": _POSITION, "block_index": 0}
+        view = {name: _sealed(name) if name in _BOOKKEEPING else value for name, value in options.items()}
+        if type(module).__module__ == _ATTENTION:  # it copies all the options, for its patches
+            view = {name: value if name in _PATCHES or value is None else _sealed(name) for name, value in view.items()}
+            view |= {"block": _POSITION, "block_index": 0}  # the position can't be sealed, since it is hashed
             if tables := options.get("patches_replace"):
                 view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in tables.items()}
-        view[attention.IS_OVERRIDDEN], view[attention.OVERRIDE] = attention.OVERRIDE in options, _SEALED["wrappers"]
+        view[attention.IS_OVERRIDDEN], view[attention.OVERRIDE] = attention.OVERRIDE in options, _sealed("wrappers")
         return view
 
     def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
@@ -53,7 +54,7 @@ class ComfyOptions(HostOptions):
                 return None
         except RecursionError:  # they hold themselves
             return None
-        return {name: _SEALED[name] for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}
+        return {name: _sealed(name) for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}
 
     def may_capture(self, kernel: str) -> bool:
         """Some releases of SageAttention launch on the default stream."""
@@ -62,6 +63,11 @@ class ComfyOptions(HostOptions):
     def overrides_are_pure(self, options: dict[str, Any]) -> bool:
         """ComfyUI's own override only picks a kernel."""
         return getattr(options.get(attention.OVERRIDE), "__module__", None) == "comfy.model_patcher"
+
+
+@functools.lru_cache(maxsize=1024)
+def _sealed(name: str) -> Any:
+    return Sealed(f'the option "{name}"')
 
 
 def _mine(module: nn.Module, options: dict[str, Any], name: str, table: dict[Any, Any]) -> dict[Any, Any]:

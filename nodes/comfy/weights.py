@@ -17,7 +17,8 @@ from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
 _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
 _BOOKKEEPING = frozenset(
     "comfy_patched_weights prev_comfy_cast_weights seed_key weight_comfy_model_dtype bias_comfy_model_dtype "
-    "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v".split()
+    "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v "
+    "_v_weight _v_bias _v_signature _v_block _v_block_faulted".split()
 )
 
 
@@ -28,7 +29,7 @@ class ComfyWeights(HostWeights):
         self._turned: dict[Any, torch.device] = {}
 
     def ignores(self, attribute: str) -> bool:
-        return attribute in _BOOKKEEPING or attribute.startswith("_v_")
+        return attribute in _BOOKKEEPING
 
     def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
         """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.

@@ -207,8 +207,19 @@ def test_a_global_patched_after_the_capture(graphed, monkeypatch):
     monkeypatch.setattr(wan, "sinusoidal_embedding_1d", lambda *a: original(*a) * state.scale)
     for state.scale in (3, -3):
         results.append(graphed(model))
-        assert_by_block(results[-1], "test_graphs.py")
+        assert_whole(results[-1], captures=1)
         assert_differs(results[-1].result, results[-2].result)
+
+
+def test_an_attribute_that_no_code_reads_costs_no_graph(graphed):
+    def number_the_step(apply, call):
+        for module in model.model.diffusion_model.blocks:
+            module.step = getattr(module, "step", 0) + 1
+        return apply(call["input"], call["timestep"], **call["c"])
+
+    model = make_model(WAN)
+    model.set_model_unet_function_wrapper(number_the_step)
+    assert_whole(graphed(model), captures=1)
 
 
 def test_patched_or_offloaded_weights_run_without_graphs(graphed):
@@ -239,6 +250,25 @@ class Reading(Stack):
 class Listing(Stack):
     def forward(self, x):
         return super().forward(x)[:, [0, 2]]
+
+
+class Tallying(Stack):
+    def __init__(self, *blocks):
+        super().__init__(*blocks)
+        self.register_buffer("tally", torch.zeros(2))
+
+    def forward(self, x):
+        self.tally[:1].add_(1)
+        return super().forward(x)
+
+
+@needs_numbers
+def test_a_warm_up_repeats_no_write_through_a_view(backend):
+    model = small(backend, Tallying)
+    with counting() as moved:
+        for _ in range(4):
+            model(torch.ones(2, 5, 8, device=DEVICE))
+    assert model.model.tally.tolist() == [4, 0] and moved["replays"] and "changes a tensor" in moved.notes
 
 
 class Counting(Stack):

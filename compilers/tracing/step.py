@@ -1,0 +1,44 @@
+"""Run a whole model on its real tensors, and stop it before anything that it must not do twice."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..blocks.block import Block
+from ..blocks.host import Host
+from ..blocks.values import NeedsPython
+from ..ir.program import written_by
+from .guards import Guards, Roots
+from .reader import Reader
+from .reads import Reads
+
+
+def real_roots(model: Block) -> Roots:
+    tensors = {id(tensor) for part in model.parts for tensor in part.tensors.values() if tensor is not None}
+    attributes = {id(part.module): vars(part.module) for part in model.parts}
+    return Roots({part.path: part.module for part in model.parts}, tensors, attributes=attributes)
+
+
+def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Guards]:
+    reads = Reads(real_roots(model))
+    with _WithoutWrites(reads):
+        result = Reader(reads, host).run(model.module, args, kwargs)
+    for tensor in reads.tensors:
+        if reads.is_outside(tensor) and tensor.device != model.device:  # a graph would hold its numbers
+            raise NeedsPython(f"uses {reads.label(tensor)} from another device")
+    return result, reads.guards()
+
+
+class _WithoutWrites(TorchDispatchMode):
+    """A view of a tensor is a new object, so only its memory shows that a write would outlast the call."""
+
+    def __init__(self, reads: Reads) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._reads = reads
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for target in map(Tensor.untyped_storage, written_by(func, args, kwargs or {})):
+            if any(target is tensor.untyped_storage() for tensor in self._reads.tensors):
+                raise NeedsPython("changes a tensor that it keeps")
+        return func(*args, **kwargs or {})
