@@ -49,7 +49,7 @@ MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, types.Mappin
 CONTAINERS = (*MAPPINGS, list, tuple, set, frozenset, collections.deque)
 #: Native objects that hold nothing but what their attributes or their description show.
 _TRANSPARENT = (
-    *(object, type, types.ModuleType, types.FunctionType, types.SimpleNamespace, types.GenericAlias, types.UnionType),
+    *(object, types.ModuleType, types.FunctionType, types.SimpleNamespace, types.GenericAlias, types.UnionType),
     *(int, str, float, re.Pattern, threading.local, type(threading.Lock()), type(threading.RLock())),
 )
 
@@ -96,7 +96,8 @@ def native_base(kind: type) -> type:
 
 
 def is_transparent(kind: type) -> bool:
-    return native_base(kind) in _TRANSPARENT or hasattr(kind, "__members__") or is_native_descriptor_type(kind)
+    is_listed = native_base(kind) in _TRANSPARENT or issubclass(kind, type)
+    return is_listed or hasattr(kind, "__members__") or is_native_descriptor_type(kind)
 
 
 def has_native_attributes(kind: type) -> bool:

@@ -169,6 +169,10 @@ def test_looking_ahead_repeats_no_write_through_a_view(interpreter, monkeypatch)
     assert model.model.tally.tolist() == [1, 0] and model.session.tally.compiled_calls == 2
 
 
+class Special(torch.Tensor):
+    pass
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -187,6 +191,8 @@ is_wide = functools.lru_cache(lambda device: device.type == "cpu")
 EVERYDAY = {
     "a generator that is not finished": lambda self, x: self.mlp(x).to(next(self.parameters()).dtype),
     "any": lambda self, x: self.mlp(x) * any(isinstance(part, torch.nn.Linear) for part in self.mlp),
+    "a union": lambda self, x: self.mlp(x) * (not isinstance(x, int | Special)),
+    "a subclass of Tensor": lambda self, x: self.mlp(x) * (not isinstance(x, Special)),
     "a warning": lambda self, x: warnings.warn("old", DeprecationWarning, stacklevel=1) or self.mlp(x),
     "Python's version": lambda self, x: self.mlp(x) * (sys.version_info >= (3, 9)),
     "a memo of the device": lambda self, x: self.mlp(x) * is_wide(x.device),
