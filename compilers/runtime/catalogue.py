@@ -21,7 +21,7 @@ from ..cache.store import Store
 from ..cache.upkeep import prune
 from ..devices import device_for
 from ..hub.publish import publish_if_asked
-from ..ir.sizes import Shapes
+from ..ir.sizes import FreeAxes, Shapes
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
 from ..support.errors import Untraceable
@@ -66,35 +66,17 @@ class Catalogue:
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
         # The choice of attention kernel depends on the card.
         device = device_for(call.device).description.get("gpu", call.device.type)
-        key = digest(
-            [
-                block.key,
-                call.spec,
-                kinds,
-                named,
-                device,
-                str(torch.get_default_dtype()),
-                str(torch.__version__),
-                sys.version_info[:2],
-            ]
-        )
-        twin, options = (
-            Twin(block, [object() for _ in block.weights], CallOut()),
-            host.options.view(block.module, call.options),
-        )
+        process = [device, str(torch.get_default_dtype()), str(torch.__version__), sys.version_info[:2]]
+        key = digest([block.key, call.spec, kinds, named, process])
+        twin = Twin(block, [object() for _ in block.weights], CallOut())
+        options = host.options.view(block.module, call.options)
         known = [match for trace in self._known(key) if (match := _match(trace, twin, options, shapes))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
         self._count_variant(block, host)
         free = named or [list(range(len(shape))) for shape in shapes]
-        # A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
-        grown = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
-        doubled = [
-            tuple(2 if n == 1 and axis in axes else n for axis, n in enumerate(s))
-            for s, axes in zip(shapes, grown, strict=True)
-        ]
-        if not known and doubled != shapes:
-            trace = _trace(block, call, host, doubled, free)
+        if not known and (grown := self._grown(block, shapes, named)) != shapes:
+            trace = _trace(block, call, host, grown, free)
             if isinstance(trace, Trace) and (match := _match(trace, twin, options, shapes)):
                 self._remember(key, trace)
                 yield match
@@ -120,6 +102,28 @@ class Catalogue:
         self._verdicts[key] = verdict
         self.store.add_document("verdicts", key, as_document(verdict))
 
+    def _grown(self, block: Block, shapes: Shapes, named: FreeAxes | None) -> Shapes:
+        """A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
+
+        The program depends on which inputs stay at 1. Following an outdated trace in that keeps its packages in use.
+        """
+        batch = 2 if named else max([2, *[shape[0] for shape in shapes[:1] if shape]])
+        if earlier := self._earlier_examples.get(_outline(shapes, [weight.shape for weight in block.weights])):
+            free = named or [[0] if sizes[:1] != [1] else [] for sizes in earlier]
+        else:
+            free = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
+        pairs = zip(shapes, free, strict=True)
+        return [tuple(batch if n == 1 and axis in axes else n for axis, n in enumerate(shape)) for shape, axes in pairs]
+
+    @functools.cached_property
+    def _earlier_examples(self) -> dict[str, list[list[int]]]:
+        def read(document: dict[str, Any]) -> tuple[str, list[list[int]]]:
+            example, inputs = document["example"], document["program"]["inputs"]
+            return _outline(example, [shape for _, shape in inputs[len(example) :]]), example
+
+        found = [each for key in self.store.keys("traces") for each in self.store.documents("traces", key, read)]
+        return {outline: example for outline, example in found if example and example[0][:1] > [1]}
+
     def _count_variant(self, block: Block, host: Host) -> None:
         name = host.blocks.kind(block.module)
         limits = {(block.key, name): MOST_VARIANTS, name: _MOST_OF_ONE_NAME}  # a monkey patch can change the key itself
@@ -140,6 +144,10 @@ class Catalogue:
             self._traces.setdefault(key, []).append(trace)
         if isinstance(trace, Trace):
             self.store.add_document("traces", key, as_document(trace))
+
+
+def _outline(inputs: Shapes, weights: Shapes) -> str:
+    return digest([list(map(len, inputs)), weights])
 
 
 def _match(trace: Trace | Refusal, twin: Twin, options: dict[str, Any], shapes: list[tuple[int, ...]]) -> Match | None:

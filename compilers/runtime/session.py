@@ -57,7 +57,7 @@ class Session:
     def close(self) -> None:
         self._supply.close()
         if self._has_run and not (self.tally.compiled_calls or self.tally.eager_calls or self.tally.reasons):
-            reason = "its blocks were never called. Another node runs them with code of its own, or skips them"
+            reason = "its blocks were never called. The model or another node runs their parts itself, or skips them"
             self.tally.fall_back(type(self._model).__name__, reason)
 
     def let_go(self) -> None:

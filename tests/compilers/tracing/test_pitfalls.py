@@ -108,6 +108,15 @@ def test_a_table_shared_by_the_batch_needs_no_second_build():
     model.check_compiled(tokens(3), tokens(1), builds=0)
 
 
+@pytest.mark.parametrize(("first", "later"), [(1, 3), (3, 1)])
+def test_a_block_that_is_traced_again_at_another_batch_keeps_its_package(first, later, monkeypatch):
+    model = model_of(lambda self, x, table: self.mlp(x) * table if EVENTS >= 0 else x)
+    model.check_compiled(tokens(first), tokens(1), builds=1)
+    monkeypatch.setitem(globals(), "EVENTS", 7)  # as an update outdates a trace
+    model.restart()
+    model.check_compiled(tokens(later), tokens(1), builds=0)
+
+
 def test_an_integer_argument_is_a_size():
     model = model_of(lambda self, x, n: self.mlp(x) + x[:, :n].sum(1, keepdim=True))
     model.check_compiled(tokens(2, 9), 3, builds=1)
