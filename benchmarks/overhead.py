@@ -54,6 +54,7 @@ def main() -> None:
             step()
 
     ours(idle := new_session())
+    ours(idle)  # the first step adds to the options, and so can have plans of its own
     assert idle.tally.compiled_calls and not idle.tally.eager_calls
 
     def idle_after_one_call(run: Callable[[Any], Any]) -> Any:

@@ -122,6 +122,11 @@ def _position(function: Any, name: str) -> int | None:
     return parameters.index(name) if name in parameters else None
 
 
+@functools.cache
+def _autocast_kind(device: torch.device) -> str | None:
+    return device.type if torch.amp.is_autocast_available(device.type) else None
+
+
 @functools.lru_cache(maxsize=256)
 def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.empty(shape, device=device)
@@ -146,8 +151,8 @@ class Call:
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
-        kind = self.device.type
-        self.is_autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        kind = _autocast_kind(self.device)
+        self.is_autocast = kind is not None and torch.is_autocast_enabled(kind)
         self.signature = (
             self.spec,
             self.is_autocast,

@@ -121,7 +121,9 @@ class Block:
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor) and self._knows(name)}
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
         part = Part(path, module, layer, attributes, tensors)
-        self._observe(module, own.keys() & tensors if layer == Layer(type(module)) else [*own, *layer.attributes])
+        # A host's reading of a layer may rest on any attribute but torch's own, which guards cover.
+        hosts = own.keys() - {"training", *getattr(type(module), "__constants__", ())} | layer.attributes.keys()
+        self._observe(module, own.keys() & tensors if layer == Layer(type(module)) else hosts)
 
         if patch := _patch_on(part):
             part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS

@@ -63,12 +63,15 @@ def is_constant(value: Any) -> bool:
     return kind.__module__ == "numpy" and issubclass(kind, numbers.Number)
 
 
+def is_fixed(value: Any) -> bool:
+    return type(value) is Sealed or is_constant(value)
+
+
 def describe(value: Any) -> str:
     """Say what a value is, but not what it holds. The text is the same in another process."""
     kind = type(value)
     if is_constant(value):
-        text = repr(value)
-        return digest(text) if "'" in text or '"' in text else text  # it is stored, and may be a secret
+        return _without_text(repr(value))
     if kind is types.FunctionType:
         return f"{value.__globals__.get('__name__')}:{_fingerprint(value.__code__)}"
     if kind is types.ModuleType:
@@ -84,6 +87,12 @@ def describe(value: Any) -> str:
     if kind.__module__ in ("builtins", "numpy") and callable(value):
         return f"{qualified_name(value)} {getattr(value, '__name__', '')}"
     return f"a {qualified_name(kind)}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_text(constant: str) -> str:
+    """A description is stored, and a text may be a secret."""
+    return digest(constant) if "'" in constant or '"' in constant else constant
 
 
 def is_named_by_repr(kind: type) -> bool:

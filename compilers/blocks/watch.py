@@ -16,7 +16,8 @@ Getter = Callable[[Any, Any, Any], Any]
 class Watch:
     """Remembers what look-ups gave, and containers' lengths. Look-ups of one kind are repeated in native code."""
 
-    def __init__(self) -> None:
+    def __init__(self, base: "Watch | None" = None) -> None:
+        self._base = base
         self._lookups: dict[Getter, tuple[list[Any], list[Any], list[Any]]] = {}
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
@@ -44,7 +45,7 @@ class Watch:
                 if not all(map(is_same, now, values)):
                     return False
                 values[:] = now
-        return True
+        return self._base is None or self._base.unchanged()
 
 
 class Listing(list[Any]):

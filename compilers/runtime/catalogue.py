@@ -25,6 +25,7 @@ from ..ir.sizes import FreeAxes, Shapes
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
 from ..support.errors import Untraceable
+from ..tracing.guards import SharedWatches
 from ..tracing.trace import Refusal, Trace, trace_call
 from ..tracing.twin import Twin
 from .check import Verdict
@@ -54,12 +55,13 @@ class Catalogue:
         prune(self.store)
         self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
         self._traces: dict[str, list[Trace | Refusal]] = {}
-        self._traced_here: Counter[Hashable] = Counter()
+        self._traced_here: Counter[str] = Counter()
+        self._variants: dict[str, set[Hashable]] = {}
         self._shortages: set[Hashable] = set()
         self._verdicts: dict[str, Verdict] = {}
         self._lock = threading.RLock()
 
-    def matches(self, block: Block, call: Call, host: Host) -> Iterator[Match]:
+    def matches(self, block: Block, call: Call, host: Host, watches: SharedWatches) -> Iterator[Match]:
         """Yield ways to run the call, known ones first. The last fits exactly, and is traced only if reached."""
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.blocks.free_axes(block.module, call)
@@ -70,21 +72,26 @@ class Catalogue:
         key = digest([block.key, call.spec, kinds, named, process])
         twin = Twin(block, [object() for _ in block.weights], CallOut())
         options = host.options.view(block.module, call.options)
-        known = [match for trace in self._known(key) if (match := _match(trace, twin, options, shapes))]
+
+        def fit(trace: Trace | Refusal) -> Match | None:
+            watch = trace.guards.watch(twin.roots, watches) if trace.guards.options_hold(options) else None
+            return None if watch is None else _match(trace, watch, shapes)
+
+        known = [match for trace in self._known(key) if (match := fit(trace))]
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
-        self._count_variant(block, host)
+        self._count_trace(variants := self._variants.setdefault(block.key, set()), host.blocks.kind(block.module))
         free = named or [list(range(len(shape))) for shape in shapes]
         if not known and (grown := self._grown(block, shapes, named)) != shapes:
             trace = _trace(block, call, host, grown, free)
-            if isinstance(trace, Trace) and (match := _match(trace, twin, options, shapes)):
-                self._remember(key, trace)
+            if isinstance(trace, Trace) and (match := fit(trace)):
+                self._remember(key, trace, variants)
                 yield match
         trace = _trace(block, call, host, shapes, free)
         if isinstance(trace, Refusal):
             trace = _trace(block, call, host, shapes, [[] for _ in shapes])
-        self._remember(key, trace)
-        if match := _match(trace, twin, options, shapes):
+        self._remember(key, trace, variants)
+        if match := fit(trace):
             yield match
 
     def ran_short_before(self, work: Hashable) -> bool:
@@ -124,14 +131,13 @@ class Catalogue:
         found = [each for key in self.store.keys("traces") for each in self.store.documents("traces", key, read)]
         return {outline: example for outline, example in found if example and example[0][:1] > [1]}
 
-    def _count_variant(self, block: Block, host: Host) -> None:
-        name = host.blocks.kind(block.module)
-        limits = {(block.key, name): MOST_VARIANTS, name: _MOST_OF_ONE_NAME}  # a monkey patch can change the key itself
+    def _count_trace(self, variants: set[Hashable], name: str) -> None:
+        """A monkey patch can change a block's key itself, so there is a limit for its class too."""
         with self._lock:
-            for kind, most in limits.items():
-                if self._traced_here[kind] >= most:
+            for count, most in ((len(variants), MOST_VARIANTS), (self._traced_here[name], _MOST_OF_ONE_NAME)):
+                if count >= most:
                     raise Untraceable(f"it keeps changing, and has reached the limit of {most} variants")
-            self._traced_here.update(list(limits))
+            self._traced_here[name] += 1
 
     def _known(self, key: str) -> list[Trace | Refusal]:
         with self._lock:
@@ -139,8 +145,10 @@ class Catalogue:
                 self._traces[key] = stored
             return list(self._traces.get(key, ()))
 
-    def _remember(self, key: str, trace: Trace | Refusal) -> None:
+    def _remember(self, key: str, trace: Trace | Refusal, variants: set[Hashable]) -> None:
+        """Traces that differ only in the options that they passed on are one variant."""
         with self._lock:
+            variants.add((key, trace.guards.state_digest, trace.digest if isinstance(trace, Trace) else trace.reason))
             self._traces.setdefault(key, []).append(trace)
         if isinstance(trace, Trace):
             self.store.add_document("traces", key, as_document(trace))
@@ -150,9 +158,7 @@ def _outline(inputs: Shapes, weights: Shapes) -> str:
     return digest([list(map(len, inputs)), weights])
 
 
-def _match(trace: Trace | Refusal, twin: Twin, options: dict[str, Any], shapes: list[tuple[int, ...]]) -> Match | None:
-    if not trace.guards.options_hold(options) or (watch := trace.guards.watch(twin.roots)) is None:
-        return None
+def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) -> Match | None:
     if isinstance(trace, Refusal):
         return Match(trace, watch)
     if (broken := trace.shape_guards.broken_assumptions(shapes)) is not None:

@@ -27,14 +27,14 @@ class WeightSample:
 
     def __init__(self, weights: Sequence[Tensor | None]) -> None:
         self._views = [_spread(weight) for weight in weights if weight is not None]
+        self._versioned = [view for view in self._views if not view.is_inference()]
         self.values = self._look()
 
     def is_same(self) -> bool:
         return self._look() == self.values
 
     def _look(self) -> list[int]:
-        versions = [view._version for view in self._views if not view.is_inference()]
-        return torch.cat(self._views).tolist() + versions if self._views else []
+        return torch.cat(self._views).tolist() + [view._version for view in self._versioned] if self._views else []
 
 
 def _spread(weight: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
             supply.progress.meet(router.module)
             inner = Call(router.module, args, kwargs, host.options.name)
             block = Block(router.module, host.weights, inner.dtype, inner.device)
-            match = next(supply.catalogue.matches(block, inner, host))
+            match = next(supply.matches(block, inner))
             if not isinstance(trace := match.trace, Trace):
                 raise NeedsPython(trace.reason)
             supply.order(Need(site.path, block, inner, match, trace))

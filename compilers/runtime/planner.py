@@ -30,7 +30,7 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
         return Eager("its inputs are special tensors, or lie on several devices")
     if call.is_autocast:
         return Eager("autocast is on")
-    for match in supply.catalogue.matches(block, call, supply.host):
+    for match in supply.matches(block, call):
         decision.match = match
         if isinstance(match.trace, Refusal):
             return Split(match.trace.reason)

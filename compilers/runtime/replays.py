@@ -165,7 +165,7 @@ class Replays:
             """Graphs outlast the run, and so keep guards and not a watch, which would hold the model."""
             known, watch = self._watches.get(kind, (None, None))
             if known is not guards or watch is None or not watch.unchanged():
-                self._watches[kind] = guards, (watch := guards.watch(real_roots(reading)))
+                self._watches[kind] = guards, (watch := guards.watch(real_roots(reading), {}))
             return watch is not None
 
         work = replace(self._work(function, step.key, reading, step.plans), hold=hold)

@@ -1,6 +1,7 @@
 """What a run remembers about each place in the model that has a block."""
 
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from ..blocks.arguments import Call
 from ..blocks.block import Block
 from ..blocks.routing import Router
+from ..blocks.values import is_fixed
 from .catalogue import Match
 from .outcomes import Building, Compiled, Outcome
 from .plan import Plan
@@ -21,12 +23,21 @@ class Decision:
 
     outcome: Outcome | None = None
     match: Match | None = None
+    #: The names and values of the last options that held, unless one of them can change within.
+    _options: tuple[Any, ...] = ()
 
     def stands(self, options: dict[str, Any]) -> bool:
         if isinstance(self.outcome, Building) and self.outcome.task.done():
             return False
-        match = self.match
-        return match is None or (match.watch.unchanged() and match.trace.guards.options_hold(options))
+        return self.match is None or (self.match.watch.unchanged() and self._options_hold(self.match, options))
+
+    def _options_hold(self, match: Match, options: dict[str, Any]) -> bool:
+        entries = (*options, *options.values())
+        if entries and len(entries) == len(self._options) and all(map(is_, entries, self._options)):
+            return True
+        if (holds := match.trace.guards.options_hold(options)) and all(map(is_fixed, entries)):
+            self._options = entries
+        return holds
 
 
 @dataclass

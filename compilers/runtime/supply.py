@@ -1,7 +1,7 @@
 """One run's packages: from a repository, else from the cache, else from a build that it waits for or not."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,7 @@ from ..hub.spaces.foreign import ForeignFinder
 from ..settings import Settings
 from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
 from ..support.tasks import Task
+from ..tracing.guards import SharedWatches
 from ..tracing.trace import Trace
 from .catalogue import Catalogue, Match
 from .memory import Memory
@@ -56,6 +57,7 @@ class Supply:
         self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
         self.progress, self._tally, self._builder = progress, tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
+        self._watches: SharedWatches = {}
         for repository in settings.repositories:
             repository.new_run()
 
@@ -69,6 +71,9 @@ class Supply:
     def leave_the_card(self) -> None:
         """Keep workers off the card until the run ends, or waits for one."""
         self._builder.pause(self)
+
+    def matches(self, block: Block, call: Call) -> Iterator[Match]:
+        return self.catalogue.matches(block, call, self.host, self._watches)
 
     def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError):

@@ -52,7 +52,8 @@ class Access:
         if is_followed:
             reads.attribute(function, "__globals__")
             reads.attribute(function, "__builtins__")
-            defaults = [reads.attribute(function, name) for name in ("__defaults__", "__kwdefaults__")]
+            names = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+            defaults = [reads.attribute(function, name) for name in names]  # a call that needed none needs none later
             self.members(maybe(defaults), with_values=True)
 
     def reach_methods(self, owner: Any, names: list[str]) -> None:
@@ -249,7 +250,7 @@ class Access:
         return maybe([function, *holding(args).values]), False
 
     def _call_module(self, module: nn.Module, args: list[Slot], frame: types.FrameType) -> tuple[Slot, bool]:
-        self._attribute_of(module, "__call__")
+        self._attribute_of(self.reads.class_of(module), "__call__")
         if self.reads.is_outside(module) and not self.reads.is_part(module):
             for name in ("_forward_hooks", "_forward_pre_hooks"):
                 self.test(self._attribute_of(module, name))

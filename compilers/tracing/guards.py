@@ -4,8 +4,10 @@ A look-up starts from a root, or from what an earlier one found. So the list can
 another process.
 """
 
-import contextlib
+import functools
+import gc
 import importlib
+import re
 import types
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,15 +18,19 @@ from torch import Tensor, nn
 from ..blocks.arguments import resolve, unflatten
 from ..blocks.block import MACHINERY
 from ..blocks.values import UNKNOWN, describe, is_constant
-from ..blocks.watch import ABSENT, Getter, Listing, Watch
+from ..blocks.watch import ABSENT, Getter, Listing, Watch, is_same
+from ..support.digests import digest
 from .natives import has_native_attributes, is_native_descriptor_type, native_base
 
 #: The number of the look-up that found the owner, the kind of step, its key, and the description or None for any.
 Lookup = tuple[int, str, Any, str | None]
+#: By guards and kind of block: the attributes of one for which they held, and a watch on all else that they read.
+SharedWatches = dict[Any, tuple[Listing, Watch]]
 ROOT = -1
 _TABLES = ("_parameters", "_buffers", "_modules")
-_NO_SPECIALS = ("__init__", "__new__", "__setstate__", "__init_subclass__", "__annotate_func__")
-_class_entry: Getter = types.MappingProxyType.get
+#: These make, list or export an object, and so have no part in what a block computes from one.
+_NO_SPECIALS = re.compile(r"__(init.*|new|[gs]etstate|reduce.*|deepcopy|annotate_func|dir|dlpack.*)__")
+_WITHOUT_OWN_ATTRIBUTES = (type, types.MethodType, types.BuiltinFunctionType, staticmethod, classmethod, property)
 
 
 def class_attribute(bases: tuple[type, ...], name: str) -> Any:
@@ -76,13 +82,18 @@ def _names(owner: Any, key: str, default: Any) -> Listing:
 def special_names(kind: type) -> list[str]:
     """Name the methods that Python calls by itself, such as `__mul__`."""
     members = [item for base in kind.__mro__ if native_base(base) is not base for item in base.__dict__.items()]
-    return sorted({name for name, member in members if name[:2] == "__" and callable(member)} - {*_NO_SPECIALS})
+    return sorted({n for n, member in members if n[:2] == "__" and callable(member) and not _NO_SPECIALS.fullmatch(n)})
 
 
 def _call(function: Any, args: Any, default: Any) -> Any:
-    with contextlib.suppress(Exception):
+    try:
         return function(*args)
-    return ABSENT
+    except Exception:
+        return ABSENT
+
+
+def _description(owner: Any, key: None, default: Any) -> str:
+    return describe(owner)
 
 
 def _import(roots: Any, name: str, default: Any) -> Any:
@@ -152,7 +163,7 @@ class Walk:
         return True
 
     def _describe(self, value: Any) -> str:
-        if self.has_state(value) or is_constant(value):
+        if is_constant(value) or self.has_state(value):
             return "itself" if id(value) in self.roots.originals else describe(value)
         return "absent" if value is ABSENT else UNKNOWN
 
@@ -166,17 +177,47 @@ class Guards:
     options: list[Lookup]
 
     def options_hold(self, options: dict[str, Any]) -> bool:
-        return Walk(Roots({"options": options}), is_data=True).repeat(self.options)
+        return len(self.options) < 2 or Walk(Roots({"options": options}), is_data=True).repeat(self.options)
 
-    def watch(self, roots: Roots) -> Watch | None:
-        """Return a watch on all that was read, or None if some of it differs."""
-        if not (walk := Walk(roots)).repeat(self.state):
-            return None
-        watch, classes = Watch(), dict[type, set[str]]()
-        # The reading of the block watches these.
-        covered = {id(vars(part)[table]) for part in roots.named.values() for table in _TABLES}
-        for (parent, step, key, _), value in zip(self.state, walk.values, strict=True):
-            if parent == ROOT or type(owner := walk.values[parent]) is Listing:
+    def watch(self, roots: Roots, shared: SharedWatches) -> Watch | None:
+        """Return a watch on all that was read, or None if some of it differs.
+
+        Repeating the look-ups takes milliseconds. A block that looks like an earlier one shares its result instead.
+        """
+        parts = [(part, self._own_names.get(path, [])) for path, part in roots.named.items()]
+        look = Listing(vars(part).get(name, ABSENT) for part, names in parts for name in names)
+        layout = [(path, type(part), *map(_entries, _tables_of(part))) for path, part in roots.named.items()]
+        earlier, base = shared.get(key := (self.state_digest, *layout), (None, None))
+        if base is None or not is_same(look, earlier) or not base.unchanged():
+            if not (walk := Walk(roots)).repeat(self.state):
+                return None
+            base = self._watch_beyond_parts(walk)
+            held = [walk.values[number] for number in walk.numbers.values() if number >= len(parts)]
+            is_particular = any(issubclass(type(v), Tensor | nn.Module) or id(v) in roots.attributes for v in held)
+            if not is_particular and all(step != "names" for _, step, *_ in self.state):
+                shared[key] = look, base
+        watch = Watch(base)
+        for part, names in parts:
+            watch.entries(roots.attributes[id(part)], names)
+        return watch
+
+    @functools.cached_property
+    def state_digest(self) -> str:
+        return digest(self.state)
+
+    @functools.cached_property
+    def _own_names(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for parent, step, key, _ in self.state:
+            if step == "attribute" and self.state[parent][1] == "root" and key not in (*MACHINERY, "__class__"):
+                names.setdefault(self.state[parent][2], []).append(key)
+        return names
+
+    def _watch_beyond_parts(self, walk: Walk) -> Watch:
+        watch, classes, roots = Watch(), dict[type, set[str]](), walk.roots
+        covered = {id(table) for part in roots.named.values() for table in _tables_of(part)}  # by the block's reading
+        for parent, step, key, _ in self.state:
+            if parent == ROOT or type(owner := walk.values[parent]) in (Listing, tuple):  # these can't change
                 continue
             key = key if type(key) is str else unflatten(key, [])
             if step == "specials":
@@ -187,27 +228,35 @@ class Guards:
                 classes.setdefault(owner if issubclass(type(owner), type) else type(owner), set()).add(key)
                 if id(owner) not in roots.attributes:
                     _watch_attribute(watch, owner, key)
-                elif key not in MACHINERY:
-                    watch.entries(roots.attributes[id(owner)], [key])
             elif id(owner) not in covered:
                 owner = roots.attributes.get(id(owner), owner)
                 watch.lookups(dict.get if step == "item" and type(owner) is dict else _STEPS[step], owner, [key])
-            if type(value) is types.FunctionType and step != "named":
+        for value in (walk.values[number] for number in walk.numbers.values()):
+            if type(value) is types.FunctionType:
                 watch.lookups(getattr, value, ["__code__"])
-            elif issubclass(type(value), Tensor) and walk.has_state(value):
-                watch.lookups(lambda tensor, *_: describe(tensor), value, [None])
+            elif issubclass(type(value), Tensor):
+                watch.lookups(_description, value, [None])
         _watch_classes(watch, classes)
         return watch
 
 
+def _tables_of(part: nn.Module) -> list[dict[str, Any]]:
+    return [vars(part)[table] for table in _TABLES]
+
+
+def _entries(table: dict[str, Any]) -> tuple[Any, ...]:
+    return (*table, *map(type, table.values()))
+
+
 def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
     kind = type(owner)
-    if kind in (types.FunctionType, types.CellType) and hasattr(kind, name):
+    is_native = has_native_attributes(kind) and not callable(class_attribute(kind.__mro__, name))
+    if kind is types.ModuleType and not hasattr(kind, name):
+        watch.entries(vars(owner), [name])
+    elif kind in (types.FunctionType, types.CellType, types.ModuleType) or is_native:
         if name not in ("__globals__", "__builtins__", "__closure__"):  # these can't be assigned
             watch.lookups(getattr, owner, [name])
-    elif kind is types.ModuleType and not hasattr(kind, name):
-        watch.entries(vars(owner), [name])
-    elif not issubclass(kind, (type, types.MethodType, types.BuiltinFunctionType, staticmethod, classmethod, property)):
+    elif kind not in (dict, list, set) and not issubclass(kind, _WITHOUT_OWN_ATTRIBUTES):
         watch.lookups(_attribute, owner, [name])
         watch.lookups(getattr, owner, ["__class__"])
 
@@ -220,5 +269,6 @@ def _watch_classes(watch: Watch, classes: dict[type, set[str]]) -> None:
             if base is Tensor or native_base(base) is not base:
                 bases.setdefault(base, set()).update(names)
     for base, names in bases.items():
-        watch.length(members := base.__dict__)
-        watch.lookups(_class_entry, members, names & members.keys())
+        (members,) = gc.get_referents(base.__dict__)  # the dictionary behind the proxy is three times as quick
+        watch.length(members)
+        watch.entries(members, names & members.keys())

@@ -15,7 +15,7 @@ from host_support import QUICK_BACKEND, all_compiled, assert_close, assert_diffe
 
 from harness import seeded
 from harness.families import FAMILIES, NARROW_UNET, first_call, make_model, sample
-from quickstep.compilers.runtime.catalogue import shared_catalogue
+from quickstep.compilers.runtime import catalogue
 from quickstep.nodes import ApplyStableFastControlNet
 from support import counting
 
@@ -121,7 +121,15 @@ def test_an_option_that_changes_at_every_step_costs_the_unet_no_trace(interprete
 
 
 def stored_traces():
-    return shared_catalogue().store.root.glob("traces/*/*")
+    return catalogue.shared_catalogue().store.root.glob("traces/*/*")
+
+
+def test_options_that_the_unet_only_passes_on_are_no_variants(interpreter, monkeypatch):
+    monkeypatch.setattr(catalogue, "MOST_VARIANTS", 3)
+    model = make_model(NARROW_UNET)
+    for number in range(5):
+        model.model_options["transformer_options"] = {f"of_pack_{number}": 1}
+        all_compiled(model, interpreter.name, builds=0 if number else None, steps=1)
 
 
 def test_a_number_on_each_of_forty_blocks_splits_nothing(interpreter):

@@ -289,7 +289,8 @@ def three_calls(model):
 
 
 @pytest.mark.parametrize(
-    ("kind", "reason"), [(Stack, ""), (Reading, "reads a result back"), (Listing, "Python data"), (Counting, "changes")]
+    ("kind", "reason"),
+    [(Stack, ""), (Reading, "reads a result back"), (Listing, "Python data"), (Counting, "keeps state")],
 )
 def test_inputs_are_fresh_and_outputs_are_not_overwritten(kind, reason, backend):
     model = small(backend, kind)

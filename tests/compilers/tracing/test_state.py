@@ -35,6 +35,17 @@ def test_a_nested_dictionary_of_one_block():
     assert_follows(model, lambda gain: model.model.blocks[1].config["attention"].update(gain=gain))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [lambda self: self.gain, lambda self: vars(self)["gain"], lambda self: getattr(self, "".join(["ga", "in"]))],
+)
+def test_blocks_that_differ_in_a_number_from_the_start(read):
+    model = model_of(lambda self, x: self.mlp(x) * read(self), blocks=3)
+    for block, gain in zip(model.model.blocks, (1.0, 3.0, 1.0), strict=True):
+        block.gain = gain
+    model.check_compiled(X, builds=2)
+
+
 def test_a_plain_class(monkeypatch):
     assert_follows(
         model_of(lambda self, x: self.mlp(x) * Config.gain), lambda g: monkeypatch.setattr(Config, "gain", g)
