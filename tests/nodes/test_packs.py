@@ -159,7 +159,7 @@ def test_a_pack_that_swaps_each_forward_within_the_models_call_is_named(monkeypa
         result = sample(quickstep(model))
     assert_close(result, sample(model))
     assert_differs(result, before)
-    assert "Another node runs them with code of its own" in moved.fallbacks
+    assert "its blocks were never called" in moved.fallbacks
 
 
 @pytest.mark.parametrize("uses_the_way_in", [False, True])
