@@ -63,21 +63,21 @@ def _verdict(supply: Supply, plan: Plan, match: Match, call: Call) -> Verdict:
     sized = digest([plan.trace.digest, plan.package.name, broken, plan.is_fully_tuned, machine, sizes, layouts])
     first, here = supply.catalogue.verdict(key), supply.catalogue.verdict(sized)
     if here is None or (first is None and not here.fault):
-        here = _check(supply, plan, call, sized, may_time and first is None)
+        here = _check(supply, plan, call, may_time and first is None)
         supply.catalogue.store_verdict(sized, Verdict(here.fault))
         if first is None and not here.fault:
             supply.catalogue.store_verdict(key, first := here)
     return here if here.fault or first is None else first
 
 
-def _check(supply: Supply, plan: Plan, call: Call, key: str, may_time: bool) -> Verdict:
+def _check(supply: Supply, plan: Plan, call: Call, may_time: bool) -> Verdict:
     if not supply.host.weights.may_run_twice(plan.block.module):
         raise Fallback("it can't be checked while its weights are off the card and have a LoRA")
     try:
         verdict = Check(plan, call, supply.host).verdict(may_time)
     except Exception as error:
         # The host may free some memory. If that isn't enough, go without.
-        if is_out_of_memory(error) and supply.catalogue.ran_short_before(key):
+        if is_out_of_memory(error) and supply.catalogue.ran_short_before(plan.package.name):
             raise Fallback("there is too little memory to check it at this size") from None
         raise
     if verdict is None:

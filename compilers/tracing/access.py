@@ -305,7 +305,7 @@ class Access:
             if args[0].is_exact:
                 return exactly(type(args[0].values[0]))
             return maybe([*kinds, *self.reads.within(args[0].values)])
-        if function is id and args and not any(map(self.reads.has_lasting_identity, args[0].values)):
+        if function is id and args and all(map(self.reads.take_id, args[0].values)):
             return ANYTHING_NEW
         if getattr(function, "__name__", "") == "__getattribute__":
             function, args = getattr, [exactly(function.__self__), *args] if hasattr(function, "__self__") else args

@@ -93,6 +93,8 @@ class Reader:
             raise NeedsPython(self._refusal or f"catches an error ({self._caught})")
         if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
             raise NeedsPython("keeps state in a context variable")
+        if self._reads.may_rest_on_id():
+            raise NeedsPython("looks something up by its id()")
         self._reads.within([result])
         return result
 

@@ -10,6 +10,7 @@ import contextvars
 import copy
 import functools
 import gc
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -58,6 +59,7 @@ class Reads:
         #: Is told of each option before it is read, and may refuse.
         self.on_option: Callable[[Any], None] = lambda key: None
         self._labels: dict[int, str] = {}
+        self._has_taken_id = False
         self._functions: dict[int, list[types.FunctionType]] = {}
         #: The weights and other tensors that were there before the call.
         self.tensors: list[Tensor] = []
@@ -77,8 +79,15 @@ class Reads:
     def is_part(self, value: Any) -> bool:
         return self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
 
-    def has_lasting_identity(self, value: Any) -> bool:
-        return self.is_outside(value) or issubclass(type(value), Tensor | Sealed)
+    def take_id(self, value: Any) -> bool:
+        """Say whether code may have this object's id. A copy's or a stand-in's would not be the real one."""
+        self._has_taken_id |= self.is_outside(value)
+        is_copy = self.is_part(value) or id(value) in self._options.numbers or id(value) in self._state.roots.attributes
+        return not is_copy and not issubclass(type(value), Tensor | Sealed)
+
+    def may_rest_on_id(self) -> bool:
+        """Guards don't know an object by its id. That does no harm unless the code has also read one from outside."""
+        return self._has_taken_id and bool(re.search(r"\b\d{7,}\b", repr(self.guards())))
 
     def label(self, value: Any) -> str:
         return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)

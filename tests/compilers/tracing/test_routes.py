@@ -83,7 +83,7 @@ HOLDER, OTHER = Holder(), Holder()
 PROXY, BY_ID = weakref.proxy(HOLDER), {id(HOLDER): 1.0, id(OTHER): 3.0}
 LEFT_TO_PYTHON = {
     "uses PROXY": lambda self, x: self.mlp(x) * PROXY.gain,
-    "calls id()": lambda self, x: self.mlp(x) * BY_ID[id(HOLDER)],
+    "by its id()": lambda self, x: self.mlp(x) * BY_ID[id(HOLDER)],
     "uses a tensor's gain": lambda self, x: self.mlp(x) * getattr(self.mlp[0].weight, "gain", 1.0),
     "catches an error": caught,
 }
@@ -191,6 +191,7 @@ is_wide = functools.lru_cache(lambda device: device.type == "cpu")
 EVERYDAY = {
     "a generator that is not finished": lambda self, x: self.mlp(x).to(next(self.parameters()).dtype),
     "any": lambda self, x: self.mlp(x) * any(isinstance(part, torch.nn.Linear) for part in self.mlp),
+    "a table of its own, by id": lambda self, x: self.mlp(x) * {id(is_wide): 2}[id(is_wide)],
     "a union": lambda self, x: self.mlp(x) * (not isinstance(x, int | Special)),
     "a subclass of Tensor": lambda self, x: self.mlp(x) * (not isinstance(x, Special)),
     "a warning": lambda self, x: warnings.warn("old", DeprecationWarning, stacklevel=1) or self.mlp(x),
@@ -210,3 +211,13 @@ EVERYDAY = {
 @pytest.mark.parametrize("forward", EVERYDAY.values(), ids=EVERYDAY)
 def test_everyday_python_compiles_whole(forward):
     model_of(forward).check_compiled(X)
+
+
+@pytest.mark.parametrize("find", [lambda gains, key: gains.get(key, 1.0), lambda gains, key: gains.get(key + 0, 1.0)])
+def test_an_object_that_is_looked_up_by_its_id(find):
+    chosen, other = [object()], object()
+    gains = {id(other): 3.0}
+    model = model_of(lambda self, x: self.mlp(x) * find(gains, id(chosen[0])))
+    before = model.check(X)
+    chosen[0] = other
+    assert distance(model.check(X).result, before.result) > 0.1 and "by its id()" in before.fallbacks
