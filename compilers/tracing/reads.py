@@ -87,7 +87,7 @@ class Reads:
 
     def may_rest_on_id(self) -> bool:
         """Guards don't know an object by its id. That does no harm unless the code has also read one from outside."""
-        return self._has_taken_id and bool(re.search(r"\b\d{7,}\b", repr(self.guards())))
+        return self._has_taken_id and bool(re.search(r"(?<![\w.])\d{7,}(?![\w.])", repr(self.guards())))
 
     def label(self, value: Any) -> str:
         return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 import types
 import warnings
@@ -191,7 +192,7 @@ is_wide = functools.lru_cache(lambda device: device.type == "cpu")
 EVERYDAY = {
     "a generator that is not finished": lambda self, x: self.mlp(x).to(next(self.parameters()).dtype),
     "any": lambda self, x: self.mlp(x) * any(isinstance(part, torch.nn.Linear) for part in self.mlp),
-    "a table of its own, by id": lambda self, x: self.mlp(x) * {id(is_wide): 2}[id(is_wide)],
+    "a table of its own, by id": lambda self, x: self.mlp(x) * {id(is_wide): math.pi}[id(is_wide)],
     "a union": lambda self, x: self.mlp(x) * (not isinstance(x, int | Special)),
     "a subclass of Tensor": lambda self, x: self.mlp(x) * (not isinstance(x, Special)),
     "a warning": lambda self, x: warnings.warn("old", DeprecationWarning, stacklevel=1) or self.mlp(x),
