@@ -143,7 +143,8 @@ class Block:
 
     def _knows(self, name: str) -> bool:
         """A tensor that a pack has parked on a block is no input. If code does use it, the trace stops there."""
-        return any(name in _names_in(type(part)) for part in self.module.modules())
+        classes: set[type] = set(map(type, self.module.modules()))
+        return any(name in _names_in(kind) for kind in classes)
 
     def _add(self, part: Part, weight: Weight) -> None:
         part.weights.append(len(self.weights))

@@ -57,7 +57,7 @@ class Reads:
         #: The options that the code has set.
         self.written: dict[Any, None] = {}
         #: Is told of each option before it is read, and may refuse.
-        self.on_option: Callable[[Any], None] = lambda key: None
+        self.on_option: Callable[[Any], object] = lambda key: None
         self._labels: dict[int, str] = {}
         self._has_taken_id = False
         self._functions: dict[int, list[types.FunctionType]] = {}
