@@ -164,7 +164,7 @@ class Block:
         for members in (module._parameters, module._buffers, module._modules):
             watch.entries(members, members)
             watch.length(members)
-        watch.lookups(getattr, module, ["__class__"])
+        watch.lookup(getattr, module, "__class__")
         watch.length(module._forward_hooks)
         watch.length(module._forward_pre_hooks)
 

@@ -1,8 +1,6 @@
 """Notice, in microseconds, that some Python state has changed."""
 
 from collections.abc import Callable, Iterable, Sized
-from itertools import repeat
-from operator import is_
 from typing import Any
 
 from .values import is_constant
@@ -14,23 +12,25 @@ Getter = Callable[[Any, Any, Any], Any]
 
 
 class Watch:
-    """Remembers what look-ups gave, and containers' lengths. Look-ups of one kind are repeated in native code."""
+    """Remembers what look-ups gave, and containers' lengths. Most are in dictionaries, which get quicker loops."""
 
     def __init__(self, base: "Watch | None" = None) -> None:
         self._base = base
-        self._lookups: dict[Getter, tuple[list[Any], list[Any], list[Any]]] = {}
+        self._lookups: list[tuple[Getter, Any, Any, Any]] = []
+        self._present: list[tuple[dict[Any, Any], Any, Any]] = []
+        self._absent: list[tuple[dict[Any, Any], Any]] = []
         self._containers: list[Sized] = []
         self._lengths: list[int] = []
 
-    def lookups(self, getter: Getter, owner: Any, keys: Iterable[Any]) -> None:
-        owners, known, values = self._lookups.setdefault(getter, ([], [], []))
-        keys = list(keys)
-        owners += [owner] * len(keys)
-        known += keys
-        values += map(getter, repeat(owner), keys, repeat(ABSENT))
+    def lookup(self, getter: Getter, owner: Any, key: Any) -> None:
+        self._lookups.append((getter, owner, key, getter(owner, key, ABSENT)))
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
-        self.lookups(dict.get, owner, keys)
+        for key in keys:
+            if key in owner:
+                self._present.append((owner, key, owner[key]))
+            else:
+                self._absent.append((owner, key))
 
     def length(self, container: Sized) -> None:
         self._containers.append(container)
@@ -39,12 +39,18 @@ class Watch:
     def unchanged(self) -> bool:
         if list(map(len, self._containers)) != self._lengths:
             return False
-        for getter, (owners, keys, values) in self._lookups.items():
-            if not all(map(is_, map(getter, owners, keys, repeat(ABSENT)), values)):
-                now = list(map(getter, owners, keys, repeat(ABSENT)))
-                if not all(map(is_same, now, values)):
+        for owner, key in self._absent:
+            if key in owner:
+                return False
+        try:
+            for owner, key, value in self._present:
+                if owner[key] is not value and not is_same(owner[key], value):
                     return False
-                values[:] = now
+        except KeyError:
+            return False
+        for getter, owner, key, value in self._lookups:
+            if (now := getter(owner, key, ABSENT)) is not value and not is_same(now, value):
+                return False
         return self._base is None or self._base.unchanged()
 
 

@@ -228,14 +228,17 @@ class Guards:
                 classes.setdefault(owner if issubclass(type(owner), type) else type(owner), set()).add(key)
                 if id(owner) not in roots.attributes:
                     _watch_attribute(watch, owner, key)
-            elif id(owner) not in covered:
-                owner = roots.attributes.get(id(owner), owner)
-                watch.lookups(dict.get if step == "item" and type(owner) is dict else _STEPS[step], owner, [key])
+            elif id(owner) in covered:
+                continue
+            elif type(owner := roots.attributes.get(id(owner), owner)) is dict and step == "item":
+                watch.entries(owner, [key])
+            else:
+                watch.lookup(_STEPS[step], owner, key)
         for value in (walk.values[number] for number in walk.numbers.values()):
             if type(value) is types.FunctionType:
-                watch.lookups(getattr, value, ["__code__"])
+                watch.lookup(getattr, value, "__code__")
             elif issubclass(type(value), Tensor):
-                watch.lookups(_description, value, [None])
+                watch.lookup(_description, value, None)
         _watch_classes(watch, classes)
         return watch
 
@@ -255,10 +258,10 @@ def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
         watch.entries(vars(owner), [name])
     elif kind in (types.FunctionType, types.CellType, types.ModuleType) or is_native:
         if name not in ("__globals__", "__builtins__", "__closure__"):  # these can't be assigned
-            watch.lookups(getattr, owner, [name])
+            watch.lookup(getattr, owner, name)
     elif kind not in (dict, list, set) and not issubclass(kind, _WITHOUT_OWN_ATTRIBUTES):
-        watch.lookups(_attribute, owner, [name])
-        watch.lookups(getattr, owner, ["__class__"])
+        watch.lookup(_attribute, owner, name)
+        watch.lookup(getattr, owner, "__class__")
 
 
 def _watch_classes(watch: Watch, classes: dict[type, set[str]]) -> None:
