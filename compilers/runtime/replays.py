@@ -113,6 +113,7 @@ class Replays:
         return plain()
 
     def _timed(self, plan: Plan, call: Call, were_long: list[bool]) -> Any:
+        plan.checked = None  # only a run can be timed
         plan.write_options(call)
         device = device_for(call.device)
         with ExitStack() as stack:

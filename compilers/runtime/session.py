@@ -106,10 +106,7 @@ class Session:
                 if hazard := (plan := decision.outcome.plan).hazard(call):
                     plan.checked, decision = None, Decision()  # for this call alone
                     raise Fallback(hazard)
-                if self.replays is None or plan.checked is not None:
-                    result = plan(call)
-                else:
-                    result = self.replays.block(site.label, plan, call)
+                result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, module, call)
         if self.replays is not None:

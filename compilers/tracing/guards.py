@@ -111,6 +111,7 @@ _STEPS: dict[str, Getter] = {
     "item": _item,
     "members": _members,
     "call": _call,
+    "number": lambda tensor, *_: tensor.item(),
     "context": lambda variable, _, default: _call(variable.get, (), default),
 }
 

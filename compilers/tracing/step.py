@@ -26,7 +26,9 @@ def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tu
         result = Reader(reads, host).run(model.module, args, kwargs)
     for tensor in reads.tensors:
         if reads.is_outside(tensor) and tensor.device != model.device:  # a graph would hold its numbers
-            raise NeedsPython(f"uses {reads.label(tensor)} from another device")
+            if tensor.ndim or not tensor.is_cpu:
+                raise NeedsPython(f"uses {reads.label(tensor)} from another device")
+            reads.read(tensor, "number", "")
     return result, reads.guards()
 
 

@@ -341,6 +341,16 @@ def test_an_error_within_a_capture_leaves_the_card_usable(error, backend, monkey
     assert_whole(same_picture(make_model(WAN), compiled=model, steps=STEPS), captures=1)
 
 
+def test_long_blocks_get_no_graph_at_a_new_size_either(backend, monkeypatch):
+    monkeypatch.setattr(device_for(torch.device(DEVICE)).graph_driver, "longest_block_seconds", -1)
+    model = small(backend)
+    for tokens in (5, 7):
+        with counting() as moved:
+            for x in torch.randn(3, 2, tokens, 8, device=DEVICE):
+                assert_close(model(x.clone()), model.eager(x))
+        assert (moved["compiled_calls"], moved["captures"]) == (6, 0)
+
+
 SCALE = torch.tensor(2.0)
 
 
@@ -354,6 +364,17 @@ def test_a_table_that_is_made_on_the_cpu_stays_in_the_graph(backend):
     model = small(backend, Tabled)
     three_calls(model)
     assert model.session.replays.level == "model"
+
+
+@pytest.mark.skipif(not ON_GPU, reason="on a CPU a graph reads that tensor by its address")
+def test_a_graph_is_captured_again_when_a_number_on_the_cpu_changes(backend, monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", SCALE.clone())
+    model = small(backend, Tabled)
+    for value, captures in [(2.0, 1), (2.0, 0), (3.0, 1)]:
+        SCALE.fill_(value)
+        with counting() as moved:
+            three_calls(model)
+        assert (moved["captures"], model.session.replays.level) == (captures, "model")
 
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU leaves a shortage to ComfyUI")
