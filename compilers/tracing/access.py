@@ -26,6 +26,8 @@ from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
 _RAW_ACCESS = ("tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_version")
 #: These look at which members a container has, and not into them.
 _SHALLOW = (len, bool, iter, next, enumerate, reversed, list, tuple)
+#: These have no attributes but those that a guard can find.
+_CLOSED = (*CONTAINERS, ContextVar, functools.partial)
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 
 
@@ -211,7 +213,7 @@ class Access:
             return maybe(self.item(exactly(owner), exactly(name), may_lack=True).values)
         elif kind is types.MethodType:
             return self._attribute_of(owner.__func__, name)
-        elif not natives.is_transparent(kind) and native_base(kind) not in CONTAINERS and not inspect.isroutine(owner):
+        elif not natives.is_transparent(kind) and native_base(kind) not in _CLOSED and not inspect.isroutine(owner):
             raise NeedsPython(f"uses {reads.label(owner)}")
         return ANYTHING_NEW
 

@@ -31,7 +31,7 @@ class Frame:
         instruction, stack = self._instructions[frame.f_lasti], self._stack
         if instruction is self._last and frame.f_lasti == instruction.offset and instruction.action != "skip":
             return  # its prefix has announced it
-        self._settle()
+        self._settle(frame)
         self._last = instruction
         stack[instruction.before :] = []
         stack += [ANYTHING_NEW] * (instruction.before - len(stack))
@@ -44,9 +44,12 @@ class Frame:
         self._stack[:] = [maybe(slot.values) for slot in self._stack]
         self._takes_returned = False
 
-    def _settle(self) -> None:
+    def _settle(self, frame: types.FrameType) -> None:
+        """Put in what is known only now that the last instruction has run."""
         stack, last = self._stack, self._last
-        if self.returned and last is not None and 0 < last.after == len(stack) and last.action not in _NO_RESULT:
+        if last is not None and last.action == "store_then_local":
+            stack[-1] = exactly(frame.f_locals.get(last.argument[1]))
+        elif self.returned and last is not None and 0 < last.after == len(stack) and last.action not in _NO_RESULT:
             position = -2 if stack[-1] is _NULL else -1
             if self._takes_returned:
                 stack[position] = exactly(self.returned[-1])
@@ -68,6 +71,8 @@ class Frame:
     def _skip(self, instruction: Instruction, frame: types.FrameType) -> None:
         pass
 
+    _store_then_local = _skip
+
     def _constant(self, instruction: Instruction, frame: types.FrameType) -> None:
         self._stack.append(exactly(instruction.argument))
 
@@ -77,11 +82,6 @@ class Frame:
     def _local(self, instruction: Instruction, frame: types.FrameType) -> None:
         names, values = instruction.argument, frame.f_locals
         self._stack += [exactly(values.get(name)) for name in (names if type(names) is tuple else [names])]
-
-    def _store_then_local(self, instruction: Instruction, frame: types.FrameType) -> None:
-        stored, loaded = instruction.argument
-        if stored != loaded:
-            self._stack[-1] = exactly(frame.f_locals.get(loaded))
 
     def _load_global(self, instruction: Instruction, frame: types.FrameType) -> None:
         name = instruction.argument

@@ -29,7 +29,7 @@ _PURE_MODULES = re.compile(
     r"|nn\.(modules|attention|parameter).*|amp.*|cuda\.amp.*|autograd\.(function|grad_mode|profiler)|utils\.(checkpoint|_contextlib"
     r"|_pytree)))"
 )
-_PURE_FUNCTIONS = ("inspect.signature", "types.SimpleNamespace", "gc.collect", "sys.exc_info")
+_PURE_FUNCTIONS = ("inspect.signature", "types.SimpleNamespace", "gc.collect", "sys.exc_info", "sys.exception")
 _PURE_BUILTINS = frozenset(
     "abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format frozenset hex int "
     "isinstance issubclass iter len list map max min next object ord pow range repr reversed round set slice sorted "

@@ -69,6 +69,5 @@ def test_the_result_and_the_side_effects_are_eagers(batch, is_long, tmp_path):
             faults[fault.partition(":")[0]] += 1
             lines = [line for line in case.source.removeprefix(PRELUDE).splitlines() if "gain" in line]
             print(f"Seed {seed}: {fault}", *lines, *filter(None, case.changes), sep="\n")
-    # Where a value may be one of several, the reader assumes the worst. That leaves under 1% of plain blocks to Python,
-    # and up to twice that in one batch.
-    assert faults.pop("not compiled", 0) <= size // 50 and not faults
+    # Where a value may be one of several, the reader assumes the worst, and now and then leaves a block to Python.
+    assert faults.pop("not compiled", 0) <= size // 100 and not faults
