@@ -47,7 +47,9 @@ def pytest_collection_modifyitems(items):
         has_server = item.path.parent.name in ("server", "cli", "api")
         if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
-        has_server &= not item.name.startswith(("test_sdxl[aoti", "test_a_nearly_full"))  # to even out the halves
+        # These share no builds, so they can even out the halves.
+        has_server |= item.path.parent.name in ("cache", "tracing")
+        has_server &= not item.name.startswith(("test_sdxl[inductor", "test_a_nearly_full"))
         item.add_marker(pytest.mark.xdist_group("servers" if has_server else "library"))
 
 

@@ -44,7 +44,7 @@ def compiled_runs(server, backend, eager, before=plain):
     return runs
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [swept("aoti"), "inductor", "torchscript"])
 def test_sdxl(backend, roomy):
     roomy.change(CASES["SDXL"])
     eager = steady(roomy)
