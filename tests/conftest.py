@@ -47,10 +47,13 @@ def pytest_collection_modifyitems(items):
         has_server = item.path.parent.name in ("server", "cli", "api")
         if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+        half = "servers" if has_server else "library"
         # These share no builds, so they can even out the halves.
-        has_server |= item.path.parent.name in ("cache", "tracing")
-        has_server &= not item.name.startswith(("test_sdxl[inductor", "test_a_nearly_full"))
-        item.add_marker(pytest.mark.xdist_group("servers" if has_server else "library"))
+        if item.path.parent.name in ("cache", "tracing"):
+            half = "servers"
+        elif item.name.startswith(("test_sdxl[inductor", "test_a_nearly_full")):
+            half = "library"
+        item.add_marker(pytest.mark.xdist_group(half))
 
 
 @pytest.fixture(scope="session", autouse=True)
