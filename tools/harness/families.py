@@ -1,17 +1,23 @@
 """Small seeded models of each family, built from ComfyUI's own classes, and sampling with them in this process."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
+import comfy.nested_tensor
 import comfy.sample
 import comfy.sd
 import comfy.supported_models
+import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from .seeded import UNETS, lora_weights, seeded_weights
+
+Size = tuple[int, ...]
+_DEPTHS = ("depth", "num_layers", "n_layers", "layers", "num_blocks", "num_dit_layers")
 
 
 @dataclass(frozen=True)
@@ -20,9 +26,46 @@ class Family:
     config: dict[str, Any]
     context_width: int
     pooled_width: int = 32
+    #: From a size to the shape of each stream of the latent, without the batch. None follows the latent format.
+    streams: Callable[[Size], list[Size]] | None = None
+    #: From a number of tokens to what the text encoder gives besides the context.
+    extras: Callable[[int], dict[str, Any]] | None = None
 
     def changed(self, **config: Any) -> "Family":
         return replace(self, config=self.config | config)
+
+    def with_depth(self, count: int) -> "Family":
+        """Keep `count` main blocks, of each kind where there are two."""
+        if self.config_class == "SD3" or not (names := [name for name in _DEPTHS if name in self.config]):
+            raise ValueError(f"{self.config_class} has no depth that can be set alone.")
+        singles = [name for name in ("depth_single_blocks", "num_single_layers") if name in self.config]
+        return self.changed(**dict.fromkeys([names[0], *singles], count))
+
+
+def available(families: dict[str, Family]) -> dict[str, Family]:
+    """Leave out those that this ComfyUI lacks."""
+    return {name: family for name, family in families.items() if hasattr(comfy.supported_models, family.config_class)}
+
+
+def seeded(*shape: int, seed: int = 3) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _still(size: Size) -> list[Size]:
+    return [(16, *(1, *size)[-3:])]
+
+
+def _minimax_streams(size: Size) -> list[Size]:
+    """Five latent frames hold 17 pictures, the first of them one. There are 40 audio frames to 24 pictures."""
+    frames, height, width = (2, *size)[-3:]
+    pictures = 4 * frames - 3 * len(range(0, frames, 5))
+    return [(24, frames, height, width), (32, 2, round(pictures * 40 / 24))]
+
+
+def _ltx_streams(size: Size) -> list[Size]:
+    """At 25 pictures a second, there is one audio frame to a picture."""
+    frames, height, width = (2, *size)[-3:]
+    return [(128, frames, height, width), (8, 8 * frames - 7, 16)]
 
 
 def _unet(config_class: str, name: str) -> Family:
@@ -80,6 +123,27 @@ FAMILIES = {
         48,
     ),
 }
+
+_MINIMAX = {"hidden_size": 128, "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 128, "text_dim": 64}
+_MINIMAX |= {"ffn_hidden_size": 256, "time_embed_hidden_size": 128, "time_embed_dim": 64}
+# The released files give these in their metadata.
+_LTX2_FILE = {"rope_type": "split", "frequencies_precision": "float64", "use_middle_indices_grid": True}
+_LTX2_FILE |= {"causal_temporal_positioning": True, "av_ca_timestep_scale_multiplier": 1000.0}
+_LTX2 = _LTX2_FILE | {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 64, "cross_attention_dim": 128}
+_LTX2 |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 32, "audio_cross_attention_dim": 64}
+_LTX2 |= {"caption_channels": 64, "connector_num_attention_heads": 2, "connector_attention_head_dim": 32}
+_KREA = {"features": 256, "heads": 4, "kvheads": 2, "layers": 2, "multiplier": 2}
+_KREA |= {"txtdim": 64, "txtlayers": 3, "txtheads": 2, "txtkvheads": 2}
+
+#: The matrices of their blocks can be rotated in groups of 64 and quantised.
+RECENT = available(
+    {
+        "MiniMax H3": Family("MiniMaxH3", _MINIMAX, 64, streams=_minimax_streams),
+        "LTX-2": Family("LTXAV", _LTX2, 2 * 64, streams=_ltx_streams),
+        "Krea 2": Family("Krea2", _KREA, 3 * 64, streams=_still),
+    }
+)
+
 NARROW_UNET = _unet("SD15", "sd15-narrow")
 _FLUX_DEV = {"vec_in_dim": 768, "context_in_dim": 4096, "hidden_size": 3072, "num_heads": 24, "axes_dim": [16, 56, 56]}
 FULL_SIZE = {
@@ -90,6 +154,19 @@ FULL_SIZE = {
     "Wan 14B": Family("WAN21_T2V", {"dim": 5120, "ffn_dim": 13824, "num_heads": 40, "num_layers": 40}, 4096),
     "LTX": Family("LTXV", {"num_layers": 28}, 4096),
 }
+_Z_IMAGE = {"in_channels": 16, "dim": 3840, "n_layers": 30, "n_heads": 30, "n_kv_heads": 30, "cap_feat_dim": 2560}
+_Z_IMAGE |= {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512], "rope_theta": 256.0, "time_scale": 1000.0}
+_Z_IMAGE |= {"ffn_dim_multiplier": 8 / 3, "qk_norm": True, "z_image_modulation": True, "pad_tokens_multiple": 32}
+# The classes' defaults are the released widths. Prompts as wide as these skip MiniMax's refiner and LTX's connectors.
+FULL_SIZE |= available(
+    {
+        "MiniMax H3": Family("MiniMaxH3", {"num_layers": 50}, 5376, streams=_minimax_streams),
+        "LTX-2": Family("LTXAV", _LTX2_FILE | {"num_layers": 48}, 2 * 3840, streams=_ltx_streams),
+        "Qwen-Image": Family("QwenImage", {"num_layers": 60}, 3584),
+        "Z-Image": Family("ZImage", _Z_IMAGE, 2560),
+        "Krea 2": Family("Krea2", {"layers": 28}, 12 * 2560, streams=_still),
+    }
+)
 
 
 def skeleton(
@@ -150,7 +227,41 @@ def prompt(family: Family, seed: int, tokens: int = 9, **extras: Any) -> Any:
     context = torch.randn(1, tokens, family.context_width, generator=generator)
     if family.config_class == "LTXV":
         extras["attention_mask"] = torch.ones(1, tokens, dtype=torch.long)
+    if family.extras:
+        extras = family.extras(tokens) | extras
     return [[context, {"pooled_output": torch.randn(1, family.pooled_width, generator=generator), **extras}]]
+
+
+def latent_shapes(patcher: Any, size: Size, batch: int = 1, family: Family | None = None) -> list[Size]:
+    """Return the shape of each stream: one, or video and audio."""
+    family, latent = family or patcher.model.family, patcher.model.latent_format
+    if family.streams:
+        return [(batch, *shape) for shape in family.streams(size)]
+    frames = [2] * (latent.latent_dimensions - 2) if family.config_class != "QwenImage" else [1]
+    return [(batch, latent.latent_channels, *frames[: latent.latent_dimensions - len(size)], *size)]
+
+
+def _joined(streams: list[torch.Tensor]) -> Any:
+    return comfy.nested_tensor.NestedTensor(streams) if len(streams) > 1 else streams[0]
+
+
+def denoise(
+    patcher: Any,
+    prompts: tuple[Any, Any],
+    latents: list[torch.Tensor],
+    steps: int,
+    cfg: float,
+    masks: list[torch.Tensor] | None = None,
+) -> torch.Tensor:
+    """Run ComfyUI's sampler on a latent's streams. Video with audio comes back packed, as (batch, 1, values)."""
+    noise = _joined([seeded(*latent.shape, seed=5 + index) for index, latent in enumerate(latents)])
+    settings = {"noise_mask": _joined(masks) if masks else None, "disable_pbar": True, "seed": 0}
+    torch.manual_seed(0)  # some patches draw from the global generator
+    with torch.inference_mode():
+        result = comfy.sample.sample(
+            patcher, noise, steps, cfg, "euler", "simple", *prompts, _joined(latents), **settings
+        )
+        return comfy.utils.pack_latents(result.unbind())[0] if result.is_nested else result
 
 
 def sample(
@@ -165,13 +276,5 @@ def sample(
 ) -> torch.Tensor:
     """Run ComfyUI's sampler. `size` is the latent's, and `extras` go into the positive prompt."""
     family = family or patcher.model.family
-    latent = patcher.model.latent_format
-    frames = [2] * (latent.latent_dimensions - 2) if family.config_class != "QwenImage" else [1]
-    frames = frames[: latent.latent_dimensions - len(size)]
-    noise = torch.randn(batch, latent.latent_channels, *frames, *size, generator=torch.Generator().manual_seed(5))
-    prompts = prompt(family, 1, tokens, **extras), prompt(family, 2, tokens)
-    torch.manual_seed(0)  # some patches draw from the global generator
-    with torch.inference_mode():
-        return comfy.sample.sample(
-            patcher, noise, steps, cfg, "euler", "simple", *prompts, torch.zeros_like(noise), disable_pbar=True, seed=0
-        )
+    latents = [torch.zeros(shape) for shape in latent_shapes(patcher, size, batch, family)]
+    return denoise(patcher, (prompt(family, 1, tokens, **extras), prompt(family, 2, tokens)), latents, steps, cfg)
