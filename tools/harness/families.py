@@ -1,9 +1,14 @@
 """Small seeded models of each family, built from ComfyUI's own classes, and sampling with them in this process."""
 
+import contextlib
 import copy
+import functools
+import math
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import comfy.model_management
 import comfy.nested_tensor
@@ -30,6 +35,10 @@ class Family:
     streams: Callable[[Size], list[Size]] | None = None
     #: From a number of tokens to what the text encoder gives besides the context.
     extras: Callable[[int], dict[str, Any]] | None = None
+    #: From the latent's shape to what both prompts must hold for the model to run at all.
+    required: Callable[[Size], dict[str, Any]] | None = None
+    #: Arguments for parts whose size the network fixes, by the name within comfy.ldm that it calls them by.
+    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def changed(self, **config: Any) -> "Family":
         return replace(self, config=self.config | config)
@@ -51,7 +60,8 @@ def seeded(*shape: int, seed: int = 3) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _still(size: Size) -> list[Size]:
+def still(size: Size) -> list[Size]:
+    """The latent of a picture model that uses Wan's VAE."""
     return [(16, *(1, *size)[-3:])]
 
 
@@ -134,13 +144,72 @@ _LTX2 |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 32, "audio
 _LTX2 |= {"caption_channels": 64, "connector_num_attention_heads": 2, "connector_attention_head_dim": 32}
 _KREA = {"features": 256, "heads": 4, "kvheads": 2, "layers": 2, "multiplier": 2}
 _KREA |= {"txtdim": 64, "txtlayers": 3, "txtheads": 2, "txtkvheads": 2}
+_FLUX2 = _FLUX | {"in_channels": 128, "out_channels": 128, "patch_size": 1, "vec_in_dim": None, "context_in_dim": 64}
+_FLUX2 |= {"hidden_size": 128, "axes_dim": [16] * 4, "mlp_ratio": 3.0, "theta": 2000}
+_FLUX2 |= {"global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False}
+_FLUX2 |= {"default_ref_method": "index", "ref_index_scale": 10.0, "guidance_embed": False}
+if "txt_ids_dims" in _FLUX:
+    _FLUX2 |= {"txt_ids_dims": [3]}
+COSMOS = {"max_img_h": 240, "max_img_w": 240, "max_frames": 128, "in_channels": 16, "out_channels": 16}
+COSMOS |= {"patch_spatial": 2, "patch_temporal": 1, "model_channels": 128, "num_heads": 2, "num_blocks": 2}
+COSMOS |= {"crossattn_emb_channels": 64, "pos_emb_cls": "rope3d", "use_adaln_lora": True, "adaln_lora_dim": 64}
+_ANIMA_ADAPTER = {"source_dim": 64, "target_dim": 64, "model_dim": 64, "num_layers": 2, "num_heads": 2}
+_HUNYUAN15 = _HUNYUAN | {"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "context_in_dim": 64}
+_HUNYUAN15 |= {"hidden_size": 128, "axes_dim": [16, 24, 24], "vec_in_dim": None, "guidance_embed": False}
+_HUNYUAN15 |= {"byt5": True, "use_cond_type_embedding": True, "vision_in_dim": 64, "depth_single_blocks": 0}
+_HIDREAM = {"patch_size": 2, "in_channels": 16, "num_layers": 2, "num_single_layers": 2, "llama_layers": [0, 1, 2, 2]}
+_HIDREAM |= {"num_attention_heads": 2, "attention_head_dim": 64, "axes_dims_rope": [32, 16, 16]}
+_HIDREAM |= {"caption_channels": [64, 64], "text_emb_dim": 32}
+_ACE = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 64, "mlp_ratio": 2.5}
+_ACE |= {"text_embedding_dim": 64, "lyric_hidden_size": 64, "lyric_encoder_vocab_size": 100}
+_ACE_LYRICS = {"output_size": 64, "attention_heads": 2, "linear_units": 128, "num_blocks": 2}
+_ACE15 = {"num_dit_layers": 4, "num_lyric_layers": 2, "num_timbre_layers": 2, "sliding_window": 16}
+_ACE15 |= {"hidden_size": 128, "intermediate_size": 256, "num_heads": 4, "num_kv_heads": 2, "head_dim": 32}
+_ACE15 |= {"encoder_hidden_size": 128, "encoder_intermediate_size": 256, "encoder_num_heads": 4}
+_ACE15 |= {"text_hidden_dim": 64, "fsq_dim": 128}
+_SEEDVR = {"vid_dim": 128, "heads": 2, "head_dim": 64, "rope_dim": 64, "txt_in_dim": 64, "num_layers": 4}
+_SEEDVR |= {"mm_layers": 2, "norm_eps": 1e-5, "mlp_type": "swiglu", "vid_out_norm": True}
+
+
+def _ids(count: int) -> torch.Tensor:
+    return torch.arange(count) * 7 % 100
+
 
 #: The matrices of their blocks can be rotated in groups of 64 and quantised.
 RECENT = available(
     {
         "MiniMax H3": Family("MiniMaxH3", _MINIMAX, 64, streams=_minimax_streams),
         "LTX-2": Family("LTXAV", _LTX2, 2 * 64, streams=_ltx_streams),
-        "Krea 2": Family("Krea2", _KREA, 3 * 64, streams=_still),
+        "Krea 2": Family("Krea2", _KREA, 3 * 64, streams=still),
+        "Flux 2": Family("Flux2", _FLUX2, 64),
+        "Anima": Family(
+            "Anima",
+            COSMOS | {"rope_enable_fps_modulation": False},
+            64,
+            streams=still,
+            extras=lambda tokens: {"t5xxl_ids": _ids(tokens + 2), "t5xxl_weights": torch.ones(tokens + 2)},
+            parts={"anima.model.LLMAdapter": _ANIMA_ADAPTER},
+        ),
+        "HunyuanVideo 1.5": Family("HunyuanVideo15", _HUNYUAN15, 64),
+        "HiDream": Family(
+            "HiDream", _HIDREAM, 64, extras=lambda tokens: {"conditioning_llama3": seeded(1, 3, tokens + 2, 64)}
+        ),
+        "ACE-Step": Family(
+            "ACEStep",
+            _ACE,
+            64,
+            streams=lambda size: [(8, 16, math.prod(size))],
+            extras=lambda tokens: {"conditioning_lyrics": _ids(tokens + 2)[None]},
+            parts={"ace.model.LyricEncoder": _ACE_LYRICS},
+        ),
+        "ACE-Step 1.5": Family(
+            "ACEStep15",
+            _ACE15,
+            64,
+            streams=lambda size: [(64, math.prod(size))],
+            extras=lambda tokens: {"conditioning_lyrics": seeded(1, tokens + 2, 64)},
+        ),
+        "SeedVR2": Family("SeedVR2", _SEEDVR, 64, required=lambda shape: {"condition": seeded(1, 17, *shape[2:])}),
     }
 )
 
@@ -164,7 +233,7 @@ FULL_SIZE |= available(
         "LTX-2": Family("LTXAV", _LTX2_FILE | {"num_layers": 48}, 2 * 3840, streams=_ltx_streams),
         "Qwen-Image": Family("QwenImage", {"num_layers": 60}, 3584),
         "Z-Image": Family("ZImage", _Z_IMAGE, 2560),
-        "Krea 2": Family("Krea2", {"layers": 28}, 12 * 2560, streams=_still),
+        "Krea 2": Family("Krea2", {"layers": 28}, 12 * 2560, streams=still),
     }
 )
 
@@ -180,7 +249,11 @@ def skeleton(
     settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
     settings.set_inference_dtype(stored or dtype, dtype if stored else None)
     settings.custom_operations = operations
-    return settings.get_model({}, device=device)
+    with contextlib.ExitStack() as patches:
+        for name, arguments in family.parts.items():
+            part = functools.partial(pkgutil.resolve_name(f"comfy.ldm.{name}"), **arguments)
+            patches.enter_context(mock.patch(f"comfy.ldm.{name}", part))
+        return settings.get_model({}, device=device)
 
 
 def make_model(
@@ -277,4 +350,6 @@ def sample(
     """Run ComfyUI's sampler. `size` is the latent's, and `extras` go into the positive prompt."""
     family = family or patcher.model.family
     latents = [torch.zeros(shape) for shape in latent_shapes(patcher, size, batch, family)]
-    return denoise(patcher, (prompt(family, 1, tokens, **extras), prompt(family, 2, tokens)), latents, steps, cfg)
+    required = family.required(latents[0].shape) if family.required else {}
+    prompts = prompt(family, 1, tokens, **required | extras), prompt(family, 2, tokens, **required)
+    return denoise(patcher, prompts, latents, steps, cfg)

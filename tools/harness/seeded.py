@@ -66,6 +66,8 @@ UNETS: dict[str, dict[str, Any]] = {
         "transformer_depth_middle": 10,
     },
 }
+# Vectors that are added to something. Krea 2 adds its norms' scales to 1.
+_OFFSETS = ("bias", "qnorm.scale", "knorm.scale", "prenorm.scale", "postnorm.scale", "mod.lin")
 
 
 def seeded_weights(
@@ -79,7 +81,7 @@ def seeded_weights(
         if like.ndim > 1:
             weights[name] = noise * like[0].numel() ** -0.5
         else:
-            weights[name] = noise * 0.05 + (not name.endswith("bias"))
+            weights[name] = noise * 0.05 + (not name.endswith(_OFFSETS))
     return weights
 
 
