@@ -39,6 +39,8 @@ class Family:
     required: Callable[[Size], dict[str, Any]] | None = None
     #: Arguments for parts whose size the network fixes, by the name within comfy.ldm that it calls them by.
     parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: Makes the weights from outside the network that ComfyUI needs to build the model.
+    outer_weights: Callable[[], dict[str, torch.Tensor]] = dict
 
     def changed(self, **config: Any) -> "Family":
         return replace(self, config=self.config | config)
@@ -247,13 +249,14 @@ def skeleton(
 ) -> Any:
     """Return ComfyUI's model with uninitialised weights."""
     settings = getattr(comfy.supported_models, family.config_class)(copy.deepcopy(family.config))
+    settings.unet_config |= copy.deepcopy(family.config)  # some classes overwrite the widths
     settings.set_inference_dtype(stored or dtype, dtype if stored else None)
     settings.custom_operations = operations
     with contextlib.ExitStack() as patches:
         for name, arguments in family.parts.items():
             part = functools.partial(pkgutil.resolve_name(f"comfy.ldm.{name}"), **arguments)
             patches.enter_context(mock.patch(f"comfy.ldm.{name}", part))
-        return settings.get_model({}, device=device)
+        return settings.get_model(family.outer_weights(), device=device)
 
 
 def make_model(
