@@ -6,12 +6,14 @@ python tools/gpu.py pack    Only for a card's machine without ComfyUI or a netwo
 
 import argparse
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import queue
-import shutil
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -21,10 +23,11 @@ import psutil
 
 from harness.host import PROJECT, comfyui_path
 
-PACK = PROJECT / ".gpu"
+PACK = PROJECT / ".gpu" / "pack.tar.xz"
 PACK_LIMIT = 60 * 2**20
 PARTS = ["comfy", "comfy_api", "node_helpers.py", "folder_paths.py"]
-PACKAGES = ["platformdirs", "torchsde", "trampoline", "comfy_aimdo", "comfy_kitchen"]
+PACKAGES = ["platformdirs", "torchsde", "trampoline", "comfy_aimdo"]
+UNNEEDED = re.compile(r"__pycache__|hip/_C\.")
 GRAPHS = "tests/compilers/cudagraphs"
 TESTS = {
     "Tests of graphs": [GRAPHS, "-k", "not aoti and not inductor"],
@@ -32,27 +35,37 @@ TESTS = {
     "Tests of graphs on inductor": [GRAPHS, "-k", "inductor"],
     "Tests of graphs on aoti": [GRAPHS, "-k", "aoti"],
 }
-MODELS = ["Wan 14B int8", "Wan 14B fp8, offloaded", "SDXL", "Flux", "SD1.5", "Wan 14B fp8", "Wan 14B fp16, offloaded"]
+FIRST = ["MiniMax H3 int8", "LTX-2 fp8", "Qwen-Image int8", "Wan VAE", "LTX-2 VAE", "Wan 14B int8", "Flux 2 VAE"]
+LATER = ["LTX-2 int8", "Qwen-Image fp8", "Z-Image int8", "Krea 2 int8", "Wan 14B fp8", "Wan 14B fp8, offloaded", "SDXL"]
+LATER += [
+    "HunyuanVideo VAE",
+    "HunyuanVideo 1.5 VAE",
+    "MiniMax H3 VAE",
+    "Qwen-Image VAE",
+    "Wan 2.2 VAE",
+    "Flux",
+    "SD1.5",
+]
 #: The most valuable first.
-ORDER = [MODELS[0], *list(TESTS)[:1], *MODELS[1:5], *list(TESTS)[1:], *MODELS[5:]]
-JOB_BYTES = 10 * 2**30
+MODELS, ORDER = FIRST + LATER, [*FIRST, *TESTS, *LATER]
+JOB_BYTES = 8 * 2**30
 READY, RESULT = "Ready to be timed.", "Result: "
 
 
 def pack() -> int:
-    shutil.rmtree(PACK, ignore_errors=True)
-    sources = {PACK / "comfyui" / part: comfyui_path() / part for part in PARTS}
-    sources |= {
-        PACK / "site" / name: Path(*importlib.util.find_spec(name).submodule_search_locations) for name in PACKAGES
-    }
-    for target, source in sources.items():
-        if source.is_dir():  # comfy_kitchen's own kernels are too large to send, so it will use its Triton ones
-            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__", "_C.*"))
-        else:
-            shutil.copy(source, target)
-    size = sum(file.stat().st_size for file in PACK.rglob("*"))
-    print(f"{PACK} holds {size / 2**20:.1f} MiB of at most {PACK_LIMIT >> 20}.")
-    return size > PACK_LIMIT
+    """comfy_kitchen's kernels fit only as xz, and must be those for the Python of the card's machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        kitchen = f"comfy-kitchen=={importlib.metadata.version('comfy-kitchen')}"
+        wanted = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64", "--only-binary=:all:", "--no-deps"]
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", *wanted, "--target", folder, kitchen], check=True)
+        sources = {f"comfyui/{part}": comfyui_path() / part for part in PARTS} | {"site": Path(folder)}
+        sources |= {f"site/{name}": importlib.util.find_spec(name).submodule_search_locations[0] for name in PACKAGES}
+        PACK.parent.mkdir(exist_ok=True)
+        with tarfile.open(PACK, "w:xz") as archive:
+            for name, source in sources.items():
+                archive.add(source, name, filter=lambda member: None if UNNEEDED.search(member.name) else member)
+    print(f"{PACK} holds {PACK.stat().st_size / 2**20:.1f} MiB of at most {PACK_LIMIT >> 20}.")
+    return PACK.stat().st_size > PACK_LIMIT
 
 
 class Job:
@@ -83,20 +96,24 @@ class Job:
 
 
 def environment(cache: str) -> dict[str, str]:
-    is_packed = PACK.is_dir() and not os.environ.get("COMFYUI_PATH")
-    paths = [PROJECT / "tools", os.environ.get("PYTHONPATH"), is_packed and PACK / "site"]
+    is_packed, unpacked = PACK.is_file() and not os.environ.get("COMFYUI_PATH"), Path(cache, "unpacked")
+    if is_packed and not unpacked.exists():
+        with tarfile.open(PACK) as archive:
+            archive.extractall(unpacked, filter="data")
+    paths = [PROJECT / "tools", os.environ.get("PYTHONPATH"), is_packed and unpacked / "site"]
     return os.environ | {
-        "COMFYUI_PATH": str(PACK / "comfyui" if is_packed else comfyui_path()),
+        "COMFYUI_PATH": str(unpacked / "comfyui" if is_packed else comfyui_path()),
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
+        "QUICKSTEP_WORKERS": os.environ.get("QUICKSTEP_WORKERS", "3"),
         "QUICKSTEP_CACHE": cache,
         "QUICKSTEP_TEST_CACHE": cache,
         "QUICKSTEP_TEST_DEVICE": "cuda",
     }
 
 
-def run(titles: list[str], backend: str, seconds: float, out: Path) -> int:
+def run(titles: list[str], passed_on: list[str], seconds: float, out: Path) -> int:
     """Jobs build side by side. While one is timed, all the others are suspended."""
     import torch
 
@@ -111,7 +128,7 @@ def run(titles: list[str], backend: str, seconds: float, out: Path) -> int:
             print(line, file=file)
 
     def start(title: str) -> Job:
-        words = ["benchmarks/gpu_table.py", title, "--backend", backend]
+        words = ["benchmarks/gpu_table.py", title, *passed_on]
         if title in TESTS:  # not `-m pytest`, which would let our nodes/ hide ComfyUI's nodes.py
             main = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
             words = ["-c", main, "-v", "--tb=short", "-m", "gpu", *TESTS[title]]
@@ -119,7 +136,7 @@ def run(titles: list[str], backend: str, seconds: float, out: Path) -> int:
 
     env = environment(os.environ.get("QUICKSTEP_CACHE") or tempfile.mkdtemp())
     card = torch.cuda.get_device_properties(0)
-    most = max(1, min(os.cpu_count() // 2, card.total_memory // JOB_BYTES))
+    most = max(1, min(os.cpu_count() * 2 // 3, card.total_memory // JOB_BYTES))
     report(f"{card.name}, torch {torch.__version__}, {Path(env['COMFYUI_PATH']).name}. The log is in {out}.")
     waiting, running, ready, timed, failed = list(titles), [], [], None, False
     try:
@@ -159,6 +176,8 @@ if __name__ == "__main__":
     parser.add_argument("action", choices=["pack", "run"], nargs="?", default="run")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS, metavar="MODEL", help="; ".join(MODELS))
     parser.add_argument("--backend", default="auto", help="the backend to benchmark")
+    parser.add_argument("--peer", action="store_true", help="also time TorchCompileModel, which compiles for minutes")
+    parser.add_argument("--profile", action="store_true", help="write each side's longest kernels to the log")
     parser.add_argument("--no-tests", action="store_true")
     parser.add_argument("--seconds", type=float, default=580, help="when to stop")
     parser.add_argument("--out", type=Path, help="a folder for results.txt and log.txt")
@@ -166,4 +185,5 @@ if __name__ == "__main__":
     if options.action == "pack":
         sys.exit(pack())
     chosen = [title for title in ORDER if title in options.models or (title in TESTS and not options.no_tests)]
-    sys.exit(run(chosen, options.backend, options.seconds, options.out or Path(tempfile.mkdtemp())))
+    words = ["--backend", options.backend, *["--peer"] * options.peer, *["--profile"] * options.profile]
+    sys.exit(run(chosen, words, options.seconds, options.out or Path(tempfile.mkdtemp())))

@@ -6,6 +6,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..devices import device_for
 from ..ir.program import tensors_in
 from ..ir.sizes import Symbols
 from .base import Job
@@ -23,7 +24,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
                 for size, expr in zip(tensor.shape, shape, strict=True):
                     if isinstance(expr, list) and expr[0] == "dim":
                         torch._check(size == inputs[expr[1]].shape[expr[2]])
-            return program.run(inputs)
+            return program.run(inputs, device_for(job.device).written_out)
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]

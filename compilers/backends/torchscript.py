@@ -24,6 +24,7 @@ from .base import Backend, Job, PackageFunction
 
 _NAMES = {"torch": torch, "math": math, "Tensor": Tensor, **vars(typing)}
 _WITH_PASSES = "# stable-fast\n"
+_LAID_OUT = "# channels-last\n"
 
 
 class TorchScript(Backend):
@@ -47,10 +48,12 @@ class TorchScript(Backend):
             self.caveat = f"Some blocks run without stable-fast, whose passes failed ({summary(error)})."
             function = _define(source)
 
+        keeps_layout = source.endswith(_LAID_OUT)
+
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
             # The optimising executor compiles again for each size, after the check and inside a CUDA graph's capture.
             with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                return [output.contiguous() for output in function(*inputs)]
+                return [each if keeps_layout else each.contiguous() for each in function(*inputs)]
 
         return run
 
@@ -91,8 +94,11 @@ def _source(program: Program) -> str:
     parameters = ", ".join(f"v{index}: Tensor" for index in range(len(program.inputs)))
     lines = [f"v{index} = v{index}.clone()" for index in program.written]
     lines += map(_statement, program.steps)
-    lines.append(f"return [{', '.join(f'v{index}' for index in program.outputs + program.written)}]")
-    return "\n    ".join([f"def block({parameters}) -> List[Tensor]:", *lines]) + "\n"
+    results = [f"v{index}" for index in program.outputs + program.written]
+    lines.append(f"return [{', '.join(results)}]")
+    return (
+        "\n    ".join([f"def block({parameters}) -> List[Tensor]:", *lines]) + "\n" + _LAID_OUT * program.keeps_layout
+    )
 
 
 def _statement(step: Operation) -> str:

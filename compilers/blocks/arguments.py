@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,15 @@ from torch import Tensor
 
 from ..ir.sizes import evaluate
 from ..support.errors import Fallback
-from .values import Sealed, qualified_name
+from .objects import put_together, taken_apart
+from .values import Sealed, qualified_name, resolve
 
 Spec = Any
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_HELD = 64
+#: How deep the objects among a block's arguments are opened up.
+DEPTH = 3
 
 
 class _Options:
@@ -25,10 +29,17 @@ class _Options:
 OPTIONS = _Options()
 
 
-def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | None = None) -> Spec:
+def flatten(
+    value: Any,
+    tensors: list[Tensor],
+    number: Callable[[Any], Spec] | None = None,
+    depth: int = 0,
+    options: Any = OPTIONS,
+) -> Spec:
     """Append the value's new tensors to `tensors`, and return its spec.
 
     `number` encodes integers. Without it they become the sizes of empty tensors, and can vary like any other size.
+    Objects and functions are opened up, `depth` of them within one another. `options` are the host's.
     """
     kind: Any = type(value)
     if issubclass(kind, Tensor):
@@ -44,21 +55,38 @@ def flatten(value: Any, tensors: list[Tensor], number: Callable[[Any], Spec] | N
         return ("Size", *[("size", ("dim", len(tensors) - 1, axis)) for axis in range(len(value))])
     if kind in (int, torch.SymInt):
         return _lift(value, tensors) if number is None else number(value)
+    if value is OPTIONS or value is options:
+        return ("options",)
     if kind in (tuple, list, torch.Size):
-        return (kind.__name__, *[flatten(item, tensors, number) for item in value])
+        return (kind.__name__, *[flatten(item, tensors, number, depth, options) for item in value])
     if kind is dict and all(type(key) is str for key in value):
-        return ("dict", *[(key, flatten(item, tensors, number)) for key, item in value.items()])
+        return ("dict", *[(key, flatten(item, tensors, number, depth, options)) for key, item in value.items()])
     if kind is bytes:
         return ("bytes", value.hex())
-    if value is OPTIONS:
-        return ("options",)
     if kind is torch.dtype:
         return ("dtype", dtype_name(value))
     if kind is torch.device:
         return ("device", str(value))
     if (fields := _fields(kind)) and getattr(value, "__dict__", {}).keys() <= {*fields}:
-        return ("record", qualified_name(kind), flatten({f: getattr(value, f) for f in fields}, tensors, number))
-    return ("sealed", kind.__name__)
+        members = {field: getattr(value, field) for field in fields}
+        return ("record", qualified_name(kind), flatten(members, tensors, number, depth, options))
+    return (depth and _opened(value, tensors, number, depth - 1, options)) or ("sealed", kind.__name__)
+
+
+def _opened(value: Any, tensors: list[Tensor], *how: Any) -> Spec | None:
+    """What a block only passes on must not keep it from compiling, so an object that would do that stays sealed."""
+    if (parts := taken_apart(value)) is None:
+        return None
+    held = list(tensors)
+    try:
+        spec = flatten(parts[2], held, *how)
+    except RecursionError:
+        return None
+    is_plain = all(type(t) is type(held[0]) or type(t) in _PLAIN for t in held) and len({t.device for t in held}) < 2
+    if not is_plain or len(held) > len(tensors) + _MOST_HELD or (parts[0] == "object" and not _has("tensor", spec)):
+        return None
+    tensors[:] = held
+    return ("opened", *parts[:2], spec)
 
 
 def literal(number: Any) -> Spec:
@@ -86,6 +114,8 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any
         return torch.device(spec[1])
     if kind == "record":
         return resolve(spec[1])(**unflatten(spec[2], tensors, options))
+    if kind == "opened":
+        return put_together(spec[1], spec[2], unflatten(spec[3], tensors, options))
     if kind == "sealed":
         return Sealed(f"an argument of type {spec[1]}")
     return spec[1]
@@ -93,17 +123,15 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any
 
 def is_complete(spec: Spec) -> bool:
     """Say whether `unflatten` can give the whole value back."""
-    return not isinstance(spec, tuple) or (spec[0] != "sealed" and all(map(is_complete, spec[1:])))
+    return not _has("sealed", spec)
+
+
+def _has(kind: str, spec: Spec) -> bool:
+    return isinstance(spec, tuple) and (spec[0] == kind or any(_has(kind, part) for part in spec[1:]))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def resolve(name: str) -> Any:
-    """Find a class or function by its `qualified_name`, among the modules already imported."""
-    module, _, path = name.rpartition(":")
-    return functools.reduce(getattr, path.split("."), sys.modules[module])
 
 
 @functools.cache
@@ -142,12 +170,14 @@ def _lift(value: int, tensors: list[Tensor]) -> Spec:
 class Call:
     """One call of a block, normalised."""
 
-    def __init__(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None) -> None:
+    def __init__(
+        self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None, depth: int = DEPTH
+    ) -> None:
         self.options: dict[str, Any] = {}
         if options_name is not None:
             args, kwargs = self._take_options(module, args, kwargs, options_name)
         self.tensors: list[Tensor] = []
-        self.spec = flatten((args, kwargs), self.tensors)
+        self.spec = flatten((args, kwargs), self.tensors, None, depth, self.options)
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
@@ -164,6 +194,16 @@ class Call:
     def dtype(self) -> torch.dtype:
         """The precision in which the block computes."""
         return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
+
+    @property
+    def amount(self) -> int:
+        return sum(map(Tensor.numel, self.tensors))
+
+    @property
+    def positions(self) -> int:
+        """Count the tokens or pixels of the first tensor. Beyond three axes, its channels are taken to come second."""
+        shape = self.tensors[0].shape or (1,)
+        return self.tensors[0].numel() // max(1, shape[1] if len(shape) > 3 and shape[1] > 1 else shape[-1])
 
     def _take_options(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
         position = _position(type(module).forward, name)

@@ -20,7 +20,6 @@ from .values import qualified_name
 from .watch import Watch
 
 MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
-_OWN_WEIGHTS = "weights that only its own code can use"
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -46,10 +45,13 @@ class Part:
     attributes: dict[str, Any]
     #: Its parameters and buffers, and any other tensor of its own that the block's classes know by name.
     tensors: dict[str, Any]
-    called_out: bool = False
-    #: It is called out for its weights' sake alone, and its layer is pure.
-    is_pure: bool = False
+    #: Why its Python must run, if it must.
+    patch: str | None = None
     weights: list[int] = field(default_factory=list)
+
+    @property
+    def called_out(self) -> bool:
+        return self.patch is not None
 
 
 class Block:
@@ -69,9 +71,16 @@ class Block:
         self._addresses = list(map(Tensor.data_ptr, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self.parts)
+        #: How far the coarsest of its layers rounds its input.
+        self.rounding = max(part.layer.rounding for part in self.parts)
         parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
         weights = [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights]
         self.key = digest([parts, weights])
+
+    @functools.cached_property
+    def traced_size(self) -> int:
+        """Count the matrix weights that its program multiplies by, which leaves out those of call-outs."""
+        return matrix_size(part.module for part in self.parts if not part.called_out)
 
     def unchanged(self) -> bool:
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
@@ -106,7 +115,7 @@ class Block:
         return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
 
     def _stored(self, part: Part) -> list[Tensor]:
-        return [getattr(part.module, self.weights[index].name) for index in part.weights]
+        return [getattr(part.module, name) for name, tensor in part.tensors.items() if tensor is not None]
 
     def _fetch(self, part: Part, stack: ExitStack) -> Sequence[Tensor]:
         if part.layer.fetch is not None:
@@ -126,12 +135,12 @@ class Block:
         self._observe(module, own.keys() & tensors if layer == Layer(type(module)) else hosts)
 
         if patch := _patch_on(part):
-            part.called_out, part.is_pure = True, layer.is_pure and patch == _OWN_WEIGHTS
+            part.patch = patch
             if not path or not is_leaf(module):
                 self.obstacle = f"{path or 'it'} has {patch}"
         elif layer.fetch is not None:
             for name, shape in layer.shapes.items():
-                self._add(part, Weight(tuple(shape), self.dtype, module, name, None))
+                self._add(part, Weight(tuple(shape), layer.dtypes.get(name, self.dtype), module, name, None))
         else:
             for name, tensor in tensors.items():
                 if tensor is not None:
@@ -180,6 +189,11 @@ def _names_in(kind: type) -> set[str]:
     return {name for code in codes for name in (*code.co_names, *code.co_consts) if type(name) is str}
 
 
+def matrix_size(modules: Iterable[nn.Module]) -> int:
+    weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
+    return sum(weight.numel() for weight in weights if weight.ndim > 1)
+
+
 def is_own_method(module: nn.Module, value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
@@ -202,4 +216,4 @@ def _patch_on(part: Part) -> str | None:
     if part.path and (module._forward_hooks or module._forward_pre_hooks):
         return "a forward hook"
     is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in part.tensors.values())
-    return _OWN_WEIGHTS if part.layer.opaque or is_wrapped else None
+    return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..support.errors import Untraceable
-from .arguments import Spec, flatten, is_complete, literal, resolve, unflatten
+from .arguments import Spec, flatten, is_complete, literal, unflatten
 from .routing import handled_by
+from .values import resolve
 
 #: Takes the slot, the call's tensors, and the size that the graph expects back.
 Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
@@ -37,6 +38,10 @@ class _Exchange:
 
 # The operator is one for the whole process, which may hold a pip-installed Quickstep beside the node's.
 _exchange: ContextVar[_Exchange] = vars(torch.ops.quickstep).setdefault("_exchange", ContextVar("quickstep_exchange"))
+#: The host's matrix products whose kernels a trace can't see into, by the names that `quickstep::product` is given.
+PRODUCTS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault(
+    "_products", {}
+)
 
 
 def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -58,8 +63,18 @@ def _blank_answer(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequ
     return torch.empty_like(turn), tensors[0].new_empty(size)
 
 
-if not hasattr(torch.ops.quickstep, "call_out"):
-    torch.library.custom_op("quickstep::call_out", _call_out, mutates_args=()).register_fake(_blank_answer)
+def _product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:
+    """Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it."""
+    return PRODUCTS[name](x, weights).contiguous()
+
+
+def _blank_product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:
+    return x.new_empty(*x.shape[:-1], width)
+
+
+for _name, _real, _blank in (("call_out", _call_out, _blank_answer), ("product", _product, _blank_product)):
+    if not hasattr(torch.ops.quickstep, _name):
+        torch.library.custom_op(f"quickstep::{_name}", _real, mutates_args=()).register_fake(_blank)
 
 
 def answering(answer: Answer, function: Callable[[], Any]) -> Any:

@@ -34,10 +34,12 @@ class Layer:
     # Keeps the stored weights on the device until the stack closes, and returns them. It returns None,
     # or is None, if `fetch` does more than launch the same kernels on them each time.
     pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
+    # The types of those weights that don't have the block's.
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    # If it rounds its input to 8 bits or fewer: how far that moves the input, as a share of its size.
+    rounding: float = 0.0
     # The layer's own Python must run on every call.
     opaque: bool = False
-    # That Python can run twice, and keeps neither its input nor its result.
-    is_pure: bool = False
 
 
 class Restated(NamedTuple):
@@ -106,6 +108,10 @@ class HostBlocks:
     def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
         """Name the axes of each tensor whose sizes may vary. None means all."""
         return None
+
+    def keeps_layout(self, module: nn.Module) -> bool:
+        """Say whether the code that gets this block's results takes them channels-last, as a card computes them."""
+        return False
 
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
         return Adapter(module, path)

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -49,6 +50,12 @@ def refuse_sealed(values: Iterable[Any]) -> None:
 
 def qualified_name(thing: Any) -> str:
     return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
+
+
+def resolve(name: str) -> Any:
+    """Find a class or function by its `qualified_name`, among the modules already imported."""
+    module, _, path = name.rpartition(":")
+    return functools.reduce(getattr, path.split("."), sys.modules[module])
 
 
 def is_constant(value: Any) -> bool:

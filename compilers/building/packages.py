@@ -81,6 +81,8 @@ class Request:
     backend: str | None
     options: dict[str, Any]
     in_background: bool
+    #: The code between blocks takes channels-last tensors. A package that was built without this is right too.
+    keeps_layout: bool = False
 
     @property
     def is_auto(self) -> bool:
@@ -202,7 +204,7 @@ class Packages:
         raise BuildError(self._failures[attempt])
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
-        program, recipes = device_for(request.device).tuner(request.program).tune()
+        program, recipes = device_for(request.device).tuner(request.program, request.keeps_layout).tune()
         job = Job(program, request.example, request.device, request.options)
         if poll is None or not backend.uses_worker:
             with self._reporter.timing("build"):

@@ -3,8 +3,9 @@
 import functools
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import psutil
@@ -25,6 +26,8 @@ class Device:
     #: It has memory of its own, which build workers share, and its kernels are Triton's and not C++.
     is_card = True
     tuner: type[Tuner] = Tuner
+    #: What Inductor is given in place of some operators.
+    written_out: Mapping[str, Any] = MappingProxyType({})
     #: The error that the check allows. Cards run fp32 convolutions with 10 bits of mantissa.
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..passes.fusible import WRITTEN_OUT
 from ..passes.tuning import ChannelsLastTuner
 from .base import Device, T
 
@@ -58,7 +59,7 @@ class CudaDriver:
 
 
 class Cuda(Device):
-    tuner, graph_driver = ChannelsLastTuner, CudaDriver
+    tuner, written_out, graph_driver = ChannelsLastTuner, WRITTEN_OUT, CudaDriver
 
     def _architecture(self) -> dict[str, str]:
         major, minor = torch.cuda.get_device_capability(self.place)

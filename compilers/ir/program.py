@@ -5,7 +5,8 @@ Tensors are numbered, the inputs first. An argument is plain data, a list of arg
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,8 @@ Operation = tuple[str, list[Any], dict[str, Any], list[int]]
 #: The place of an output among a call's inputs, outputs and weights, the place of the tensor that it is a view of, and
 #: the operators that lead from there to it. Each takes the view so far, and its one number picks among its results.
 View = tuple[int, int, list[Operation]]
+#: By the number of axes.
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Program:
     imports: list[str]
     #: The shape of every tensor, by its number. A tuned program keeps only those of the inputs.
     shapes: list[list[Expr]]
-    #: Inputs that arrive channels-last. All others are contiguous.
+    #: The inputs and outputs that are channels-last. All others are contiguous.
     channels_last: list[int] = field(default_factory=list)
 
     @functools.cached_property
@@ -47,21 +50,38 @@ class Program:
         """Say whether the sizes of weights vary too."""
         return any(None in shape for _, shape in self.inputs[self.first_weight :])
 
+    @functools.cached_property
+    def used_inputs(self) -> set[int]:
+        """Name the tensors whose values or sizes it reads."""
+        measured = re.findall(r"'dim', (\d+)", repr(self.steps))
+        return {*values_in([step[1:3] for step in self.steps]), *self.outputs, *map(int, measured)}
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Say whether activations come and go channels-last."""
+        return 0 in self.channels_last
+
     def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
         """Make uninitialised inputs, of the given sizes where they may vary."""
         sizes: Any = [shapes[i] if None in shape else shape for i, (_, shape) in enumerate(self.inputs)]
-        layouts = dict.fromkeys(self.channels_last, torch.channels_last)
         return [
-            torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=layouts.get(i))
+            torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=self.layout(i, len(size)))
             for i, (size, (dtype, _)) in enumerate(zip(sizes, self.inputs, strict=True))
         ]
 
-    def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def layout(self, number: int, axes: int) -> torch.memory_format:
+        return CHANNELS_LAST[axes] if number in self.channels_last else torch.contiguous_format
+
+    def run(self, inputs: Sequence[Tensor], written_out: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
+        """`written_out` has functions to run in place of some operators."""
         values = {i: tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
         for step in self.steps:
-            values.update(zip(step[3], _apply(step, values, shapes, inputs[0].device), strict=True))
-        return tuple(values[index].contiguous() for index in self.outputs + self.written)
+            results = _apply(step, values, shapes, inputs[0].device, (written_out or {}).get(step[0]))
+            values.update(zip(step[3], results, strict=True))
+        return tuple(
+            values[i].contiguous(memory_format=self.layout(i, values[i].ndim)) for i in self.outputs + self.written
+        )
 
     def view(self, source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
         for step in steps:
@@ -71,7 +91,9 @@ class Program:
         return source
 
 
-def _apply(step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device) -> list[Tensor]:
+def _apply(
+    step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device, function: Any = None
+) -> list[Tensor]:
     def decode(item: Any) -> Any:
         if isinstance(item, list):
             return [decode(member) for member in item]
@@ -87,7 +109,9 @@ def _apply(step: Operation, values: dict[int, Tensor], shapes: Shapes, device: t
         return getattr(torch, content)
 
     name, args, kwargs, _ = step
-    return tensors_in(operator(name)(*decode(args), **{key: decode(value) for key, value in kwargs.items()}))
+    return tensors_in(
+        (function or operator(name))(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
+    )
 
 
 def operator(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""How to turn a stored weight into the one that a package takes."""
+"""How to turn a stored weight into the one that a package takes. An activation with a recipe is channels-last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

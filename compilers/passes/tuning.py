@@ -5,13 +5,14 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ..ir.program import Operation, Program, values_in
+from ..ir.program import CHANNELS_LAST, Operation, Program, values_in
 from ..support.digests import digest
+from .folding import with_activations_folded
 from .recipes import Recipe
 
 #: Raise this when a pass, or an operator that it calls, changes so that packages built before must not be used.
 VERSION = 1
-CONV = "aten.conv2d.default"
+CONV, _CONV_3D = "aten.conv2d.default", "aten.conv3d.default"
 CONV_DEFAULTS = [None, None, None, [1, 1], [0, 0], [1, 1], 1]
 #: What a program declares for a weight that it only hands on, in a form that is chosen later.
 _ANY_KERNEL = [1, 1, 1, 1]
@@ -29,8 +30,8 @@ def with_defaults(args: list[Any], defaults: list[Any]) -> list[Any]:
 class Tuner:
     """Leaves the weights as they are. A subclass overrides `_rewrite`."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, may_keep_layout: bool = False) -> None:
+        self._program, self._may_keep_layout = program, may_keep_layout
         self._steps: list[Operation] = []
         self._recipes: list[Recipe] = []
         self._uses = Counter([*values_in([step[1:3] for step in program.steps]), *program.outputs])
@@ -39,14 +40,20 @@ class Tuner:
     def tune(self) -> tuple[Program, list[Recipe]]:
         """Return the program to build, and how to make the weights that it takes."""
         program, inputs = self._program, list(self._program.inputs)
-        for step in program.steps:
+        for step in with_activations_folded(program, self._uses):
             self._rewrite(step)
             self._steps[-1] = (*self._steps[-1][:3], step[3])
         for recipe in self._recipes:
             dtype, shape = inputs[recipe.input]
             inputs[recipe.input] = (dtype, list(_ANY_KERNEL) if recipe.is_adaptive else [*shape, 1, 1][:4])
-        layouts, shapes = [recipe.input for recipe in self._recipes], program.shapes[: program.first_weight]
-        return replace(program, inputs=inputs, steps=self._steps, shapes=shapes, channels_last=layouts), self._recipes
+        kept, shapes = self._kept_channels_last(), program.shapes[: program.first_weight]
+        layouts = [recipe.input for recipe in self._recipes] + kept
+        recipes = self._recipes + [Recipe(number, [], []) for number in kept if number < program.first_weight]
+        return replace(program, inputs=inputs, steps=self._steps, shapes=shapes, channels_last=layouts), recipes
+
+    def _kept_channels_last(self) -> list[int]:
+        """Name the inputs and outputs that go from block to block channels-last."""
+        return []
 
     def _rewrite(self, step: Operation) -> None:
         """Emit operations of which the last gives the step's results."""
@@ -66,8 +73,8 @@ class Tuner:
         self._steps.append((name, list(args), kwargs, [number]))
         return {"value": number}
 
-    def _channels_last(self, x: Any) -> dict[str, int]:
-        return self._emit("aten.contiguous.default", x, memory_format={"torch": "channels_last"})
+    def _channels_last(self, x: Any, layout: str = "channels_last") -> dict[str, int]:
+        return self._emit("aten.contiguous.default", x, memory_format={"torch": layout})
 
 
 class ChannelsLastTuner(Tuner):
@@ -76,5 +83,19 @@ class ChannelsLastTuner(Tuner):
             x, weight, *others = with_defaults(step[1], CONV_DEFAULTS)
             self._recipes.append(Recipe(weight["value"], [], []))
             self._emit(CONV, self._channels_last(x), weight, *others)
+        elif step[0] == _CONV_3D and len(self._program.shapes[step[1][0]["value"]]) == 5:
+            x, weight, *others = step[1]
+            self._emit(
+                _CONV_3D, *[self._channels_last(each, "channels_last_3d") for each in (x, weight)], *others, **step[2]
+            )
         else:
             super()._rewrite(step)
+
+    def _kept_channels_last(self) -> list[int]:
+        program, axes = self._program, len(self._program.shapes[0])
+        convolves = any(name in (CONV, _CONV_3D) for name, *_ in program.steps)
+        if not self._may_keep_layout or not convolves or axes not in CHANNELS_LAST:
+            return []
+        return [
+            number for number in (*range(program.first_weight), *program.outputs) if len(program.shapes[number]) == axes
+        ]

@@ -1,7 +1,8 @@
 """The check at each new size: is the compiled block right, and is it worth using?
 
 The two paths run one after the other, and only sketches of their results are kept, so the check needs no more memory
-than the block. It runs no patch: both paths get the same made-up answers, and what they ask is compared too.
+than the block. It runs no patch: both paths get the same made-up answers, and what they ask is compared too. A block
+without patches is compared with the host's own code, attention kernel and weights.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,11 @@ from ..tracing.trace import TwinRun
 from .plan import Plan
 
 _HALF = (torch.float16, torch.bfloat16)
-_SLOW_RATIO, _SLOW_FLOOR_SECONDS, _SLOW_ROUNDS = 1.25, 0.002, 4
+#: A difference below this ratio or these seconds can't be told from noise.
+_SLOW_RATIO, _SLOW_FLOOR_SECONDS = 1.02, 0.0002
+_MOST_ROUNDS, _LEAST_SECONDS = 5, 0.05
+#: The two paths round a little apart, so at worst each meets its own rounding errors, in a few layers in a row.
+_ROUNDINGS = 2
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,14 @@ class Verdict:
     compiled_seconds: float | None = None
     #: The size of the first input when it was timed.
     sizes: str = ""
+    #: The numbers in all inputs then.
+    amount: int = 0
 
     @property
     def slowness(self) -> str | None:
         eager, compiled = self.eager_seconds, self.compiled_seconds
         if eager and compiled and compiled > max(_SLOW_RATIO * eager, eager + _SLOW_FLOOR_SECONDS):
-            return f"it was slower compiled ({compiled * 1000:.0f} ms against {eager * 1000:.0f} ms)"
+            return f"it was slower compiled at this size ({compiled * 1000:.1f} ms against {eager * 1000:.1f} ms)"
         return None
 
 
@@ -51,12 +58,13 @@ class Check:
     def __init__(self, plan: Plan, call: Call, host: Host) -> None:
         self._plan, self._call, self._host = plan, call, host
         self._kept: Sequence[Tensor] | None = None
+        self._has_patches = len(plan.pure_slots) < len(plan.trace.call_outs)
 
     def verdict(self, may_time: bool) -> Verdict | None:
         """Return None if this call proves nothing, because the eager block overflows on it."""
         self._plan.write_options(self._call)
         with handled_by(None):
-            eager = self._twin if self._plan.trace.call_outs else self._block
+            eager = self._twin if self._has_patches else self._block
             expected, actual = self._observe(eager), self._observe(self._compiled, is_kept=not may_time)
             if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected]:
                 return Verdict("its compiled result has another size or type than the eager one")
@@ -65,7 +73,7 @@ class Check:
             if not self._agree(actual, expected, eager):
                 return Verdict("its compiled result differs from the eager one")
             self._plan.checked = self._kept
-            return self._race() if may_time else Verdict()
+            return self._race(eager) if may_time else Verdict()
 
     def _compiled(self, answer: Answer) -> Sequence[Tensor]:
         with ExitStack() as stack:
@@ -104,8 +112,8 @@ class Check:
 
         with _nudged(self._call.tensors if is_nudged else []):
             # A foreign package does its own attention, so only the real kernel gives a result to compare with.
-            results = way(self._plan.answer(self._call) if self._plan.is_foreign else answer)
-            if is_kept and not self._plan.trace.call_outs:
+            results = way(answer if self._has_patches and not self._plan.is_foreign else self._plan.answer(self._call))
+            if is_kept and not self._has_patches:
                 self._kept = results
             return [*map(Sketch, results), *questions]
 
@@ -128,33 +136,29 @@ class Check:
         added = min([expected.size] + [expected.distance(given) for given in inputs if given.shape == expected.shape])
         rounding = torch.finfo(expected.dtype).eps * (0.5 if expected.dtype in _HALF else 4)
         tolerance = self._plan.package.tolerance or device_for(self._call.device).tolerance
-        return tolerance * added + rounding * expected.size
+        return max(tolerance, _ROUNDINGS * self._plan.block.rounding) * added + rounding * expected.size
 
-    def _race(self) -> Verdict:
-        """Time both paths in turns, for as long as the compiled one looks slower."""
-        plan = self._plan
-        with ExitStack() as stack:
-            is_on_device = plan.block.pin_weights(stack) is not None
-        # The twin runs no patch, and waits for uploads as the compiled block does.
-        eager = self._block if is_on_device and len(plan.pure_slots) == len(plan.trace.call_outs) else self._twin
-        if plan.pure_slots:  # these have not run yet, and may first tune themselves
-            self._time(eager)
-        verdict = Verdict(None, self._time(eager), self._time(self._compiled))
-        for _ in range(_SLOW_ROUNDS):
-            if verdict.slowness and verdict.eager_seconds and verdict.compiled_seconds:
-                seconds = min(verdict.eager_seconds, self._time(eager))
-                verdict = Verdict(None, seconds, min(verdict.compiled_seconds, self._time(self._compiled)))
-        return replace(verdict, sizes="×".join(map(str, self._call.tensors[0].shape)))
+    def _race(self, eager: Way) -> Verdict:
+        """Time both paths in turns: while the compiled one looks slower, or the times are too short to trust."""
+        verdict, spent = Verdict(None, torch.inf, torch.inf), 0.0
+        for _ in range(_MOST_ROUNDS):
+            theirs, ours = self._time(eager), self._time(self._compiled)
+            verdict = Verdict(None, min(theirs, verdict.eager_seconds or 0), min(ours, verdict.compiled_seconds or 0))
+            if (spent := spent + theirs + ours) > _LEAST_SECONDS and not verdict.slowness:
+                break
+        return replace(verdict, sizes="×".join(map(str, self._call.tensors[0].shape)), amount=self._call.amount)
 
     def _time(self, way: Way) -> float:
-        """Kernels and quantised layers are part of the time. Patches can't be, as they must not run twice."""
-        live, pure = self._plan.answer(self._call), self._plan.pure_slots
+        """Attention kernels and uploads are part of the time. Patches can't be, as they must not run twice."""
+        live, pure, device = self._plan.answer(self._call), self._plan.pure_slots, device_for(self._call.device)
 
         def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
             return live(slot, tensors, size) if slot in pure else tensors[0].new_zeros(size)
 
         self._host.user.poll()
-        return device_for(self._call.device).timed(lambda: way(answer))[1]
+        if device.is_card:  # in a step, a block's launches and uploads run beside the block before it
+            way(answer)
+        return device.timed(lambda: way(answer))[1]
 
 
 def _copy(tensor: Tensor) -> Tensor:

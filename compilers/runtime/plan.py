@@ -13,12 +13,14 @@ from ..blocks.callouts import Answer, answering, live_answer
 from ..blocks.host import Host
 from ..building.packages import Package
 from ..hub.spaces.foreign import ForeignPackage
+from ..ir.program import CHANNELS_LAST
 from ..ir.sizes import Shapes, evaluate
 from ..support.errors import is_out_of_memory
 from ..tracing.trace import Trace
 from .derived import DerivedWeights, WeightSample
 
 AnyPackage = Package | ForeignPackage
+_ALWAYS_VIEWS = ("aten.slice.", "aten.select.", "aten.narrow.")
 
 
 class Plan:
@@ -28,7 +30,13 @@ class Plan:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
         self._host, self._derived = host, derived
         first = trace.program.first_weight
-        self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in package.recipes}
+        for_weights = [recipe for recipe in package.recipes if recipe.input >= first]
+        self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in for_weights}
+        turned = {recipe.input for recipe in package.recipes if recipe.input < first}
+        self._layouts = [
+            CHANNELS_LAST[len(s)] if i in turned else torch.contiguous_format for i, s in enumerate(shapes)
+        ]
+        self._gives_channels_last = bool(turned)
         #: A GPU's weights get no lasting copies, since memory is what a card is shortest of.
         self._packed = {index: entry for index, entry in self._recipes.items() if entry[0].geometry}
         self._prepared: dict[int, Tensor | None] = {}
@@ -37,18 +45,16 @@ class Plan:
         self._derived_addresses: tuple[int, ...] = ()
         self._sample = WeightSample([])
         self.is_foreign = isinstance(package, ForeignPackage)
-        pure = {("layer", part.path) for part in block.parts if part.is_pure}
-        calls = enumerate(trace.call_outs)
         #: The call-outs that can run twice, and that keep none of their tensors.
-        self.pure_slots = {slot for slot, (kind, name, _) in calls if kind == "kernel" or (kind, name) in pure}
+        self.pure_slots = {slot for slot, (kind, *_) in enumerate(trace.call_outs) if kind == "kernel"}
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
         if not all(host.options.may_capture(name) for _, name, _ in trace.call_outs):
             self.unreplayable = "the chosen attention kernel is not known to be safe in one"
         if any(kind != "kernel" for kind, *_ in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
-        #: The eager and the compiled time of one call, where the check has measured them.
-        self.seconds: tuple[float, float] | None = None
+        #: The seconds that one call saves, where the check has timed one of about this size.
+        self.saving: float | None = None
         self.identity = (package.name, trace.digest)
         #: The outputs that a check has just got for the call at hand, which then need not run again.
         self.checked: Sequence[Tensor] | None = None
@@ -82,8 +88,9 @@ class Plan:
         for index in self.trace.program.written:
             if any(_may_overlap(tensors[index], other) for i, other in enumerate(tensors) if i != index):
                 return "it writes into an input that shares its memory with another"
-        for _, source, _ in self.trace.views:
-            if source < len(tensors) and not tensors[source].is_contiguous():
+        for _, source, steps in self.trace.views:
+            depends_on_strides = any(not name.startswith(_ALWAYS_VIEWS) for name, *_ in steps)
+            if depends_on_strides and source < len(tensors) and not tensors[source].is_contiguous():
                 return "it may return a view of an input that is not contiguous"
         return None
 
@@ -92,7 +99,7 @@ class Plan:
         has_patches = len(self.pure_slots) < len(entries)
         if has_patches and isinstance(self.package, Package) and self.package.backend.reuses_buffers:
             kinds = ("layer",) if self._host.options.overrides_are_pure(call.options) else ("layer", "patch")
-            shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds} - self.pure_slots
+            shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds}
         return live_answer(entries, self.block.module, call.options, shielded)
 
     def write_options(self, call: Call) -> None:
@@ -113,7 +120,8 @@ class Plan:
 
     def execute(self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
         """Run the package, and leave the tensors as they are."""
-        inputs = [_dense(t if t.shape == s else t.expand(s)) for t, s in zip(tensors, self.shapes, strict=True)]
+        wanted = zip(tensors, self.shapes, self._layouts, strict=True)
+        inputs = [_dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted]
         if self.trace.call_outs:
             return answering(answer, lambda: self._run(inputs + weights))  # type: ignore[no-any-return]
         return self._run(inputs + weights)
@@ -121,6 +129,8 @@ class Plan:
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the inputs that the block writes into, and build its result."""
         program = self.trace.program
+        if self._gives_channels_last and not self._host.blocks.keeps_layout(self.block.module):
+            outputs = [output.contiguous() for output in outputs]
         tensors = [*call.tensors, *outputs[: len(program.outputs)]]
         for place, source, steps in self.trace.views:
             viewed = tensors[source] if source < len(tensors) else self.block.weights[source - len(tensors)].resident
@@ -175,8 +185,8 @@ def _address(tensor: Tensor | None) -> int:
     return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """Native code assumes contiguous inputs, and GPU kernels also assume 16-byte alignment."""
-    if tensor.is_contiguous() and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+def _dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Native code assumes inputs without gaps, and GPU kernels also assume 16-byte alignment."""
+    if tensor.is_contiguous(memory_format=layout) and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=layout)

@@ -31,6 +31,8 @@ class _ObservedStep(NamedTuple):
     """What an ordinary call of the whole model was seen to run."""
 
     plans: list[Plan]
+    #: The tokens or pixels of each plan's call.
+    positions: list[int]
     key: Hashable
     #: On all that the blocks' traces read.
     watches: list[Watch]
@@ -152,7 +154,7 @@ class Replays:
         elif 2 * sum(self._seen_long) > len(plans):
             self._steps[kind] = _TOO_LONG
         else:
-            self._steps[kind] = _ObservedStep(plans, key, watches)
+            self._steps[kind] = _ObservedStep(plans, [each.positions for each in seen], key, watches)
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
@@ -181,8 +183,8 @@ class Replays:
             self.is_capturing = False
         self.level = "model"
         self._readings = 0
-        for plan in step.plans:
-            self._tally.count(Compiled(plan))
+        for plan, positions in zip(step.plans, step.positions, strict=True):
+            self._tally.count(Compiled(plan), positions, plan.block.traced_size)
         return result
 
     def _work(self, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Work:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..blocks.arguments import Call
-from ..blocks.block import Block
+from ..blocks.block import Block, matrix_size
 from ..blocks.discovery import find_pieces
 from ..blocks.host import Host, Restated
 from ..blocks.routing import Router, handled_by, routed
@@ -34,7 +34,10 @@ class Session:
     def __init__(self, model: nn.Module, host: Host, catalogue: Catalogue, memory: Memory, settings: Settings) -> None:
         self._model, self._host, self._memory = model, host, memory
         blocks = host.blocks.find(model)
-        self._sites = {block: Site(path, host.blocks.label(block, path)) for path, block in blocks.items()}
+        self._sites = {
+            block: Site(path, host.blocks.label(block, path), matrix_size(block.modules()))
+            for path, block in blocks.items()
+        }
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
         self.progress, self.tally = Progress(blocks.values(), host.user), Tally()
         self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
@@ -42,6 +45,8 @@ class Session:
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
         self._has_looked_ahead = self._has_run = False
+        #: The tokens or pixels that the outermost running block was given.
+        self._positions = 1
         if not blocks:
             self.tally.fall_back(type(model).__name__, "it has no repeated blocks")
         memory.derived.verify_again()
@@ -74,7 +79,7 @@ class Session:
         self._host.user.poll()
         outcome, result = self._try_compiled(site, stated := self._host.blocks.restate(router.module, args, kwargs))
         if self.replays is None or not self.replays.is_capturing:
-            self.tally.count(outcome)
+            self.tally.count(outcome, self._positions, site.size)
         match outcome:
             case Compiled():
                 return stated.finish(result)
@@ -100,7 +105,8 @@ class Session:
                 site, module, call
             )
             if decision.outcome is None:
-                with host.memory.lasting_allocations():  # a package allocates its workspaces on first use
+                # A package allocates its workspaces on first use.
+                with host.memory.lasting_allocations(), self.tally.preparing():
                     decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
             if isinstance(decision.outcome, Compiled):
                 if hazard := (plan := decision.outcome.plan).hazard(call):
@@ -109,6 +115,8 @@ class Session:
                 result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, module, call)
+        if site.size and decision.positions:
+            self._positions = decision.positions
         if self.replays is not None:
             self.replays.observe(decision)
         assert decision.outcome is not None
@@ -151,7 +159,7 @@ class Session:
 
     def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            call = self._step = Call(self._model, args, kwargs, self._host.options.name)
+            call = self._step = Call(self._model, args, kwargs, self._host.options.name, depth=0)
         except Fallback:
             call = None
         try:

@@ -23,6 +23,8 @@ class Decision:
 
     outcome: Outcome | None = None
     match: Match | None = None
+    #: The tokens or pixels of such a call.
+    positions: int = 0
     #: The names and values of the last options that held, unless one of them can change within.
     _options: tuple[Any, ...] = ()
 
@@ -44,6 +46,8 @@ class Decision:
 class Site:
     path: str
     label: str
+    #: The number of its matrix weights, or 0 for a piece of another block.
+    size: int = 0
     block: Block | None = None
     #: Found when the block is first split.
     pieces: list[Router] | None = None
@@ -76,5 +80,5 @@ class Site:
 
     def new_decision(self, call: Call) -> Decision:
         known = self._decisions.setdefault(call.signature, [])
-        known[:] = [*known[-_MOST_KINDS_OF_CALL:], Decision()]
+        known[:] = [*known[-_MOST_KINDS_OF_CALL:], Decision(positions=call.positions)]
         return known[-1]

@@ -55,7 +55,7 @@ class Supply:
         self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, progress: Progress, tally: Tally
     ) -> None:
         self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
-        self.progress, self._tally, self._builder = progress, tally, catalogue.packages.builder
+        self.progress, self.tally, self._builder = progress, tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
         self._watches: SharedWatches = {}
         for repository in settings.repositories:
@@ -115,7 +115,12 @@ class Supply:
         is_shared = self.host.blocks.allows_own_operators and not need.is_on_card
         program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
-        chosen = self.settings.backend, self.settings.options, self.settings.background
+        chosen = (
+            self.settings.backend,
+            self.settings.options,
+            self.settings.background,
+            self.host.blocks.keeps_layout(need.block.module),
+        )
         request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], need.call.device, *chosen)
         reasons = []
         for repository in self.settings.repositories:
@@ -129,7 +134,7 @@ class Supply:
         if self.settings.backend is None:
             raise BuildError("; ".join(reasons))
         for reason in reasons:
-            self._tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
+            self.tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
         return self._built(request)
 
     def _from_repository(self, repository: Repository, need: Need, request: Request) -> Supplied:
@@ -144,7 +149,7 @@ class Supply:
                 raise
         package = foreign.package(name, need.block, need.call, need.trace, lambda: self.memory.derived.generation)
         if package.tolerance:
-            self._tally.note(f"The variant {repository.asked_variant} may change the picture.")
+            self.tally.note(f"The variant {repository.asked_variant} may change the picture.")
         return package
 
     def _built(self, request: Request) -> Supplied:

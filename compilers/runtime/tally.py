@@ -1,10 +1,23 @@
 """What one run did, for the user to read."""
 
+import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from .outcomes import Compiled, Outcome
 from .plan import Plan
 from .status import STATUS
+
+
+class Gain(NamedTuple):
+    """An estimate: the uncompiled run never took place."""
+
+    #: How many times as fast a whole step was.
+    ratio: float
+    #: What tracing, building and checking cost is taken off, so this can be less than nothing.
+    seconds_saved: float
 
 
 class Tally:
@@ -15,14 +28,33 @@ class Tally:
         self.notes: list[str] = []
         #: Something was left uncompiled for a reason that may pass.
         self.may_do_better = False
+        self._work = self._compiled_work = 0
+        self._started, self._preparing = time.perf_counter(), 0.0
+        self._saved: float | None = 0.0
 
-    def count(self, outcome: Outcome) -> None:
+    def count(self, outcome: Outcome, positions: int, weights: int) -> None:
+        """A call's work is its block's matrix weights, times the tokens or pixels that it is given.
+
+        The pieces of a split block count no weights of their own, and have the positions of the whole.
+        """
+        self._work += positions * weights
         if isinstance(outcome, Compiled):
-            self.plans[outcome.plan] += 1
+            self.plans[plan := outcome.plan] += 1
             self.compiled_calls += 1
+            self._compiled_work += positions * plan.block.traced_size
+            self._saved = None if self._saved is None or plan.saving is None else self._saved + plan.saving
         else:
             self.eager_calls += 1
         STATUS.count("compiled_calls" if isinstance(outcome, Compiled) else "eager_calls")
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Time the work that a run without Quickstep would not have done."""
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._preparing += time.perf_counter() - started
 
     def fall_back(self, label: str, reason: str) -> None:
         self.reasons[reason] = None
@@ -44,12 +76,12 @@ class Tally:
 
     @property
     def share(self) -> float:
-        return self.compiled_calls / max(1, self.compiled_calls + self.eager_calls)
+        """The part of the blocks' work that ran compiled."""
+        return min(1.0, self._compiled_work / self._work) if self._work else float(not self.eager_calls)
 
-    @property
-    def gain(self) -> float | None:
-        """How much faster the compiled blocks were when each was timed beside the eager one, if all were."""
-        if not self.plans or any(plan.seconds is None for plan in self.plans):
+    def gain(self) -> Gain | None:
+        """Add what each compiled call saved when its kind was timed to the time that the run has taken, if all were."""
+        if not self.compiled_calls or self._saved is None:
             return None
-        times = [(plan.seconds, calls) for plan, calls in self.plans.items() if plan.seconds]
-        return sum(eager * calls for (eager, _), calls in times) / sum(ours * calls for (_, ours), calls in times)
+        running = time.perf_counter() - self._started - self._preparing
+        return Gain((running + self._saved) / running, self._saved - self._preparing)

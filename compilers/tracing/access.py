@@ -7,12 +7,14 @@ import functools
 import inspect
 import types
 from collections import defaultdict, deque
+from collections.abc import Container
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..blocks.objects import is_copy
 from ..blocks.routing import CompiledMethod
 from ..blocks.values import NeedsPython, is_constant, refuse_sealed
 from ..blocks.watch import ABSENT, is_same
@@ -32,8 +34,8 @@ _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, type
 
 
 class Access:
-    def __init__(self, reads: Reads) -> None:
-        self.reads = reads
+    def __init__(self, reads: Reads, unfollowed: Container[tuple[str, str]]) -> None:
+        self.reads, self._unfollowed = reads, unfollowed
         #: The variables that outside functions have captured, by name.
         self._cells: dict[str, list[types.CellType]] = defaultdict(list)
         self._entered: set[int] = set()
@@ -242,7 +244,11 @@ class Access:
         if natives.is_unfollowed(function):
             return self._call_native(function, args, is_plain, frame), False
         if kind is types.FunctionType:
-            if id(function.__code__) not in self.inner_code:
+            if is_copy(function):  # it came as an argument, so its code is in the key and its cells are inputs
+                self.inner_code.add(id(function.__code__))
+                for module in (function.__globals__["__name__"], "builtins"):
+                    reads.attribute(reads.imported(module), "__dict__")
+            elif id(function.__code__) not in self.inner_code:
                 reads.named(function)
             return holding(args), True
         names = ("__new__", "__init__") if issubclass(kind, type) else ("__call__",)
@@ -262,6 +268,8 @@ class Access:
         reads, name, owner = self.reads, getattr(function, "__name__", ""), getattr(function, "__self__", None)
         if is_plain and (result := self._reflect(function, args, frame)) is not None:
             return result
+        if natives.place_of(function) in self._unfollowed:
+            return ANYTHING_NEW
         values = tuple(arg.values[0] if arg.is_exact else ABSENT for arg in args)
         if natives.is_query(function) and reads.is_outside(function):
             if is_plain and is_key(values):

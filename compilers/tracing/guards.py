@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..blocks.arguments import resolve, unflatten
+from ..blocks.arguments import unflatten
 from ..blocks.block import MACHINERY
-from ..blocks.values import UNKNOWN, describe, is_constant
+from ..blocks.values import UNKNOWN, describe, is_constant, resolve
 from ..blocks.watch import ABSENT, Getter, Listing, Watch, is_same
 from ..support.digests import digest
 from .natives import has_native_attributes, is_native_descriptor_type, native_base

@@ -64,7 +64,7 @@ class Reader:
     """Runs a function, and records in `reads` all that it reads. It raises NeedsPython at anything else."""
 
     def __init__(self, reads: Reads, host: Host) -> None:
-        self._reads, self._access, self._host = reads, Access(reads), host
+        self._reads, self._access, self._host = reads, Access(reads, host.unfollowed), host
         #: The followed calls that are under way, the innermost last.
         self._running: list[tuple[types.FrameType, Frame]] = []
         self._frames: dict[int, Frame] = {}

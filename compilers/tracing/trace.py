@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..blocks.arguments import Call, Spec, flatten, is_complete, unflatten
+from ..blocks.arguments import DEPTH, Call, Spec, flatten, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.callouts import CallOut
 from ..blocks.host import Host, HostOptions
@@ -112,14 +112,14 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, exampl
         return ("size", tracer.symbols.expr(number))
 
     def arguments() -> Spec:
-        given = [*twin_run.args, *twin_run.kwargs.values()]
-        return flatten([v for v in given if v is not twin_run.options], list(tracer.inputs), lambda n: ("int", id(n)))
+        given = (twin_run.args, twin_run.kwargs)
+        return flatten(given, list(tracer.inputs), lambda n: ("int", id(n)), DEPTH, twin_run.options)
 
     before = arguments()
     with tracer.recording():
         output = twin_run.run(Reader(reads, host))
     if arguments() != before:
-        raise Untraceable("it changes a list or dictionary that it is given")
+        raise Untraceable("it changes a list, dictionary or object that it is given")
 
     tensors, written = list(tracer.inputs), list[Tensor]()
     writes = {name: twin_run.options[name] for name in reads.written}

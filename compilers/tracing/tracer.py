@@ -89,6 +89,8 @@ class Tracer(TorchDispatchMode):
         return sorted(views, key=lambda view: firsts[id(outputs[view[0] - len(self.inputs)])])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not FakeTensor and hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # its class answers, with operators on the tensors that it wraps
         with unwatched():
             return self._record(func, args, kwargs or {})
 

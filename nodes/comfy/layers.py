@@ -1,10 +1,11 @@
 """ComfyUI's layers, whose stored weights are often not the ones that they compute with.
 
-Offloaded, quantised and LoRA-patched weights are produced by ComfyUI's own code just before a block
-runs, and passed in as dense tensors. So every storage format runs on the same builds.
+Offloaded, cast and LoRA-patched weights are produced by ComfyUI's own code just before a block runs. They are passed
+in packed where the card multiplies in their format, and else dense, so that all such formats run on the same builds.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,30 +16,38 @@ import torch
 from torch import Tensor, nn
 
 from ...compilers.blocks.host import Layer
-from . import vram
+from ...compilers.support.errors import Fallback
+from . import frames, packed, vram
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
 
 # Traced layers always cast, which is free when there is nothing to cast, so all weight routes share one trace.
-_TRACED = {"comfy_cast_weights": True, "weight_function": [], "bias_function": []}
+_TRACED = {"comfy_cast_weights": True, "weight_function": [], "bias_function": [], "comfy_force_forward": True}
+_REQUANTISES = "want_requant" in inspect.signature(comfy.ops.cast_bias_weight).parameters
 _COMPUTING = ("forward", "_conv_forward", "forward_comfy_cast_weights")
 
 
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
-        return Layer(type(module))
+        return Layer(type(module), {frames.STATE: frames.State()} if frames.STATE in vars(module) else {})
     base, fetch = _route(module, device)
     if base is None:
-        return Layer(type(module), opaque=True, is_pure=type(module).forward.__module__ == "comfy.ops")
+        return Layer(type(module), opaque=True)
+    pin = functools.partial(_pin, module, device)
+    if base is packed.PackedLinear:
+        stored = packed.tensors_of(module, module.weight, module.bias)
+        shapes = {name: tensor.shape for name, tensor in stored.items()}
+        dtypes = {name: tensor.dtype for name, tensor in stored.items() if name != "bias"}
+        get = functools.partial(_cast_packed, module, shapes, dtypes, dtype, device)
+        return Layer(base, _TRACED | packed.twin_attributes(module), shapes, get, pin, dtypes, packed.rounding(module))
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, _TRACED)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
-    pin = functools.partial(_pin, module, device)
     return Layer(base, _TRACED, shapes, functools.partial(fetch, module, dtype, device), pin)
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
-    """Return the layer that computes the same from dense weights, if any does, and their source."""
+    """Return the layer to trace in this one's place, if there is any, and the source of its dense weights."""
     kind: Any = type(module)
     base = _stock_base(kind)
     if base is not None and _same_methods(kind, base, _COMPUTING):
@@ -47,17 +56,27 @@ def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, F
         return kind, _cast  # it only prepares the input, as a causal convolution does
     if base is not None and hasattr(module, "is_ggml_quantized") and _same_methods(kind, base, _COMPUTING[:2]):
         return base, _dequantise_gguf
-    if kind.__module__ != "comfy.ops" or kind.__name__ != "Linear":
+    if kind.__module__ != "comfy.ops" or kind.__name__ != "Linear" or not packed.is_stock(module):
         return None, _cast
-    # The rest multiply in 8 or 4 bits where the card can, which is faster than any dense graph.
-    linear = comfy.ops.disable_weight_init.Linear
+    return _route_quantised(module, device)
+
+
+def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
+    """ComfyUI multiplies in the weight's own format where the card can, unless it patches the weight at each call."""
+    linear, is_patched = comfy.ops.disable_weight_init.Linear, bool(module.weight_function or module.bias_function)
     if hasattr(module, "_full_precision_mm"):
-        is_dense = module._full_precision_mm or getattr(module, "layout_type", None) is None
-        return (linear if is_dense and getattr(module, "pre_quant_scale", None) is None else None), _cast
-    if getattr(module, "scale_weight", None) is not None:
-        is_dense = module.scale_input is None or not comfy.model_management.supports_fp8_compute(device)
-        return (linear if is_dense else None), _cast_and_scale
-    return None, _cast
+        is_emulated = module._full_precision_mm and "INT8" not in str(getattr(module, "layout_type", ""))
+        if not is_patched and not is_emulated and packed.is_wrapper(module.weight):
+            return packed.PackedLinear, _cast
+        return (linear if getattr(module, "pre_quant_scale", None) is None else None), _cast
+    is_scaled = getattr(module, "scale_weight", None) is not None
+    if is_scaled and (module.scale_input is None or not comfy.model_management.supports_fp8_compute(device)):
+        return linear, _cast_and_scale
+    if not hasattr(module, "scale_input") and not type(module).__qualname__.startswith("fp8_ops"):
+        return None, _cast
+    if not is_patched and module.weight.dtype == torch.float8_e4m3fn:
+        return packed.PackedLinear, _cast
+    return (linear if _REQUANTISES else None), _cast  # older releases round a patched weight at each call
 
 
 @functools.cache
@@ -79,18 +98,44 @@ def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    return _borrow(module, stack, lambda *pair: _all_dense(pair, dtype), dtype, device, dtype)
+
+
+def _cast_packed(
+    module: Any,
+    shapes: dict[str, torch.Size],
+    dtypes: dict[str, torch.dtype],
+    dtype: torch.dtype,
+    device: torch.device,
+    stack: ExitStack,
+) -> Sequence[Tensor]:
+    def plain(weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        found = packed.tensors_of(module, weight, bias)
+        if found.keys() != shapes.keys() or any(found[name].dtype != each for name, each in dtypes.items()):
+            raise Fallback("a quantised weight changes its format when it is loaded")
+        return [_as_declared(found[name], shape, device) for name, shape in shapes.items()]
+
+    keywords = {"compute_dtype": dtype, "want_requant": True} if _REQUANTISES else {}
+    return _borrow(module, stack, plain, module.weight.dtype, device, dtype, **keywords)
+
+
+def _as_declared(tensor: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    return tensor if tensor.shape == shape and tensor.device == device else tensor.to(device).view(shape)
+
+
+def _borrow(module: Any, stack: ExitStack, plain: Callable[..., list[Tensor]], *how: Any, **more: Any) -> list[Tensor]:
+    """Have ComfyUI produce the weight and the bias, and `plain` turn them into the program's inputs."""
     if vram.IS_ON_UPLOAD_STREAM.get():  # each tensor gets memory of its own there
-        return _all_dense(comfy.ops.cast_bias_weight(module, None, dtype, device, dtype), dtype)
-    weight, bias, loan = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
-    tensors = _all_dense([weight, bias], dtype)
+        return plain(*comfy.ops.cast_bias_weight(module, None, *how, **more))
+    weight, bias, loan = comfy.ops.cast_bias_weight(module, None, *how, offloadable=True, **more)
     stream = loan[0] if isinstance(loan, tuple) else loan
     if stream is None:  # the weights stay where they are, and dynamic VRAM keeps them there until the loan ends
         stack.callback(comfy.ops.uncast_bias_weight, module, weight, bias, loan)
-        return tensors
-    # They came through one of two rotating buffers, which the next layer but one would overwrite.
-    tensors = [tensor.clone() for tensor in tensors]
-    comfy.ops.uncast_bias_weight(module, weight, bias, loan)
-    return tensors
+        return plain(weight, bias)
+    try:  # they came through one of two rotating buffers, which the next layer but one would overwrite
+        return [tensor.clone() for tensor in plain(weight, bias)]
+    finally:
+        comfy.ops.uncast_bias_weight(module, weight, bias, loan)
 
 
 def _cast_and_scale(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
@@ -109,17 +154,9 @@ def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor
         return None
     if (stored := vram.pinned(module, device, stack)) is None:
         return None
-    tensors = [*stored, getattr(module, "scale_weight", None)]
-    return [part for tensor in tensors if tensor is not None for part in _parts(tensor)]
-
-
-def _parts(tensor: Any) -> list[Tensor]:
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    scales = [value for value in getattr(tensor, "_layout_params", {}).values() if isinstance(value, Tensor)]
-    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] + scales
+    return list(packed.tensors_of(module, *stored).values())
 
 
 def _all_dense(tensors: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
-    plain = [t.dequantize() if hasattr(t, "__tensor_flatten__") else t for t in tensors if t is not None]
+    plain = [t.dequantize() if packed.is_wrapper(t) else t for t in tensors if t is not None]
     return [tensor.as_subclass(Tensor).to(dtype) for tensor in plain]

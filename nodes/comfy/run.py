@@ -59,11 +59,14 @@ class CompiledRun:
 def _summary(session: Session) -> str:
     if (tally := session.tally).compiled_calls:
         graphs = _GRAPHS[session.replays.level if session.replays else None]
-        lines = [f"{' and '.join(tally.backends)}: {int(tally.share * 100)}% of blocks compiled, {graphs}"]
+        lines = [f"{' and '.join(tally.backends)}: {int(tally.share * 100)}% of the blocks' work compiled, {graphs}"]
     else:
         lines = ["Not compiled in this run"]
-    if gain := tally.gain:
-        lines.append(f"Compiled blocks measured {gain:.1f}× as fast")
+    if gain := tally.gain():
+        outcome = "saved" if gain.seconds_saved >= 0 else "lost to preparing"
+        lines.append(
+            f"Estimate: each step {gain.ratio:.2f}× as fast, {abs(gain.seconds_saved):.1f} s {outcome} in this run"
+        )
     if session.progress.is_building:
         lines.append("Building the rest in the background")
     if reasons := list(tally.reasons):

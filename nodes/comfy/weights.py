@@ -102,7 +102,7 @@ def _prefetch(block: Block, stack: ExitStack) -> None:
     """Use the queue through which ComfyUI's newest models fetch their own blocks."""
     queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in block.parts if hasattr(p.module, "_v")]
     # A hooked layer may run twice, and would then add its LoRA to the same upload twice.
-    if queues is None or any(hasattr(p.module, "_prefetch") or (p.called_out and not p.is_pure) for p in paged):
+    if queues is None or any(hasattr(p.module, "_prefetch") or p.called_out for p in paged):
         return
     queue: list[Any] = [None, block.module, None]
     stack.callback(_end_prefetch, queues, queue, block)

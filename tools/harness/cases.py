@@ -72,3 +72,17 @@ CASES = {
     "Wan 14B fp16, short, offloaded": _SHORT,
     "Wan 14B fp16, short, static offload": replace(_SHORT, gib=8, flags=("--disable-dynamic-vram",) * HAS_DYNAMIC_VRAM),
 }
+#: Some blocks of each of today's families, at the size of ComfyUI's template: their number, the latent and the tokens.
+_TODAY = {
+    "MiniMax H3": (6, (24, 37, 48, 84), 256),
+    "LTX-2": (12, (128, 16, 22, 40), 1024),
+    "Qwen-Image": (15, (16, 1, 166, 166), 128),
+    "Z-Image": (15, (16, 128, 128), 128),
+    "Krea 2": (10, (16, 1, 128, 128), 128),
+}
+CASES |= {
+    f"{name} {weights}": Case(FULL_SIZE[name].with_depth(depth), latent, tokens, weights=weights)
+    for name, (depth, latent, tokens) in _TODAY.items()
+    for weights in ("int8", "fp8")
+    if name in FULL_SIZE
+}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -23,16 +24,18 @@ QUANTISED = {
 _DENSE = {"fp16": "F16", "bf16": "BF16"}
 _BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1}
 _SPREAD = 32
+_IN_BLOCK = re.compile(r"\w*(blocks|layers|refiner)\.\d.*\.weight")
 
 Entries = dict[str, tuple[str, list[int]]]
 
 
 def model_file(name: str, family: Family, weights: str) -> Path:
-    """In a quantised file, the matrices of the blocks have 8 bits and the rest is fp16."""
-    entries = _entries(skeleton(family, torch.device("meta")).diffusion_model, _DENSE.get(weights, "F16"))
+    """In a quantised file, the matrices of the blocks have 8 bits and the rest has 16."""
+    rest = _DENSE.get(weights, "F16" if family.config_class.startswith("WAN") else "BF16")
+    entries = _entries(skeleton(family, torch.device("meta")).diffusion_model, rest)
     layers = {}
     for key, (_, shape) in list(entries.items()):
-        if weights in QUANTISED and "blocks." in key and key.endswith(".weight") and len(shape) == 2:
+        if weights in QUANTISED and _IN_BLOCK.fullmatch(key) and len(shape) == 2:
             layer = key.removesuffix(".weight")
             dtype, layers[layer] = QUANTISED[weights]
             entries[key] = (dtype, shape)
@@ -40,6 +43,8 @@ def model_file(name: str, family: Family, weights: str) -> Path:
             if weights == "fp8":
                 entries[f"{layer}.input_scale"] = ("F32", [])
     metadata = {"_quantization_metadata": json.dumps({"layers": layers})} if layers else {}
+    if family.config_class == "LTXAV":
+        metadata["config"] = json.dumps({"transformer": family.config})
     return _write("diffusion_models", f"{name}-{weights}", entries, metadata)
 
 
@@ -72,6 +77,8 @@ def filled(file: Path, folder: Path, device: str) -> Path:
             values = seeded_weights([(name, like)], 0, device)[name]
             if like.element_size() == 1:  # spread over the type's range, and let the scale bring it back
                 values = (values * like.shape[1] ** 0.5 * _SPREAD).clamp(-127, 127)
+            elif name.endswith(".input_scale"):
+                values.fill_(1 / _SPREAD)
             elif name.endswith(".weight_scale"):
                 values.fill_(hollow.get_slice(name.removesuffix("_scale")).get_shape()[1] ** -0.5 / _SPREAD)
             tensors[name] = values.to(like.dtype).cpu()

@@ -1,0 +1,74 @@
+"""Take apart the arguments that are no containers and yet hold tensors, and make copies of them around others."""
+
+import contextlib
+import functools
+import sys
+import types
+from typing import Any
+
+from torch import nn
+
+from .values import Sealed, describe, qualified_name, resolve
+
+_IS_IMMUTABLE = 1 << 8  # set on classes that are written in C
+#: The code and globals of each function that has been taken apart, by its description.
+_functions: dict[str, tuple[types.CodeType, dict[str, Any]]] = {}
+_MARK = "quickstep_is_copy"
+
+
+def taken_apart(value: Any) -> tuple[str, str, dict[str, Any]] | None:
+    """Return what kind of thing this is, its name, and its members. None means that a copy might act otherwise."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        home = getattr(sys.modules.get(value.__globals__.get("__name__")), "__dict__", None)
+        if home is not value.__globals__ or vars(value).keys() - {_MARK}:
+            return None
+        _functions[name := describe(value)] = value.__code__, value.__globals__
+        with contextlib.suppress(ValueError):  # a variable has yet to be set
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return "function", name, {"cells": cells, "defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+    if kind is functools.partial:
+        return "partial", "", {"function": value.func, "args": value.args, "keywords": value.keywords}
+    if kind is types.MethodType:
+        return "method", "", {"function": value.__func__, "owner": value.__self__}
+    if (slots := _slots(kind)) is None:
+        return None
+    members = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    return (
+        "object",
+        qualified_name(kind),
+        members | {name: getattr(value, name) for name in slots if hasattr(value, name)},
+    )
+
+
+def put_together(kind: str, name: str, members: dict[str, Any]) -> Any:
+    if kind == "partial":
+        return functools.partial(members["function"], *members["args"], **members["keywords"])
+    if kind == "method":
+        return types.MethodType(members["function"], members["owner"])
+    if kind == "function":
+        cells = tuple(map(types.CellType, members["cells"]))
+        function = types.FunctionType(*_functions[name], None, members["defaults"], cells)
+        function.__kwdefaults__, vars(function)[_MARK] = members["keywords"], True
+        return function
+    made = resolve(name)
+    made = made() if made is types.SimpleNamespace else object.__new__(made)
+    for member in members.items():
+        object.__setattr__(made, *member)
+    return made
+
+
+def is_copy(function: types.FunctionType) -> bool:
+    return _MARK in vars(function)
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(kind: type) -> list[str] | None:
+    """Name the slots of a class whose instances are nothing but their attributes."""
+    bases = kind.__mro__[:-1]
+    is_native = kind is not types.SimpleNamespace and any(base.__flags__ & _IS_IMMUTABLE for base in bases)
+    has_life = any(name in vars(base) for base in bases for name in ("__del__", "__enter__", "__members__"))
+    if is_native or has_life or not bases or "<locals>" in kind.__qualname__ or issubclass(kind, nn.Module | Sealed):
+        return None
+    members = [item for base in bases for item in vars(base).items() if not item[0].startswith("__")]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]

@@ -1,0 +1,69 @@
+"""Operators that Inductor can't see into, or compiles badly, written out so that it fuses them with their neighbours."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FP8 = {5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
+
+
+def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
+    most = torch.finfo(_FP8[code]).max
+    return (x.float() * scale.reciprocal()).clamp(-most, most).to(_FP8[code])
+
+
+def _rotate(x: Tensor, table: Tensor) -> Tensor:
+    """The table has a rotation matrix for each pair of neighbouring channels."""
+    pairs = x.float().unflatten(-1, (-1, 1, 2))
+    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
+
+
+def _rotate_halves(x: Tensor, table: Tensor) -> Tensor:
+    """Here a channel's partner is in the other half."""
+    halves, columns = x.float().unflatten(-1, (2, 1, -1)), table.movedim(-3, -1)
+    return (
+        (columns[..., 0, :] * halves[..., 0, :, :] + columns[..., 1, :] * halves[..., 1, :, :]).flatten(-2).to(x.dtype)
+    )
+
+
+def _rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    return (torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
+
+
+def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    return (torch.nn.functional.layer_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
+
+
+def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
+    """In channels-last data a group's numbers are scattered. Summing each channel first reads them in order."""
+    if x.ndim < 4:
+        return torch.nn.functional.group_norm(x, groups, weight, bias, eps)
+    rows = x.movedim(1, -1).flatten(1, -2).float()
+    centred = rows - rows[:, :1]  # so that a large mean doesn't swamp the variance
+    offset, square = centred.mean(1), centred.square().mean(1)
+    means, variances = (each.unflatten(1, (groups, -1)) for each in (rows[:, 0] + offset, square - offset.square()))
+    mean = means.mean(2, keepdim=True)
+    scale = ((variances + (means - mean).square()).mean(2, keepdim=True) + eps).rsqrt()
+    shape = (x.shape[0], -1, *[1] * (x.ndim - 2))
+    mean, scale = (each.expand_as(means).reshape(shape) for each in (mean, scale))
+    result = (x - mean) * (scale if weight is None else scale * weight.view(shape[1:]))
+    return (result if bias is None else result + bias.view(shape[1:])).to(x.dtype)
+
+
+WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+    "comfy_kitchen.quantize_fp8.default": _quantise_fp8,
+    "comfy_kitchen.apply_rope1.default": _rotate,
+    "comfy_kitchen.apply_rope.default": lambda q, k, table: (_rotate(q, table), _rotate(k, table)),
+    "comfy_kitchen.apply_rope_split_half1.default": _rotate_halves,
+    "comfy_kitchen.apply_rope_split_half.default": lambda q, k, table: (
+        _rotate_halves(q, table),
+        _rotate_halves(k, table),
+    ),
+    "comfy_kitchen.rms_adaln.default": _rms_adaln,
+    "comfy_kitchen.adaln.default": _adaln,
+    "aten.group_norm.default": _group_norm,
+}
+WRITTEN_OUT = {k: v for k, v in WRITTEN_OUT.items() if not any(w in k for w in os.environ.get("QS_KEEP", "").split())}

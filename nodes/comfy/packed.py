@@ -1,0 +1,111 @@
+"""Linear layers that multiply in 8 or 4 bits. Their packed weights and scales are inputs of the program.
+
+ComfyUI's own code for the layer is traced, on a copy that holds those inputs, so the product is the one that it would
+use on this card. A format whose kernels torch can't see into becomes one operator, which runs that same code.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compilers.blocks.callouts import PRODUCTS
+from ...compilers.blocks.values import describe, is_constant
+from ...compilers.support.digests import digest
+
+#: All of these formats' kernels are operators. The others' also keep tables, in which a trace would leave fake tensors.
+_TRACEABLE = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4", "TensorWiseINT8")
+_METHODS = ("forward", "forward_comfy_cast_weights", "_forward")
+_SETTINGS = ("layout_type", "quant_format", "_full_precision_mm", "comfy_force_cast_weights")
+#: How far, on average, rounding to a format moves a layer's input, as a share of its size.
+_ROUNDING = {torch.float8_e4m3fn: 0.03, torch.float8_e5m2: 0.06, torch.int8: 0.012}
+_FOUR_BIT_ROUNDING = 0.12
+
+
+@dataclass(frozen=True)
+class Format:
+    """All that it takes to make a layer again from its tensors."""
+
+    kind: Any
+    settings: dict[str, Any]
+    #: The class of the weight, and what that needs beside its inner tensors.
+    wrapper: tuple[Any, Any] | None
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, layer: Any) -> "Format":
+        names = [*_SETTINGS, "in_features", "out_features", *layer._parameters, "scale_weight", "scale_input"]
+        settings = {name: getattr(layer, name) for name in names if is_constant(getattr(layer, name, layer))}
+        weight = layer.weight
+        wrapper = (type(weight), weight.__tensor_flatten__()[1]) if is_wrapper(weight) else None
+        return cls(type(layer), settings, wrapper, tuple(tensors_of(layer, weight, layer.bias)))
+
+    @functools.cached_property
+    def name(self) -> str:
+        return digest([self.kind.__qualname__, repr(self.settings), repr(self.wrapper), self.names])
+
+    @property
+    def is_traceable(self) -> bool:
+        """On AMD's cards the fp8 product is a kernel of ComfyUI's own, too."""
+        return str(self.settings.get("layout_type", _TRACEABLE[0])).startswith(_TRACEABLE) and not torch.version.hip
+
+    def multiply(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        layer, given = object.__new__(self.kind), dict(zip(self.names, tensors, strict=True))
+        inner = {name.removeprefix("weight:"): given.pop(name) for name in self.names if name.startswith("weight:")}
+        if self.wrapper is None:
+            given["weight"] = inner[""]
+        else:
+            given["weight"] = self.wrapper[0].__tensor_unflatten__(inner, self.wrapper[1], None, None)
+        vars(layer).update(self.settings, comfy_cast_weights=True, **given)
+        return layer.forward(x)  # type: ignore[no-any-return]
+
+
+class PackedLinear(nn.Module):
+    """What a trace sees in the layer's place."""
+
+    format: Format
+    #: A guard on this stands for the code and settings that `multiply` reads unseen.
+    identity: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        return multiply(self, self.identity, x)
+
+
+def multiply(twin: PackedLinear, identity: str, x: Tensor) -> Tensor:
+    form, tensors = twin.format, [getattr(twin, name) for name in twin.format.names]
+    if form.is_traceable:
+        return form.multiply(x, tensors)
+    return torch.ops.quickstep.product(x, tensors, form.name, twin.out_features)  # type: ignore[no-any-return]
+
+
+def twin_attributes(layer: Any) -> dict[str, Any]:
+    form = Format.of(layer)
+    PRODUCTS[form.name] = form.multiply
+    code = [describe(getattr(form.kind, name, None)) for name in _METHODS]
+    return {"format": form, "identity": digest([form.name, code])}
+
+
+def is_stock(layer: Any) -> bool:
+    methods = [getattr(type(layer), name) for name in _METHODS if hasattr(type(layer), name)]
+    return all(method.__module__ == "comfy.ops" for method in methods)
+
+
+def is_wrapper(tensor: Any) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def tensors_of(layer: Any, weight: Any, bias: Tensor | None) -> dict[str, Tensor]:
+    """List the plain tensors of a layer that has this weight and bias."""
+    inner = {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]} if is_wrapper(weight) else None
+    scales = {name: getattr(layer, name, None) for name in (*layer._parameters, "scale_weight", "scale_input")}
+    named = {f"weight:{name}": tensor for name, tensor in (inner or {"": weight}).items()} | scales | {"bias": bias}
+    return {name: tensor for name, tensor in named.items() if tensor is not None and name != "weight"}
+
+
+def rounding(layer: Any) -> float:
+    stored = getattr(layer.weight, "_qdata", layer.weight)
+    has_four_bits = stored.numel() < layer.weight.numel() and "w4a8" not in str(getattr(layer, "quant_format", ""))
+    return _FOUR_BIT_ROUNDING if has_four_bits else _ROUNDING.get(stored.dtype, _FOUR_BIT_ROUNDING)
