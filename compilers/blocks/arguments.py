@@ -196,6 +196,10 @@ class Call:
         return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
 
     @property
+    def has_objects(self) -> bool:
+        return _has("opened", self.spec)
+
+    @property
     def amount(self) -> int:
         return sum(map(Tensor.numel, self.tensors))
 

@@ -1,4 +1,4 @@
-"""Operators that Inductor can't see into, or compiles badly, written out so that it fuses them with their neighbours."""
+"""Operators that Inductor can't see into, or compiles badly, written out so that it can fuse them."""
 
 import os
 from collections.abc import Callable

@@ -81,7 +81,7 @@ class Catalogue:
         yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
         self._count_trace(variants := self._variants.setdefault(block.key, set()), host.blocks.kind(block.module))
-        free = named or [list(range(len(shape))) for shape in shapes]
+        free = named or _free_axes(block, call)
         if not known and (grown := self._grown(block, shapes, named)) != shapes:
             trace = _trace(block, call, host, grown, free)
             if isinstance(trace, Trace) and (match := fit(trace)):
@@ -152,6 +152,20 @@ class Catalogue:
             self._traces.setdefault(key, []).append(trace)
         if isinstance(trace, Trace):
             self.store.add_document("traces", key, as_document(trace))
+
+
+def _free_axes(block: Block, call: Call) -> FreeAxes:
+    """A width that is only ever divided, as a table of modulations is, would stay a symbol and slow all down.
+
+    So last axes that fit the weights are fixed. Calls without objects go without, to keep their published programs.
+    """
+    widths = {weight.shape[-1] for weight in block.weights if len(weight.shape) == 2 and weight.shape[-1] > 1}
+    widths &= {tensor.shape[-1] for tensor in call.tensors if tensor.ndim == 3} if call.has_objects else set()
+
+    def is_width(tensor: torch.Tensor) -> bool:
+        return tensor.ndim == 3 and tensor.is_floating_point() and any(tensor.shape[-1] % n == 0 for n in widths)
+
+    return [list(range(tensor.ndim - is_width(tensor))) for tensor in call.tensors]
 
 
 def _outline(inputs: Shapes, weights: Shapes) -> str:

@@ -32,10 +32,19 @@ _patching = threading.Lock()  # older releases of torch patch a setting for all 
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
+class _Environment(ShapeEnv):
+    """torch would simplify all its facts again after each new one, which is two thirds of the time to trace LTX-2.
+
+    Without that, a fact may be stated twice among the shape guards.
+    """
+
+    _resimplify_floor_div_axioms: Any = property(lambda self: False, lambda self, value: None)
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self, inputs: Examples, weights: Examples, device: torch.device, free: FreeAxes) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._environment = ShapeEnv(duck_shape=False)
+        self._environment = _Environment(duck_shape=False)
         # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
         with _patching, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._fake_mode = FakeTensorMode(shape_env=self._environment)

@@ -18,6 +18,7 @@ _UNFOLLOWED = {
     packed.__name__: "multiply",
     frames.__name__: "exchange get pop __setitem__",
     "_thread": "get_ident",  # by which LTX's VAE finds its `frames.State`
+    "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation
 }
 UNFOLLOWED = frozenset((module, name) for module, names in _UNFOLLOWED.items() for name in names.split())
 
