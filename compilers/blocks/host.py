@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -95,6 +95,10 @@ class HostBlocks:
         """Return the modules to compile, by path."""
         return find_blocks(model)
 
+    def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
+        """Give some of the modules between blocks another `forward`, which computes the same."""
+        return {}
+
     def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
         """Put a call that changes its arguments as one that returns the changes."""
         return Restated(module, args, kwargs)
@@ -110,8 +114,12 @@ class HostBlocks:
         return None
 
     def keeps_layout(self, module: nn.Module) -> bool:
-        """Say whether the code that gets this block's results takes them channels-last, as a card computes them."""
+        """Say whether the model takes this block's results channels-last, as a card computes them."""
         return False
+
+    def is_watched(self, module: nn.Module) -> bool:
+        """Say whether a patch may get this block's results. It might fail on channels-last ones."""
+        return True
 
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
         return Adapter(module, path)

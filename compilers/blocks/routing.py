@@ -24,8 +24,8 @@ class CompiledMethod:
 class Router:
     """Stands in a module's `forward` attribute. The module itself must stay, since hosts dispatch on its class."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, rewritten: Callable[..., Any] | None = None) -> None:
+        self.module, self._rewritten = module, rewritten
         self.replaced: Callable[..., Any] | None = None  # a `forward` that someone else had set on the instance
         self.users = 0
 
@@ -36,7 +36,7 @@ class Router:
     def plain(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return (self._rewritten or type(self.module).forward)(self.module, *args, **kwargs)
 
     def install(self) -> "Router":
         """Return the router now in place, which is another thread's if that came first."""

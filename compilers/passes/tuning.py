@@ -93,8 +93,7 @@ class ChannelsLastTuner(Tuner):
 
     def _kept_channels_last(self) -> list[int]:
         program, axes = self._program, len(self._program.shapes[0])
-        convolves = any(name in (CONV, _CONV_3D) for name, *_ in program.steps)
-        if not self._may_keep_layout or not convolves or axes not in CHANNELS_LAST:
+        if not self._may_keep_layout or axes not in CHANNELS_LAST:
             return []
         return [
             number for number in (*range(program.first_weight), *program.outputs) if len(program.shapes[number]) == axes

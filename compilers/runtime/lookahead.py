@@ -1,9 +1,11 @@
 """Find out early which builds a model will need, so that they can run side by side.
 
 The model runs once more with blocks that compute nothing. It is stopped before anything that it must not do twice.
+A network whose calls depend on each other, as a video VAE's do, is rehearsed instead: it runs eagerly, and then again.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -57,3 +59,32 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
             raise
         log.debug("Quickstep stopped looking ahead: %s", error)
+
+
+def rehearsed(work: Callable[[], Any], model: nn.Module, device: torch.device, supply: Supply) -> Any:
+    """Do the work without waiting for builds. If it needed any, wait for them all, and start again."""
+    generators = [torch, *[torch.get_device_module(device)] * device_for(device).is_card]
+    states = [generator.get_rng_state() for generator in generators]
+
+    @functools.cache
+    def may_run_twice() -> bool:
+        reading = Block(model, supply.host.weights, torch.float32, device)
+        supply.tally.is_rehearsing = not (reading.obstacle or reading.calls_out or model._forward_hooks)
+        return supply.tally.is_rehearsing
+
+    supply.may_put_off = may_run_twice
+    try:
+        result = work()
+        if not supply.tally.is_rehearsing:
+            return result
+        del result
+    except torch.OutOfMemoryError:  # the workers may be the cause
+        if not supply.tally.is_rehearsing:
+            raise
+    finally:
+        supply.may_put_off = lambda: False
+    supply.progress.wait()
+    supply.tally.start_again()
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_rng_state(state)
+    return work()

@@ -128,8 +128,8 @@ class Plan:
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the inputs that the block writes into, and build its result."""
-        program = self.trace.program
-        if self._gives_channels_last and not self._host.blocks.keeps_layout(self.block.module):
+        program, blocks, module = self.trace.program, self._host.blocks, self.block.module
+        if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
             outputs = [output.contiguous() for output in outputs]
         tensors = [*call.tensors, *outputs[: len(program.outputs)]]
         for place, source, steps in self.trace.views:

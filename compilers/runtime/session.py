@@ -1,6 +1,6 @@
 """One run of one model: answer each of its block calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..devices import device_for
 from ..settings import Settings
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
 from .catalogue import Catalogue
-from .lookahead import look_ahead
+from .lookahead import look_ahead, rehearsed
 from .memory import Memory
 from .outcomes import Building, Compiled, Eager, Outcome, Split
 from .planner import decide
@@ -39,6 +39,7 @@ class Session:
             for path, block in blocks.items()
         }
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
+        self._routers += [Router(*entry) for entry in host.blocks.rewritten(model).items()]
         self.progress, self.tally = Progress(blocks.values(), host.user), Tally()
         self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
         self._supply = Supply(host, settings, catalogue, memory, self.progress, self.tally)
@@ -58,6 +59,10 @@ class Session:
             yield
         self._has_run = True
         self._memory.derived.tidy()
+
+    def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
+        """Do work that may be done twice, if that lets its builds run side by side."""
+        return rehearsed(work, self._model, device, self._supply)
 
     def close(self) -> None:
         self._supply.close()

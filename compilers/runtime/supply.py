@@ -58,6 +58,8 @@ class Supply:
         self.progress, self.tally, self._builder = progress, tally, catalogue.packages.builder
         self._transient_errors: dict[str, str] = {}
         self._watches: SharedWatches = {}
+        #: Asked before a build is waited for. True means that the run goes on without it, and will be repeated.
+        self.may_put_off: Callable[[], bool] = lambda: False
         for repository in settings.repositories:
             repository.new_run()
 
@@ -80,13 +82,16 @@ class Supply:
             self._get(need)
 
     def get(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
-        """Returns a build that is under way only if builds run in the background."""
+        """Returns a build that is under way only if builds run in the background, or it was put off."""
         try:
             return self._awaited(need, meanwhile)
         finally:
             is_sharing = need.is_on_card and (self._builder.has_workers or self.progress.is_building)
-            if is_sharing and not self.host.memory.has_room(WORKER_BYTES + need.card_bytes, need.call.device):
+            if is_sharing and not self._has_room(need):
                 self.leave_the_card()
+
+    def _has_room(self, need: Need) -> bool:
+        return not need.is_on_card or self.host.memory.has_room(WORKER_BYTES + need.card_bytes, need.call.device)
 
     def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
         while True:
@@ -101,6 +106,8 @@ class Supply:
                 raise
             try:
                 self._builder.resume()
+                if self._has_room(need) and self.may_put_off():
+                    return supplied
                 meanwhile()
                 if need.is_on_card:
                     self.host.memory.make_room(need.card_bytes, need.call.device)

@@ -28,6 +28,8 @@ class Tally:
         self.notes: list[str] = []
         #: Something was left uncompiled for a reason that may pass.
         self.may_do_better = False
+        #: The calls that are made now will be made again, and so don't count.
+        self.is_rehearsing = False
         self._work = self._compiled_work = 0
         self._started, self._preparing = time.perf_counter(), 0.0
         self._saved: float | None = 0.0
@@ -37,6 +39,8 @@ class Tally:
 
         The pieces of a split block count no weights of their own, and have the positions of the whole.
         """
+        if self.is_rehearsing:
+            return
         self._work += positions * weights
         if isinstance(outcome, Compiled):
             self.plans[plan := outcome.plan] += 1
@@ -55,6 +59,11 @@ class Tally:
             yield
         finally:
             self._preparing += time.perf_counter() - started
+
+    def start_again(self) -> None:
+        """All the time so far was spent on preparing."""
+        self.is_rehearsing, self._preparing, self._saved = False, time.perf_counter() - self._started, 0.0
+        self._work = self._compiled_work = 0
 
     def fall_back(self, label: str, reason: str) -> None:
         self.reasons[reason] = None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import comfy.model_management
-from torch import nn
 
 from ...compilers.blocks.host import HostBlocks, HostUser
 from ..routes import write_on_node
@@ -11,7 +10,6 @@ from ..unused import note_use
 from . import frames, packed
 from .adapters import adapter_for
 
-_UNET = ("comfy.ldm.modules.diffusionmodules.openaimodel", "comfy.ldm.modules.attention")
 _UNFOLLOWED = {
     "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
     "comfy.ops": "cast_bias_weight uncast_bias_weight",
@@ -26,13 +24,6 @@ UNFOLLOWED = frozenset((module, name) for module, names in _UNFOLLOWED.items() f
 class ComfyBlocks(HostBlocks):
     adapter = staticmethod(adapter_for)
     most_builds = 4  # a pack may change a strength at every step
-
-    def __init__(self) -> None:
-        #: Whether another node's code may get the results of blocks. It might fail on channels-last ones.
-        self.are_watched = True
-
-    def keeps_layout(self, module: nn.Module) -> bool:
-        return not self.are_watched and not module._forward_hooks and type(module).__module__.startswith(_UNET)
 
 
 class ComfyUser(HostUser):

@@ -33,7 +33,7 @@ class CompiledRun:
         self._session: Session | None = None
 
     @contextmanager
-    def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[None]:
+    def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session]:
         """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any."""
         memory = memory_of(network)
         if self._session is None:
@@ -44,7 +44,7 @@ class CompiledRun:
         memory.notice_hooks(patcher)
         try:
             with self._session.routing():
-                yield
+                yield self._session
         finally:
             memory.list_as_loaded(device)
 

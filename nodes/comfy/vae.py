@@ -48,8 +48,8 @@ def _subclass(base: Any) -> type:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             settings, node_ids = self.quickstep
             run = CompiledRun(settings, VaeUser(node_ids), VaeBlocks())
-            with closing(run), run.running(self.first_stage_model, self.device):
-                return getattr(base, name)(self, *args, **kwargs)
+            with closing(run), run.running(self.first_stage_model, self.device) as session:
+                return session.rehearsed(lambda: getattr(base, name)(self, *args, **kwargs), self.device)
 
         return method
 
@@ -64,7 +64,6 @@ class VaeUser(ComfyUser):
 
 class VaeBlocks(ComfyBlocks):
     def __init__(self) -> None:
-        super().__init__()
         self._windows: dict[nn.Module, Window | None] = {}
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -88,7 +87,10 @@ class VaeBlocks(ComfyBlocks):
 
     def keeps_layout(self, module: nn.Module) -> bool:
         block = module.block if isinstance(module, Window) else module
-        return type(block).__module__.startswith(_TAKE_ANY_LAYOUT) and not block._forward_hooks
+        return type(block).__module__.startswith(_TAKE_ANY_LAYOUT)
+
+    def is_watched(self, module: nn.Module) -> bool:
+        return bool((module.block if isinstance(module, Window) else module)._forward_hooks)
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
         """Code that takes the last two frames of several would read outside a single one, so few frames are fixed."""

@@ -14,6 +14,7 @@ from ..unused import note_use, tell_unused
 from . import neighbours
 from .host import ComfyUser
 from .run import KEY, CompiledRun
+from .unet import UnetBlocks
 
 
 class Wrapper:
@@ -62,7 +63,12 @@ class Wrapper:
             note_use(self.node_ids)
             return executor(*args, **kwargs)
         if model not in self._runs:
-            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids))
+            # Repositories hold none of the few more blocks that a UNet has on a card.
+            is_unet = UnetBlocks.suits(model.diffusion_model) and args[0].is_cuda and not self.settings.repositories
+            blocks = UnetBlocks(model.current_patcher) if is_unet else None
+            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), blocks)
+        if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
+            blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
         with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):
             return executor(*args, **kwargs)
 

@@ -1,0 +1,63 @@
+"""A UNet on a card, whose activations stay channels-last from block to block."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from comfy.ldm.modules.attention import SpatialTransformer
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from torch import Tensor, nn
+
+from .host import ComfyBlocks
+
+_HOMES = (UNetModel.__module__, SpatialTransformer.__module__, "comfy.ops")
+#: All that the `forward` which `_around_blocks` stands for refers to. With other names, it does something else.
+_NAMES = frozenset(
+    "isinstance list len transformer_blocks shape norm use_linear proj_in movedim flatten contiguous enumerate "
+    "proj_out reshape".split()
+)
+
+
+class UnetBlocks(ComfyBlocks):
+    def __init__(self, patcher: Any) -> None:
+        unet = patcher.model.diffusion_model
+        self._is_patched = "model_function_wrapper" in patcher.model_options or any(map(_is_patched, unet.modules()))
+        #: The options of the call at hand.
+        self.options: dict[str, Any] = {}
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        return type(model) is UNetModel
+
+    def find(self, model: nn.Module) -> dict[str, nn.Module]:
+        """torch's own norm would turn each input of a deep transformer channels-first."""
+        paths, stacks = {module: path for path, module in model.named_modules()}, self.rewritten(model)
+        return super().find(model) | {paths[stack.norm]: stack.norm for stack in stacks}  # type: ignore[index, misc]
+
+    def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
+        code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())
+        if code is None or set(code.co_names) != _NAMES or SpatialTransformer.forward.__module__ != _HOMES[1]:
+            return {}
+        stacks = [each for each in model.modules() if type(each) is SpatialTransformer and each not in blocks]
+        return {stack: _around_blocks for stack in stacks if stack.use_linear}
+
+    def keeps_layout(self, module: nn.Module) -> bool:
+        return type(module).__module__ in _HOMES
+
+    def is_watched(self, module: nn.Module) -> bool:
+        return self._is_patched or any(not name.startswith("attn") for name in self.options.get("patches", ()))
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
+
+
+def _around_blocks(self: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
+    """Tokens are channels-last pixels. So with such an input this copies nothing, and its result is one too."""
+    options = {} if transformer_options is None else transformer_options
+    options["activations_shape"] = list(x.shape)
+    tokens = self.proj_in(self.norm(x).movedim(1, 3).flatten(1, 2).contiguous())
+    for index, block in enumerate(self.transformer_blocks):
+        options["block_index"] = index
+        prompt = context[index] if isinstance(context, list) else context
+        tokens = block(tokens, context=prompt, transformer_options=options)
+    return x + self.proj_out(tokens).unflatten(1, x.shape[2:]).movedim(3, 1)  # type: ignore[no-any-return]
