@@ -20,7 +20,7 @@ from ..tracing.trace import Trace
 from .derived import DerivedWeights, WeightSample
 
 AnyPackage = Package | ForeignPackage
-_ALWAYS_VIEWS = ("aten.slice.", "aten.select.", "aten.narrow.")
+_ALWAYS_VIEWS = ("aten.slice.", "aten.select.", "aten.narrow.", "aten.split.", "aten.split_with_sizes.", "aten.chunk.")
 
 
 class Plan:

@@ -100,8 +100,10 @@ class Replays:
             return plain()
         try:
             options = self._host.options.replayable(call.options)
-            if options is None or not is_complete(call.spec) or any(t.device != call.device for t in call.tensors):
+            if options is None:
                 raise NoGraph("a patch or wrapper runs inside the model")
+            if not is_complete(call.spec) or any(tensor.device != call.device for tensor in call.tensors):
+                raise NoGraph("the model is given an object of its own, or a tensor that is not on the card")
             reading = self._read(call)
             kind = (call.signature, describe_data(options))
             if isinstance(step := self._steps.get(kind), str):

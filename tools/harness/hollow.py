@@ -38,6 +38,8 @@ def model_file(name: str, family: Family, weights: str) -> Path:
         if weights in QUANTISED and _IN_BLOCK.fullmatch(key) and len(shape) == 2:
             layer = key.removesuffix(".weight")
             dtype, layers[layer] = QUANTISED[weights]
+            if weights == "int8" and shape[1] % 256:
+                layers[layer] = layers[layer] | {"convrot_groupsize": 64}
             entries[key] = (dtype, shape)
             entries[f"{layer}.weight_scale"] = ("F32", [shape[0], 1] if weights == "int8" else [])
             if weights == "fp8":
