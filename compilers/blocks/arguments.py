@@ -161,7 +161,7 @@ def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def _lift(value: int, tensors: list[Tensor]) -> Spec:
-    if value < 2 or not tensors:
+    if not 2 <= value < 2**62 or not tensors:  # a seed can be too large for a size
         return ("int", value)
     tensors.append(_carrier((0, value), tensors[0].device))
     return ("size", ("dim", len(tensors) - 1, 1))

@@ -23,7 +23,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
     """Return the parts of a block that are worth compiling when the whole can't be."""
-    parts = {path: part for path, part in block.named_modules() if path and _is_callable(part) and _has_weights(part)}
+    parts = {path: part for path, part in block.named_modules() if path and _is_callable(part) and _multiplies(part)}
     return {path: part for path, part in parts.items() if _count_working_leaves(part) > 1}
 
 
@@ -45,13 +45,18 @@ def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+def _multiplies(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters())
+
+
 def _is_composite(module: nn.Module) -> bool:
     return not isinstance(module, _LISTS) and not is_leaf(module) and _is_callable(module) and _has_weights(module)
 
 
 def _holds_a_stack(module: nn.Module) -> bool:
-    """A stack's length varies from place to place, so its members are the unit that repeats."""
-    stacks = [part for part in module.modules() if isinstance(part, nn.ModuleList)]
+    """A stack's length varies from place to place, so its members are the unit that repeats. Experts are no stack."""
+    lists = {path: part for path, part in module.named_modules() if isinstance(part, nn.ModuleList)}
+    stacks = [part for path, part in lists.items() if not path.endswith("experts")]
     kinds = [[type(member) for member in stack if member is not None and _is_composite(member)] for stack in stacks]
     return any(len(set(each)) < len(each) for each in kinds)
 

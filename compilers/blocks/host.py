@@ -29,7 +29,7 @@ class Layer:
     attributes: dict[str, Any] = field(default_factory=dict)
     # When the stored weights are not the ones to compute with: the shape of each real one, and a
     # function that produces them in that order, valid until the stack closes.
-    shapes: dict[str, Sequence[int]] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     fetch: Callable[[ExitStack], Sequence[Tensor]] | None = None
     # Keeps the stored weights on the device until the stack closes, and returns them. It returns None,
     # or is None, if `fetch` does more than launch the same kernels on them each time.

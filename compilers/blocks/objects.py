@@ -12,13 +12,13 @@ from .values import Sealed, describe, qualified_name, resolve
 
 _IS_IMMUTABLE = 1 << 8  # set on classes that are written in C
 #: The code and globals of each function that has been taken apart, by its description.
-_functions: dict[str, tuple[types.CodeType, dict[str, Any]]] = {}
+_functions: dict[str, tuple[types.CodeType, Any]] = {}
 _MARK = "quickstep_is_copy"
 
 
 def taken_apart(value: Any) -> tuple[str, str, dict[str, Any]] | None:
     """Return what kind of thing this is, its name, and its members. None means that a copy might act otherwise."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.FunctionType:
         home = getattr(sys.modules.get(value.__globals__.get("__name__")), "__dict__", None)
         if home is not value.__globals__ or vars(value).keys() - {_MARK}:

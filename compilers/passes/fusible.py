@@ -17,13 +17,13 @@ def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
     """The table has a rotation matrix for each pair of neighbouring channels."""
-    pairs = x.float().unflatten(-1, (-1, 1, 2))
+    pairs = torch.unflatten(x.float(), -1, (-1, 1, 2))
     return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
 
 
 def _rotate_halves(x: Tensor, table: Tensor) -> Tensor:
     """Here a channel's partner is in the other half."""
-    halves, columns = x.float().unflatten(-1, (2, 1, -1)), table.movedim(-3, -1)
+    halves, columns = torch.unflatten(x.float(), -1, (2, 1, -1)), table.movedim(-3, -1)
     return (
         (columns[..., 0, :] * halves[..., 0, :, :] + columns[..., 1, :] * halves[..., 1, :, :]).flatten(-2).to(x.dtype)
     )
@@ -49,7 +49,7 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
     scale = ((variances + (means - mean).square()).mean(2, keepdim=True) + eps).rsqrt()
     shape = (x.shape[0], -1, *[1] * (x.ndim - 2))
     mean, scale = (each.expand_as(means).reshape(shape) for each in (mean, scale))
-    result = (x - mean) * (scale if weight is None else scale * weight.view(shape[1:]))
+    result: Tensor = (x - mean) * (scale if weight is None else scale * weight.view(shape[1:]))
     return (result if bias is None else result + bias.view(shape[1:])).to(x.dtype)
 
 

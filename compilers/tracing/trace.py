@@ -26,6 +26,8 @@ from .twin import Twin
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+_ON_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -104,6 +106,8 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: Free
         if host.user.must_propagate(error) or is_out_of_memory(error):
             raise
         reason = f"tracing it failed ({summary(error)})"
+        if type(error).__name__ in _ON_VALUES:
+            reason = "what it does depends on the values in a tensor, which only its Python can see"
     return Refusal(reads.guards(), reason)
 
 

@@ -30,8 +30,8 @@ class UnetBlocks(ComfyBlocks):
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """torch's own norm would turn each input of a deep transformer channels-first."""
-        paths, stacks = {module: path for path, module in model.named_modules()}, self.rewritten(model)
-        return super().find(model) | {paths[stack.norm]: stack.norm for stack in stacks}  # type: ignore[index, misc]
+        norms = {stack.get_submodule("norm") for stack in self.rewritten(model)}
+        return super().find(model) | {path: module for path, module in model.named_modules() if module in norms}
 
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
         code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())

@@ -65,8 +65,8 @@ class Wrapper:
         if model not in self._runs:
             # Repositories hold none of the few more blocks that a UNet has on a card.
             is_unet = UnetBlocks.suits(model.diffusion_model) and args[0].is_cuda and not self.settings.repositories
-            blocks = UnetBlocks(model.current_patcher) if is_unet else None
-            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), blocks)
+            chosen = UnetBlocks(model.current_patcher) if is_unet else None
+            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
         with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):

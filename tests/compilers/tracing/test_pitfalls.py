@@ -166,7 +166,7 @@ def keeps_state(self, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.mlp(x) * (2 if x.sum() > 0 else 3), "tracing it failed"),
+        (lambda self, x: self.mlp(x) * (2 if x.sum() > 0 else 3), "the values in a tensor"),
         (lambda self, x: self.mlp(x) * TABLE, "neither an argument nor"),
         (lambda self, x: self.mlp(x) + 0 * torch.randn_like(x), "random numbers"),
         (lambda self, x: self.mlp(x) + self.norm.bias.mul_(1), "changes its own weights"),

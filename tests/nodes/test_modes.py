@@ -1,0 +1,94 @@
+"""Today's families in each of their modes, dense and quantised, and one run of each of ComfyUI's other networks."""
+
+import contextlib
+
+import pytest
+from comfy.ldm.modules.attention import attention_pytorch
+from host_support import assert_close, quickstep
+from torch.utils._python_dispatch import _disable_current_modes
+
+from harness.families import make_model, sample
+from harness.flops import Flops
+from harness.modes import MODES
+from harness.other_families import OTHERS
+from harness.quantised import HAS_FORMATS, quantised_model
+from quickstep.compilers.runtime import plan, session
+from quickstep.compilers.runtime.outcomes import Eager
+from support import counting, swept
+
+#: Their routing or windows depend on the values in tensors, so their blocks are split.
+SPLIT = ("HiDream", "SeedVR2")
+
+
+def with_torchs_attention(patcher):
+    """A layer that rounds would turn the last digits by which two attention kernels differ into whole steps."""
+    patcher = patcher.clone()
+    options = patcher.model_options["transformer_options"]
+    options["optimized_attention_override"] = lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)
+    return patcher
+
+
+def multiplications_in_python(run, is_compiled=True):
+    """Count those that blocks make outside packages, or in call-outs."""
+    counter, inside, call, package, answer = Flops(), [], session.Session._call, plan.Plan._run, plan.live_answer
+
+    def counted(self, router, *args):
+        with contextlib.ExitStack() as stack:
+            if router.module in self._sites and not inside:
+                inside.append(stack.enter_context(counter))
+                stack.callback(inside.clear)
+            return call(self, router, *args)
+
+    def uncounted(*args):
+        with _disable_current_modes():
+            return package(*args)
+
+    def called_out(*entries):
+        def counted_again(*args):
+            with counter:
+                return answer(*entries)(*args)
+
+        return counted_again
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session.Session, "_call", counted)
+        patch.setattr(plan.Plan, "_run", uncounted)
+        patch.setattr(plan, "live_answer", called_out)
+        if not is_compiled:
+            patch.setattr(session, "decide", lambda *args: Eager("it is being counted"))
+        run()
+    return counter.total
+
+
+def mode_cases():
+    for name in MODES:
+        yield (name, "dense") if name.endswith(("text", "edit")) else swept(name, "dense")
+        if HAS_FORMATS:
+            yield (name, "int8 convrot") if name.endswith("text") else swept(name, "int8 convrot")
+            yield swept(name, "fp8")
+
+
+@pytest.mark.parametrize(("name", "weights"), list(mode_cases()))
+def test_a_mode_equals_eager_and_is_built_once(name, weights):
+    mode = MODES[name]
+    model = make_model(mode.family) if weights == "dense" else quantised_model(mode.family, weights)
+    ours, eager = quickstep(model), with_torchs_attention(model)
+    for size, tokens in zip(mode.sizes, (9, 14), strict=True):
+        with counting() as moved:
+            result = mode.sample(ours, size, tokens)
+        assert_close(result, mode.sample(eager, size, tokens))
+        assert moved["compiled_calls"] > 0 and (moved["eager_calls"] == 0 or name.startswith(SPLIT)), moved.fallbacks
+    assert moved["builds"] == 0
+    left, whole = (multiplications_in_python(lambda: mode.sample(ours), each) for each in (True, False))
+    # SeedVR2 also has lone linear layers beside its attention, which a build would not speed up.
+    assert whole > 0 and left <= whole * (0.2 if name.startswith("SeedVR2") else 0.1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_network_equals_eager(name):
+    model = make_model(OTHERS[name])
+    with counting() as moved:
+        result = sample(quickstep(model))
+    assert_close(result, sample(model))
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
