@@ -3,12 +3,16 @@
 import argparse
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.host import comfyui_path, import_comfyui
+from harness.host import comfyui_path, import_comfyui, import_quickstep
 
 import_comfyui("--cpu")  # only to write the checkpoints
+import_quickstep()
+
+import traffic
 
 from harness.cases import CASES, HAS_INT8, Case
 from harness.counts import Count, CountedServer, ours, plain
@@ -29,6 +33,11 @@ COLUMNS = [
     "Modelled step",
     "Attention",
 ]
+TRAFFIC_COLUMNS = ["Case", "Block", "Fused kernels", "They move, MiB", "The least, MiB", "Ratio"]
+
+
+def heading(columns: list[str]) -> str:
+    return f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
 
 
 def torch_compile(model: Node) -> Node:
@@ -78,11 +87,12 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--differ", action="store_true", help="make each first-use check doubt its result")
     options = parser.parse_args()
-    print(f"{comfyui_path().name}, on the null GPU\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
-    cache, notes = Path(os.environ["QUICKSTEP_CACHE"]), {}
+    print(f"{comfyui_path().name}, on the null GPU", heading(COLUMNS), sep="\n", flush=True)
+    cache, notes, blocks = Path(os.environ["QUICKSTEP_CACHE"]), {}, []
     for title in options.cases:
         if (case := CASES[title]).weights == "int8" and not HAS_INT8:
             continue
+        started = time.time()
         with (
             tempfile.TemporaryDirectory() as folder,
             CountedServer(Path(folder), cache, case, options.differ) as server,
@@ -90,6 +100,8 @@ def main() -> None:
             for index, row in enumerate(rows(server, case, options.contenders)):
                 print(f"| {'' if index else title} | {' | '.join(row)} |", flush=True)
             notes[title] = server.status()["notes"]
+        blocks += [f"| {title} | {' | '.join(row)} |" for row in sorted(traffic.rows(cache, started))]
+    print(heading(TRAFFIC_COLUMNS), *blocks, sep="\n")
     print(*[f"\n{title}: {note}" for title in notes for note in notes[title]], sep="")
 
 

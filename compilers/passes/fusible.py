@@ -38,17 +38,18 @@ def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
 
 
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
-    """In channels-last data a group's numbers are scattered. Summing each channel first reads them in order."""
+    """In channels-last data a group's numbers are scattered. Summing each row of pixels first reads them in order."""
     if x.ndim < 4:
         return torch.nn.functional.group_norm(x, groups, weight, bias, eps)
-    rows = x.movedim(1, -1).flatten(1, -2).float()
-    centred = rows - rows[:, :1]  # so that a large mean doesn't swamp the variance
-    offset, square = centred.mean(1), centred.square().mean(1)
-    means, variances = (each.unflatten(1, (groups, -1)) for each in (rows[:, 0] + offset, square - offset.square()))
-    mean = means.mean(2, keepdim=True)
-    scale = ((variances + (means - mean).square()).mean(2, keepdim=True) + eps).rsqrt()
+    rows = x.movedim(1, -1).flatten(1, -3).float()
+    centred = rows - rows[:, :, :1]  # so that a large mean doesn't swamp the variance
+    offset, square = centred.mean(2), centred.square().mean(2)
+    of_rows = (rows[:, :, 0] + offset, square - offset.square())
+    means, variances = (each.unflatten(2, (groups, -1)).transpose(1, 2) for each in of_rows)
+    mean = means.mean((2, 3), keepdim=True)
+    scale = ((variances + (means - mean).square()).mean((2, 3), keepdim=True) + eps).rsqrt()
     shape = (x.shape[0], -1, *[1] * (x.ndim - 2))
-    mean, scale = (each.expand_as(means).reshape(shape) for each in (mean, scale))
+    mean, scale = (each.expand(-1, -1, -1, means.shape[3]).reshape(shape) for each in (mean, scale))
     result: Tensor = (x - mean) * (scale if weight is None else scale * weight.view(shape[1:]))
     return (result if bias is None else result + bias.view(shape[1:])).to(x.dtype)
 
