@@ -48,7 +48,10 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
     by_program = {trace.program.digest: trace for trace in traces}
     for key in store.keys("packages"):
         for manifest in store.documents("packages", key, Manifest.read):
-            if manifest.backend != "inductor" or (store.root / "packages" / key / manifest.file).stat().st_mtime < since:
+            if (
+                manifest.backend != "inductor"
+                or (store.root / "packages" / key / manifest.file).stat().st_mtime < since
+            ):
                 continue
             trace = by_program[manifest.program]
             keeps_layout = any(recipe.input < trace.program.first_weight for recipe in manifest.recipes)

@@ -59,7 +59,7 @@ def _verdict(supply: Supply, plan: Plan, match: Match, call: Call) -> Verdict:
     """Return the stored verdict, or else check the plan."""
     sizes = [*match.shapes, *[weight.shape for weight in plan.block.weights]]
     broken = [match.broken_assumptions, plan.package.shape_guards.broken_assumptions(sizes)]
-    may_time = plan.is_fully_tuned and not supply.progress.is_building
+    may_time = not supply.progress.is_building
     device = device_for(call.device)
     machine = [device.description, program_stamp(device.driver_program, os.environ.get("PATH"))]
     common = [plan.trace.digest, plan.package.name, broken, plan.is_fully_tuned]

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not null_gpu.IS_PRESENT, reaso
 BACKENDS = ["aoti", "inductor", "torchscript"]
 MOST = 1.15
 WAN = CASES["Wan 14B fp16"].with_layers(2)
+PRODUCTS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
 OFFLOADED = replace(CASES["Wan 1.3B"], latent=(16, 3, 60, 104), gib=2)
 
 
@@ -29,6 +30,10 @@ def roomy(cache, tmp_path_factory):
 def steady(server, patch=plain):
     server.count(patch)
     return server.count(patch)
+
+
+def launches_of(run, *words):
+    return sum(count for name, count in run.step.names.items() if any(word in name for word in words))
 
 
 def compiled_runs(server, backend, eager, before=plain):
@@ -50,7 +55,10 @@ def test_sdxl(backend, roomy):
     eager = steady(roomy)
     _, later, without_graphs = compiled_runs(roomy, backend, eager)
     assert (later.step.graph_launches, later.moved["captures"], without_graphs.step.graph_launches) == (1, 0, 0)
-    assert backend == "torchscript" or without_graphs.step.launches < eager.step.launches
+    if backend != "torchscript":
+        assert without_graphs.step.launches < 0.84 * eager.step.launches
+        # The layout changes after the first convolution and around the last norm. torch copies with this kernel.
+        assert launches_of(without_graphs, "gpu_kernel_impl_nocastIZZZNS0_23direct_copy") <= 3
 
 
 @pytest.mark.parametrize("weights", ["fp16", "fp8", "int8"][: 2 + HAS_INT8])
@@ -60,6 +68,15 @@ def test_wan_at_full_size(weights, roomy):
     for backend in BACKENDS:
         for run in compiled_runs(roomy, backend, eager):
             assert run.step.bytes_copied <= eager.step.bytes_copied + 2**20
+            assert run.step.launches <= eager.step.launches
+            assert launches_of(run, *PRODUCTS[weights]) == launches_of(eager, *PRODUCTS[weights]) >= 20
+
+
+@pytest.mark.parametrize("weights", ["fp8", "int8"][: 1 + HAS_INT8])
+def test_a_small_quantised_step_is_one_graph(weights, roomy):
+    roomy.change(replace(WAN, weights=weights, latent=(16, 1, 30, 52)))
+    later = compiled_runs(roomy, "inductor", steady(roomy))[1]
+    assert (later.step.graph_launches, later.moved["captures"]) == (1, 0)
 
 
 @pytest.mark.parametrize("backend", [swept(backend) for backend in BACKENDS])

@@ -1,0 +1,134 @@
+"""Layers that multiply in 8 or 4 bits, inside the program."""
+
+import comfy.model_management
+import pytest
+import torch
+from host_support import ON_GPU, QUICK_BACKEND, needs_numbers, quickstep
+from stand_in import StandInDriver
+
+import null_gpu
+from harness.families import FAMILIES, RECENT, sample, with_lora
+from harness.quantised import FORMATS, HAS_FORMATS, quantised_model
+from harness.server import distance
+from quickstep.compilers.devices import Cpu
+from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.hub.publish import publish
+from quickstep.compilers.runtime.catalogue import shared_catalogue
+from quickstep.compilers.runtime.plan import Plan
+from quickstep.nodes import LoadAOTIBlocks
+from support import counting, swept
+
+pytestmark = pytest.mark.skipif(not HAS_FORMATS, reason="needs a ComfyUI with comfy_kitchen")
+WAN = FAMILIES["Wan"].changed(dim=256, ffn_dim=512, num_heads=2, num_layers=2)
+#: Rounding to 8 bits turns a last digit into a whole step, so two right results are this far apart.
+STEPS_APART = {"w4a4": 0.2, "nvfp4": 0.2}
+ON_ANY_DEVICE = [name for name in FORMATS if name not in ("nvfp4", "mxfp8")]
+
+
+@pytest.fixture
+def operators(monkeypatch):
+    """The names of all operators in the programs that ran."""
+    seen, execute = set(), Plan.execute
+
+    def noting(plan, *args):
+        seen.update(step[0] for step in plan.trace.program.steps)
+        return execute(plan, *args)
+
+    monkeypatch.setattr(Plan, "execute", noting)
+    return seen
+
+
+def compiled(model, backend=QUICK_BACKEND, builds=None, ours=None, apart=0.05, **settings):
+    with counting() as moved:
+        moved.result = sample(ours or quickstep(model, backend), **settings)
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
+    assert builds in (None, moved["builds"])
+    assert null_gpu.IS_PRESENT or distance(moved.result, sample(model, **settings)) < apart
+    return moved
+
+
+def cases():
+    for name in FORMATS if ON_GPU else ON_ANY_DEVICE:
+        yield name, QUICK_BACKEND
+        for backend in ("inductor", "aoti"):
+            yield (name, backend) if name in ("fp8", "int8 convrot") else swept(name, backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "backend"), list(cases()))
+def test_a_format_runs_in_the_program_and_is_built_once(name, backend, operators):
+    if name not in ON_ANY_DEVICE and torch.cuda.get_device_capability()[0] < 10:
+        pytest.skip("this card can't multiply in that format")
+    dtype, apart = torch.bfloat16 if ON_GPU else torch.float32, STEPS_APART.get(name, 0.05)
+    model = quantised_model(WAN, name, dtype)
+    plain = compiled(model, backend, apart=apart).result
+    assert "quickstep.call_out.default" not in operators or ON_GPU  # there attention may be one
+    assert any(word in operator for operator in operators for word in ("int8_linear", "scaled_mm", "quickstep.product"))
+    for other in (with_lora(model), quantised_model(WAN, name, dtype, seed=1)):
+        changed = compiled(other, backend, builds=0, apart=apart).result
+        assert null_gpu.IS_PRESENT or distance(changed, plain) > 2 * apart
+    compiled(model, backend, builds=0, apart=apart, size=(10, 14), tokens=20)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
+def test_a_step_replays_as_one_graph(name, monkeypatch):
+    monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
+    model = quantised_model(WAN, name)
+    moved = compiled(model, ours=quickstep(model, cuda_graph=True), steps=4)
+    assert (moved["captures"], moved["replays"]) == (1, 3), moved.notes
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
+def test_a_partly_loaded_model(name):
+    ours = quickstep(model := quantised_model(WAN, name))
+    expected = compiled(model).result
+    comfy.model_management.load_models_gpu([ours])
+    with torch.inference_mode():
+        assert ours.partially_unload(ours.offload_device, ours.model_size() // 2)
+    ours.partially_load = lambda *args, **kwargs: 0  # a CPU always has room, so keep it from loading again
+    assert torch.equal(compiled(quantised_model(WAN, name), ours=ours, builds=0).result, expected)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8 convrot", swept("w4a4")])
+def test_a_published_package_serves_another_cache(name, tmp_path, monkeypatch):
+    model = quantised_model(WAN, name)
+    compiled(model, "aoti", apart=STEPS_APART.get(name, 0.05))
+    publish(parse_address(str(tmp_path / "repository")), shared_catalogue().store)
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("QUICKSTEP_TRUST", str(tmp_path / "repository"))
+    loaded = LoadAOTIBlocks().load(model, str(tmp_path / "repository"))[0]
+    compiled(model, ours=loaded, builds=0, apart=STEPS_APART.get(name, 0.05))
+
+
+@needs_numbers
+@pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
+@pytest.mark.parametrize("fault", ["last digits", "a scale", "two layers swapped"])
+def test_the_check_bears_rounding_and_catches_a_wrong_block(name, fault, interpreter, monkeypatch):
+    load = interpreter.load
+
+    def spoiled(inputs):
+        inputs, packed = list(inputs), [i for i, t in enumerate(inputs) if t.element_size() == 1]
+        if fault == "last digits":
+            inputs[0] = inputs[0] * (1 + 1e-4 * torch.randn_like(inputs[0]))
+        elif fault == "a scale":
+            inputs[packed[-1] + 1] = inputs[packed[-1] + 1] * 1.3
+        else:
+            inputs[packed[2]], inputs[packed[3]] = inputs[packed[3]], inputs[packed[2]]
+        return inputs
+
+    monkeypatch.setattr(interpreter, "load", lambda *args: lambda inputs: load(*args)(spoiled(inputs)))
+    with counting() as moved:
+        sample(quickstep(quantised_model(WAN, name), "interpreter"))
+    assert ("differs" in moved.fallbacks, moved["compiled_calls"] > 0) == (
+        fault != "last digits",
+        fault == "last digits",
+    )
+
+
+@pytest.mark.parametrize(("family", "activation"), [("Wan", "gelu_tanh"), ("MiniMax H3", "swiglu")])
+def test_an_int8_product_applies_the_activation_before_it(family, activation, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("QUICKSTEP_DEBUG", str(tmp_path / "debug"))
+    compiled(quantised_model(RECENT.get(family, WAN), "int8 convrot"))
+    programs = [file.read_text(encoding="utf-8") for file in tmp_path.glob("debug/*/graph.txt")]
+    assert any(f"True, 256, '{activation}'" in program for program in programs)
