@@ -2,11 +2,12 @@
 
 import comfy.model_management
 import pytest
+import torch
 
 import null_gpu
 from harness.families import sample
 from harness.server import distance
-from quickstep.nodes import ApplyStableFastUnet
+from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
 from support import counting
 
 DEVICE = comfy.model_management.get_torch_device()
@@ -36,6 +37,22 @@ def all_compiled(patcher, backend=QUICK_BACKEND, builds=None, **settings):
     assert moved["eager_calls"] == 0, moved.fallbacks
     assert builds in (None, moved["builds"])
     return moved.result
+
+
+@torch.inference_mode()
+def same_decoding(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
+    """Assert that the node changes nothing in a VAE's result, and that all its blocks ran compiled."""
+    torch.manual_seed(0)
+    with counting() as moved:
+        actual = getattr(ApplyStableFastVAE().apply(vae, backend)[0], method)(*args, **kwargs)
+    torch.manual_seed(0)
+    with counting() as idle:
+        expected = getattr(vae, method)(*args, **kwargs)
+    assert_close(actual, expected)
+    assert null_gpu.IS_PRESENT or expected.std() > 0.05
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
+    assert builds in (None, moved["builds"])
+    return moved
 
 
 def assert_close(a, b):

@@ -1,6 +1,5 @@
 """Operators that Inductor can't see into, or compiles badly, written out so that it can fuse them."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -67,4 +66,3 @@ WRITTEN_OUT: dict[str, Callable[..., Any]] = {
     "comfy_kitchen.adaln.default": _adaln,
     "aten.group_norm.default": _group_norm,
 }
-WRITTEN_OUT = {k: v for k, v in WRITTEN_OUT.items() if not any(w in k for w in os.environ.get("QS_KEEP", "").split())}

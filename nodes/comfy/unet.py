@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from torch import Tensor, nn
 
+from ...compilers.devices import device_for
+from ...compilers.passes.tuning import ChannelsLastTuner
 from .host import ComfyBlocks
 
 _HOMES = (UNetModel.__module__, SpatialTransformer.__module__, "comfy.ops")
@@ -25,26 +28,36 @@ class UnetBlocks(ComfyBlocks):
         self.options: dict[str, Any] = {}
 
     @staticmethod
-    def suits(model: nn.Module) -> bool:
-        return type(model) is UNetModel
+    def suits(model: nn.Module, device: torch.device) -> bool:
+        is_unet = type(model) is UNetModel and isinstance(model.input_blocks[0][0], nn.Conv2d)
+        return is_unet and device_for(device).tuner is ChannelsLastTuner
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """torch's own norm would turn each input of a deep transformer channels-first."""
-        norms = {stack.get_submodule("norm") for stack in self.rewritten(model)}
+        norms = {stack.norm for stack in self._deep_transformers(model)}
         return super().find(model) | {path: module for path, module in model.named_modules() if module in norms}
 
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
-        code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())
-        if code is None or set(code.co_names) != _NAMES or SpatialTransformer.forward.__module__ != _HOMES[1]:
-            return {}
-        stacks = [each for each in model.modules() if type(each) is SpatialTransformer and each not in blocks]
-        return {stack: _around_blocks for stack in stacks if stack.use_linear}
+        first = model.get_submodule("input_blocks.0.0")
+        return {first: self._first_convolution, **dict.fromkeys(self._deep_transformers(model), _around_blocks)}
 
     def keeps_layout(self, module: nn.Module) -> bool:
         return type(module).__module__ in _HOMES
 
     def is_watched(self, module: nn.Module) -> bool:
         return self._is_patched or any(not name.startswith("attn") for name in self.options.get("patches", ()))
+
+    def _deep_transformers(self, model: nn.Module) -> list[Any]:
+        code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())
+        if code is None or set(code.co_names) != _NAMES or SpatialTransformer.forward.__module__ != _HOMES[1]:
+            return []
+        stacks = [each for each in model.modules() if type(each) is SpatialTransformer and each not in blocks]
+        return [stack for stack in stacks if stack.use_linear]
+
+    def _first_convolution(self, layer: nn.Module, x: Tensor) -> Any:
+        """Its result is also the last skip connection, and two layouts would join into channels-first."""
+        result = type(layer).forward(layer, x)
+        return result if self.is_watched(layer) else result.contiguous(memory_format=torch.channels_last)
 
 
 def _is_patched(module: nn.Module) -> bool:

@@ -63,8 +63,8 @@ class Wrapper:
             note_use(self.node_ids)
             return executor(*args, **kwargs)
         if model not in self._runs:
-            # Repositories hold none of the few more blocks that a UNet has on a card.
-            is_unet = UnetBlocks.suits(model.diffusion_model) and args[0].is_cuda and not self.settings.repositories
+            # Repositories may hold none of the few more blocks that a UNet has on a card.
+            is_unet = UnetBlocks.suits(model.diffusion_model, args[0].device) and not self.settings.repositories
             chosen = UnetBlocks(model.current_patcher) if is_unet else None
             self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):

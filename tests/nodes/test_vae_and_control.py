@@ -8,7 +8,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
-from host_support import QUICK_BACKEND, TOLERANCE, assert_differs, quickstep
+from host_support import QUICK_BACKEND, TOLERANCE, assert_differs, quickstep, same_decoding
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from stand_in import StandInDriver
@@ -23,43 +23,36 @@ from quickstep.nodes.comfy.memory import memory_of
 from support import counting, swept
 
 
-def compare(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
-    with torch.inference_mode():
-        with counting() as idle:
-            expected = getattr(vae, method)(*args, **kwargs)
-        with counting() as moved:
-            actual = getattr(ApplyStableFastVAE().apply(vae, backend)[0], method)(*args, **kwargs)
-    assert expected.std() > 0.05 and distance(actual, expected) < TOLERANCE
-    assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
-    assert builds in (None, moved["builds"])
-
-
 @pytest.mark.parametrize("backend", ["torchscript", swept("aoti")])
 def test_a_picture_whole_and_tiled(backend):
     vae = comfy.sd.VAE(seeded.vae_weights())
-    compare(vae, "decode", torch.randn(1, 4, 8, 8), backend=backend)
-    compare(vae, "decode", torch.randn(2, 4, 5, 7), backend=backend, builds=0)
-    compare(vae, "decode_tiled", torch.randn(1, 4, 9, 6), tile_x=6, tile_y=6, overlap=2, backend=backend, builds=0)
+    same_decoding(vae, "decode", torch.randn(1, 4, 8, 8), backend=backend)
+    same_decoding(vae, "decode", torch.randn(2, 4, 5, 7), backend=backend, builds=0)
+    same_decoding(
+        vae, "decode_tiled", torch.randn(1, 4, 9, 6), tile_x=6, tile_y=6, overlap=2, backend=backend, builds=0
+    )
 
 
 def test_encoding():
     vae = comfy.sd.VAE(seeded.vae_weights())
     vae.first_stage_model.regularization.sample = False
-    compare(vae, "encode", torch.rand(1, 64, 48, 3))
-    compare(vae, "encode_tiled", torch.rand(1, 64, 96, 3), tile_x=64, tile_y=64, overlap=16, builds=0)
+    same_decoding(vae, "encode", torch.rand(1, 64, 48, 3))
+    same_decoding(vae, "encode_tiled", torch.rand(1, 64, 96, 3), tile_x=64, tile_y=64, overlap=16, builds=0)
 
 
 def test_a_video_keeps_its_cache_of_earlier_frames():
     vae = comfy.sd.VAE(seeded.wan_vae_weights(width=8))
-    compare(vae, "decode", torch.randn(1, 16, 5, 4, 4))
-    compare(vae, "decode", torch.randn(1, 16, 7, 3, 5), builds=0)
-    compare(vae, "decode_tiled", torch.randn(1, 16, 3, 6, 6), tile_x=4, tile_y=4, overlap=2, tile_t=3, overlap_t=1)
-    compare(vae, "encode", torch.rand(5, 32, 32, 3))
+    same_decoding(vae, "decode", torch.randn(1, 16, 5, 4, 4))
+    same_decoding(vae, "decode", torch.randn(1, 16, 7, 3, 5), builds=0)
+    same_decoding(
+        vae, "decode_tiled", torch.randn(1, 16, 3, 6, 6), tile_x=4, tile_y=4, overlap=2, tile_t=3, overlap_t=1
+    )
+    same_decoding(vae, "encode", torch.rand(5, 32, 32, 3))
 
 
 def test_a_vae_is_freed():
     vae = comfy.sd.VAE(seeded.wan_vae_weights(width=8))
-    compare(vae, "decode", torch.randn(1, 16, 2, 4, 4))
+    same_decoding(vae, "decode", torch.randn(1, 16, 2, 4, 4))
     network = weakref.ref(vae.first_stage_model)
     del vae
     gc.collect()

@@ -101,10 +101,10 @@ def test_from_an_example_to_a_saved_workflow(page, server):
     assert values(page, "ApplyStableFastUnet") == chosen
     queue(page)
     expect(page.get_by_text(re.compile(r"Building \d of 5"))).to_be_visible()
-    expect(page.get_by_text(re.compile(r"aoti: \d+% of blocks compiled, CUDA graphs off"))).to_be_visible(
+    expect(page.get_by_text(re.compile(r"aoti: \d+% of the blocks' work compiled, CUDA graphs off"))).to_be_visible(
         timeout=600_000
     )
-    expect(page.get_by_text(re.compile(r"measured \d\.\d× as fast"))).to_be_visible()
+    expect(page.get_by_text(re.compile(r"Estimate: each step \d\.\d+× as fast, [\d.]+ s "))).to_be_visible()
     page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length")
 
     expect(panel(page)).to_contain_text("5 builds")

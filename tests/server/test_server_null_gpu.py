@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not null_gpu.IS_PRESENT, reaso
 BACKENDS = ["aoti", "inductor", "torchscript"]
 MOST = 1.15
 WAN = CASES["Wan 14B fp16"].with_layers(2)
-PRODUCTS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
+PRODUCTS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul fp8"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
 OFFLOADED = replace(CASES["Wan 1.3B"], latent=(16, 3, 60, 104), gib=2)
 
 

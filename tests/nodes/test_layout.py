@@ -1,0 +1,67 @@
+"""Activations stay channels-last from block to block. A CPU runs a card's passes here, so results can be compared."""
+
+import pytest
+import torch
+from comfy.ldm.modules.attention import SpatialTransformer
+from host_support import all_compiled, assert_differs, same_decoding
+
+from harness.families import FAMILIES, make_model
+from harness.vaes import VAES, make_vae, seeded_latent
+from quickstep.compilers.blocks.host import HostBlocks
+from quickstep.compilers.devices import Cpu
+from quickstep.compilers.passes.tuning import ChannelsLastTuner
+from quickstep.compilers.runtime import plan
+from support import swept
+
+BACKEND = "interpreter"
+
+
+@pytest.fixture(autouse=True)
+def turned(interpreter, monkeypatch):
+    """For each input that a package takes channels-last, whether it came in another layout."""
+    dense, seen = plan._dense, []
+
+    def noting(tensor, layout=torch.contiguous_format):
+        if layout != torch.contiguous_format:
+            seen.append(tensor.stride(1) != 1)
+        return dense(tensor, layout)
+
+    monkeypatch.setattr(Cpu, "tuner", ChannelsLastTuner)
+    monkeypatch.setattr(HostBlocks, "allows_own_operators", False)
+    monkeypatch.setattr(plan, "_dense", noting)
+    return seen
+
+
+@pytest.mark.parametrize("name", [name if name in ("Wan", "LTX-2") else swept(name) for name in VAES])
+def test_a_vae(name, turned):
+    vae = make_vae(name)
+    for _ in range(2):  # the first run also checks
+        turned.clear()
+        same_decoding(vae, "decode", seeded_latent(vae), backend=BACKEND)
+    # Only the first block, and the one after attention, get their inputs from code that is not ours.
+    assert sum(turned) < len(turned) / 5 or name == "MiniMax H3"  # whose decoder is a transformer
+
+
+def test_a_hook_on_a_vaes_block_gets_the_usual_layout():
+    vae, seen = make_vae("Flux 2"), []
+    vae.first_stage_model.decoder.mid.block_1.register_forward_hook(lambda *call: seen.append(call[2].is_contiguous()))
+    same_decoding(vae, "decode", seeded_latent(vae), backend=BACKEND)
+    assert seen == [True, True]
+
+
+@pytest.mark.parametrize("family", ["SDXL", swept("SD1.5")])
+def test_a_unet_and_a_patch_between_its_blocks(family, turned):
+    model = make_model(FAMILIES[family])
+    for _ in range(2):
+        turned.clear()
+        plain = all_compiled(model, BACKEND, steps=1)
+    assert turned and not any(turned)
+    model.set_model_output_block_patch(lambda h, skip, options: ((h.view(len(h), -1) * 1.5).view(h.shape), skip))
+    assert_differs(all_compiled(model, BACKEND, builds=0, steps=1), plain)
+
+
+def test_a_replaced_forward_of_the_transformer_still_runs(monkeypatch):
+    model, forward = make_model(FAMILIES["SDXL"]), SpatialTransformer.forward
+    plain = all_compiled(model, BACKEND, steps=1)
+    monkeypatch.setattr(SpatialTransformer, "forward", lambda *args: forward(*args) * 1.5)
+    assert_differs(all_compiled(model, BACKEND, steps=1), plain)
