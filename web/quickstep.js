@@ -40,7 +40,7 @@ function chart(timings) {
   };
   const key = (kind, label) => h("span", {}, h("span", { className: `quickstep-bar ${kind}` }), label);
   const rows = timings.toSorted((a, b) => b.eager_seconds - a.eager_seconds).map((row) => {
-    const gain = `${(row.eager_seconds / row.compiled_seconds).toFixed(1)}×`;
+    const gain = `${(row.eager_seconds / row.compiled_seconds).toFixed(2)}×`;
     const title = h("div", { className: "quickstep-row spread" }, h("span", {}, row.block), h("b", {}, gain));
     return h("div", { className: "quickstep-item" }, title,
       bar("eager", "Without Quickstep", row.eager_seconds), bar("compiled", "Compiled", row.compiled_seconds));
