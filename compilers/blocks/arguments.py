@@ -94,14 +94,15 @@ def literal(number: Any) -> Spec:
     return ("int", int(number))
 
 
-def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any:
-    kind = spec[0]
+def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None, copies: list[Any] | None = None) -> Any:
+    """The copies of opened objects and functions are also added to `copies`."""
+    kind, copies = spec[0], [] if copies is None else copies
     if kind == "tensor":
         return tensors[spec[1]]
     if kind in _CONTAINERS:
-        return _CONTAINERS[kind]([unflatten(item, tensors, options) for item in spec[1:]])
+        return _CONTAINERS[kind]([unflatten(item, tensors, options, copies) for item in spec[1:]])
     if kind == "dict":
-        return {key: unflatten(item, tensors, options) for key, item in spec[1:]}
+        return {key: unflatten(item, tensors, options, copies) for key, item in spec[1:]}
     if kind == "size":
         return evaluate(spec[1], [tensor.shape for tensor in tensors])
     if kind == "bytes":
@@ -113,9 +114,10 @@ def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None) -> Any
     if kind == "device":
         return torch.device(spec[1])
     if kind == "record":
-        return resolve(spec[1])(**unflatten(spec[2], tensors, options))
+        return resolve(spec[1])(**unflatten(spec[2], tensors, options, copies))
     if kind == "opened":
-        return put_together(spec[1], spec[2], unflatten(spec[3], tensors, options))
+        copies.append(put_together(spec[1], spec[2], unflatten(spec[3], tensors, options, copies)))
+        return copies[-1]
     if kind == "sealed":
         return Sealed(f"an argument of type {spec[1]}")
     return spec[1]
@@ -128,6 +130,13 @@ def is_complete(spec: Spec) -> bool:
 
 def _has(kind: str, spec: Spec) -> bool:
     return isinstance(spec, tuple) and (spec[0] == kind or any(_has(kind, part) for part in spec[1:]))
+
+
+def without_values(spec: Spec) -> Spec:
+    """Leave out the numbers and texts, which may change from step to step."""
+    if spec[:1] in (("float",), ("str",)):
+        return spec[:1]
+    return tuple(without_values(part) if isinstance(part, tuple) else part for part in spec)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -173,11 +182,13 @@ class Call:
     def __init__(
         self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None, depth: int = DEPTH
     ) -> None:
+        self.given = args, kwargs
         self.options: dict[str, Any] = {}
         if options_name is not None:
             args, kwargs = self._take_options(module, args, kwargs, options_name)
         self.tensors: list[Tensor] = []
         self.spec = flatten((args, kwargs), self.tensors, None, depth, self.options)
+        self.has_objects = _has("opened", self.spec)
         if not self.tensors:
             raise Fallback("it was called without a tensor")
         self.device = self.tensors[0].device
@@ -194,10 +205,6 @@ class Call:
     def dtype(self) -> torch.dtype:
         """The precision in which the block computes."""
         return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
-
-    @property
-    def has_objects(self) -> bool:
-        return _has("opened", self.spec)
 
     @property
     def amount(self) -> int:

@@ -79,8 +79,8 @@ class Block:
 
     @functools.cached_property
     def traced_size(self) -> int:
-        """Count the matrix weights that its program multiplies by, which leaves out those of call-outs."""
-        return matrix_size(part.module for part in self.parts if not part.called_out)
+        """Count the matrix weights that its program multiplies by, and Python doesn't."""
+        return matrix_size(p.module for p in self.parts if not p.called_out and not p.layer.multiplies_in_python)
 
     def unchanged(self) -> bool:
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses

@@ -38,6 +38,8 @@ class Layer:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     # If it rounds its input to 8 bits or fewer: how far that moves the input, as a share of its size.
     rounding: float = 0.0
+    # Its product is an operator of the program, but one that runs the host's Python.
+    multiplies_in_python: bool = False
     # The layer's own Python must run on every call.
     opaque: bool = False
 

@@ -31,7 +31,7 @@ def taken_apart(value: Any) -> tuple[str, str, dict[str, Any]] | None:
         return "partial", "", {"function": value.func, "args": value.args, "keywords": value.keywords}
     if kind is types.MethodType:
         return "method", "", {"function": value.__func__, "owner": value.__self__}
-    if (slots := _slots(kind)) is None:
+    if (slots := _slots(kind)) is None or not _has_its_name(kind):
         return None
     members = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     return (
@@ -56,6 +56,14 @@ def put_together(kind: str, name: str, members: dict[str, Any]) -> Any:
     for member in members.items():
         object.__setattr__(made, *member)
     return made
+
+
+def _has_its_name(kind: type) -> bool:
+    """A pack may have put another class in its place."""
+    try:
+        return resolve(qualified_name(kind)) is kind
+    except (ImportError, LookupError, AttributeError):
+        return False
 
 
 def is_copy(function: types.FunctionType) -> bool:

@@ -17,6 +17,8 @@ def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
     """The table has a rotation matrix for each pair of neighbouring channels."""
     pairs = torch.unflatten(x.float(), -1, (-1, 1, 2))
+    if x.ndim > 2 and 1 < x.shape[2] < table.shape[2]:  # it may be longer than the sequence
+        table = table[:, :, : x.shape[2]]
     return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
 
 

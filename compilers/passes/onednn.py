@@ -43,7 +43,8 @@ class OneDnnTuner(Tuner):
         is_one_row = name == _LINEAR and all(size == 1 for size in program.shapes[x["value"]][1:-1])  # bound by memory
         is_at_peak = name == _LINEAR and min(program.shapes[weight["value"]]) >= _LARGE and has_fast_blas()
         is_float = program.inputs[weight["value"]][0] == "float32"
-        return torch.backends.mkldnn.is_available() and is_float and not is_one_row and not is_at_peak
+        is_worth_it = not is_one_row and not is_at_peak and 0 not in program.shapes[x["value"]]
+        return torch.backends.mkldnn.is_available() and is_float and is_worth_it
 
     def _rewrite(self, step: Operation) -> None:
         name, args, *_ = step

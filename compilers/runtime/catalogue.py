@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..blocks.arguments import Call, dtype_name
+from ..blocks.arguments import Call, Spec, dtype_name, without_values
 from ..blocks.block import Block
 from ..blocks.callouts import CallOut
 from ..blocks.host import Host
@@ -57,6 +57,7 @@ class Catalogue:
         self._traces: dict[str, list[Trace | Refusal]] = {}
         self._traced_here: Counter[str] = Counter()
         self._variants: dict[str, set[Hashable]] = {}
+        self._opened: dict[Hashable, set[Spec]] = {}
         self._shortages: set[Hashable] = set()
         self._verdicts: dict[str, Verdict] = {}
         self._lock = threading.RLock()
@@ -93,6 +94,12 @@ class Catalogue:
         self._remember(key, trace, variants)
         if match := fit(trace):
             yield match
+
+    def may_open(self, kind: type, call: Call, most: int) -> bool:
+        """Each value of a number within an object needs a trace. One that keeps changing gets its object sealed."""
+        if len(known := self._opened.setdefault((kind.__qualname__, without_values(call.spec)), set())) < most:
+            known.add(call.spec)
+        return call.spec in known
 
     def ran_short_before(self, work: Hashable) -> bool:
         """Note that a check or a build ran out of memory, and say whether it has done so before."""

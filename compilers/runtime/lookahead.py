@@ -61,8 +61,10 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         log.debug("Quickstep stopped looking ahead: %s", error)
 
 
-def rehearsed(work: Callable[[], Any], model: nn.Module, device: torch.device, supply: Supply) -> Any:
-    """Do the work without waiting for builds. If it needed any, wait for them all, and start again."""
+def rehearsed(
+    work: Callable[[], Any], model: nn.Module, device: torch.device, supply: Supply, forget: Callable[[], None]
+) -> Any:
+    """Do the work without waiting for builds. If it needed any, wait, `forget` its decisions, and do it again."""
     generators = [torch, *[torch.get_device_module(device)] * device_for(device).is_card]
     states = [generator.get_rng_state() for generator in generators]
 
@@ -84,6 +86,7 @@ def rehearsed(work: Callable[[], Any], model: nn.Module, device: torch.device, s
     finally:
         supply.may_put_off = lambda: False
     supply.progress.wait()
+    forget()
     supply.tally.start_again()
     for generator, state in zip(generators, states, strict=True):
         generator.set_rng_state(state)

@@ -62,7 +62,7 @@ class Session:
 
     def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
         """Do work that may be done twice, if that lets its builds run side by side."""
-        return rehearsed(work, self._model, device, self._supply)
+        return rehearsed(work, self._model, device, self._supply, self.let_go)
 
     def close(self) -> None:
         self._supply.close()
@@ -106,6 +106,8 @@ class Session:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
             call = Call(module, stated.args, stated.kwargs, host.options.name)
+            if call.has_objects and not self._supply.catalogue.may_open(type(module), call, host.blocks.most_builds):
+                call = Call(module, stated.args, stated.kwargs, host.options.name, depth=0)
             decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(
                 site, module, call
             )

@@ -121,6 +121,7 @@ class Access:
         return found + reads.within(container.values)
 
     def compute(self, operands: list[Slot]) -> Slot:
+        self.reads.refuse_copies(value for slot in operands for value in slot.values)
         return maybe(self.reads.use(self.reads.within(value for slot in operands for value in slot.values)))
 
     def call(self, callee: Slot, args: list[Slot], is_plain: bool, frame: types.FrameType) -> tuple[Slot, bool]:

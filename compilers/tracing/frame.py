@@ -170,7 +170,8 @@ class Frame:
     def _identity(self, instruction: Instruction, frame: types.FrameType) -> None:
         operands = self._take(instruction)
         if not any(slot.is_exact and slot.values[0] is None for slot in operands):
-            refuse_sealed(value for slot in operands for value in slot.values)
+            refuse_sealed(values := [value for slot in operands for value in slot.values])
+            self._reads.refuse_copies(values)
         self._give(instruction, ANYTHING_NEW)
 
     def _test(self, instruction: Instruction, frame: types.FrameType) -> None:

@@ -51,7 +51,8 @@ class _Record(Walk):
 
 
 class Reads:
-    def __init__(self, roots: Roots, options: Any = None) -> None:
+    def __init__(self, roots: Roots, options: Any = None, copies: Iterable[Any] = ()) -> None:
+        self._copies = set(map(id, copies))
         self._state, self._options = _Record(roots), _Record(Roots({"options": options}), is_data=True)
         self.options = options
         #: The options that the code has set.
@@ -79,8 +80,14 @@ class Reads:
     def is_part(self, value: Any) -> bool:
         return self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
 
+    def refuse_copies(self, values: Iterable[Any]) -> None:
+        """A copy of an argument acts as the real one does, except that it is not the same object."""
+        if any(id(value) in self._copies for value in values):
+            raise NeedsPython("compares an argument with another object, or hands it to native code")
+
     def take_id(self, value: Any) -> bool:
         """Say whether code may have this object's id. A copy's or a stand-in's would not be the real one."""
+        self.refuse_copies([value])
         self._has_taken_id |= self.is_outside(value)
         is_copy = self.is_part(value) or id(value) in self._options.numbers or id(value) in self._state.roots.attributes
         return not is_copy and not issubclass(type(value), Tensor | Sealed)

@@ -76,7 +76,8 @@ class TwinRun:
         self.call_out = CallOut()
         self.twin = Twin(block, weights, self.call_out)
         self.options = options.traced(seal(options.view(block.module, call.options), "an option"), self.call_out)
-        self.args, self.kwargs = unflatten(call.spec, inputs, self.options)
+        self.copies: list[Any] = []
+        self.args, self.kwargs = unflatten(call.spec, inputs, self.options, self.copies)
 
     def run(self, reader: Reader | None = None) -> Any:
         token, module = IS_IN_TWIN.set(True), self.twin.module
@@ -95,7 +96,7 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: Free
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
     tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
     twin_run = TwinRun(block, call, host.options, tracer.inputs, tracer.weights)
-    reads = Reads(twin_run.twin.roots, twin_run.options)
+    reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies)
     try:
         return _trace(tracer, twin_run, reads, host, example)
     except NeedsPython as needed:

@@ -40,9 +40,16 @@ class Twin:
         for name, tensor in part.tensors.items():
             if name not in given and tensor is not None:
                 # A layer that is called out keeps its weights, and its parent may only ask what they are like.
-                given[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                # One in int8 stays itself: a parent may pass the layer by and multiply, which stops the trace.
+                is_kept = part.called_out and _holds_int8(tensor)
+                given[name] = tensor if is_kept else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for name, weight in given.items():
             tables["_parameters" if name in module._parameters else "_buffers"][name] = weight
         if part.called_out:
             vars(twin)["forward"] = lambda *args, **kwargs: layer_stand_in(call_out, part.path, module, *args, **kwargs)
         return twin
+
+
+def _holds_int8(tensor: Any) -> bool:
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
+    return any(getattr(tensor, name).dtype == torch.int8 for name in names)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import comfy.model_management
+from torch import nn
 
 from ...compilers.blocks.host import HostBlocks, HostUser
 from ..routes import write_on_node
@@ -20,6 +21,17 @@ _UNFOLLOWED = {
     "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation
 }
 UNFOLLOWED = frozenset((module, name) for module, names in _UNFOLLOWED.items() for name in names.split())
+
+
+def is_patched(network: nn.Module) -> bool:
+    """Say whether another pack's code runs in a network, through a hook or in the place of a `forward`."""
+    modules = list(network.modules())
+    has_hooks = any("forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
+    return has_hooks or not all(is_stock(kind.forward) for kind in set(map(type, modules)))
+
+
+def is_stock(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("comfy.", "torch."))
 
 
 class ComfyBlocks(HostBlocks):

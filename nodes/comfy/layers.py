@@ -39,7 +39,9 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         dtypes = {name: tensor.dtype for name, tensor in stored.items() if name != "bias"}
         get = functools.partial(_cast_packed, module, shapes, dtypes, dtype, device)
-        return Layer(base, _TRACED | packed.twin_attributes(module), shapes, get, pin, dtypes, packed.rounding(module))
+        attributes = _TRACED | packed.twin_attributes(module)
+        is_python = not attributes["format"].is_traceable
+        return Layer(base, attributes, shapes, get, pin, dtypes, packed.rounding(module), is_python)
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, _TRACED)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}

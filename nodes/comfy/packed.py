@@ -5,10 +5,13 @@ use on this card. A format whose kernels torch can't see into becomes one operat
 """
 
 import functools
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.ops
+import comfy.quant_ops
 import torch
 from torch import Tensor, nn
 
@@ -84,13 +87,21 @@ def multiply(twin: PackedLinear, identity: str, x: Tensor) -> Tensor:
 def twin_attributes(layer: Any) -> dict[str, Any]:
     form = Format.of(layer)
     PRODUCTS[form.name] = form.multiply
-    code = [describe(getattr(form.kind, name, None)) for name in _METHODS]
-    return {"format": form, "identity": digest([form.name, code])}
+    settings = getattr(comfy.quant_ops, "QUANT_ALGOS", {}).get(form.settings.get("quant_format"), {})
+    layout = getattr(layer.weight, "layout_cls", None)
+    code = [*[getattr(form.kind, name, None) for name in _METHODS], comfy.ops.fp8_linear]
+    code += [getattr(getattr(layout, name, None), "__func__", None) for name in ("quantize", "dequantize")]
+    return {"format": form, "identity": digest([form.name, repr(settings), _library(), *map(describe, code)])}
+
+
+@functools.cache
+def _library() -> list[str]:
+    return [found.version for found in importlib.metadata.distributions(name="comfy-kitchen")]
 
 
 def is_stock(layer: Any) -> bool:
     methods = [getattr(type(layer), name) for name in _METHODS if hasattr(type(layer), name)]
-    return all(method.__module__ == "comfy.ops" for method in methods)
+    return all(getattr(method, "__globals__", None) is vars(comfy.ops) for method in methods)
 
 
 def is_wrapper(tensor: Any) -> bool:

@@ -63,7 +63,7 @@ def _summary(session: Session) -> str:
     else:
         lines = ["Not compiled in this run"]
     if gain := tally.gain():
-        outcome = "saved" if gain.seconds_saved >= 0 else "lost to preparing"
+        outcome = "saved" if gain.seconds_saved >= 0 else "lost to preparing" if gain.ratio >= 1 else "lost"
         lines.append(
             f"Estimate: each step {gain.ratio:.2f}× as fast, {abs(gain.seconds_saved):.1f} s {outcome} in this run"
         )

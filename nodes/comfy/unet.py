@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from comfy.ldm.modules.attention import SpatialTransformer
+from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...compilers.devices import device_for
 from ...compilers.passes.tuning import ChannelsLastTuner
-from .host import ComfyBlocks
+from .host import ComfyBlocks, is_patched, is_stock
 
 _HOMES = (UNetModel.__module__, SpatialTransformer.__module__, "comfy.ops")
 #: All that the `forward` which `_around_blocks` stands for refers to. With other names, it does something else.
@@ -22,13 +24,15 @@ _NAMES = frozenset(
 
 class UnetBlocks(ComfyBlocks):
     def __init__(self, patcher: Any) -> None:
-        unet = patcher.model.diffusion_model
-        self._is_patched = "model_function_wrapper" in patcher.model_options or any(map(_is_patched, unet.modules()))
+        between = (UNetModel._forward, openaimodel.forward_timestep_embed, openaimodel.apply_control)
+        self._is_patched = is_patched(patcher.model.diffusion_model) or not all(map(is_stock, between))
+        self._is_patched |= "model_function_wrapper" in patcher.model_options
         #: The options of the call at hand.
         self.options: dict[str, Any] = {}
 
     @staticmethod
-    def suits(model: nn.Module, device: torch.device) -> bool:
+    def suits(patcher: Any, device: torch.device) -> bool:
+        model = patcher and patcher.model.diffusion_model
         is_unet = type(model) is UNetModel and isinstance(model.input_blocks[0][0], nn.Conv2d)
         return is_unet and device_for(device).tuner is ChannelsLastTuner
 
@@ -38,18 +42,21 @@ class UnetBlocks(ComfyBlocks):
         return super().find(model) | {path: module for path, module in model.named_modules() if module in norms}
 
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
-        first = model.get_submodule("input_blocks.0.0")
-        return {first: self._first_convolution, **dict.fromkeys(self._deep_transformers(model), _around_blocks)}
+        first, last = map(model.get_submodule, ("input_blocks.0.0", "out"))
+        stacks = dict.fromkeys(self._deep_transformers(model), _around_blocks)
+        return {first: self._first_convolution, **stacks, last: _last_layers}
 
     def keeps_layout(self, module: nn.Module) -> bool:
         return type(module).__module__ in _HOMES
 
     def is_watched(self, module: nn.Module) -> bool:
-        return self._is_patched or any(not name.startswith("attn") for name in self.options.get("patches", ()))
+        has_patches = any(not name.startswith("attn") for name in self.options.get("patches", ()))
+        has_wrappers = any(self.options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
+        return self._is_patched or has_patches or has_wrappers
 
     def _deep_transformers(self, model: nn.Module) -> list[Any]:
         code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())
-        if code is None or set(code.co_names) != _NAMES or SpatialTransformer.forward.__module__ != _HOMES[1]:
+        if code is None or set(code.co_names) != _NAMES or not is_stock(SpatialTransformer.forward):
             return []
         stacks = [each for each in model.modules() if type(each) is SpatialTransformer and each not in blocks]
         return [stack for stack in stacks if stack.use_linear]
@@ -60,8 +67,8 @@ class UnetBlocks(ComfyBlocks):
         return result if self.is_watched(layer) else result.contiguous(memory_format=torch.channels_last)
 
 
-def _is_patched(module: nn.Module) -> bool:
-    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
+def _last_layers(layers: nn.Module, x: Tensor) -> Any:
+    return type(layers).forward(layers, x).contiguous()
 
 
 def _around_blocks(self: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:

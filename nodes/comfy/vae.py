@@ -15,7 +15,7 @@ from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
 from ...compilers.support.errors import is_out_of_memory
 from .frames import Window, keeps_frames, window_for
-from .host import ComfyBlocks, ComfyUser
+from .host import ComfyBlocks, ComfyUser, is_patched
 from .run import CompiledRun
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -65,10 +65,11 @@ class VaeUser(ComfyUser):
 class VaeBlocks(ComfyBlocks):
     def __init__(self) -> None:
         self._windows: dict[nn.Module, Window | None] = {}
+        self._is_patched = True
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory."""
-        repeated = set(find_blocks(model).values())
+        repeated, self._is_patched = set(find_blocks(model).values()), is_patched(model)
 
         def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             for name, child in parent.named_children():
@@ -90,7 +91,7 @@ class VaeBlocks(ComfyBlocks):
         return type(block).__module__.startswith(_TAKE_ANY_LAYOUT)
 
     def is_watched(self, module: nn.Module) -> bool:
-        return bool((module.block if isinstance(module, Window) else module)._forward_hooks)
+        return self._is_patched
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
         """Code that takes the last two frames of several would read outside a single one, so few frames are fixed."""

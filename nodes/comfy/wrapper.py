@@ -64,7 +64,7 @@ class Wrapper:
             return executor(*args, **kwargs)
         if model not in self._runs:
             # Repositories may hold none of the few more blocks that a UNet has on a card.
-            is_unet = UnetBlocks.suits(model.diffusion_model, args[0].device) and not self.settings.repositories
+            is_unet = UnetBlocks.suits(model.current_patcher, args[0].device) and not self.settings.repositories
             chosen = UnetBlocks(model.current_patcher) if is_unet else None
             self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):

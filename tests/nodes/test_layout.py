@@ -3,6 +3,7 @@
 import pytest
 import torch
 from comfy.ldm.modules.attention import SpatialTransformer
+from comfy.ldm.modules.diffusionmodules import openaimodel
 from host_support import all_compiled, assert_differs, same_decoding
 
 from harness.families import FAMILIES, make_model
@@ -42,9 +43,11 @@ def test_a_vae(name, turned):
     assert sum(turned) < len(turned) / 5 or name == "MiniMax H3"  # whose decoder is a transformer
 
 
-def test_a_hook_on_a_vaes_block_gets_the_usual_layout():
+@pytest.mark.parametrize("path", ["mid.block_2", "norm_out"])
+def test_a_hook_in_a_vae_gets_the_usual_layout(path):
     vae, seen = make_vae("Flux 2"), []
-    vae.first_stage_model.decoder.mid.block_1.register_forward_hook(lambda *call: seen.append(call[2].is_contiguous()))
+    hooked = vae.first_stage_model.decoder.get_submodule(path)
+    hooked.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_contiguous()))
     same_decoding(vae, "decode", seeded_latent(vae), backend=BACKEND)
     assert seen == [True, True]
 
@@ -58,6 +61,15 @@ def test_a_unet_and_a_patch_between_its_blocks(family, turned):
     assert turned and not any(turned)
     model.set_model_output_block_patch(lambda h, skip, options: ((h.view(len(h), -1) * 1.5).view(h.shape), skip))
     assert_differs(all_compiled(model, BACKEND, builds=0, steps=1), plain)
+
+
+def test_a_replaced_function_between_a_unets_blocks_gets_the_usual_layout(monkeypatch):
+    model = make_model(FAMILIES["SDXL"])
+    plain = all_compiled(model, BACKEND, steps=1)
+    monkeypatch.setattr(
+        openaimodel, "apply_control", lambda h, *_: h if h is None else (h.view(-1) * 1.5).view(h.shape)
+    )
+    assert_differs(all_compiled(model, BACKEND, steps=1), plain)
 
 
 def test_a_replaced_forward_of_the_transformer_still_runs(monkeypatch):

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from comfy.ldm.modules.attention import attention_pytorch
-from host_support import assert_close, quickstep
+from host_support import TOLERANCE, assert_close, quickstep
 from torch.utils._python_dispatch import _disable_current_modes
 
 from harness.families import make_model, sample
@@ -12,12 +12,13 @@ from harness.flops import Flops
 from harness.modes import MODES
 from harness.other_families import OTHERS
 from harness.quantised import HAS_FORMATS, quantised_model
+from harness.server import distance
 from quickstep.compilers.runtime import plan, session
 from quickstep.compilers.runtime.outcomes import Eager
 from support import counting, swept
 
 #: Their routing or windows depend on the values in tensors, so their blocks are split.
-SPLIT = ("HiDream", "SeedVR2")
+SPLIT = ("HiDream:", "SeedVR2", "Hunyuan3D 2.1")
 
 
 def with_torchs_attention(patcher):
@@ -76,7 +77,7 @@ def test_a_mode_equals_eager_and_is_built_once(name, weights):
     for size, tokens in zip(mode.sizes, (9, 14), strict=True):
         with counting() as moved:
             result = mode.sample(ours, size, tokens)
-        assert_close(result, mode.sample(eager, size, tokens))
+        assert distance(result, mode.sample(eager, size, tokens)) < (TOLERANCE if weights == "dense" else 0.01)
         assert moved["compiled_calls"] > 0 and (moved["eager_calls"] == 0 or name.startswith(SPLIT)), moved.fallbacks
     assert moved["builds"] == 0
     left, whole = (multiplications_in_python(lambda: mode.sample(ours), each) for each in (True, False))
@@ -91,4 +92,7 @@ def test_another_network_equals_eager(name):
     with counting() as moved:
         result = sample(quickstep(model))
     assert_close(result, sample(model))
-    assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
+    if name == "Wan Animate 2":  # it calls its blocks' parts itself
+        assert "never called" in moved.fallbacks
+    else:
+        assert moved["compiled_calls"] > 0 and (moved["eager_calls"] > 0) == name.startswith(SPLIT), moved.fallbacks

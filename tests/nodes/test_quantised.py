@@ -1,6 +1,9 @@
 """Layers that multiply in 8 or 4 bits, inside the program."""
 
+import functools
+
 import comfy.model_management
+import comfy.quant_ops
 import pytest
 import torch
 from host_support import ON_GPU, QUICK_BACKEND, needs_numbers, quickstep
@@ -132,3 +135,34 @@ def test_an_int8_product_applies_the_activation_before_it(family, activation, tm
     compiled(quantised_model(RECENT.get(family, WAN), "int8 convrot"))
     programs = [file.read_text(encoding="utf-8") for file in tmp_path.glob("debug/*/graph.txt")]
     assert any(f"True, 256, '{activation}'" in program for program in programs)
+
+
+def test_a_patch_of_the_layers_class_is_kept(monkeypatch):
+    model = quantised_model(WAN, "fp8")
+    plain, kind = compiled(model).result, type(model.model.diffusion_model.blocks[0].self_attn.o)
+    model.model.diffusion_model.blocks[0].self_attn.o.gain, forward = 3.0, kind.forward
+    patch = functools.wraps(forward)(lambda self, x: forward(self, x) * getattr(self, "gain", 1))
+    monkeypatch.setattr(kind, "forward", patch)
+    assert distance(compiled(model, apart=0.02).result, plain) > 0.06
+
+
+def test_a_changed_format_is_traced_again(monkeypatch, operators):
+    model = quantised_model(WAN, "fp8")
+    compiled(model)
+    operators.clear()
+    monkeypatch.setitem(comfy.quant_ops.QUANT_ALGOS["float8_e4m3fn"], "quantize_input", False)
+    compiled(model, apart=1e-3)
+    assert "comfy_kitchen.quantize_fp8.default" not in operators
+
+
+@pytest.mark.parametrize("layer", ["self_attn.o", "ffn.2"])
+def test_a_hook_on_an_int8_layer_does_what_it_does_without_the_node(layer):
+    """ComfyUI multiplies by the second one's weight without calling it."""
+    for name in ("dense", "int8 convrot"):
+        model = quantised_model(WAN, name)
+        plain = sample(model)
+        model.model.diffusion_model.blocks[0].get_submodule(layer).register_forward_hook(lambda *call: call[2] * 3)
+        with counting() as moved:
+            assert distance(result := sample(quickstep(model)), sample(model)) < 0.02
+        assert moved["compiled_calls"] > 0
+        assert (distance(result, plain) > 0.05) == (name == "dense" or layer != "ffn.2")

@@ -22,6 +22,8 @@ def table():
 def arguments(name):
     if "rope" in name:
         yield *[noise(2, 7, 3, 64) for _ in range(1 if name.endswith("1.default") else 2)], table()
+        if name.endswith("rope1.default"):
+            yield noise(2, 3, 5, 64), table().transpose(1, 2)
     elif "adaln" in name:
         yield noise(2, 7, 256), noise(2, 1, 256), noise(2, 1, 256), 1e-6
     elif "fp8" in name:

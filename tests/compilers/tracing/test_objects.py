@@ -142,3 +142,54 @@ def test_a_write_into_a_held_tensor_lands_too(model):
 
 def test_a_seed_of_64_bits_is_no_size(model):
     model.check_compiled(torch.randn(2, 5, 16), closure(torch.ones(16), 1.0), 2**64 - 1)
+
+
+def doubled(x):
+    return x * 2
+
+
+GAINS = {doubled: 3.0}
+ASKS = {
+    "is": lambda a, b: a is doubled,
+    "==": lambda a, b: a == doubled,
+    "a key": lambda a, b: GAINS.get(a, 0),
+    "in": lambda a, b: a in GAINS,
+    "given twice": lambda a, b: a is b,
+}
+
+
+@pytest.mark.parametrize("ask", ASKS.values(), ids=ASKS)
+def test_code_that_asks_which_object_it_got_is_told_the_truth(ask):
+    class Asking(Block):
+        def forward(self, x, a, b):
+            return x + self.mlp(x) * (2 if ask(a, b) else 1)
+
+    def alike(x):
+        return x * 2
+
+    model, x = Compiled(Stack(Asking(), Asking())), torch.randn(2, 5, 16)
+    results = [model.check(x, *pair) for pair in [(alike, doubled), (doubled, doubled)]]
+    assert distance(results[0].result, results[1].result) > 0.01 and "compares an argument" in results[1].fallbacks
+
+
+def test_an_object_whose_class_has_been_replaced_keeps_its_own(model, monkeypatch):
+    x, table = torch.randn(2, 5, 16), Table(torch.ones(16), 1.0)
+    monkeypatch.setitem(globals(), "Table", Counting)
+    assert "an argument of type Table" in model.check(x, table).fallbacks
+
+
+def test_a_number_that_changes_at_each_step_causes_few_builds(model, monkeypatch):
+    monkeypatch.setattr(model.host.blocks, "most_builds", 4)
+    x, rows = torch.randn(2, 2, 5, 16)
+    assert sum(model.check(x, closure(rows, step / 8))["builds"] for step in range(12)) == 5  # one is for the pieces
+
+
+def test_an_object_that_no_code_reads_may_change_at_each_step():
+    class Passing(Block):
+        def forward(self, x, unused):
+            return x + self.mlp(x)
+
+    model, (x, rows) = Compiled(Stack(Passing(), Passing())), torch.randn(2, 2, 5, 16)
+    model.host.blocks.most_builds = 4
+    for step in range(40):
+        model.check_compiled(x, Table(rows, step / 8))
