@@ -39,7 +39,7 @@ def quantised_model(family: Family, name: str, dtype: torch.dtype = torch.float3
         layer = template.get_submodule(path := key.rpartition(".")[0])
         is_in_block = any(word.isdecimal() for word in path.split(".")[:2])
         is_matrix = isinstance(layer, torch.nn.Linear) and weight.ndim == 2 and not any(n % 16 for n in weight.shape)
-        tensors = _packed(weight, name) if name != "dense" and is_matrix and is_in_block else None
+        tensors = _packed(weight.cpu(), name) if name != "dense" and is_matrix and is_in_block else None
         state |= {f"{path}.{part}": tensor for part, tensor in tensors.items()} if tensors else {key: weight}
     model = skeleton(family, offload, dtype, operations=operations)
     state = {key: tensor.to(offload) for key, tensor in state.items()}
