@@ -27,7 +27,7 @@ def is_patched(network: nn.Module) -> bool:
     """Say whether another pack's code runs in a network, through a hook or in the place of a `forward`."""
     modules = list(network.modules())
     has_hooks = any("forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
-    return has_hooks or not all(is_stock(kind.forward) for kind in set(map(type, modules)))
+    return has_hooks or not all(map(is_stock, {type(each).forward for each in modules}))
 
 
 def is_stock(function: object) -> bool:

@@ -39,7 +39,7 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         dtypes = {name: tensor.dtype for name, tensor in stored.items() if name != "bias"}
         get = functools.partial(_cast_packed, module, shapes, dtypes, dtype, device)
-        attributes = _TRACED | packed.twin_attributes(module)
+        attributes: dict[str, Any] = _TRACED | packed.twin_attributes(module)
         is_python = not attributes["format"].is_traceable
         return Layer(base, attributes, shapes, get, pin, dtypes, packed.rounding(module), is_python)
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
