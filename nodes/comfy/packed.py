@@ -21,6 +21,7 @@ from ...compilers.support.digests import digest
 
 #: All of these formats' kernels are operators. The others' also keep tables, in which a trace would leave fake tensors.
 _TRACEABLE = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4", "TensorWiseINT8")
+_PADDED, _PADDING = ("TensorCoreMXFP8", "TensorCoreNVFP4"), 32
 _METHODS = ("forward", "forward_comfy_cast_weights", "_forward")
 _SETTINGS = ("layout_type", "quant_format", "_full_precision_mm", "comfy_force_cast_weights")
 #: How far, on average, rounding to a format moves a layer's input, as a share of its size.
@@ -63,7 +64,12 @@ class Format:
         else:
             given["weight"] = self.wrapper[0].__tensor_unflatten__(inner, self.wrapper[1], None, None)
         vars(layer).update(self.settings, comfy_cast_weights=True, **given)
-        return layer.forward(x)  # type: ignore[no-any-return]
+        if not str(self.settings.get("layout_type")).startswith(_PADDED):
+            return layer.forward(x)  # type: ignore[no-any-return]
+        # These formats pad the rows only where they must, and a trace would hold for only one of the two cases.
+        count = (rows := x.reshape(-1, x.shape[-1])).shape[0]
+        padded = nn.functional.pad(rows, (0, 0, 0, (count // _PADDING + 1) * _PADDING - count))
+        return layer.forward(padded)[:count].reshape(*x.shape[:-1], -1)  # type: ignore[no-any-return]
 
 
 class PackedLinear(nn.Module):
