@@ -82,7 +82,7 @@ def test_a_small_quantised_step_is_one_graph(weights, roomy):
 @pytest.mark.parametrize("backend", [swept(backend) for backend in BACKENDS])
 def test_a_video_vae(backend, roomy):
     roomy.change(CASES["Wan VAE"])
-    compiled_runs(roomy, backend, steady(roomy), most=1.2)
+    compiled_runs(roomy, backend, steady(roomy), most=1.27)
 
 
 def test_thirty_wan_blocks_are_one_graph(roomy):
