@@ -95,7 +95,7 @@ _ALL = {
     "Qwen-Image": Vae("QwenImage", _wan, (1, 6, 8)),  # Wan's architecture, on one frame
     "LTX-2": Vae("LTXAV", _ltx, (2, 3, 4), {"config": json.dumps({"vae": _ltx_config(True)})}),
     "HunyuanVideo": Vae("HunyuanVideo", functools.partial(_kl, z_channels=16, conv3d=True, time_compress=4), (3, 6, 8)),
-    "HunyuanVideo 1.5": Vae("HunyuanVideo15", _hunyuan15, (3, 3, 4)),
+    "HunyuanVideo 1.5": Vae("LTXAV", _hunyuan15, (3, 3, 4)),  # older releases keep its frames in another way
     "MiniMax H3": Vae("MiniMaxH3", _minimax, (7, 3, 4)),
     "Flux 2": Vae("Flux2", functools.partial(_kl, z_channels=32, batch_norm_latent=True), (4, 6)),
 }
