@@ -42,6 +42,8 @@ class Format:
     @classmethod
     def of(cls, layer: Any) -> "Format":
         names = [*_SETTINGS, "in_features", "out_features", *layer._parameters, "scale_weight", "scale_input"]
+        if hasattr(layer, "_full_precision_mm") and "comfy_cast_weights" in type(layer).forward.__code__.co_names:
+            names.append("comfy_cast_weights")  # in older releases, a layer that casts doesn't multiply in 8 bits
         settings = {name: getattr(layer, name) for name in names if is_constant(getattr(layer, name, layer))}
         weight = layer.weight
         wrapper = (type(weight), weight.__tensor_flatten__()[1]) if is_wrapper(weight) else None
@@ -63,7 +65,7 @@ class Format:
             given["weight"] = inner[""]
         else:
             given["weight"] = self.wrapper[0].__tensor_unflatten__(inner, self.wrapper[1], None, None)
-        vars(layer).update(self.settings, comfy_cast_weights=True, **given)
+        vars(layer).update({"comfy_cast_weights": True} | self.settings, **given)
         if not str(self.settings.get("layout_type")).startswith(_PADDED):
             return layer.forward(x)  # type: ignore[no-any-return]
         # These formats pad the rows only where they must, and a trace would hold for only one of the two cases.
