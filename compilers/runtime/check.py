@@ -81,9 +81,10 @@ class Check:
 
     def _block(self, answer: Answer) -> Sequence[Tensor]:
         module, inputs = self._plan.block.module, self._inputs()
-        args, kwargs = unflatten(self._call.spec, inputs, dict(self._call.options))
         if self._call.has_objects and not self._plan.trace.program.written:  # the real ones, in case a copy differs
             args, kwargs = self._call.given
+        else:
+            args, kwargs = unflatten(self._call.spec, inputs, dict(self._call.options))
         return self._listed(type(module).forward(module, *args, **kwargs), inputs)
 
     def _twin(self, answer: Answer) -> Sequence[Tensor]:

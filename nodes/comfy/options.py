@@ -48,9 +48,8 @@ class ComfyOptions(HostOptions):
         # A replayed step has all its weights in place, and so nothing to prefetch.
         unread = _BOOKKEEPING | {"prefetch_dynamic_vbars"}
         plain = {name: value for name, value in options.items() if name not in unread}
-        has_wrappers = any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
         try:
-            if has_wrappers or UNKNOWN in describe_data(plain):
+            if has_wrappers(options) or UNKNOWN in describe_data(plain):
                 return None
         except RecursionError:  # they hold themselves
             return None
@@ -63,6 +62,11 @@ class ComfyOptions(HostOptions):
     def overrides_are_pure(self, options: dict[str, Any]) -> bool:
         """ComfyUI's own override only picks a kernel."""
         return getattr(options.get(attention.OVERRIDE), "__module__", None) == "comfy.model_patcher"
+
+
+def has_wrappers(options: dict[str, Any]) -> bool:
+    """Say whether a pack has wrapped the network's own `forward`."""
+    return any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,12 +7,12 @@ import torch
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...compilers.devices import device_for
 from ...compilers.passes.tuning import ChannelsLastTuner
 from .host import ComfyBlocks, is_patched, is_stock
+from .options import has_wrappers
 
 _HOMES = (UNetModel.__module__, SpatialTransformer.__module__, "comfy.ops")
 #: All that the `forward` which `_around_blocks` stands for refers to. With other names, it does something else.
@@ -51,8 +51,7 @@ class UnetBlocks(ComfyBlocks):
 
     def is_watched(self, module: nn.Module) -> bool:
         has_patches = any(not name.startswith("attn") for name in self.options.get("patches", ()))
-        has_wrappers = any(self.options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values())
-        return self._is_patched or has_patches or has_wrappers
+        return self._is_patched or has_patches or has_wrappers(self.options)
 
     def _deep_transformers(self, model: nn.Module) -> list[Any]:
         code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())

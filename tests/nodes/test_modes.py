@@ -5,10 +5,9 @@ import contextlib
 import pytest
 from comfy.ldm.modules.attention import attention_pytorch
 from host_support import TOLERANCE, assert_close, quickstep
-from torch.utils._python_dispatch import _disable_current_modes
 
 from harness.families import make_model, sample
-from harness.flops import Flops
+from harness.flops import Flops, uncounted
 from harness.modes import MODES
 from harness.other_families import OTHERS
 from harness.quantised import HAS_FORMATS, quantised_model
@@ -31,7 +30,7 @@ def with_torchs_attention(patcher):
 
 def multiplications_in_python(run, is_compiled=True):
     """Count those that blocks make outside packages, or in call-outs."""
-    counter, inside, call, package, answer = Flops(), [], session.Session._call, plan.Plan._run, plan.live_answer
+    counter, inside, call, answer = Flops(), [], session.Session._call, plan.live_answer
 
     def counted(self, router, *args):
         with contextlib.ExitStack() as stack:
@@ -39,10 +38,6 @@ def multiplications_in_python(run, is_compiled=True):
                 inside.append(stack.enter_context(counter))
                 stack.callback(inside.clear)
             return call(self, router, *args)
-
-    def uncounted(*args):
-        with _disable_current_modes():
-            return package(*args)
 
     def called_out(*entries):
         def counted_again(*args):
@@ -53,7 +48,7 @@ def multiplications_in_python(run, is_compiled=True):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(session.Session, "_call", counted)
-        patch.setattr(plan.Plan, "_run", uncounted)
+        patch.setattr(plan.Plan, "_run", uncounted(plan.Plan._run))
         patch.setattr(plan, "live_answer", called_out)
         if not is_compiled:
             patch.setattr(session, "decide", lambda *args: Eager("it is being counted"))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
-from harness.flops import Flops
+from harness.flops import Flops, uncounted
 from harness.pack import SigmaAttention
 from harness.seeded import UNETS, seeded_weights
 from quickstep.compilers.runtime.plan import Plan
@@ -155,14 +155,6 @@ def test_most_work_stays_compiled_under_an_adapter_on_every_cross_attention(monk
     share = 1 - left_over.total / whole.total
     print(f"{share:.1%} of the work ran compiled")
     assert 0.8 <= share < 1
-
-
-def uncounted(function):
-    def run(*args):
-        with torch.utils._python_dispatch._disable_current_modes():
-            return function(*args)
-
-    return run
 
 
 ACTIONS = st.fixed_dictionaries(

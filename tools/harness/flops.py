@@ -3,9 +3,10 @@
 torch's own counter registers hooks on all modules, which would send every block to the eager path.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 class Flops(TorchDispatchMode):
@@ -23,3 +24,11 @@ class Flops(TorchDispatchMode):
         elif name == "scaled_dot_product_attention":
             self.total += 4 * result.numel() * args[1].shape[-2]
         return result
+
+
+def uncounted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args)
+
+    return run
