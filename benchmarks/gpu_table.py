@@ -97,6 +97,8 @@ def compare(contenders: dict[str, Contender], is_profiled: bool, before_timing: 
     figures += [f"{after[name] - before[name]} {name}" for name in ("compiled_calls", "eager_calls", "replays")]
     for name in list(contenders)[: 2 * is_profiled]:
         profile(name, contenders[name])
+    for call in after["attention"]:
+        print(call["call"], *[f"    {kernel}" for kernel in call["kernels"]], sep="\n")
     reasons = dict.fromkeys([*failures, *after["notes"], *[fallback["reason"] for fallback in after["fallbacks"]]])
     print(f"{RESULT}{', '.join(figures)}, {after['builds']} builds.", *reasons, flush=True)
 
@@ -121,7 +123,8 @@ def compare_models(case: Case, folder: Path, options: argparse.Namespace) -> Non
     file = hollow.model_file(case.family.config_class, case.family, case.weights)
     start_dynamic_vram()
     model = comfy.sd.load_diffusion_model(str(hollow.filled(file, folder, "cuda")))
-    patchers = {"Quickstep": ApplyStableFastUnet().apply(model, True, options.backend)[0], BEST: model}
+    ours = ApplyStableFastUnet().apply(model, True, options.backend, attention=options.attention)[0]
+    patchers = {"Quickstep": ours, BEST: model}
     if options.peer and not case.is_offloaded:
         patchers[PEER] = without_dynamic_vram(model)
         set_torch_compile_wrapper(patchers[PEER], backend="inductor", options={"guard_filter_fn": _without_options})
@@ -149,6 +152,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--attention", default="Default")
     parser.add_argument("--peer", action="store_true")
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()

@@ -16,6 +16,8 @@ from typing import Any
 
 from ..compilers.support.environment import variable
 from ..compilers.support.errors import UserError
+from ..compilers.support.reporter import Reporter
+from ..compilers.support.switch import read_switch
 
 _OUR_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks")
 _MOST_BYTES = 64 * 2**20
@@ -47,7 +49,8 @@ def read_workflow(path: Path) -> dict[str, Any]:
     prompt = document.get("prompt", document) if isinstance(document, dict) else None
     if not isinstance(prompt, dict) or not prompt or not all(map(_is_node, prompt.values())):
         raise UserError(f"{path} is not a workflow in the API format. In ComfyUI, save it with Export (API).")
-    if not (ours := [node for node in prompt.values() if node["class_type"] in _OUR_NODES]):
+    ours = [node for node in prompt.values() if node["class_type"] in _OUR_NODES]
+    if not ours and not read_switch(Reporter())["everywhere"]:
         raise UserError(f'{path} has no Quickstep node, so there is nothing to build. Add "Apply Stable Fast UNet".')
     for node in ours:
         if "build_in_background" in node["inputs"]:  # the server would be stopped with builds unfinished
@@ -85,7 +88,8 @@ class _Server:
 
     def run(self, prompt: dict[str, Any]) -> Any:
         self._ask("/quickstep/status")
-        prompt_id = (queued := self._ask("/prompt", {"prompt": prompt}))["prompt_id"]
+        request = {"prompt": prompt, "extra_data": {"quickstep": {"build_in_background": False}}}
+        prompt_id = (queued := self._ask("/prompt", request))["prompt_id"]
         for number, node in queued.get("node_errors", {}).items():  # ComfyUI would run the other branches alone
             faults = "; ".join(f"{error['message']} ({error['details']})" for error in node["errors"])
             raise UserError(f"ComfyUI refused node {number}, {node['class_type']}: {faults}")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .support.switch import AS_CHOSEN
+
 if TYPE_CHECKING:
     from .hub.repository import Repository
 
@@ -18,3 +20,5 @@ class Settings:
     repositories: tuple["Repository", ...] = ()
     #: Inductor settings of the user's own.
     options: dict[str, Any] = field(default_factory=dict)
+    #: One of `switch.ATTENTION`. Only ComfyUI has kernels to choose from.
+    attention: str = AS_CHOSEN

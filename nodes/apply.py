@@ -6,13 +6,20 @@ from comfy.cli_args import args
 
 from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
+from ..compilers.support.errors import UserError
+from ..compilers.support.switch import AS_CHOSEN, ATTENTION, parse_attention
 from .comfy import neighbours
+from .everywhere import is_implicit
 from .old_torch import is_too_old
 from .unused import expect_use
 
 _GRAPH_TIP = "Replay each step as a CUDA graph. It needs a graphics card that torch runs through CUDA or ROCm."
 _GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
 _BACKGROUND = "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
+_ATTENTION_TIP = (
+    "Default keeps what you or ComfyUI chose. Fastest exact times this card's exact kernels, and takes the best. "
+    "Fastest also tries approximate ones, such as SageAttention, which change the picture a little."
+)
 
 
 def _inputs(**required: Any) -> dict[str, Any]:
@@ -44,7 +51,16 @@ class ApplyStableFastUnet:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         model = ("MODEL", {"tooltip": "LoRAs and patches may come before or after this node."})
-        return _inputs(model=model, enable_cuda_graph=_GRAPH)
+        inputs = _inputs(model=model, enable_cuda_graph=_GRAPH)
+        inputs["optional"]["attention"] = (list(ATTENTION), {"default": AS_CHOSEN, "tooltip": _ATTENTION_TIP})
+        return inputs
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, attention: Any = None) -> bool | str:
+        try:
+            return attention is None or bool(parse_attention(attention))  # a link has no value yet
+        except UserError as error:
+            return str(error)
 
     def apply(
         self,
@@ -53,17 +69,20 @@ class ApplyStableFastUnet:
         backend: str = "auto",
         unique_id: str | None = None,
         build_in_background: bool = False,
+        attention: str = AS_CHOSEN,
     ) -> tuple[Any]:
         if is_too_old():
             return (model,)
         from .comfy.wrapper import Wrapper
 
+        if is_implicit(unique_id) and not Wrapper.suits(model):
+            return (model,)
         expect_use(unique_id, "model")
         clone = model.clone()
         if (present := Wrapper.of(clone)).settings.backend is not None:
             neighbours.note_repeated_node()
-        cuda_graph = _wants_graphs(enable_cuda_graph)
-        present.changed(unique_id, backend=backend, cuda_graph=cuda_graph, background=build_in_background).attach(clone)
+        chosen = {"backend": backend, "background": build_in_background, "attention": parse_attention(attention)}
+        present.changed(unique_id, cuda_graph=_wants_graphs(enable_cuda_graph), **chosen).attach(clone)
         return (clone,)
 
 
@@ -89,8 +108,10 @@ class ApplyStableFastControlNet:
     ) -> tuple[Any]:
         if is_too_old():
             return (control_net,)
-        from .comfy.control import compiled_control
+        from .comfy.control import compiled_control, suits
 
+        if is_implicit(unique_id) and not suits(control_net):
+            return (control_net,)
         expect_use(unique_id, "ControlNet")
         settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
         return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
@@ -112,7 +133,9 @@ class ApplyStableFastVAE:
     ) -> tuple[Any]:
         if is_too_old():
             return (vae,)
-        from .comfy.vae import compiled_vae
+        from .comfy.vae import compiled_vae, suits
 
+        if is_implicit(unique_id) and not suits(vae):
+            return (vae,)
         expect_use(unique_id, "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

@@ -3,8 +3,10 @@
 import asyncio
 import html
 import ipaddress
+import json
 import sys
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -12,15 +14,19 @@ from urllib.parse import quote, urlsplit
 from aiohttp import web
 
 from ..compilers.cache import upkeep
-from ..compilers.cache.store import Store
+from ..compilers.cache.store import Store, write_whole
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import cache_folder, command
-from ..compilers.support.errors import UserError, summary
+from ..compilers.support.errors import MALFORMED, UserError, summary
+from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
+from .comfy.kernels.advice import missing_kernels
+from .everywhere import is_implicit, speed_up
 from .old_torch import is_too_old
+from .sources import OUR_NODES, find_sources
 
-_MOST_BYTES = 64 * 2**10
+_MOST_BYTES, _MOST_PROMPT_BYTES = 64 * 2**10, 4 * 2**20
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
 
 
@@ -32,7 +38,10 @@ def server() -> Any:
 def register(before_prompt: Callable[[], None]) -> None:
     def on_prompt(request: Any) -> Any:
         before_prompt()
-        return request
+        return speed_up(request, server())
+
+    async def on_startup(app: web.Application) -> None:
+        server().add_on_prompt_handler(on_prompt)  # after those of all packs, which then see the prompt as it was sent
 
     if (running := server()) is None:
         return
@@ -41,7 +50,9 @@ def register(before_prompt: Callable[[], None]) -> None:
     running.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
     running.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
     running.routes.post("/quickstep/trust")(_route(_trust))
-    running.add_on_prompt_handler(on_prompt)
+    running.routes.post("/quickstep/switch")(_route(_set_switch))
+    running.routes.post("/quickstep/places")(_route(_places, _MOST_PROMPT_BYTES))
+    running.app.on_startup.append(on_startup)
 
 
 def web_directory() -> str | None:
@@ -54,28 +65,28 @@ def web_directory() -> str | None:
 
 
 def write_on_node(text: str, node_ids: Sequence[str]) -> None:
-    for node_id in node_ids if server() is not None else ():
+    for node_id in filterfalse(is_implicit, node_ids) if server() is not None else ():
         server().send_progress_text(html.escape(text, quote=False), node_id)  # the page shows it as HTML
 
 
-def _route(answer: Callable[[web.Request, Any], Any]) -> Any:
+def _route(answer: Callable[[web.Request, Any], Any], most_bytes: int = _MOST_BYTES) -> Any:
     async def handle(request: web.Request) -> web.Response:
         try:
             if request.method == "POST" and not _is_from_our_page(request):
                 raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
-            body = await _read_body(request) if request.method == "POST" else None
+            body = await _read_body(request, most_bytes) if request.method == "POST" else None
             return web.json_response(await asyncio.to_thread(answer, request, body))
         except web.HTTPRequestEntityTooLarge:
-            return web.json_response({"error": f"A request may have at most {_MOST_BYTES >> 10} KiB."}, status=413)
+            return web.json_response({"error": f"A request may have at most {most_bytes >> 10} KiB."}, status=413)
         except (PermissionError, UserError, ValueError) as error:
             return web.json_response({"error": str(error)}, status=403 if isinstance(error, PermissionError) else 400)
 
     return handle
 
 
-async def _read_body(request: web.Request) -> Any:
+async def _read_body(request: web.Request, most_bytes: int) -> Any:
     try:
-        return await request.clone(client_max_size=_MOST_BYTES).json()
+        return await request.clone(client_max_size=most_bytes).json()
     except (ValueError, LookupError, RecursionError) as error:
         raise UserError(f"The request can't be read as JSON ({summary(error, 100)}).") from error
 
@@ -107,7 +118,34 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
         "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
         "trusted": [address.name for address in trust.trusted(STATUS.note)],
         "may_trust": _is_local(request),
+        "switch": read_switch(STATUS),
+        "missing_kernels": missing_kernels(),
     }
+
+
+def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
+    if not isinstance(body, dict):
+        raise UserError('Send {"everywhere": true or false}, {"attention": "Fastest exact"} or both.')
+    changes = {name: parse_setting(name, value) for name, value in body.items()}
+    for name, source in read_switch(STATUS)["fixed"].items():
+        if name in changes:
+            raise UserError(f"The variable {source} sets this, on the machine that runs ComfyUI.")
+    try:
+        write_whole(switch_file(), json.dumps(saved_switch() | changes).encode())
+    except OSError as error:
+        raise UserError(f"The setting can't be saved ({error.strerror}). Set QUICKSTEP_CONFIG to a folder.") from error
+    return _overview(request, body)
+
+
+def _places(request: web.Request, body: Any) -> dict[str, Any]:
+    """Say where "Speed up this workflow" is to put our nodes."""
+    try:
+        sources = find_sources(body["prompt"])
+    except MALFORMED as error:
+        raise UserError("The workflow can't be read, or its links form a circle.") from error
+    open_ones = [source for source in sources if not (source.reaches_our_node or source.reaches_another_compiler)]
+    places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind][0]} for each in open_ones]
+    return {"places": places, "sources": len(sources)}
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 
 from ..compilers.runtime.status import STATUS
+from .everywhere import is_implicit
 from .routes import server, write_on_node
 
 #: The prompt in which each node has run, until something goes through it.
@@ -13,7 +14,7 @@ _waiting: dict[str, str] = {}
 
 def expect_use(node_id: str | None, subject: str) -> None:
     """ComfyUI has no hook for the end of a prompt, so a thread waits for it."""
-    if node_id is None or server() is None:
+    if node_id is None or is_implicit(node_id) or server() is None:
         return
     queue = server().prompt_queue
     prompt_id = _waiting[node_id] = next((item[1] for item in list(queue.currently_running.values())), "")

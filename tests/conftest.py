@@ -62,7 +62,7 @@ def cache(tmp_path_factory):
     folder = Path(os.environ.get("QUICKSTEP_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
     os.environ["QUICKSTEP_CACHE"] = str(folder)
     os.environ["QUICKSTEP_CONFIG"] = str(tmp_path_factory.mktemp("config"))
-    for name in ("QUICKSTEP_TRUST", "QUICKSTEP_PUBLISH"):
+    for name in ("QUICKSTEP_TRUST", "QUICKSTEP_PUBLISH", "QUICKSTEP_EVERYWHERE", "QUICKSTEP_ATTENTION"):
         os.environ.pop(name, None)
     return folder
 

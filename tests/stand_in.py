@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from quickstep.compilers.blocks import callouts
 from quickstep.compilers.ir.program import tensors_in
 
 
@@ -17,6 +18,9 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if str(func) in ("aten.item.default", "aten._local_scalar_dense.default"):
             raise RuntimeError("operation not permitted when stream is capturing")
+        if func is torch.ops.quickstep.call_out.default:  # a card sees only the kernels within it
+            with self:
+                return callouts._call_out(*args)
         result = func(*args, **(kwargs or {}))
         # Aliases keep pointing at this memory, whatever later happens to the tensors themselves.
         self.kernels.append((func, *tree_map_only(torch.Tensor, alias, (args, kwargs or {}, result))))

@@ -20,6 +20,8 @@ from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.passes.tuning import tuned_digest
+from quickstep.compilers.support.reporter import Reporter
+from quickstep.compilers.support.switch import read_switch
 from quickstep.compilers.tracing.trace import Trace
 from quickstep.nodes import NODE_CLASS_MAPPINGS
 from support import counting
@@ -49,6 +51,12 @@ def test_a_trust_list(tmp_path, monkeypatch):
     shutil.copy(V1 / "trusted.txt", tmp_path)
     names = ["fleet/blocks", "my-team/anything", "/srv/my blöcks", "fleet/other"]
     assert [trust.is_trusted(parse_address(name)) for name in names] == [True, True, True, False]
+
+
+def test_the_switch(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CONFIG", str(tmp_path))
+    shutil.copy(V1 / "switch.json", tmp_path)
+    assert read_switch(Reporter()) == {"everywhere": True, "attention": "Fastest exact", "fixed": {}}
 
 
 def test_a_manifest(tmp_path):

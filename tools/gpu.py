@@ -176,6 +176,7 @@ if __name__ == "__main__":
     parser.add_argument("action", choices=["pack", "run"], nargs="?", default="run")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS, metavar="MODEL", help="; ".join(MODELS))
     parser.add_argument("--backend", default="auto", help="the backend to benchmark")
+    parser.add_argument("--attention", default="Default", help="the node's input; the log then has each kernel's time")
     parser.add_argument("--peer", action="store_true", help="also time TorchCompileModel, which compiles for minutes")
     parser.add_argument("--profile", action="store_true", help="write each side's longest kernels to the log")
     parser.add_argument("--no-tests", action="store_true")
@@ -185,5 +186,12 @@ if __name__ == "__main__":
     if options.action == "pack":
         sys.exit(pack())
     chosen = [title for title in ORDER if title in options.models or (title in TESTS and not options.no_tests)]
-    words = ["--backend", options.backend, *["--peer"] * options.peer, *["--profile"] * options.profile]
+    words = [
+        "--backend",
+        options.backend,
+        "--attention",
+        options.attention,
+        *["--peer"] * options.peer,
+        *["--profile"] * options.profile,
+    ]
     sys.exit(run(chosen, words, options.seconds, options.out or Path(tempfile.mkdtemp())))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -178,6 +178,14 @@ class HostOptions:
     def may_capture(self, kernel: str) -> bool:
         """Say whether an attention kernel launches on the current stream, as a CUDA graph needs."""
         return False
+
+    def choosing(self, options: dict[str, Any]) -> AbstractContextManager[bool]:
+        """Return a context for running a block, in which the host may pick its kernels. It says whether it does."""
+        return nullcontext(False)
+
+    def chosen_kernels(self, options: dict[str, Any]) -> Hashable:
+        """Tell apart the kernels that it would pick now from any others. Raise NoGraph if none may hold them."""
+        return None
 
     def overrides_are_pure(self, options: dict[str, Any]) -> bool:
         """Say whether the patches that these options put around attention neither keep nor edit their tensors."""

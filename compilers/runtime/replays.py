@@ -87,7 +87,8 @@ class Replays:
         try:
             if plan.unreplayable or all(were_long):
                 raise NoGraph(plan.unreplayable or _TOO_LONG)
-            outputs = self._run(label, call, self._work(function, key, plan.block, [plan]))
+            kernels = self._host.options.chosen_kernels(call.options) if plan.trace.call_outs else None
+            outputs = self._run(label, call, self._work(function, (key, kernels), plan.block, [plan]))
         except NoGraph as refusal:
             self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
@@ -173,7 +174,8 @@ class Replays:
                 self._watches[kind] = guards, (watch := guards.watch(real_roots(reading), {}))
             return watch is not None
 
-        work = replace(self._work(function, step.key, reading, step.plans), hold=hold)
+        key = (step.key, self._host.options.chosen_kernels(call.options))
+        work = replace(self._work(function, key, reading, step.plans), hold=hold)
         self._host.user.poll()
         self.is_capturing = True
         try:

@@ -82,7 +82,9 @@ class Session:
         if (site := self._sites.get(router.module)) is None:
             return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
         self._host.user.poll()
-        outcome, result = self._try_compiled(site, stated := self._host.blocks.restate(router.module, args, kwargs))
+        outcome, call, result = self._try_compiled(
+            site, stated := self._host.blocks.restate(router.module, args, kwargs)
+        )
         if self.replays is None or not self.replays.is_capturing:
             self.tally.count(outcome, self._positions, site.size)
         match outcome:
@@ -96,11 +98,11 @@ class Session:
             case Eager(reason):
                 self.tally.fall_back(site.label, reason)
                 routing = handled_by(None)
-        with routing:
+        with routing, self._host.options.choosing(call.options if call else {}):
             return router.plain(args, kwargs)
 
-    def _try_compiled(self, site: Site, stated: Restated) -> tuple[Outcome, Any]:
-        """Return the call's outcome, with its result if that is Compiled."""
+    def _try_compiled(self, site: Site, stated: Restated) -> tuple[Outcome, Call | None, Any]:
+        """Return the outcome, the call if it could be read, and its result if the outcome is Compiled."""
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
         try:
             if torch.is_grad_enabled():
@@ -119,7 +121,10 @@ class Session:
                 if hazard := (plan := decision.outcome.plan).hazard(call):
                     plan.checked, decision = None, Decision()  # for this call alone
                     raise Fallback(hazard)
-                result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
+                with host.options.choosing(call.options) as is_choosing:
+                    if is_choosing:
+                        plan.checked = None  # the check ran with the host's usual kernel
+                    result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, module, call)
         if site.size and decision.positions:
@@ -127,7 +132,7 @@ class Session:
         if self.replays is not None:
             self.replays.observe(decision)
         assert decision.outcome is not None
-        return decision.outcome, result
+        return decision.outcome, call, result
 
     def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
         """Each decision starts from the block's attributes as they are now."""

@@ -16,9 +16,11 @@ class Status(Reporter):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0, captures=0, replays=0)
+        self._counts["timed_kernels"] = 0
         self._seconds = dict.fromkeys(("export", "build", "load", "prepack"), 0.0)
         self._fallbacks: dict[tuple[str, str], None] = {}
         self._timings: dict[str, dict[str, Any]] = {}
+        self._attention: dict[tuple[str, str], dict[str, Any]] = {}
         self._notes: dict[str, None] = {}
 
     def count(self, name: str, amount: int = 1) -> None:
@@ -47,6 +49,10 @@ class Status(Reporter):
         with self._lock:
             _add(self._timings, kind, {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled})
 
+    def show_kernels(self, model: str, call: str, kernels: list[dict[str, Any]]) -> None:
+        with self._lock:
+            _add(self._attention, (model, call), {"model": model, "call": call, "kernels": kernels})
+
     def note(self, text: str) -> None:
         """Tell the user, once, something that is not about one block."""
         with self._lock:
@@ -58,7 +64,12 @@ class Status(Reporter):
         with self._lock:
             fallbacks = [{"block": block, "reason": reason} for block, reason in self._fallbacks]
             lists = {"fallbacks": fallbacks, "notes": list(self._notes), "timings": list(self._timings.values())}
-            return {**self._counts, **lists, "seconds": dict(self._seconds)}
+            return {
+                **self._counts,
+                **lists,
+                "attention": list(self._attention.values()),
+                "seconds": dict(self._seconds),
+            }
 
 
 def _add(entries: dict[Any, Any], key: Any, value: Any = None) -> None:

@@ -1,6 +1,7 @@
 """What the worker can be asked to do. Requests and replies are JSON."""
 
 import importlib
+import runpy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,13 @@ def probe(backend: str, device: str) -> dict[str, Any]:
     return {}
 
 
+def script(file: str, **details: Any) -> dict[str, Any]:
+    """Run the `main` of one of our files that import the host, and that may crash."""
+    return runpy.run_path(file)["main"](**details)  # type: ignore[no-any-return]
+
+
 def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
     headers.share(Path.cwd().parent)
-    tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial}
+    tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial, "script": script}
     with device_for(torch.device(device)).worker_job(), torch.no_grad():
         return tasks[task](device=device, **details)

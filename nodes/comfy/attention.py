@@ -16,8 +16,9 @@ from ...compilers.blocks.values import qualified_name
 from ...compilers.support.errors import Untraceable
 
 OVERRIDE = "optimized_attention_override"
-IS_OVERRIDDEN = "quickstep_is_overridden"
-_OURS = ("transformer_options", OVERRIDE)
+#: True where a patch has set the override, and CHOSEN where it will be our own, which only picks a kernel.
+IS_OVERRIDDEN, CHOSEN = "quickstep_is_overridden", 2
+TAKEN_FOR_OVERRIDES = ("transformer_options", OVERRIDE)
 _PREFIX = "comfy.ldm.modules.attention:attention_"
 _SLICING = ("basic", "sub_quad", "split")
 _HALF = (torch.float16, torch.bfloat16)
@@ -29,24 +30,27 @@ def traced(call_out: CallOut, kernel: Callable[..., Tensor], *args: Any, **kwarg
     is_overridden = kwargs.pop("transformer_options")[IS_OVERRIDDEN]
     if getattr(kernel.__globals__.get(kernel.__name__), "__wrapped__", None) is not kernel:
         raise Untraceable(f"its attention, {kernel.__name__}(), has been replaced or can't be found by its name")
-    taken = {
-        name: value for name, value in taken_by_caller(_OURS).items() if getattr(value, "function", value) is not None
-    }
-    name, attention = qualified_name(kernel), _Attention(*args, **kwargs)
-    is_stock = not is_overridden and not taken and not attention.has_unknown_arguments and not _is_sdpa_replaced()
+    taken = preferences(taken_by_caller(TAKEN_FOR_OVERRIDES))
+    name, attention = qualified_name(kernel), Attention(*args, **kwargs)
+    is_stock = not is_overridden and not taken and not attention.has_unknown_arguments and not is_sdpa_replaced()
     if is_stock and attention.is_sdpa(name.removeprefix(_PREFIX)):
         return attention.sdpa()
-    kind = "kernel" if not is_overridden and not taken and not _is_sdpa_replaced() else "patch"
+    kind = "kernel" if is_overridden is not True and not taken and not is_sdpa_replaced() else "patch"
     return call_out(kind, name, args, kwargs | taken | {"transformer_options": OPTIONS}, attention.result_size())
 
 
-def _is_sdpa_replaced() -> bool:
+def preferences(taken: dict[str, Any]) -> dict[str, Any]:
+    """Of the keywords that ComfyUI took from a call, keep those by which the layer asks for a kernel of its own."""
+    return {name: value for name, value in taken.items() if getattr(value, "function", value) is not None}
+
+
+def is_sdpa_replaced() -> bool:
     """SageAttention's manual has users assign to torch's function."""
     is_torchs = torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
     return not is_torchs or comfy.ops.scaled_dot_product_attention.__globals__ is not vars(comfy.ops)
 
 
-class _Attention:
+class Attention:
     """One call, with the arguments that all of ComfyUI's kernels take."""
 
     def __init__(
@@ -66,6 +70,7 @@ class _Attention:
         self.width = q.shape[-1] if skip_reshape else q.shape[-1] // heads
         self.extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
         self.has_unknown_arguments = bool(kwargs.keys() - {*self.extras, "low_precision_attention"})
+        self.allows_approximation = kwargs.get("low_precision_attention") is not False
 
     def is_sdpa(self, kernel: str) -> bool:
         if kernel == "pytorch":
@@ -74,7 +79,10 @@ class _Attention:
         if kernel not in _SLICING or not self.q.is_cpu or was_chosen:
             return False
         # Nobody chose this: it is ComfyUI's default on a CPU, where SDPA is as exact and needs less memory still.
-        return comfy.ldm.modules.attention.get_attn_precision(self.precision, self.q.dtype) in (None, self.q.dtype)
+        return not self.is_upcast()
+
+    def is_upcast(self) -> bool:
+        return comfy.ldm.modules.attention.get_attn_precision(self.precision, self.q.dtype) not in (None, self.q.dtype)
 
     def _ranks_kernels_as_torch_does(self) -> bool:
         """A graph gets torch's choice of kernel. ComfyUI may have an order of its own, which puts cuDNN's higher."""
@@ -85,13 +93,17 @@ class _Attention:
         has_flash = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability()[0] == 8
         return has_flash and order[0] == SDPBackend.FLASH_ATTENTION and self.mask is None and self.width <= 256
 
-    def sdpa(self) -> Tensor:
+    def by_heads(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return views of the queries, keys, values and mask as torch's function takes them."""
         q, k, v, mask = self.q, self.k, self.v, self.mask
         if not self.has_heads:
             q, k, v = (tensor.flatten(2).unflatten(-1, (-1, self.width)).transpose(1, 2) for tensor in (q, k, v))
         if mask is not None and mask.ndim < 4:
             mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
-        result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **self.extras)
+        return q, k, v, mask
+
+    def sdpa(self) -> Tensor:
+        result = torch.nn.functional.scaled_dot_product_attention(*self.by_heads(), **self.extras)
         return result if self.keeps_heads else result.transpose(1, 2).flatten(2)
 
     def result_size(self) -> list[int]:

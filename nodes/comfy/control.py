@@ -18,9 +18,17 @@ from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
 from ..unused import note_use
 from .host import ComfyUser
+from .neighbours import is_compiled
 from .run import KEY, CompiledRun
 
 _runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
+
+
+def suits(control: Any) -> bool:
+    """Say whether the switch may take this, which can be anything that a pack calls a CONTROL_NET."""
+    network = getattr(control, "control_model", None)
+    is_usual = isinstance(control, comfy.controlnet.ControlBase) and isinstance(network, nn.Module)
+    return is_usual and not hasattr(type(network), "_uncompiled") and not is_compiled(network)
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:

@@ -18,6 +18,16 @@ def yields_to_core_compile(patcher: Any) -> bool:
     return True
 
 
+def is_compiled(network: Any) -> bool:
+    """Say whether another pack has put torch.compile around a network, or around one of its parts or methods."""
+    held = [value for module in network.modules() for value in (module, *vars(module).values()) if callable(value)]
+    return any("_torchdynamo_orig_callable" in getattr(value, "__dict__", ()) for value in held)
+
+
+def holds_our_node(node_id: str) -> bool:
+    return str(sys.modules["nodes"].NODE_CLASS_MAPPINGS[node_id].__module__).startswith(__name__.rsplit(".", 2)[0])
+
+
 def note_repeated_node() -> None:
     STATUS.note('"Apply Stable Fast UNet" is applied twice to one model. The later node\'s settings count.')
 

@@ -1,6 +1,8 @@
 """`transformer_options`: which entries can affect a block, and what a trace sees of them."""
 
+import contextlib
 import functools
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -10,6 +12,8 @@ from ...compilers.blocks.callouts import CallOut
 from ...compilers.blocks.host import HostOptions
 from ...compilers.blocks.values import UNKNOWN, Sealed, describe_data
 from . import attention
+from .kernels.chooser import Chooser
+from .kernels.offer import is_capturable
 
 # These change from call to call and matter only to patches. A trace gets them sealed, so a block that
 # does use one is noticed and split.
@@ -26,6 +30,8 @@ _POSITION = ("block", 0)
 
 class ComfyOptions(HostOptions):
     name = "transformer_options"
+    #: Set for a run whose attention kernels we choose.
+    chooser: Chooser | None = None
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
         view = {name: _sealed(name) if name in _BOOKKEEPING else value for name, value in options.items()}
@@ -34,7 +40,8 @@ class ComfyOptions(HostOptions):
             view |= {"block": _POSITION, "block_index": 0}  # the position can't be sealed, since it is hashed
             if tables := options.get("patches_replace"):
                 view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in tables.items()}
-        view[attention.IS_OVERRIDDEN], view[attention.OVERRIDE] = attention.OVERRIDE in options, _sealed("wrappers")
+        view[attention.IS_OVERRIDDEN] = attention.CHOSEN if self._may_choose(options) else attention.OVERRIDE in options
+        view[attention.OVERRIDE] = _sealed("wrappers")
         return view
 
     def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
@@ -56,8 +63,32 @@ class ComfyOptions(HostOptions):
         return {name: _sealed(name) for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}
 
     def may_capture(self, kernel: str) -> bool:
-        """Some releases of SageAttention launch on the default stream."""
-        return kernel.endswith((":attention_pytorch", ":attention_xformers", ":attention_flash"))
+        return self.chooser is not None or is_capturable(kernel)
+
+    @contextlib.contextmanager
+    def choosing(self, options: dict[str, Any]) -> Iterator[bool]:
+        """Only blocks get the chooser. So the options of the whole step stay plain data, as its graph needs."""
+        if self.chooser is None or attention.OVERRIDE in options:
+            if self.chooser is not None and not self._may_choose(options):
+                self.chooser.note("another node sets this model's attention")
+            yield self._may_choose(options)
+            return
+        self.chooser.follow(options.get("sigmas"))
+        options[attention.OVERRIDE] = self.chooser
+        try:
+            yield True
+        finally:
+            if options.get(attention.OVERRIDE) is self.chooser:
+                del options[attention.OVERRIDE]
+
+    def chosen_kernels(self, options: dict[str, Any]) -> Hashable:
+        if self.chooser is None:
+            return None
+        self.chooser.follow(options.get("sigmas"))
+        return self.chooser.for_graph()
+
+    def _may_choose(self, options: dict[str, Any]) -> bool:
+        return self.chooser is not None and options.get(attention.OVERRIDE, self.chooser) is self.chooser
 
     def overrides_are_pure(self, options: dict[str, Any]) -> bool:
         """ComfyUI's own override only picks a kernel."""

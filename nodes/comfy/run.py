@@ -11,7 +11,9 @@ from ...compilers.blocks.host import Host
 from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.runtime.session import Session
 from ...compilers.settings import Settings
+from ...compilers.support.switch import AS_CHOSEN
 from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
+from .kernels.chooser import Chooser
 from .memory import memory_of
 from .options import ComfyOptions
 from .vram import ComfyMemory
@@ -26,9 +28,9 @@ class CompiledRun:
     """A run of one network starts with the first use of `running`. It holds the weights until `close`."""
 
     def __init__(self, settings: Settings, user: ComfyUser | None = None, blocks: ComfyBlocks | None = None) -> None:
-        self._settings, self._weights = settings, ComfyWeights()
+        self._settings, self._weights, self._options = settings, ComfyWeights(), ComfyOptions()
         self.host = Host(
-            blocks or ComfyBlocks(), self._weights, ComfyOptions(), ComfyMemory(), user or ComfyUser(), UNFOLLOWED
+            blocks or ComfyBlocks(), self._weights, self._options, ComfyMemory(), user or ComfyUser(), UNFOLLOWED
         )
         self._session: Session | None = None
 
@@ -37,6 +39,8 @@ class CompiledRun:
         """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any."""
         memory = memory_of(network)
         if self._session is None:
+            if self._settings.attention != AS_CHOSEN:
+                self._options.chooser = Chooser(self._settings.attention, self.host, network, patcher)
             self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
             memory.sessions.add(self._session)
             if self._settings.cuda_graph:
@@ -53,7 +57,8 @@ class CompiledRun:
         if session is not None:
             session.close()
             self._weights.restore_layouts()
-            self.host.user.progress(_summary(session))
+            chooser, self._options.chooser = self._options.chooser, None
+            self.host.user.progress("\n".join([_summary(session), *(chooser.close() if chooser else [])]))
 
 
 def _summary(session: Session) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import comfy.sd
 from torch import nn
 
 from ...compilers.blocks.arguments import Call
@@ -16,6 +17,7 @@ from ...compilers.settings import Settings
 from ...compilers.support.errors import is_out_of_memory
 from .frames import Window, keeps_frames, window_for
 from .host import ComfyBlocks, ComfyUser, is_patched
+from .neighbours import is_compiled
 from .run import CompiledRun
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -30,6 +32,13 @@ _TAKE_ANY_LAYOUT = tuple(
         "modules.diffusionmodules.model",
     )
 )
+
+
+def suits(vae: Any) -> bool:
+    """Say whether the switch may take this, which can be anything that a pack calls a VAE."""
+    network = getattr(vae, "first_stage_model", None)
+    is_usual = isinstance(vae, comfy.sd.VAE) and isinstance(network, nn.Module) and hasattr(vae, "device")
+    return is_usual and not hasattr(vae, "quickstep") and not is_compiled(network)
 
 
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:

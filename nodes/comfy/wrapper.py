@@ -7,9 +7,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import nn
 
+from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ..everywhere import is_implicit
 from ..unused import note_use, tell_unused
 from . import neighbours
 from .host import ComfyUser
@@ -28,10 +33,22 @@ class Wrapper:
     def __deepcopy__(self, memo: Any) -> "Wrapper":
         return self
 
+    @staticmethod
+    def suits(patcher: Any) -> bool:
+        """Say whether the switch may take this, which can be anything that a pack calls a MODEL."""
+        is_usual = isinstance(patcher, ModelPatcher) and isinstance(patcher.model, BaseModel)
+        is_usual = is_usual and isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module)
+        return is_usual and not patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)
+
     @classmethod
     def of(cls, patcher: Any) -> "Wrapper":
-        """Return what our nodes upstream have asked for, which may be nothing."""
-        return next(iter(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), cls(Settings(backend=None), ()))
+        """Return what our nodes upstream have asked for, which may be nothing. The switch gives way to them."""
+        asked = [each for each in patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY) if not each.is_from_switch]
+        return asked[0] if asked else cls(Settings(backend=None), ())
+
+    @property
+    def is_from_switch(self) -> bool:
+        return any(map(is_implicit, self.node_ids))
 
     def changed(self, node_id: str | None, **changes: Any) -> "Wrapper":
         return Wrapper(dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id])))
@@ -59,7 +76,7 @@ class Wrapper:
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         model = executor.class_obj
         self._unused.discard(model)
-        if neighbours.yields_to_core_compile(model.current_patcher):
+        if self._gives_way(model):
             note_use(self.node_ids)
             return executor(*args, **kwargs)
         if model not in self._runs:
@@ -71,6 +88,12 @@ class Wrapper:
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
         with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):
             return executor(*args, **kwargs)
+
+    def _gives_way(self, model: Any) -> bool:
+        if self.is_from_switch and model not in self._runs and neighbours.is_compiled(model.diffusion_model):
+            STATUS.note("The switch leaves a model to another compile node.")
+            return True
+        return neighbours.yields_to_core_compile(model.current_patcher)
 
     def _start_run(self, patcher: Any) -> None:
         self._end_run(patcher)

@@ -6,13 +6,15 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from harness import seeded
 from harness.browser import front_end, wait_until_ready
 from harness.host import PROJECT
-from harness.server import Server
+from harness.server import Server, wait_for
 
 EXAMPLES = sorted((PROJECT / "example_workflows").glob("*.json"))
 CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
@@ -97,7 +99,7 @@ def screenshots(page, name):
 def test_from_an_example_to_a_saved_workflow(page, server):
     load(page, example("SD1.5"))
     click_widget(page, "ApplyStableFastUnet", "enable_cuda_graph")
-    chosen = {"enable_cuda_graph": False, "backend": "auto", "build_in_background": False}
+    chosen = {"enable_cuda_graph": False, "backend": "auto", "build_in_background": False, "attention": "Default"}
     assert values(page, "ApplyStableFastUnet") == chosen
     queue(page)
     expect(page.get_by_text(re.compile(r"Building \d of 5"))).to_be_visible()
@@ -121,6 +123,17 @@ def test_from_an_example_to_a_saved_workflow(page, server):
     assert values(page, "ApplyStableFastUnet") == chosen and "of blocks compiled" not in saved
 
 
+def test_a_workflow_of_the_first_release_keeps_its_values(page):
+    stored = PROJECT / "tests" / "stored" / "v1"
+    load(page, json.loads((stored / "workflow.json").read_bytes()))
+    expected = json.loads((stored / "workflow_api.json").read_bytes())
+    expected["3"]["inputs"]["attention"] = "Default"
+    assert {key: node["inputs"] for key, node in prompt_of(page).items()} == {
+        k: n["inputs"] for k, n in expected.items()
+    }
+    page.keyboard.press("Escape")
+
+
 def test_a_workflow_saved_with_comfyui_stable_fast(page, server):
     """That pack's node has one widget, and says in its properties where it came from."""
     workflow = example("SD1.5")
@@ -131,12 +144,111 @@ def test_a_workflow_saved_with_comfyui_stable_fast(page, server):
         "enable_cuda_graph": True,
         "backend": "auto",
         "build_in_background": False,
+        "attention": "Default",
     }
     choose(page, "KSampler", seed=99)
     before = server.status()["compiled_calls"]
     queue(page)
     page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length", timeout=600_000)
     assert server.status()["compiled_calls"] > before
+
+
+def nest_the_loader(page):
+    """Put the loader two subgraphs deep, as the user would, and return the workflow."""
+    load(page, without_our_nodes(example("SD1.5")))
+    page.evaluate("""() => {
+        const inner = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('CheckpointLoaderSimple')));
+        app.graph.convertToSubgraph(new Set([inner.node]));
+    }""")
+    load(page, workflow := json.loads(page.evaluate("JSON.stringify(app.graph.serialize())")))
+    choose(page, "EmptyLatentImage", width=128, height=128)
+    choose(page, "KSampler", steps=3, control_after_generate="fixed")
+    page.evaluate("app.canvas.emitBeforeChange(), app.canvas.emitAfterChange()")
+    return workflow
+
+
+def without_our_nodes(workflow):
+    ours = {node["id"] for node in workflow["nodes"] if node["type"].startswith("ApplyStableFast")}
+    origins = {link[3]: link[1:3] for link in workflow["links"] if link[3] in ours}
+    links = [
+        [link[0], *origins.get(link[1], link[1:3]), *link[3:]] for link in workflow["links"] if link[3] not in ours
+    ]
+    nodes = [node for node in workflow["nodes"] if node["id"] not in ours]
+    for node in nodes:
+        for slot, output in enumerate(node.get("outputs", [])):
+            output["links"] = [link[0] for link in links if link[1:3] == [node["id"], slot]]
+    return workflow | {"nodes": nodes, "links": links}
+
+
+def prompt_of(page):
+    return page.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+def picture(page, server):
+    """Queue the workflow, and return its picture and how many block calls ran compiled."""
+    before = server.status()["compiled_calls"]
+    with page.expect_response(re.compile("/prompt$")) as response:
+        page.evaluate("app.queuePrompt(0)")
+    entry = server.finish(response.value.json()["prompt_id"])
+    (saved,) = next(iter(entry["outputs"].values()))["images"]
+    return Image.open(server.folder / "output" / saved["filename"]), server.status()["compiled_calls"] - before
+
+
+def assert_same(a, b):
+    assert numpy.abs(numpy.asarray(a, int) - numpy.asarray(b, int)).max() <= 1 < numpy.asarray(a).std()
+
+
+def test_the_command_wires_subgraphs_in_one_step(page, server):
+    nest_the_loader(page)
+    before, (expected, _) = prompt_of(page), picture(page, server)
+    panel(page).get_by_role("button", name="Speed up this workflow").click()
+    expect(page.get_by_text("Added 2 nodes, 2 inside subgraphs")).to_be_visible()
+    after = prompt_of(page)
+    added = {node["class_type"]: key for key, node in after.items() if key not in before}
+    users = {node["class_type"]: node["inputs"] for node in after.values()}
+    assert (
+        users["KSampler"]["model"] == [added["ApplyStableFastUnet"], 0] and added["ApplyStableFastUnet"].count(":") == 2
+    )
+    assert users["VAEDecode"]["vae"] == [added["ApplyStableFastVAE"], 0]
+
+    page.evaluate("app.extensionManager.command.execute('Quickstep.SpeedUp')")
+    expect(page.get_by_text("already")).to_be_visible()
+    page.evaluate("""() => { for (const graph of app.graph.subgraphs.values()) for (const node of graph.nodes)
+        for (const widget of node.widgets ?? []) if (widget.name === 'backend') widget.value = 'torchscript'; }""")
+    actual, compiled_calls = picture(page, server)
+    assert compiled_calls > 0
+    assert_same(actual, expected)
+
+    nest_the_loader(page)
+    before = prompt_of(page)
+    page.evaluate("app.extensionManager.command.execute('Quickstep.SpeedUp')")
+    wait_for(lambda: len(prompt_of(page)) == len(before) + 2, 60, "the command")
+    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    wait_for(lambda: prompt_of(page) == before, 60, "the undo")
+
+
+def test_the_switch_in_the_panel(page, server):
+    nest_the_loader(page)
+    saved, (expected, compiled_calls) = prompt_of(page), picture(page, server)
+    assert compiled_calls == 0
+    try:
+        panel(page).get_by_label("Speed up every workflow").check()
+        expect(panel(page).get_by_label("Attention")).to_be_visible()
+        with page.expect_response(re.compile("/switch$")):
+            panel(page).get_by_label("Attention").select_option("Fastest exact")
+        actual, compiled_calls = picture(page, server)
+        assert compiled_calls > 0 and prompt_of(page) == saved
+        assert_same(actual, expected)
+        assert not re.search("ApplyStableFast|quickstep-", actual.info["workflow"] + actual.info["prompt"])
+        expect(panel(page).get_by_role("table").first).to_contain_text(re.compile(r"\(in use\)[\d.]+ ms[\d.]+%"))
+        screenshots(page, "switch")
+
+        panel(page).get_by_label("But not this workflow").check()
+        load(page, json.loads(page.evaluate("JSON.stringify(app.graph.serialize())")))
+        choose(page, "KSampler", seed=5)
+        assert picture(page, server)[1] == 0
+    finally:
+        server.post("/quickstep/switch", {"everywhere": False})
 
 
 def test_trusting_and_markup_in_names(page, server):
@@ -172,7 +284,7 @@ def test_trusting_and_markup_in_names(page, server):
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_every_example_passes_validation(file, page, server):
     load(page, json.loads(file.read_text()))
-    prompt = page.evaluate("async () => (await app.graphToPrompt()).output")
+    prompt = prompt_of(page)
     assert {node["class_type"] for node in prompt.values()} & {"ApplyStableFastUnet", "LoadAOTIBlocks"}
     response = server.post("/prompt", {"prompt": prompt})
     assert response.ok and not response.json()["node_errors"], response.text
@@ -186,6 +298,7 @@ def test_every_example_passes_validation(file, page, server):
         ("cache/clear", {"Origin": "https://elsewhere.example"}),
         ("cache/clear", {"Sec-Fetch-Site": "same-site"}),
         ("cache/clear", {"Content-Type": "text/plain"}),
+        ("switch", {"Origin": "https://elsewhere.example"}),
         ("trust", {"Origin": "null"}),
         ("trust", {"X-Forwarded-For": "192.0.2.1"}),
         ("trust", {"Host": "rebound.example", "Origin": "http://rebound.example"}),

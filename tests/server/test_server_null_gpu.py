@@ -101,6 +101,23 @@ def test_ltx_keeps_its_attention_kernels(backend, roomy):
     assert compiled_runs(roomy, backend, eager)[1].moved["captures"] == 0
 
 
+def test_a_chosen_attention_kernel_needs_no_copies_and_keeps_the_graph(roomy):
+    def choosing(source):
+        node = quickstep(source, "inductor")
+        node.inputs["attention"] = "Fastest exact"
+        return node
+
+    roomy.change(WAN)
+    eager, usual = steady(roomy), steady(roomy, ours("inductor"))
+    for run in (roomy.count(choosing), later := roomy.count(choosing)):
+        assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"]
+        assert run.peak_memory <= MOST * eager.peak_memory
+    assert later.step.bytes_copied <= usual.step.bytes_copied + 2**20 and later.step.launches <= usual.step.launches
+    assert later.attention.total() == eager.attention.total() and later.moved["timed_kernels"] == 0
+    roomy.change(replace(WAN, latent=(16, 1, 30, 52)))
+    assert steady(roomy, choosing).step.graph_launches == 1
+
+
 def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
     with CountedServer(tmp_path, cache, WAN, differ=True) as server:
         for weights in ("fp16", "fp8"):

@@ -1,5 +1,6 @@
 """ComfyUI's real front end in Chromium."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,14 +36,17 @@ def front_end(server: Server, errors: list[str]) -> Iterator[Page]:
         page.set_default_timeout(60_000)
 
         def note(text: str) -> None:
-            errors.extend([text] * ("quickstep" in text.lower()))
+            errors.extend([text] * bool(re.search("quick-?step", text, re.IGNORECASE)))
 
         page.on(
             "console", lambda message: note(f"{message.text} {message.location}") if message.type == "error" else None
         )
         page.on("pageerror", lambda error: note(f"{error.message} {error.stack}"))
         page.goto(server.url)
-        wait_until_ready(page)
+        try:
+            wait_until_ready(page)
+        finally:
+            assert not errors, errors
         yield page
         browser.close()
 

@@ -80,6 +80,8 @@ class Server:
             "--extra-model-paths-config": folder / "paths.yaml",
             "--database-url": f"sqlite:///{folder / 'db'}",
         }
+        if front_end := os.environ.get("QUICKSTEP_TEST_FRONT_END"):
+            options["--front-end-root"] = front_end
         arguments = [str(word) for pair in options.items() for word in pair]
         with (folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
@@ -126,8 +128,8 @@ class Server:
     def status(self) -> Any:
         return self.get("/quickstep/status")
 
-    def queue(self, output: Node) -> str:
-        response = self.post("/prompt", {"prompt": to_prompt(output)})
+    def queue(self, output: Node, **more: Any) -> str:
+        response = self.post("/prompt", {"prompt": to_prompt(output), **more})
         if not response.ok:
             raise WorkflowError(response.text)
         return str(response.json()["prompt_id"])

@@ -111,6 +111,25 @@ def FunctionWrapper(model: Any) -> Any:
     return (model,)
 
 
+@_node(("MODEL", "VAE", "CONTROL_NET"))
+def StrangeLoader() -> Any:
+    """Packs give these names to things of their own."""
+    return "a language model", None, {}
+
+
+@_node((), model="MODEL", vae="VAE", control_net="CONTROL_NET")
+def ShowInputs(**inputs: Any) -> Any:
+    return {"ui": {name: [repr(value)] for name, value in inputs.items()}}
+
+
+@_node(("MODEL",), model="MODEL")
+def Accelerate(model: Any) -> Any:
+    """Compile the first transformer, as a pack whose name doesn't say so."""
+    path, model = "diffusion_model.input_blocks.1.1.transformer_blocks.0", model.clone()
+    model.add_object_patch(path, torch.compile(model.get_model_object(path), backend="eager"))
+    return (model,)
+
+
 @_node((), model="MODEL")
 def OwnSampler(model: Any) -> Any:
     """Call the network with none of ComfyUI's sampling around it."""

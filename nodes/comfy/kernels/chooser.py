@@ -1,0 +1,232 @@
+"""One run's attention: each kind of call gets the fastest kernel that has not failed on this model."""
+
+import math
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....compilers.blocks.arguments import dtype_name
+from ....compilers.blocks.callouts import taken_by_caller
+from ....compilers.blocks.host import Host
+from ....compilers.blocks.values import qualified_name
+from ....compilers.runtime.catalogue import shared_catalogue
+from ....compilers.runtime.status import STATUS
+from ....compilers.support.digests import digest
+from ....compilers.support.errors import NoGraph
+from ....compilers.support.switch import FASTEST
+from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
+from .contest import Run, fault_of, find_out
+from .exact import MOST_ERROR, Exact, is_finite, rounding_error
+from .ledger import Finding, Ledger, Record, fingerprint
+from .offer import Kernel, is_capturable, kernels_beside
+
+#: Another kernel must take less than this share of the default's time.
+_CLEARLY_FASTER = 0.97
+_INSIDE = "_inside_attn_wrapper"
+
+
+@dataclass
+class _Kind:
+    """The calls that share a choice."""
+
+    key: str
+    title: str
+    dtype: torch.dtype
+    #: Whether an approximate kernel may serve them.
+    is_lenient: bool
+    #: The fastest first.
+    kernels: list[Kernel]
+    findings: dict[str, Finding]
+    chosen: Kernel
+    calls: int = 0
+
+    def most_error(self, kernel: Kernel) -> float:
+        return MOST_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
+
+
+class Chooser:
+    """Stands in ComfyUI's options as the override of attention, in compiled and uncompiled blocks alike."""
+
+    def __init__(self, setting: str, host: Host, network: nn.Module, patcher: Any) -> None:
+        self._setting, self._host = setting, host
+        self._name, self._model = type(network).__name__, fingerprint(network, patcher)
+        self._ledger: Ledger
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._sigmas: Tensor | None = None
+        self._sigma = 0.0
+        #: The kernels and kinds that have passed so far in this step.
+        self._passed: set[tuple[str, str]] = set()
+        self._notes: dict[str, None] = {}
+        self._ran_uncapturable = False
+
+    def __deepcopy__(self, memo: Any) -> "Chooser":
+        return self
+
+    def follow(self, sigmas: Any) -> None:
+        """Take note of the step's noise level."""
+        if type(sigmas) is Tensor and sigmas is not self._sigmas:
+            if (sigma := float(sigmas.max())) != self._sigma:
+                self._end_step()
+            self._sigmas, self._sigma = sigmas, sigma
+
+    def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        for wish in preferences(taken_by_caller(TAKEN_FOR_OVERRIDES)).values():
+            if callable(own := getattr(wish, "function", None)):
+                self.note("the model's file names a kernel for some layers")
+                return own(*args, **kwargs)  # type: ignore[no-any-return]
+        known = {name: value for name, value in kwargs.items() if name not in ("transformer_options", _INSIDE)}
+        call = Attention(*args, **known)
+        if obstacle := _obstacle(call, default):
+            self.note(obstacle)
+            self._ran_uncapturable |= not is_capturable(qualified_name(default))
+            return default(*args, **kwargs)
+
+        def run(kernel: Kernel) -> Tensor:
+            result = kernel.function(*args, **kwargs)
+            if (list(result.shape), result.dtype) != (call.result_size(), call.q.dtype):
+                raise ValueError("its result has another size or type")
+            return result
+
+        kind = self._kind_of(call, default, run)
+        kind.calls += 1
+        while not self._is_last_resort(kind):
+            if (result := self._attempt(kind, call, run)) is not None:
+                return result
+        return default(*args, **kwargs)
+
+    def for_graph(self) -> Hashable:
+        kinds = self._kinds.values()
+        if self._ran_uncapturable or not all(kind.chosen.is_capturable for kind in kinds):
+            raise NoGraph("the chosen attention kernel is not known to be safe in one")
+        if any(map(self._needs_check, kinds)):
+            raise NoGraph("an attention kernel is being checked on this model, which happens once")
+        return frozenset((kind.key, kind.chosen.identity) for kind in kinds)
+
+    def note(self, obstacle: str) -> None:
+        if (text := f'"{self._setting}" leaves attention as it is where {obstacle}.') not in self._notes:
+            self._notes[text] = None
+            STATUS.note(text)
+
+    def close(self) -> list[str]:
+        """Return what to tell the user."""
+        if not self._kinds:
+            return list(self._notes)
+        if sys.exc_info()[0] is None:
+            self._end_step()
+        self._ledger.save()
+        before = after = 0.0
+        for kind in self._kinds.values():
+            self._show(kind)
+            usual = next(kind.findings[kernel.name].seconds or 0 for kernel in kind.kernels if kernel.is_default)
+            before += kind.calls * usual
+            after += kind.calls * (usual and (kind.findings[kind.chosen.name].seconds or usual))
+        names = " and ".join(dict.fromkeys(kind.chosen.name for kind in self._kinds.values()))
+        gain = f", {before / after:.2f}× as fast as the default" if after and before != after else ""
+        return [f"Attention: {names}{gain}", *self._notes]
+
+    def _kind_of(self, call: Attention, default: Callable[..., Tensor], run: Run) -> _Kind:
+        """Sizes within a factor of two share a choice."""
+        q, k, _, mask = call.by_heads()
+        form = [dtype_name(q.dtype), q.shape[1], k.shape[1], call.width, call.has_heads, call.keeps_heads]
+        form += [None if mask is None else f"{mask.dtype} {mask.shape[2] > 1}", *call.extras]
+        form += [size.bit_length() for size in (q.shape[0], q.shape[2], k.shape[2])]
+        if (kind := self._kinds.get(name := (default, call.allows_approximation, *form))) is not None:
+            return kind
+        if not self._kinds:
+            self._ledger = Ledger(shared_catalogue().store, q.device, self._model)
+        is_lenient, key = self._setting == FASTEST and call.allows_approximation, digest(form)
+        usual, *others = kernels_beside(default, q.device)
+        kernels = [usual, *[each for each in others if is_lenient or not each.is_approximate]]
+        findings, timed = find_out(kernels, call, key, run, self._ledger, self._host)
+        kernels.sort(key=lambda each: (findings[each.name].seconds or math.inf) * _CLEARLY_FASTER**each.is_default)
+        title = (
+            f"{q.shape[0]} × {q.shape[1]} heads, {q.shape[2]} × {k.shape[2]} tokens{', masked' * (mask is not None)}"
+        )
+        kind = self._kinds[name] = _Kind(key, title, q.dtype, is_lenient, kernels, findings, usual)
+        exact = Exact(call) if timed else None
+        for kernel in timed:  # so that the panel has the losers' errors too
+            self._checked(kind, kernel, call, run, exact)
+        self._choose()
+        return kind
+
+    def _is_last_resort(self, kind: _Kind) -> bool:
+        """The default needs no check where it is exact, and can't be dropped where nothing else is left."""
+        return kind.chosen.is_default and (kind.chosen.is_exact or bool(self._fault(kind, kind.chosen)))
+
+    def _needs_check(self, kind: _Kind) -> bool:
+        """Every call is checked at a noise level above or below all those at which its kernel has passed."""
+        record = self._ledger.record(kind.chosen.identity, kind.key) or Record()
+        return not (record.lowest <= self._sigma <= record.highest or self._is_last_resort(kind))
+
+    def _attempt(self, kind: _Kind, call: Attention, run: Run) -> Tensor | None:
+        kernel, is_due = kind.chosen, self._needs_check(kind)
+        result = self._checked(kind, kernel, call, run, Exact(call) if is_due else None)
+        if result is None:
+            self._choose()
+            self._ledger.save()
+            if fault := self._fault(kind, kernel):
+                STATUS.note(text := f"The attention kernel {kernel.name} is dropped for {self._name}: {fault}.")
+                self._notes[text] = None
+        elif is_due:
+            self._passed.add((kernel.identity, kind.key))
+        return result
+
+    def _checked(self, kind: _Kind, kernel: Kernel, call: Attention, run: Run, exact: Exact | None) -> Tensor | None:
+        """Return None, and keep the reason, if the kernel fails."""
+        try:
+            result = run(kernel)
+        except Exception as error:
+            fault, is_lasting = fault_of(error, self._host)
+            kind.findings[kernel.name] = Finding(fault=fault)
+            if is_lasting:
+                self._ledger.keep(kind.findings[kernel.name], kernel.identity, kind.key)
+            return None
+        # Another prompt or LoRA can make an approximate kernel overflow, and one NaN blackens the whole picture.
+        if exact is None and (kernel.is_exact or is_finite(result)):
+            return result
+        if (distance := (exact or Exact(call)).error_of(result)) is None:
+            return result
+        self._ledger.add(kernel.identity, kind.key, Record(error=distance))
+        return result if distance <= kind.most_error(kernel) else None
+
+    def _fault(self, kind: _Kind, kernel: Kernel) -> str | None:
+        if kernel.is_approximate and not kind.is_lenient:
+            return "it is approximate"
+        if (error := self._ledger.worst_error(kernel.identity)) == math.inf:
+            return "its result was not a number"
+        if error > (most := kind.most_error(kernel)) and not (kernel.is_default and kernel.is_exact):
+            return f"its result was {error:.1%} from exact attention, and the limit is {most:.1%}"
+        return kind.findings[kernel.name].fault
+
+    def _choose(self) -> None:
+        for kind in self._kinds.values():
+            usual = next(kernel for kernel in kind.kernels if kernel.is_default)
+            kind.chosen = next((kernel for kernel in kind.kernels if not self._fault(kind, kernel)), usual)
+            self._show(kind)
+
+    def _end_step(self) -> None:
+        while self._passed:
+            self._ledger.add(*self._passed.pop(), Record(self._sigma, self._sigma))
+
+    def _show(self, kind: _Kind) -> None:
+        def row(kernel: Kernel) -> dict[str, Any]:
+            record = self._ledger.record(kernel.identity, kind.key)
+            error = record.error if record is not None and record.error < math.inf else None
+            outcome = {"is_chosen": kernel is kind.chosen, "dropped": self._fault(kind, kernel)}
+            return {"name": kernel.name, "seconds": kind.findings[kernel.name].seconds, "error": error, **outcome}
+
+        STATUS.show_kernels(self._name, kind.title, list(map(row, kind.kernels)))
+
+
+def _obstacle(call: Attention, default: Callable[..., Tensor]) -> str | None:
+    if is_sdpa_replaced():
+        return "another pack has replaced torch's attention"
+    if call.is_upcast() and not is_capturable(qualified_name(default)):
+        return "it is computed in fp32 on purpose"
+    if call.has_unknown_arguments or call.k.shape[-1] != call.v.shape[-1] or not call.q.numel() * call.k.numel():
+        return "a layer asks for something that not all kernels do"
+    return None

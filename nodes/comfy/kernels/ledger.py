@@ -1,0 +1,101 @@
+"""What is stored about attention kernels: how long each takes on this card, and how it has done on a model."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ....compilers.cache.store import Store
+from ....compilers.devices import device_for
+from ....compilers.support.digests import digest
+from ....compilers.support.machine import program_stamp
+
+_SAMPLED_WEIGHTS = 8
+
+
+class Finding(NamedTuple):
+    """One kernel's time for a kind of call, or else why it can't run it."""
+
+    seconds: float | None = None
+    fault: str | None = None
+
+
+class Record(NamedTuple):
+    """One kernel's results for a model's calls of one kind."""
+
+    #: The lowest and highest noise level at which it has passed.
+    lowest: float = math.inf
+    highest: float = -math.inf
+    error: float = 0.0
+
+    def joined(self, other: "Record") -> "Record":
+        return Record(min(self.lowest, other.lowest), max(self.highest, other.highest), max(self.error, other.error))
+
+
+class Ledger:
+    """Findings serve all models. Records are only ever joined, so that servers can share them."""
+
+    def __init__(self, store: Store, device: torch.device, model: str) -> None:
+        here = device_for(device)
+        card = torch.get_device_module(device).get_device_name(device) if device.type == "cuda" else None
+        self._machine = [
+            "attention",
+            here.description,
+            card,
+            program_stamp(here.driver_program, os.environ.get("PATH")),
+        ]
+        self._store, self._key = store, digest([self._machine, model])
+        self._records: dict[tuple[str, str], Record] = {}
+        self._has_news = False
+        for document in store.documents("verdicts", self._key, _read_records):
+            for kernel, kind, record in document:
+                self.add(kernel, kind, record)
+        self._has_news = False
+
+    def finding(self, *subject: Any) -> Finding | None:
+        return next(iter(self._store.documents("verdicts", digest([self._machine, subject]), _read_finding)), None)
+
+    def keep(self, finding: Finding, *subject: Any) -> None:
+        self._store.replace_documents("verdicts", digest([self._machine, subject]), finding._asdict())
+
+    def record(self, kernel: str, kind: str) -> Record | None:
+        return self._records.get((kernel, kind))
+
+    def worst_error(self, kernel: str) -> float:
+        return max((record.error for (name, _), record in self._records.items() if name == kernel), default=0.0)
+
+    def add(self, kernel: str, kind: str, record: Record) -> None:
+        known = self._records.get((kernel, kind))
+        self._records[kernel, kind] = joined = record if known is None else known.joined(record)
+        self._has_news |= joined != known
+
+    def save(self) -> None:
+        if self._has_news:
+            self._store.add_document("verdicts", self._key, [[*key, *record] for key, record in self._records.items()])
+        self._has_news = False
+
+
+def _read_finding(document: dict[str, Any]) -> Finding:
+    return Finding(fault=str(document["fault"])) if document["fault"] else Finding(float(document["seconds"]))
+
+
+def _read_records(document: list[Any]) -> list[tuple[str, str, Record]]:
+    return [(str(kernel), str(kind), Record(*map(float, numbers))) for kernel, kind, *numbers in document]
+
+
+def fingerprint(network: nn.Module, patcher: Any) -> str:
+    """Tell checkpoints of one family apart by a few of their weights, as they are without any LoRA."""
+    backup = getattr(patcher, "backup", {})
+    weights = [getattr(backup.get(f"diffusion_model.{name}"), "weight", each) for name, each in _weights(network)]
+    sampled = [each for each in weights[:: max(1, len(weights) // _SAMPLED_WEIGHTS)] if not each.is_meta]
+    values = [each[(0,) * (each.ndim - 1)][:16].to(torch.bfloat16).tolist() for each in sampled]
+    return digest([type(network).__name__, values])
+
+
+def _weights(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in sorted(network.named_parameters(), key=lambda entry: entry[0]):
+        if type(weight) is nn.Parameter and weight.ndim and weight.numel():
+            yield name, weight
