@@ -236,6 +236,8 @@ def test_the_switch_in_the_panel(page, server):
         expect(panel(page).get_by_label("Attention")).to_be_visible()
         with page.expect_response(re.compile("/switch$")):
             panel(page).get_by_label("Attention").select_option("Fastest exact")
+        waiting = {"prompt": saved, "extra_data": {"quickstep": {"build_in_background": False}}}
+        server.finish(server.post("/prompt", waiting).json()["prompt_id"])
         actual, compiled_calls = picture(page, server)
         assert compiled_calls > 0 and prompt_of(page) == saved
         assert_same(actual, expected)

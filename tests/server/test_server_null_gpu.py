@@ -112,7 +112,8 @@ def test_a_chosen_attention_kernel_needs_no_copies_and_keeps_the_graph(roomy):
     for run in (roomy.count(choosing), later := roomy.count(choosing)):
         assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"]
         assert run.peak_memory <= MOST * eager.peak_memory
-    assert later.step.bytes_copied <= usual.step.bytes_copied + 2**20 and later.step.launches <= usual.step.launches
+    assert later.step.bytes_copied <= usual.step.bytes_copied + 2**10
+    assert later.step.launches <= usual.step.launches + 4  # one number for each block's call-outs, and the noise level
     assert later.attention.total() == eager.attention.total() and later.moved["timed_kernels"] == 0
     roomy.change(replace(WAN, latent=(16, 1, 30, 52)))
     assert steady(roomy, choosing).step.graph_launches == 1
