@@ -34,6 +34,13 @@ def _inputs(**required: Any) -> dict[str, Any]:
     }
 
 
+def _passes_on(is_usual: bool, subject: str) -> bool:
+    """Packs call things of their own a MODEL or a VAE, and the switch and the page's command can't tell."""
+    if not is_usual:
+        STATUS.note(f"A {subject} that is not of ComfyUI's own kind is passed on as it is.")
+    return not is_usual
+
+
 def _wants_graphs(is_ticked: bool) -> bool:
     if is_ticked and getattr(args, "disable_cuda_graphs", False):
         STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
@@ -73,9 +80,9 @@ class ApplyStableFastUnet:
     ) -> tuple[Any]:
         if is_too_old():
             return (model,)
-        from .comfy.wrapper import Wrapper
+        from .comfy.wrapper import Wrapper, is_usual
 
-        if is_implicit(unique_id) and not Wrapper.suits(model):
+        if _passes_on(is_usual(model), "model") or (is_implicit(unique_id) and Wrapper.is_on(model)):
             return (model,)
         expect_use(unique_id, "model")
         clone = model.clone()
@@ -108,9 +115,9 @@ class ApplyStableFastControlNet:
     ) -> tuple[Any]:
         if is_too_old():
             return (control_net,)
-        from .comfy.control import compiled_control, suits
+        from .comfy.control import compiled_control, is_taken
 
-        if is_implicit(unique_id) and not suits(control_net):
+        if is_implicit(unique_id) and is_taken(control_net):
             return (control_net,)
         expect_use(unique_id, "ControlNet")
         settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
@@ -133,9 +140,9 @@ class ApplyStableFastVAE:
     ) -> tuple[Any]:
         if is_too_old():
             return (vae,)
-        from .comfy.vae import compiled_vae, suits
+        from .comfy.vae import compiled_vae, is_taken, is_usual
 
-        if is_implicit(unique_id) and not suits(vae):
+        if _passes_on(is_usual(vae), "VAE") or (is_implicit(unique_id) and is_taken(vae)):
             return (vae,)
         expect_use(unique_id, "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

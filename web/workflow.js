@@ -64,7 +64,8 @@ function insert({ node: source, slot, add }) {
   source.connect(slot, added, 0);
   for (const { inputNode, subgraphOutput, slot } of targets) {
     if (subgraphOutput) subgraphOutput.connect(added.outputs[0], added);
-    else added.connect(0, inputNode, slot);
+    // A link may lead nowhere. And a node that is not installed is saved with the links that it came with.
+    else if (inputNode?.isSubgraphNode?.() || (inputNode && inputNode.type in LiteGraph.registered_node_types)) added.connect(0, inputNode, slot);
   }
 }
 

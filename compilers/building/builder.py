@@ -23,7 +23,7 @@ from ..support.tasks import Poll, in_task
 
 WORKER_BYTES = 5 * 2**29
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
-_CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE)
+_CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE, *[3] * (sys.platform == "win32"))  # abort
 _WINDOWS_EXCEPTIONS = 0xC0000000
 _WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
 

@@ -72,6 +72,12 @@ class Attention:
         self.has_unknown_arguments = bool(kwargs.keys() - {*self.extras, "low_precision_attention"})
         self.allows_approximation = kwargs.get("low_precision_attention") is not False
 
+    def keywords(self) -> dict[str, Any]:
+        """Return what a kernel takes after the number of heads."""
+        usual = {"mask": self.mask, "attn_precision": self.precision, **self.extras}
+        usual |= {"skip_reshape": self.has_heads, "skip_output_reshape": self.keeps_heads}
+        return usual if self.allows_approximation else usual | {"low_precision_attention": False}
+
     def is_sdpa(self, kernel: str) -> bool:
         if kernel == "pytorch":
             return not self.q.is_cuda or self._ranks_kernels_as_torch_does()

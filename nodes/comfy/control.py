@@ -24,15 +24,15 @@ from .run import KEY, CompiledRun
 _runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
 
 
-def suits(control: Any) -> bool:
-    """Say whether the switch may take this, which can be anything that a pack calls a CONTROL_NET."""
+def is_taken(control: Any) -> bool:
+    """Say whether one of our nodes, or another compile node, has been at it."""
     network = getattr(control, "control_model", None)
-    is_usual = isinstance(control, comfy.controlnet.ControlBase) and isinstance(network, nn.Module)
-    return is_usual and not hasattr(type(network), "_uncompiled") and not is_compiled(network)
+    return isinstance(network, nn.Module) and (hasattr(type(network), "_uncompiled") or is_compiled(network))
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    if isinstance(control, comfy.controlnet.ControlLora) or not hasattr(control, "control_model"):
+    network = getattr(control, "control_model", None) if isinstance(control, comfy.controlnet.ControlBase) else None
+    if isinstance(control, comfy.controlnet.ControlLora) or not isinstance(network, nn.Module):
         STATUS.note(f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
         note_use(node_ids)
         return control

@@ -34,16 +34,18 @@ _TAKE_ANY_LAYOUT = tuple(
 )
 
 
-def suits(vae: Any) -> bool:
-    """Say whether the switch may take this, which can be anything that a pack calls a VAE."""
+def is_usual(vae: Any) -> bool:
     network = getattr(vae, "first_stage_model", None)
-    is_usual = isinstance(vae, comfy.sd.VAE) and isinstance(network, nn.Module) and hasattr(vae, "device")
-    return is_usual and not hasattr(vae, "quickstep") and not is_compiled(network)
+    return isinstance(vae, comfy.sd.VAE) and isinstance(network, nn.Module) and hasattr(vae, "device")
+
+
+def is_taken(vae: Any) -> bool:
+    """Say whether one of our nodes, or another compile node, has been at it."""
+    return hasattr(vae, "quickstep") or is_compiled(vae.first_stage_model)
 
 
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     """ComfyUI offers no wrappers around a VAE, so a copy gets a subclass."""
-    vae.throw_exception_if_invalid()
     vae = copy.copy(vae)
     if not hasattr(vae, "quickstep"):
         vae.__class__ = _subclass(vae.__class__)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import nn
@@ -22,6 +21,11 @@ from .run import KEY, CompiledRun
 from .unet import UnetBlocks
 
 
+def is_usual(patcher: Any) -> bool:
+    network = getattr(patcher.model, "diffusion_model", None) if isinstance(patcher, ModelPatcher) else None
+    return isinstance(network, nn.Module)
+
+
 class Wrapper:
     """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
 
@@ -34,11 +38,8 @@ class Wrapper:
         return self
 
     @staticmethod
-    def suits(patcher: Any) -> bool:
-        """Say whether the switch may take this, which can be anything that a pack calls a MODEL."""
-        is_usual = isinstance(patcher, ModelPatcher) and isinstance(patcher.model, BaseModel)
-        is_usual = is_usual and isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module)
-        return is_usual and not patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)
+    def is_on(patcher: Any) -> bool:
+        return bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY))
 
     @classmethod
     def of(cls, patcher: Any) -> "Wrapper":

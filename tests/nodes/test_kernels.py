@@ -65,7 +65,7 @@ def test_the_default_keeps_the_kernel(offer):
 
 
 @on_cpu
-@pytest.mark.parametrize("family", ["Wan", "SD1.5", "Flux"])
+@pytest.mark.parametrize("family", ["Wan", "SD1.5", "Flux", "SD3"])
 def test_the_fastest_exact_kernel_runs_in_every_block_and_is_timed_once(family, offer):
     offer("flash", "xformers", "sage")
     model = make_model(FAMILIES[family])
@@ -133,6 +133,35 @@ def test_a_kernel_that_comfyui_replaces_with_torchs_is_dropped(offer, caplog):
     attention.register_attention_function("sage", falling_back)
     assert "Unsupported width" in run(make_model(WAN), FASTEST).dropped["sage"]
     assert "Unsupported width" not in caplog.text
+
+
+@on_cpu
+def test_a_kernel_that_passes_over_masks_loses_only_the_masked_calls(offer):
+    attention.register_attention_function(
+        "sage", lambda *args, **kwargs: stand_ins.sage(*args, **kwargs | {"mask": None})
+    )
+    model, everything = make_model(FAMILIES["LTX"]), torch.ones(1, 9, dtype=torch.long)
+    moved = run(model, FASTEST, attention_mask=everything)
+    assert moved.dropped == {"sage": "it does not follow this kind of mask"} and "sage" in moved.chosen
+
+
+@on_cpu
+def test_a_loser_that_edits_its_keys_leaves_no_trace(offer):
+    attention.register_attention_function(
+        "edits", lambda q, k, *more, **kwargs: stand_ins.flash(q, k.mul_(2), *more, **kwargs)
+    )
+    model = make_model(WAN)
+    assert torch.equal(run(model, FASTEST).result, run(model, FASTEST).result)
+
+
+@on_cpu
+def test_a_passing_error_is_not_held_against_a_kernel(offer, monkeypatch):
+    offer("xformers")
+    run(model := make_model(WAN), EXACT)
+    with monkeypatch.context() as patch:
+        patch.setattr(stand_ins, "_exact", stand_ins.raising)
+        assert "xformers" in run(model, EXACT).dropped
+    assert run(model, EXACT).chosen == {"xformers"}
 
 
 @on_cpu

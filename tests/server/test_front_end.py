@@ -12,7 +12,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from harness import seeded
-from harness.browser import front_end, wait_until_ready
+from harness.browser import TAB, front_end, wait_until_ready
 from harness.host import PROJECT
 from harness.server import Server, wait_for
 
@@ -84,7 +84,7 @@ def queue(page):
 
 def panel(page):
     if not page.locator(".quickstep-panel").is_visible():
-        page.locator(".quickstep-tab-button").click()
+        page.locator(TAB).click()
     return page.locator(".quickstep-panel")
 
 
@@ -225,6 +225,28 @@ def test_the_command_wires_subgraphs_in_one_step(page, server):
     wait_for(lambda: len(prompt_of(page)) == len(before) + 2, 60, "the command")
     page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
     wait_for(lambda: prompt_of(page) == before, 60, "the undo")
+
+
+def test_the_command_spares_nodes_that_are_not_installed(page):
+    workflow = without_our_nodes(example("SD1.5"))
+    decoder = next(node for node in workflow["nodes"] if node["type"] == "VAEDecode")
+    second = decoder | {
+        "id": 90,
+        "type": "NotInstalled",
+        "inputs": [{"name": "vae", "type": "VAE", "link": 91}],
+        "outputs": [],
+    }
+    origin = next(link[1:3] for link in workflow["links"] if link[5] == "VAE")
+    next(node for node in workflow["nodes"] if node["id"] == origin[0])["outputs"][origin[1]]["links"].append(91)
+    links = [*workflow["links"], [91, *origin, 90, 0, "VAE"]]
+    load(
+        page, workflow | {"nodes": [*workflow["nodes"], second], "links": links, "last_node_id": 90, "last_link_id": 91}
+    )
+    page.evaluate("app.extensionManager.command.execute('Quickstep.SpeedUp')")
+    page.wait_for_function("app.graph.findNodesByType('ApplyStableFastVAE').length")
+    load(page, json.loads(page.evaluate("JSON.stringify(app.graph.serialize())")))
+    assert prompt_of(page)["90"]["inputs"]["vae"] == [str(origin[0]), origin[1]]
+    page.keyboard.press("Escape")
 
 
 def test_the_switch_in_the_panel(page, server):

@@ -99,6 +99,9 @@ def test_what_a_pack_calls_a_model_passes_untouched(server):
     loader = Node("StrangeLoader")
     shown = server.run(Node("ShowInputs", model=loader[0], vae=loader[1], control_net=loader[2]))
     assert shown == {"model": ["'a language model'"], "vae": ["None"], "control_net": ["{}"]}
+    vae, control = Node("ApplyStableFastVAE", vae=loader[1]), Node("ApplyStableFastControlNet", control_net=loader[2])
+    control.inputs["enable_cuda_graph"] = True
+    assert server.run(Node("ShowInputs", model=quickstep(loader[0]), vae=vae, control_net=control)) == shown
 
 
 def changed(node_id, **inputs):

@@ -9,6 +9,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from .server import Server
 
+TAB = ".quickstep-tab-button, [data-testid=quickstep-tab-button]"
 _QUIETLY = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-gpu"]
 
 
@@ -52,4 +53,4 @@ def front_end(server: Server, errors: list[str]) -> Iterator[Page]:
 
 
 def wait_until_ready(page: Page) -> None:
-    page.wait_for_function("window.app?.graph?.nodes.length > 0 && !!document.querySelector('.quickstep-tab-button')")
+    page.wait_for_function("tab => window.app?.graph?.nodes.length > 0 && !!document.querySelector(tab)", arg=TAB)

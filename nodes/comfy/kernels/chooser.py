@@ -26,7 +26,6 @@ from .offer import Kernel, is_capturable, kernels_beside
 
 #: Another kernel must take less than this share of the default's time.
 _CLEARLY_FASTER = 0.97
-_INSIDE = "_inside_attn_wrapper"
 
 
 @dataclass
@@ -78,15 +77,15 @@ class Chooser:
             if callable(own := getattr(wish, "function", None)):
                 self.note("the model's file names a kernel for some layers")
                 return own(*args, **kwargs)  # type: ignore[no-any-return]
-        known = {name: value for name, value in kwargs.items() if name not in ("transformer_options", _INSIDE)}
-        call = Attention(*args, **known)
+        passed_on = {name: kwargs[name] for name in ("transformer_options", "_inside_attn_wrapper")}
+        call = Attention(*args, **{name: value for name, value in kwargs.items() if name not in passed_on})
         if obstacle := _obstacle(call, default):
             self.note(obstacle)
             self._ran_uncapturable |= not is_capturable(qualified_name(default))
             return default(*args, **kwargs)
 
-        def run(kernel: Kernel) -> Tensor:
-            result = kernel.function(*args, **kwargs)
+        def run(kernel: Kernel, given: Attention) -> Tensor:
+            result = kernel.function(given.q, given.k, given.v, given.heads, **passed_on, **given.keywords())
             if (list(result.shape), result.dtype) != (call.result_size(), call.q.dtype):
                 raise ValueError("its result has another size or type")
             return result
@@ -114,6 +113,8 @@ class Chooser:
     def close(self) -> list[str]:
         """Return what to tell the user."""
         if not self._kinds:
+            if not self._notes and sys.exc_info()[0] is None:
+                self.note("a model does not pass ComfyUI's options on to its attention")
             return list(self._notes)
         if sys.exc_info()[0] is None:
             self._end_step()
@@ -141,15 +142,12 @@ class Chooser:
         is_lenient, key = self._setting == FASTEST and call.allows_approximation, digest(form)
         usual, *others = kernels_beside(default, q.device)
         kernels = [usual, *[each for each in others if is_lenient or not each.is_approximate]]
-        findings, timed = find_out(kernels, call, key, run, self._ledger, self._host)
+        findings = find_out(kernels, call, key, run, self._ledger, self._host)
         kernels.sort(key=lambda each: (findings[each.name].seconds or math.inf) * _CLEARLY_FASTER**each.is_default)
         title = (
             f"{q.shape[0]} × {q.shape[1]} heads, {q.shape[2]} × {k.shape[2]} tokens{', masked' * (mask is not None)}"
         )
         kind = self._kinds[name] = _Kind(key, title, q.dtype, is_lenient, kernels, findings, usual)
-        exact = Exact(call) if timed else None
-        for kernel in timed:  # so that the panel has the losers' errors too
-            self._checked(kind, kernel, call, run, exact)
         self._choose()
         return kind
 
@@ -178,12 +176,9 @@ class Chooser:
     def _checked(self, kind: _Kind, kernel: Kernel, call: Attention, run: Run, exact: Exact | None) -> Tensor | None:
         """Return None, and keep the reason, if the kernel fails."""
         try:
-            result = run(kernel)
+            result = run(kernel, call)
         except Exception as error:
-            fault, is_lasting = fault_of(error, self._host)
-            kind.findings[kernel.name] = Finding(fault=fault)
-            if is_lasting:
-                self._ledger.keep(kind.findings[kernel.name], kernel.identity, kind.key)
+            kind.findings[kernel.name] = Finding(fault=fault_of(error, self._host))  # for this run
             return None
         # Another prompt or LoRA can make an approximate kernel overflow, and one NaN blackens the whole picture.
         if exact is None and (kernel.is_exact or is_finite(result)):
@@ -215,7 +210,8 @@ class Chooser:
     def _show(self, kind: _Kind) -> None:
         def row(kernel: Kernel) -> dict[str, Any]:
             record = self._ledger.record(kernel.identity, kind.key)
-            error = record.error if record is not None and record.error < math.inf else None
+            error = kind.findings[kernel.name].error if record is None else record.error
+            error = None if error == math.inf else error
             outcome = {"is_chosen": kernel is kind.chosen, "dropped": self._fault(kind, kernel)}
             return {"name": kernel.name, "seconds": kind.findings[kernel.name].seconds, "error": error, **outcome}
 
@@ -227,6 +223,6 @@ def _obstacle(call: Attention, default: Callable[..., Tensor]) -> str | None:
         return "another pack has replaced torch's attention"
     if call.is_upcast() and not is_capturable(qualified_name(default)):
         return "it is computed in fp32 on purpose"
-    if call.has_unknown_arguments or call.k.shape[-1] != call.v.shape[-1] or not call.q.numel() * call.k.numel():
+    if call.has_unknown_arguments or call.k.numel() != call.v.numel() or not call.q.numel() * call.k.numel():
         return "a layer asks for something that not all kernels do"
     return None

@@ -1,15 +1,19 @@
 """Time the attention kernels on a real call, after a first trial in a worker of those that could crash."""
 
 import contextlib
+import copy
 import inspect
+import itertools
 import logging
 import math
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....compilers.blocks.arguments import dtype_name
@@ -17,27 +21,27 @@ from ....compilers.blocks.host import Host
 from ....compilers.building.builder import Builder
 from ....compilers.devices import device_for
 from ....compilers.runtime.status import STATUS
-from ....compilers.support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
+from ....compilers.support.errors import BuildError, TransientBuildError, is_out_of_memory, summary
 from ..attention import Attention
-from .exact import is_finite
+from .exact import Exact, is_finite
 from .ledger import Finding, Ledger
 from .offer import Kernel, Unsuited
 
-_MOST_ROUNDS, _ENOUGH_SECONDS = 10, 0.1
+_MOST_ROUNDS, _ENOUGH_MS = 10, 100
+#: What a mask takes from the score of a hidden key, and an error that only passing over the mask explains.
+_HIDDEN, _WITHOUT_MASK = 1e4, 0.25
 _TRIAL_TOKENS = 4096
-_KILLED = "exit code -9"
 _NO_ROOM = "there was too little memory for it in this run"
 # Not the builds' workers: ComfyUI changes torch's settings as it is imported, and nobody should wait behind a build.
 _workers = Builder(STATUS)
 
-#: Runs a kernel on the call at hand.
-Run = Callable[[Kernel], Tensor]
+Run = Callable[[Kernel, Attention], Tensor]
 
 
 def find_out(
     kernels: list[Kernel], call: Attention, kind: str, run: Run, ledger: Ledger, host: Host
-) -> tuple[dict[str, Finding], list[Kernel]]:
-    """Return each kernel's finding by its name, and the kernels that had to be timed for that."""
+) -> dict[str, Finding]:
+    """Return each kernel's finding, by its name."""
     findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
     unknown = [each for each in kernels if each.name not in findings]
     try:
@@ -45,50 +49,65 @@ def find_out(
     finally:
         _workers.stop(only_idle=True)  # it holds some of the card's memory
     findings |= {name: Finding(fault=fault) for name, fault in faults.items() if fault}
-    timed = [each for each in unknown if each.name not in findings]
-    findings |= _race(timed, call, run, host)
+    if timed := [each for each in unknown if each.name not in findings]:
+        findings |= _race(timed, _for_a_race(call, timed), run, host)
     for kernel in timed:
         if findings[kernel.name].fault != _NO_ROOM:
             ledger.keep(findings[kernel.name], kernel.identity, kind)
-    return findings, [each for each in timed if not findings[each.name].fault]
+    return findings
 
 
-def fault_of(error: Exception, host: Host) -> tuple[str, bool]:
-    """Put a kernel's error in words, and say whether it would happen again."""
+def fault_of(error: Exception, host: Host) -> str:
     if is_out_of_memory(error):
-        return _NO_ROOM, False
+        return _NO_ROOM
     if host.user.must_propagate(error):
         raise error
     if isinstance(error, Unsuited):
-        return "it does not take this kind of call, on this card and with this torch", True
-    return f"it raised an error ({summary(error, 200)})", True
+        return "it does not take this kind of call, on this card and with this torch"
+    return f"it raised an error ({summary(error, 200)})"
+
+
+def _for_a_race(call: Attention, kernels: list[Kernel]) -> Attention:
+    """SageAttention 3 edits the keys. And today's mask may hide nothing, and so let a kernel that misreads it pass."""
+    call = copy.copy(call)
+    if not all(kernel.is_exact for kernel in kernels):
+        call.k = call.k.clone()
+    if call.mask is not None:
+        call.mask = call.mask.clone(memory_format=torch.contiguous_format)
+        call.mask[..., 1::2] = False if call.mask.dtype == torch.bool else -_HIDDEN
+    return call
 
 
 def _race(kernels: list[Kernel], call: Attention, run: Run, host: Host) -> dict[str, Finding]:
-    """They take turns, and each one's best time counts. The first round only warms them up."""
-    device, findings = device_for(call.q.device), dict.fromkeys([each.name for each in kernels], Finding(math.inf))
-    spent = dict.fromkeys(findings, 0.0)
+    """They take turns, and each one's best time counts. The first round warms them up, and measures their error."""
+    device, exact = device_for(call.q.device), Exact(call)
+    findings: dict[str, Finding] = {}
+    spent = Counter[str]()
 
     def as_in_use(kernel: Kernel) -> None:
-        with _complaints_as_errors():
-            result = run(kernel)
+        result = run(kernel, call)
         if not kernel.is_exact:
             is_finite(result)
 
+    def go_on(kernel: Kernel, so_far: Finding | None) -> Finding:
+        if so_far is None:
+            error = exact.error_of(run(kernel, call))
+            is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
+            return Finding(fault="it does not follow this kind of mask") if is_deaf else Finding(math.inf, None, error)
+        seconds = device.timed(lambda: as_in_use(kernel))[1]
+        spent[kernel.name] += round(seconds * 1000)
+        return so_far._replace(seconds=min(so_far.seconds or math.inf, seconds))
+
     STATUS.count("timed_kernels", len(kernels))
-    for round_number in range(_MOST_ROUNDS + 1):
-        for kernel in kernels:
-            best = findings[kernel.name].seconds
-            if best is None or (round_number > 2 and spent[kernel.name] > _ENOUGH_SECONDS):
-                continue
+    for round_number, kernel in itertools.product(range(_MOST_ROUNDS + 1), kernels):
+        so_far = findings.get(kernel.name)
+        if so_far is None or not (so_far.fault or (round_number > 2 and spent[kernel.name] > _ENOUGH_MS)):
             host.user.poll()
             try:
-                seconds = device.timed(lambda kernel=kernel: as_in_use(kernel))[1]  # type: ignore[misc]
+                with _complaints_as_errors():
+                    findings[kernel.name] = go_on(kernel, so_far)
             except Exception as error:
-                findings[kernel.name] = Finding(fault=fault_of(error, host)[0])
-                continue
-            if round_number:
-                findings[kernel.name], spent[kernel.name] = Finding(min(best, seconds)), spent[kernel.name] + seconds
+                findings[kernel.name] = Finding(fault=fault_of(error, host))
     return findings
 
 
@@ -131,7 +150,7 @@ def _trial_fault(kernel: Kernel, call: Attention, ledger: Ledger, host: Host) ->
             fault = reply["fault"] and summary(reply["fault"])
         except (BuildError, OSError) as error:
             _workers.stop(only_idle=True)  # after some errors, a card answers that process no more
-            if isinstance(error, OSError) or SHORTAGE.search(str(error)) or _KILLED in str(error):
+            if isinstance(error, OSError) or (isinstance(error, TransientBuildError) and not error.is_crash):
                 return _NO_ROOM
             outcome = "crashed its process" if isinstance(error, TransientBuildError) else "raised an error"
             details = str(error).removeprefix("the build died").removeprefix("the build failed:").strip()

@@ -21,6 +21,8 @@ class Finding(NamedTuple):
 
     seconds: float | None = None
     fault: str | None = None
+    #: Its error then, which is only shown. What counts is its error on the model at hand.
+    error: float | None = None
 
 
 class Record(NamedTuple):
@@ -79,7 +81,9 @@ class Ledger:
 
 
 def _read_finding(document: dict[str, Any]) -> Finding:
-    return Finding(fault=str(document["fault"])) if document["fault"] else Finding(float(document["seconds"]))
+    if document["fault"]:
+        return Finding(fault=str(document["fault"]))
+    return Finding(float(document["seconds"]), None, document["error"] and float(document["error"]))
 
 
 def _read_records(document: list[Any]) -> list[tuple[str, str, Record]]:

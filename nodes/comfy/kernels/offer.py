@@ -84,7 +84,6 @@ def kernels_beside(default: Callable[..., Tensor], device: torch.device) -> list
 
 
 def _with_backend(backend: SDPBackend, takes: Callable[[Any], bool], *args: Any, **kwargs: Any) -> Tensor:
-    del kwargs["_inside_attn_wrapper"]
     call = Attention(*args, **kwargs)
     with sdpa_kernel(backend):
         if not takes(torch.backends.cuda.SDPAParams(*call.by_heads(), 0.0, False, bool(call.extras.get("enable_gqa")))):
