@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
-from ..compilers.devices import default_place, device_for
+from ..compilers.devices import default_place
 from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.passes.tuning import tuned_digest
 from ..compilers.runtime.catalogue import shared_catalogue
@@ -28,7 +28,7 @@ from .offload import Offload
 
 def offload_device() -> torch.device | None:
     """A CPU computes on the weights where they are, so there offloading only means keeping no copies."""
-    return place if device_for(place := default_place()).is_card else None
+    return place if (place := default_place()).type == "cuda" else None
 
 
 class Runner:

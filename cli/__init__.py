@@ -89,8 +89,11 @@ def _doctor(options: Any) -> Result:
     report = diagnose(probing=not options.quick)
     lines = [f"{name}: {value}" for name, value in report["machine"].items()]
     lines += [f"{name}: {fault or 'works'}" for name, fault in (report["backends"] | report["features"]).items()]
-    best = next((name for name, fault in report["backends"].items() if fault is None), None)
-    return report, "\n".join([*lines, f"The backend auto will use {best}."]), report["features"]["cache"] is None
+    lines += [
+        f"The backend auto will use {report['best']}.",
+        report["next_step"] or "There is nothing more to install.",
+    ]
+    return report, "\n".join(lines), report["features"]["cache"] is None
 
 
 def _cache(options: Any) -> Result:

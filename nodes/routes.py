@@ -18,8 +18,9 @@ from ..compilers.cache.store import Store, write_whole
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.runtime.status import STATUS
-from ..compilers.support.environment import cache_folder, command
+from ..compilers.support.environment import cache_folder
 from ..compilers.support.errors import MALFORMED, UserError, summary
+from ..compilers.support.installation import command
 from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
 from .comfy.kernels.advice import missing_kernels
 from .everywhere import is_implicit, speed_up
@@ -165,7 +166,7 @@ def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
 
 def _trust(request: web.Request, body: Any) -> dict[str, Any]:
     if not _is_local(request):
-        remedy = command("trust OWNER/NAME")
+        remedy = command("trust", "OWNER/NAME")
         raise PermissionError(f"Trust is set on the machine that runs ComfyUI. There, run {remedy}.")
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
         raise UserError('Send {"name": "owner/name", "trusted": true or false}.')

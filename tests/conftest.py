@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,10 +44,15 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The tests that start servers share builds, and so do the rest, so each half gets a process."""
+    from quickstep.compilers.devices.toolchain import missing_compiler
+
+    has_no_compiler = sys.platform == "win32" and bool(missing_compiler())
     for item in items:
         has_server = item.path.parent.name in ("server", "cli", "api")
         if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+        if item.get_closest_marker("compiler") or re.search(r"\b(aoti|inductor)\b", item.name):
+            item.add_marker(pytest.mark.skipif(has_no_compiler, reason="needs a C++ compiler"))
         half = "servers" if has_server else "library"
         # These share no builds, so they can even out the halves.
         if item.path.parent.name in ("cache", "tracing"):

@@ -5,6 +5,7 @@ python tools/run.py test [pytest's arguments]
 python tools/run.py test-oldest [pytest's arguments]    (torch 2.8)
 python tools/run.py test-newest [pytest's arguments]    (the latest torch at the time of installing)
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
+python tools/run.py test-windows [pytest's arguments]   (Windows' Python and torch 2.9.1, under Wine)
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
 python tools/run.py benchmark-overhead
@@ -12,6 +13,7 @@ python tools/run.py benchmark-api
 python tools/run.py benchmark-counts [--help]           (launches, copies and memory, always on the null GPU)
 python tools/run.py gpu [--help]                        (ten minutes of tests and benchmarks on a card)
 python tools/run.py python [Python's arguments]
+python tools/run.py python-windows [Python's arguments]
 python tools/run.py lint
 python tools/run.py install NAME...                     (sets up these environments side by side)
 
@@ -26,6 +28,7 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from harness import wine
 from harness.host import PROJECT, comfyui_path, work_folder
 from harness.portable import link_folder
 from null_gpu import launch
@@ -96,6 +99,11 @@ def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
         with ThreadPoolExecutor() as pool:
             list(pool.map(environment, set(arguments)))
         return 0
+    if command in ("test-windows", "python-windows"):
+        os.environ["COMFYUI_PATH"] = str(comfyui_path())
+        # -P keeps our nodes/ off the path. There is no browser under Wine.
+        testing = ["-P", "-m", "pytest", "--ignore-glob=*test_front_end*"] if command == "test-windows" else []
+        return wine.run(wine.install(WITHOUT_DEPENDENCIES), [*testing, *arguments])
     if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", "python", *SCRIPTS):
         print(__doc__)
         return 2

@@ -24,9 +24,17 @@ class Aoti(Backend):
     name = "aoti"
     suffix = ".pt2"
 
+    def ruled_out(self, device: torch.device) -> str | None:
+        return device_for(device).without_aoti() or device_for(device).without_kernel_compiler()
+
     def missing(self, device: torch.device) -> str | None:
         here = device_for(device)
-        return toolchain.missing_compiler() or here.missing_toolkit() or here.missing_kernel_compiler()
+        return (
+            self.ruled_out(device)
+            or toolchain.missing_compiler()
+            or here.missing_toolkit()
+            or here.missing_kernel_compiler()
+        )
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")

@@ -34,6 +34,10 @@ class Backend(ABC):
     #: What the user should know about the packages that it has loaded.
     caveat: str | None = None
 
+    def ruled_out(self, device: torch.device) -> str | None:
+        """Say why it can't build here, where nothing that the user could install would change that."""
+        return None
+
     def missing(self, device: torch.device) -> str | None:
         """Say what this machine lacks for building, and how to get it. None means ready."""
         return None

@@ -1,5 +1,6 @@
 """What the two Inductor backends share."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..devices import device_for
 from ..ir.program import tensors_in
 from ..ir.sizes import Symbols
+from ..support.machine import torch_release
 from .base import Job
 
 
@@ -46,7 +48,12 @@ def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
 
 
 def inductor_settings() -> dict[str, Any]:
+    # Before 2.11, torch's own launcher may read the stream as a C long. That has 32 bits on Windows, which is enough
+    # only for the default stream, and so not for a capture.
+    has_narrow_stream = sys.platform == "win32" and torch_release() < (2, 11)
     return {
+        **({"use_static_cuda_launcher": False} if has_narrow_stream else {}),
+        "triton.descriptive_names": False,  # they become names of files, and Windows allows a path 260 characters
         "compile_threads": 1,  # a pool of processes takes longer to start than a block takes to build
         "cpp.dynamic_threads": True,  # otherwise this machine's core count is built in
         # With few threads in mind, Inductor would split only the batch among them, which is often 1.

@@ -15,7 +15,7 @@ import torch
 
 from ..devices import device_for, toolchain
 from ..ir.sizes import ShapeGuards
-from ..support.scratch import own_folder
+from ..support.scratch import own_folder, readable_temporary_folder
 from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 
@@ -29,11 +29,16 @@ class Inductor(Backend):
     name = "inductor"
     suffix = ".zip"
 
+    def ruled_out(self, device: torch.device) -> str | None:
+        return device_for(device).without_kernel_compiler()
+
     def missing(self, device: torch.device) -> str | None:
-        return device_for(device).missing_kernel_compiler() or toolchain.missing_python_headers()
+        lacks = filter(None, [device_for(device).missing_kernel_compiler(), toolchain.missing_python_headers()])
+        return self.ruled_out(device) or ". Also, ".join(lacks) or None
 
     def flavour(self, device: torch.device) -> str:
-        return str(device)  # the wrapper names its card
+        is_relaunched = device.type == "cuda" and "use_static_cuda_launcher" in inductor_settings()
+        return str(device) + " with Triton's launcher" * is_relaunched  # the wrapper names its card
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
@@ -78,7 +83,7 @@ class Inductor(Backend):
 def _load_artifact(folder: Path) -> Callable[[list[Any]], Any]:
     """Inductor's own format carries Triton's compiled kernels."""
     inductor = importlib.import_module("torch._inductor")
-    with inductor.config.patch(inductor_settings() | _CACHED):
+    with inductor.config.patch(inductor_settings() | _CACHED), readable_temporary_folder():
         artifact = inductor.CompiledArtifact.load(path=str(folder / _ARTIFACT), format="binary")
     return lambda arguments: artifact(*arguments)
 

@@ -1,4 +1,4 @@
-"""TorchScript, which needs no tools, with stable-fast's passes where that imports.
+"""TorchScript, which needs no tools. It gets stable-fast's passes where that imports, and else on a card our fusion.
 
 The script is written from the program. `torch.jit.trace` would bake in sizes, and sends ComfyUI down other branches.
 """
@@ -18,12 +18,15 @@ from torch import Tensor
 
 from ..ir.program import Operation, Program, operator
 from ..ir.sizes import ShapeGuards, spell
+from ..passes.pointwise import with_pointwise_fused
 from ..support.errors import summary
 from ..support.reporter import log
 from .base import Backend, Job, PackageFunction
+from .nvrtc import fault_on
 
 _NAMES = {"torch": torch, "math": math, "Tensor": Tensor, **vars(typing)}
 _WITH_PASSES = "# stable-fast\n"
+_FUSED = "fused"
 _LAID_OUT = "# channels-last\n"
 
 
@@ -34,13 +37,16 @@ class TorchScript(Backend):
     reuses_buffers = False
 
     def flavour(self, device: torch.device) -> str:
-        return "stable-fast" if _stable_fast() else ""
+        return "stable-fast" if _stable_fast() else _FUSED if device.type == "cuda" and not fault_on(device) else ""
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
-        return ((_WITH_PASSES if _stable_fast() else "") + _source(job.program)).encode(), ShapeGuards([], [])
+        program = with_pointwise_fused(job.program) if self.flavour(job.device) == _FUSED else job.program
+        return ((_WITH_PASSES if _stable_fast() else "") + _source(program)).encode(), ShapeGuards([], [])
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
         function = _define(source := file.read_text(encoding="utf-8"))
+        if device.type == "cuda" and not self.flavour(device):
+            self.caveat = f"torchscript runs its operators one by one, because NVRTC failed ({fault_on(device)})."
         try:
             if source.startswith(_WITH_PASSES):
                 _apply_passes(function, device)

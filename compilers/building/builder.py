@@ -66,9 +66,10 @@ class _Worker:
         paths = [self._without_spaces(os.path.abspath(entry)) for entry in sys.path if entry]
         flags, package = ["-s"] if sys.flags.no_user_site else [], Path(__file__).parents[1] / "__init__.py"
         folders = dict.fromkeys(("TMPDIR", "TEMP", "TMP", "TORCHINDUCTOR_CACHE_DIR"), folder)
-        with self._log.open("wb") as log:
+        folders["TRITON_CACHE_DIR"] = os.path.join(folder, "triton")  # its compiler may fail on the user's own
+        with self._log.open("wb") as log:  # Inductor opens files in the locale's encoding, unless Python is told UTF-8
             self.process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOTSTRAP, str(package), str(os.getpid()), *paths],
+                [sys.executable, *flags, "-Xutf8", "-c", _BOOTSTRAP, str(package), str(os.getpid()), *paths],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -137,8 +137,9 @@ class Packages:
             except BuildError as error:
                 passed_over[backend.name] = str(error)
                 continue
-            if passed_over:
-                name, reason = passed_over.popitem()  # the next best backend asks for the least
+            # The next best backend asks for the least.
+            for name in [name for name in passed_over if not BACKENDS[name].ruled_out(request.device)][-1:]:
+                reason = passed_over[name]
                 self._reporter.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
             return package
         raise BuildError(next(iter(passed_over.values())))

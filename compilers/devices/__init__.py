@@ -6,9 +6,10 @@ import torch
 
 from .base import Cpu, Device
 from .cuda import Cuda, Rocm
+from .others import Mps, Xpu
 
-#: By torch's name for the device. Any other, such as XPU or MPS, gets the plain `Device`.
-_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip else Cuda}
+#: By torch's name for the device. Any other gets the plain `Device`.
+_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip else Cuda, "xpu": Xpu, "mps": Mps}
 
 
 @functools.cache
@@ -17,4 +18,8 @@ def device_for(place: torch.device) -> Device:
 
 
 def default_place() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if torch.xpu.is_available():
+        return torch.device("xpu", torch.xpu.current_device())
+    return torch.device("mps", 0) if torch.backends.mps.is_available() else torch.device("cpu")

@@ -18,6 +18,10 @@ from . import toolchain
 
 T = TypeVar("T")
 _LABELS = {"device": "the device ", "system": "", "torch": "torch ", "gpu": "the GPU architecture "}
+LINUX_ONLY = (
+    'was built on Linux, and Windows can\'t load it. Use "Apply Stable Fast UNet" in place of "Load AOTI Blocks": it '
+    "builds on this computer"
+)
 
 
 class Device:
@@ -33,9 +37,10 @@ class Device:
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
     graph_driver: Any = None
     #: A program that comes with the driver. Verdicts and probes are made again when it changes.
-    driver_program = "nvidia-smi"
+    driver_program = ""
     #: Probes are also made again when one of these programs or variables changes.
-    tools, variables = ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
+    tools: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -53,6 +58,8 @@ class Device:
     def mismatch(self, needed: dict[str, str]) -> str | None:
         """Say why code that was built under another description can't run here."""
         here = self.description
+        if here["system"].startswith("Windows") and needed.get("system", "").startswith("Linux"):
+            return LINUX_ONLY
         for name, label in _LABELS.items():
             if needed.get(name) != here.get(name):
                 return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
@@ -61,12 +68,20 @@ class Device:
             return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
         return None
 
+    def without_aoti(self) -> str | None:
+        """Say why AOTInductor can't build for it, whatever is installed."""
+        return "it is not known to build for this kind of card"
+
+    def without_kernel_compiler(self) -> str | None:
+        """Say the same of Inductor's kernels."""
+        return None
+
     def missing_kernel_compiler(self) -> str | None:
         return toolchain.missing_triton()
 
     def missing_toolkit(self) -> str | None:
-        """Say what AOTInductor lacks, beyond compilers. It is known to build only for CUDA and the CPU."""
-        return toolchain.missing_cuda_toolkit()
+        """Say what AOTInductor lacks, beyond compilers."""
+        return None
 
     def free_memory(self) -> int:
         """Count the bytes that neither this process nor another holds."""
@@ -91,9 +106,11 @@ class Device:
 
 class Cpu(Device):
     is_card, tuner, tolerance = False, OneDnnTuner, 1e-3
+    # These are part of the keys of stored verdicts and probes.
+    driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
+
+    def without_aoti(self) -> str | None:
+        return None
 
     def missing_kernel_compiler(self) -> str | None:
         return toolchain.missing_compiler()
-
-    def missing_toolkit(self) -> str | None:
-        return None

@@ -14,6 +14,7 @@ import torch
 
 from ..passes.fusible import WRITTEN_OUT
 from ..passes.tuning import ChannelsLastTuner
+from . import toolchain
 from .base import Device, T
 
 
@@ -60,6 +61,22 @@ class CudaDriver:
 
 class Cuda(Device):
     tuner, written_out, graph_driver = ChannelsLastTuner, WRITTEN_OUT, CudaDriver
+    driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
+
+    def without_aoti(self) -> str | None:
+        return "it does not build for a graphics card on Windows" if toolchain.is_windows() else None
+
+    def without_kernel_compiler(self) -> str | None:
+        """Triton has dropped the RTX 20 series. Where it is installed all the same, a test build decides."""
+        generation = torch.cuda.get_device_capability(self.place)[0]
+        is_too_old = generation < 7 or (generation < 8 and not toolchain.has_triton())
+        return "it needs Triton, which supports cards from the RTX 30 series on" if is_too_old else None
+
+    def missing_kernel_compiler(self) -> str | None:
+        return toolchain.missing_triton_for_cuda()
+
+    def missing_toolkit(self) -> str | None:
+        return toolchain.missing_cuda_toolkit()
 
     def _architecture(self) -> dict[str, str]:
         major, minor = torch.cuda.get_device_capability(self.place)
@@ -93,6 +110,17 @@ class Cuda(Device):
 
 
 class Rocm(Cuda):
+    driver_program, tools, variables = "rocm-smi", ("hipcc",), ("ROCM_HOME", "ROCM_PATH")
+
+    def without_kernel_compiler(self) -> str | None:
+        return None
+
+    def missing_kernel_compiler(self) -> str | None:
+        return toolchain.missing_triton()
+
+    def missing_toolkit(self) -> str | None:
+        return toolchain.missing_rocm()
+
     def _architecture(self) -> dict[str, str]:
         return {"gpu": f"{torch.cuda.get_device_properties(self.place).gcnArchName} (runtime {torch.version.hip})"}
 

@@ -1,5 +1,6 @@
 """Look for the tools that builds need, without running them."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -8,12 +9,28 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
+from ..support.installation import installing
+from ..support.machine import torch_release
+
 _BUILD_TOOLS = 'Visual Studio Build Tools ("Desktop development with C++"), and start ComfyUI from its x64 prompt'
 _COMPILERS = {
     "win32": ("cl", _BUILD_TOOLS),
     "darwin": ("clang++", "the Xcode command line tools (`xcode-select --install`)"),
     "linux": ("g++", "g++ (on Debian or Ubuntu, `sudo apt install g++`)"),
 }
+#: The release of Triton that each release of torch is made for.
+_TRITON: dict[tuple[int, ...], str] = {
+    (2, 8): "3.4",
+    (2, 9): "3.5",
+    (2, 10): "3.6",
+    (2, 11): "3.6",
+    (2, 12): "3.7",
+    (2, 13): "3.7",
+    (2, 14): "3.8",
+}
+_HEADERS = "github.com/woct0rdho/triton-windows/releases/v3.0.0-windows.post1"
 
 
 def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[object]:
@@ -47,19 +64,48 @@ def missing_cuda_toolkit() -> str | None:
     return "the CUDA toolkit was not found. Install the version that torch was built for, and set CUDA_HOME"
 
 
-def missing_triton() -> str | None:
-    if importlib.util.find_spec("triton") is not None:
+def missing_rocm() -> str | None:
+    home = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm"
+    if Path(home, "include", "hip").is_dir():
         return None
-    package = "triton-windows" if sys.platform == "win32" else "triton"
-    command = f'"{sys.executable}" -m pip install {package}'
-    return f"Triton was not found. Install the version that goes with your torch ({command})"
+    return "ROCm's headers were not found. Install the version that torch was built for, and set ROCM_HOME"
+
+
+def is_windows() -> bool:
+    return sys.platform == "win32"
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def missing_triton() -> str | None:
+    """Each maker of cards has a Triton of its own."""
+    return None if has_triton() else "Triton was not found. Install the one that the makers of your torch offer with it"
+
+
+def missing_triton_for_cuda() -> str | None:
+    package, release = "triton-windows" if is_windows() else "triton", _TRITON.get(torch_release())
+    present = next((each.version for each in importlib.metadata.distributions(name=package)), None)
+    if has_triton() and (not is_windows() or None in (present, release) or f"{present}.".startswith(f"{release}.")):
+        return None
+    fault = f"{package} {present} does not fit torch {torch.__version__}" if has_triton() else "Triton was not found"
+    if release is None:
+        return f"{fault}. Look up which {package} fits torch {torch.__version__} at pypi.org/project/{package}"
+    return f"{fault}. Close ComfyUI, and run {installing(f'{package}=={release}.*')}"
 
 
 def missing_python_headers() -> str | None:
-    if Path(sysconfig.get_path("include"), "Python.h").is_file():
+    """The portable build's Python comes without them. A compiler on Windows also needs the library to link to."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    if not is_windows():
+        remedy = "Install them (on Debian or Ubuntu, `sudo apt install python3-dev`)"
+        return None if has_headers else f"Python's headers were not found. {remedy}"
+    if has_headers and any(Path(sys.base_prefix, "libs").glob("python3?*.lib")):
         return None
-    if sys.platform == "win32":
-        # ComfyUI's portable build has an embedded Python, which comes without them.
-        source = f"a full Python {sysconfig.get_python_version()} into {sys.base_prefix}"
-        return f"Python's headers were not found. Copy the folders include and libs from {source}"
-    return "Python's headers were not found. Install them (on Debian or Ubuntu, `sudo apt install python3-dev`)"
+    version = sysconfig.get_python_version()
+    return (
+        f"Python's headers and libraries were not found. Copy the folders include and libs of Python {version} into "
+        f"{sys.base_prefix}, and leave its folder Lib as it is. They are in any full installation of Python {version}, "
+        f"and in the zip file for that version at {_HEADERS}"
+    )

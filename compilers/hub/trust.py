@@ -2,17 +2,15 @@
 
 import os
 import re
-import shlex
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
 
 from ..cache.store import write_whole
-from ..support.environment import command, config_folder, variable
+from ..support.environment import config_folder, variable
 from ..support.errors import UserError
+from ..support.installation import command
 from ..support.reporter import log
 from .address import Address, parse_address
 
@@ -21,10 +19,9 @@ _HEADER = "# Quickstep trust list, format 1. One owner/name, owner/* or folder o
 
 class UntrustedError(UserError):
     def __init__(self, address: Address, ignored: list[str]) -> None:
-        word = subprocess.list2cmdline([address.name]) if sys.platform == "win32" else shlex.quote(address.name)
         super().__init__(
             f"Did not load {address.name}: it holds native code and is not trusted on this machine. "
-            f"If you trust its owner, run {command(f'trust {word}')} and try again. {' '.join(ignored)}".strip()
+            f"If you trust its owner, run {command('trust', address.name)} and try again. {' '.join(ignored)}".strip()
         )
 
 

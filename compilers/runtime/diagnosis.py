@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import tempfile
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,22 +13,26 @@ from ..backends.base import Backend
 from ..devices import default_place, device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, summary
+from ..support.installation import installation
 from .catalogue import shared_catalogue
 
 
 def diagnose(probing: bool) -> dict[str, Any]:
     """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
     here = device_for(device := default_place())
-    machine = {"python": platform.python_version(), **here.description}
-    if here.is_card:
-        machine["card"] = torch.get_device_module(device).get_device_name(device)
+    machine = {"python": platform.python_version(), "installation": installation(), **here.description}
+    if card_name := getattr(torch.get_device_module(device), "get_device_name", None):
+        machine["card"] = card_name(device)
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}
-    no_graphs = "needs an NVIDIA card, and a build of torch for CUDA (see pytorch.org/get-started)"
+    no_graphs = "this kind of card has none" if here.is_card else "torch sees no graphics card"
     features = {"cuda graphs": None if here.graph_driver else no_graphs, "cache": _cache_fault()}
     backends = {name: _backend_fault(backend, device, probing) for name, backend in BACKENDS.items()}
-    return {"machine": machine, "backends": backends, "features": features}
+    best = next(name for name, fault in backends.items() if fault is None)
+    better = [name for name in takewhile(best.__ne__, backends) if not BACKENDS[name].ruled_out(device)]
+    step = f"{better[-1]} may be faster, but {backends[better[-1]]}." if better else None
+    return {"machine": machine, "backends": backends, "features": features, "best": best, "next_step": step}
 
 
 def _backend_fault(backend: Backend, device: torch.device, probing: bool) -> str | None:

@@ -1,8 +1,6 @@
 """Settings that belong to the machine, and never to a workflow."""
 
 import os
-import shutil
-import sys
 from pathlib import Path
 
 import platformdirs
@@ -19,13 +17,6 @@ def cache_folder() -> Path:
 
 def config_folder() -> Path:
     return _folder("QUICKSTEP_CONFIG") or platformdirs.user_config_path("quickstep", False, roaming=True)
-
-
-def command(words: str) -> str:
-    """Spell out a `quickstep` command. A copy in custom_nodes puts no program on the PATH."""
-    if shutil.which("quickstep"):
-        return f"`quickstep {words}`"
-    return f'`quickstep {words}` (here: `"{sys.executable}" "{Path(__file__).parents[2]}" {words}`)'
 
 
 def _folder(name: str) -> Path | None:

@@ -23,8 +23,12 @@ def program_stamp(name: str, path: str | None) -> float:
     return os.stat(program).st_mtime if (program := shutil.which(name, path=path)) else 0
 
 
+def torch_release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+
 def unsupported() -> str | None:
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= OLDEST_TORCH:
+    if torch_release() >= OLDEST_TORCH:
         return None
     return f"torch {torch.__version__} is too old. Update it to {'.'.join(map(str, OLDEST_TORCH))} or later"
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import getpass
 import glob
 import os
 import re
@@ -70,16 +71,32 @@ def adopting(member: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _temporary_folder_at(folder: str) -> Iterator[None]:
+def readable_temporary_folder() -> Iterator[None]:
+    """Triton builds its launchers as a package loads, with a compiler that on Windows can't open every folder."""
+    if sys.platform != "win32" or _is_plain(tempfile.gettempdir() + getpass.getuser()):
+        yield
+        return
+    with _temporary_folder_at(str(own_folder()), "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        yield
+
+
+@contextlib.contextmanager
+def _temporary_folder_at(folder: str, *more_variables: str) -> Iterator[None]:
     with _redirection:
-        before = {name: os.environ.get(name) for name in ("TMP", "TEMP")}
+        before, usual = {name: os.environ.get(name) for name in ("TMP", "TEMP", *more_variables)}, tempfile.tempdir
         os.environ.update(dict.fromkeys(before, folder))
+        tempfile.tempdir = folder
         try:
             yield
         finally:
+            tempfile.tempdir = usual
             for name, value in before.items():
                 del os.environ[name]
                 os.environ.update({} if value is None else {name: value})
+
+
+def _is_plain(path: str) -> bool:
+    return bool(re.fullmatch(r"[\w\-./:\\~]+", path, re.ASCII))
 
 
 def _may_be_ours(library: str) -> bool:
@@ -108,7 +125,7 @@ def scratch_parent() -> Path:
     """Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters."""
     usual = tempfile.gettempdir()
     for folder in (usual, os.environ.get("PROGRAMDATA", "/tmp"), "/var/tmp"):
-        if re.fullmatch(r"[\w\-./:\\~]+", folder, re.ASCII) and os.access(folder, os.W_OK):
+        if _is_plain(folder) and os.access(folder, os.W_OK):
             return Path(folder)
     return Path(usual)
 

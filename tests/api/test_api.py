@@ -296,6 +296,7 @@ def test_beside_an_accelerate_hook(hook_first):
     assert compiled_calls(quickstep.uncompile(net), plain, tokens()) == 0
 
 
+@pytest.mark.compiler
 def test_save_and_load(tmp_path, monkeypatch):
     net, plain = pair(backend="aoti")
     with pytest.raises(quickstep.UserError, match="nothing to save"):
@@ -314,6 +315,7 @@ def test_save_and_load(tmp_path, monkeypatch):
         quickstep.load(Net(), io.BytesIO(buffer.getvalue()[:-100]))
 
 
+@pytest.mark.compiler
 def test_try_the_hub_else_build_then_publish(hub, tmp_path, monkeypatch):
     plain = Net().eval()
     quickstep.load_or_build(copy.deepcopy(plain), "fleet/net", (tokens(),))
@@ -328,6 +330,7 @@ def test_try_the_hub_else_build_then_publish(hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("empty_cache")
+@pytest.mark.compiler
 def test_a_fleet_fills_its_own_repository(hub, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_PUBLISH", "fleet/filled")
     assert compiled_calls(*pair(backend="aoti"), tokens()) == 2
@@ -336,6 +339,7 @@ def test_a_fleet_fills_its_own_repository(hub, monkeypatch):
     )
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the packages of `spaces` are for Linux")
 def test_foreign_packages_for_a_whole_model_and_for_blocks(hub, tmp_path):
     import spaces
 

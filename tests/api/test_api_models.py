@@ -28,6 +28,7 @@ def python(code, folder):
 
 
 @pytest.mark.parametrize("name", ["google/vit-base-patch16-224", swept("facebook/wav2vec2-base-960h")])
+@pytest.mark.compiler
 def test_a_trained_model(name, tmp_path):
     loader, shapes = MODELS[name]
     model, inputs = loader.from_pretrained(name).eval(), [torch.randn(shape) for shape in shapes]
@@ -107,6 +108,7 @@ def test_a_diffusers_pipeline_before_and_after_a_lora():
         previous = result
 
 
+@pytest.mark.compiler
 def test_the_examples_of_the_manual(hub, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / "api.md").read_text(encoding="utf-8"), re.DOTALL)
     assert len(examples) > 4

@@ -15,7 +15,6 @@ from harness.server import Server, saving
 from harness.workflows import load_unet, quickstep, sample, to_prompt
 from quickstep import build, compile
 from quickstep.cli import main
-from quickstep.compilers.devices import toolchain
 from support import COMPILER_REMEDY
 
 PROMPT = {"1": {"class_type": "ApplyStableFastUnet", "inputs": {"enable_cuda_graph": True}, "_meta": {"title": "é 速"}}}
@@ -34,25 +33,6 @@ def test_doctor_gives_the_remedy(capsys, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "file" / "cache"))
     assert "Set QUICKSTEP_CACHE" in answer(capsys, "doctor", code=1)["features"]["cache"]
-
-
-@pytest.mark.quick
-def test_doctor_on_windows_portable(monkeypatch, tmp_path):
-    monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(
-        toolchain,
-        "sys",
-        type(
-            "sys",
-            (),
-            {"platform": "win32", "executable": "C:/python_embeded/python.exe", "base_prefix": "C:/python_embeded"},
-        ),
-    )
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    monkeypatch.setattr("shutil.which", lambda name: None)
-    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
-    assert '"C:/python_embeded/python.exe" -m pip install triton-windows' in toolchain.missing_triton()
-    assert "include and libs" in toolchain.missing_python_headers() and "Build Tools" in toolchain.missing_compiler()
 
 
 @pytest.mark.quick

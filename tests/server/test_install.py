@@ -42,6 +42,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.compiler
 def test_installed_copy_linked_into_custom_nodes(package, source, cache, tmp_path):
     pip("install", package(source), "--target", tmp_path / "site")
     source.rename(tmp_path / "gone")

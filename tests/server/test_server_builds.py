@@ -35,6 +35,7 @@ async def first_text_on_a_node(server, output):
     raise AssertionError("the socket closed")
 
 
+@pytest.mark.compiler
 def test_a_build_shows_progress_and_can_be_cancelled(unet, tmp_path):
     with Server(tmp_path / "server", tmp_path / "cache") as server:
         output = saving(sample(quickstep(unet)))
@@ -54,6 +55,7 @@ def test_a_build_shows_progress_and_can_be_cancelled(unet, tmp_path):
         assert not list((tmp_path / "cache").glob("*/packages/*/*"))
 
 
+@pytest.mark.compiler
 def test_building_in_the_background_does_not_delay_the_picture(unet, cache, tmp_path):
     """The cache lacks one kind of block, whose build can't finish until the test lets it."""
     with Server(tmp_path / "server", cache) as server:

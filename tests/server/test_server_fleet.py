@@ -22,6 +22,7 @@ def unet(seed=0, lora=None):
     return Node("LoraLoaderModelOnly", model=model, lora_name=seeded.lora_file(MODEL, lora).name, strength_model=1.0)
 
 
+@pytest.mark.compiler
 def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
     if not is_long:
         with Server(tmp_path / "0", cache) as server:
@@ -37,6 +38,7 @@ def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
         assert sum(server.status()["builds"] for server in servers) == (5 if is_long else 2)
 
 
+@pytest.mark.compiler
 def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
     choices, memory, files = random.Random(0), [], []
     rounds = (110, 110, 110) if is_long else (4, 13, 13)

@@ -24,6 +24,7 @@ def unpacked(server):
     return {path.parents[4] for path in libraries if path.match("data/aotinductor/model/*")}
 
 
+@pytest.mark.compiler
 def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_path):
     unet = load_unet(seeded.unet_file("sd15-tiny"))
     lora = Node("LoraLoaderModelOnly", model=unet, lora_name=seeded.lora_file("sd15-tiny").name, strength_model=1.0)

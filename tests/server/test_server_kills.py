@@ -81,6 +81,7 @@ def machine(cache, tmp_path, hub):
     machine.stop()
 
 
+@pytest.mark.compiler
 def test_the_next_run_is_right_and_nothing_is_left(machine, hub, is_long):
     moments = random.Random(0)
     machine.restart()

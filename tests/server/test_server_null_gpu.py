@@ -9,6 +9,7 @@ import null_gpu
 from harness import hollow
 from harness.cases import CASES, HAS_DYNAMIC_VRAM, HAS_INT8
 from harness.counts import CountedServer, ours, plain
+from harness.host import PROJECT
 from harness.server import wait_for
 from harness.workflows import Node, quickstep
 from support import swept
@@ -59,6 +60,21 @@ def test_sdxl(backend, roomy):
         assert without_graphs.step.launches < 0.84 * eager.step.launches
         # The layout changes after the first convolution and around the last norm. torch copies with this kernel.
         assert launches_of(without_graphs, "gpu_kernel_impl_nocastIZZZNS0_23direct_copy") <= 3
+
+
+def test_with_no_tools_sdxl_has_fewer_launches_and_one_graph(cache, tmp_path):
+    (tmp_path / "pack").mkdir()
+    (tmp_path / "pack" / "prestartup_script.py").write_text(
+        "import os, sys\nsys.modules['triton'] = None\nos.environ.update(PATH='', CXX='missing', CC='missing')"
+    )
+    (tmp_path / "pack" / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}")
+    packs = {"quickstep": PROJECT, "no tools": tmp_path / "pack"}
+    with CountedServer(tmp_path / "server", tmp_path / "cache", CASES["SDXL"], packs=packs) as server:
+        eager = steady(server)
+        _, later, without_graphs = compiled_runs(server, "auto", eager)
+        assert max(later.step.launches, without_graphs.step.launches) < 0.95 * eager.step.launches
+        assert later.step.graph_launches == 1 and not server.children()
+        assert "torchscript backend is in use. inductor may be faster, but Triton was not found" in server.log
 
 
 @pytest.mark.parametrize("weights", ["fp16", "fp8", "int8"][: 2 + HAS_INT8])

@@ -1,5 +1,6 @@
 """Things that Windows and POSIX do differently. Uses the standard library alone."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,7 +9,10 @@ def link_folder(link: Path, target: Path) -> Path:
     if sys.platform == "win32":  # a symbolic link needs a privilege there, and a junction doesn't
         import _winapi
 
-        _winapi.CreateJunction(str(target), str(link))
+        try:
+            _winapi.CreateJunction(str(target), str(link))
+        except OSError:  # Wine has none
+            shutil.copytree(target, link, ignore=shutil.ignore_patterns(".*", "__pycache__"), dirs_exist_ok=True)
     else:
         link.symlink_to(target, target_is_directory=True)
     return link

@@ -22,7 +22,8 @@ from ...blocks.block import Block
 from ...blocks.host import Adapter, Host
 from ...building.builder import Builder
 from ...cache.store import Store
-from ...devices import device_for
+from ...devices import device_for, toolchain
+from ...devices.base import LINUX_ONLY
 from ...ir.program import tensors_in
 from ...ir.sizes import ShapeGuards
 from ...passes.recipes import Recipe
@@ -81,6 +82,8 @@ class ForeignFinder:
         repository, adapter = self._repository, self._adapter
         if any(kind != "kernel" for kind, *_ in trace.call_outs):
             raise BuildError("its package has no place for the patch that this block carries")
+        if toolchain.is_windows():  # `spaces` runs only on Linux, so spare the download
+            raise BuildError(f"its package {LINUX_ONLY}")
         kernels = repository.once("kernels", self._kernels)
         file = repository.fetch(name, pt2.MOST_BYTES, self._poll)
         blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))

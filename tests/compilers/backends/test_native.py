@@ -97,6 +97,7 @@ def test_a_block_that_has_a_stride_and_a_constant(model):
     down.check_compiled(image(3, 9, 12), builds=0)
 
 
+@pytest.mark.compiler
 def test_the_inductor_artifact_that_a_gpu_loads(monkeypatch):
     monkeypatch.setattr(inductor, "_load_with_libraries", lambda folder, constants: inductor._load_artifact(folder))
     model = Compiled(Stack(Block(), Block()), "inductor")
@@ -113,6 +114,7 @@ def test_without_room_for_prepacked_weights(model):
 
 def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", str(write_program(tmp_path / "c++", "")))
 
     class Killer(HostUser):
         def poll(self):
@@ -166,6 +168,7 @@ class Resizing(nn.Module):
         return nn.functional.interpolate(y, scale_factor=1.3), x[:, :2], x.clone(), y, y.clone()
 
 
+@pytest.mark.compiler
 def test_a_size_at_which_the_compiler_errs_and_results_that_are_written_into():
     """Inductor's nearest pixels are not eager's at some sizes: pytorch/pytorch#198201."""
     model = Compiled(Stack(Resizing()), "aoti")

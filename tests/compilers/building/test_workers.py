@@ -33,6 +33,7 @@ class Gate(nn.Module):
         return x * self.linear(x)
 
 
+@pytest.mark.compiler
 def test_a_pause_ends_a_background_build_and_it_starts_again(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     model, x = Compiled(Stack(Gate()), "aoti", background=True), torch.ones(3, 4)
@@ -47,6 +48,19 @@ def test_a_pause_ends_a_background_build_and_it_starts_again(tmp_path, monkeypat
     model.session.progress.wait()
     model.check_compiled(x)
     builder.stop()
+
+
+def test_a_worker_ends_together_with_its_compiler(tmp_path, monkeypatch):
+    script = f"import os, time; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid())); time.sleep(600)"
+    monkeypatch.setenv("CXX", str(write_program(tmp_path / "c++", script)))
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    model = Compiled(Stack(Gate()), "aoti", background=True)
+    assert model.check(torch.ones(3, 4))["eager_calls"] == 1
+    pid = wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), 300, "the compiler")
+    (worker,) = model.catalogue.packages.builder._busy
+    processes = [psutil.Process(int(pid)), psutil.Process(worker.process.pid)]
+    model.session.progress.cancel()
+    wait_for(lambda: all(map(is_gone, processes)) and not worker.scratch.path.exists(), 60, "both to end")
 
 
 @posix

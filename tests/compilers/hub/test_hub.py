@@ -28,6 +28,7 @@ from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 
+pytestmark = pytest.mark.compiler
 WAN = FAMILIES["Wan"]
 
 

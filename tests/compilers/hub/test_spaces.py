@@ -18,6 +18,7 @@ from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the packages of `spaces` are for Linux")
 QUICKLY = {"cpp.vec_isa_ok": True, "aot_inductor.compile_wrapper_opt_level": "O0", "compile_threads": 1}
 AUTO = torch.export.Dim.AUTO
 r = torch.randn

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import sys
+import time
 import weakref
 from typing import Any
 
@@ -127,6 +129,18 @@ def Accelerate(model: Any) -> Any:
     """Compile the first transformer, as a pack whose name doesn't say so."""
     path, model = "diffusion_model.input_blocks.1.1.transformer_blocks.0", model.clone()
     model.add_object_patch(path, torch.compile(model.get_model_object(path), backend="eager"))
+    return (model,)
+
+
+@_node(("MODEL",), model="MODEL")
+def StallWrites(model: Any) -> Any:
+    """From now on, a package that has been written never gets its final name."""
+
+    def stall(event: str, args: Any) -> None:
+        if event == "os.rename" and "packages" in str(args[0]):
+            time.sleep(3600)
+
+    sys.addaudithook(stall)
     return (model,)
 
 

@@ -1,0 +1,103 @@
+"""Gather each run of pointwise operators into one step, for a backend that has no compiler to fuse them."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from ..ir.program import Operation, Program, operator, values_in
+
+FUSED, GROUP_NORM = "quickstep.fused.default", "quickstep.group_norm.default"
+_MOST_INPUTS = 8
+#: Each operator in C++, over the names of its arguments.
+_FORMULAS = {
+    "add": "{self} + {alpha} * {other}",
+    "sub": "{self} - {alpha} * {other}",
+    "rsub": "{other} - {alpha} * {self}",
+    "mul": "{self} * {other}",
+    "div": "{self} / {other}",
+    "neg": "-{self}",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "rsqrt": "1.0f / sqrtf({self})",
+    "tanh": "tanhf({self})",
+    "sigmoid": "1.0f / (1.0f + expf(-{self}))",
+    "silu": "{self} / (1.0f + expf(-{self}))",
+    "gelu none": "0.5f * {self} * (1.0f + erff({self} * 0.70710678f))",
+    "gelu tanh": "0.5f * {self} * (1.0f + tanhf(0.79788456f * ({self} + 0.044715f * {self} * {self} * {self})))",
+}
+
+
+def with_pointwise_fused(program: Program) -> Program:
+    """A step moves into its only user, unless something between them may write into a tensor."""
+    uses = Counter([*values_in([step[1:3] for step in program.steps]), *program.outputs])
+    runs: dict[int, list[Operation]] = {}
+    #: The results that may still move, and the places of their runs.
+    movable: dict[int, int] = {}
+    for place, step in enumerate(program.steps):
+        name, args, kwargs, results = step
+        source = movable.get(args[0]["value"]) if name in ("aten.silu.default", "aten.silu_.default") else None
+        if source is not None:  # nothing else sees that tensor, so it need not be written
+            step = ("aten.silu.default", args, kwargs, results)
+        if source is not None and runs[source][-1][0] == GROUP_NORM and not runs[source][-1][1][-1]:
+            runs[place] = [(GROUP_NORM, [*runs.pop(source)[-1][1][:-1], True], {}, results)]
+        elif name == "aten.group_norm.default" and len(args) >= 4 and None not in args[:4] and not kwargs:
+            runs[place] = [(GROUP_NORM, [*[*args, 1e-5][:5], False], {}, results)]
+        elif formula(step) is None:
+            runs[place] = [step]
+            if name.startswith("quickstep.call_out") or (name != "constant" and operator(name)._schema.is_mutable):
+                movable.clear()
+            continue
+        else:
+            runs[place] = [step]
+            for earlier in [movable[number] for number in values_in(step[1:3]) if number in movable]:
+                if runs[earlier][-1][0] != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MOST_INPUTS:
+                    runs[place] = runs.pop(earlier) + runs[place]
+        if uses[results[0]] == 1:
+            movable[results[0]] = place
+    return replace(program, steps=[run[0] if len(run) == 1 else _as_one(run) for run in runs.values()])
+
+
+def formula(step: Operation) -> str | None:
+    """Write a pointwise step in C++, with `v3` for the tensor number 3. None means that it is not one that we know."""
+    name, args, kwargs, _ = step
+    namespace, _, kind = name.rpartition(".")[0].partition(".")
+    if namespace != "aten" or kind not in {*_FORMULAS, "gelu"}:
+        return None
+    parameters = operator(name)._schema.arguments
+    named = {each.name: each.default_value for each in parameters} | kwargs
+    named |= dict(zip([each.name for each in parameters], args, strict=False))
+    kind = f"gelu {named.pop('approximate')}" if kind == "gelu" else kind
+    terms = {key: _term(value) for key, value in named.items()}
+    return None if None in terms.values() or "out" in terms else _FORMULAS[kind].format(**terms)
+
+
+def _term(value: Any) -> str | None:
+    if isinstance(value, dict):
+        return f"v{value['value']}" if "value" in value else None
+    return (
+        f"({float(value)!r}f)" if type(value) in (int, float) and math.isfinite(value) and abs(value) < 1e38 else None
+    )
+
+
+def _inputs(run: list[Operation]) -> list[int]:
+    """They go from left to right in the whole formula, since the first of them decides the result's layout."""
+    operands: dict[int, list[int]] = {}
+    for step in run:
+        operands[step[3][0]] = [each for number in values_in(step[1:3]) for each in operands.get(number, [number])]
+    return list(dict.fromkeys(operands[run[-1][3][0]]))
+
+
+def _as_one(run: list[Operation]) -> Operation:
+    """The run is numbered anew, so that equal runs share their kernel."""
+    inputs = _inputs(run)
+    numbers = {old: new for new, old in enumerate([*inputs, *[step[3][0] for step in run]])}
+
+    def anew(item: Any) -> Any:
+        return {"value": numbers[item["value"]]} if isinstance(item, dict) else item
+
+    steps = [
+        (name, list(map(anew, args)), {key: anew(value) for key, value in kwargs.items()}, [numbers[results[0]]])
+        for name, args, kwargs, results in run
+    ]
+    return FUSED, [[{"value": number} for number in inputs], json.dumps(steps)], {}, run[-1][3]
