@@ -21,10 +21,10 @@ from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import cache_folder
 from ..compilers.support.errors import MALFORMED, UserError, summary
 from ..compilers.support.installation import command
+from ..compilers.support.machine import unsupported
 from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
 from .comfy.kernels.advice import missing_kernels
 from .everywhere import is_implicit, speed_up
-from .old_torch import is_too_old
 from .sources import OUR_NODES, find_sources
 
 _MOST_BYTES, _MOST_PROMPT_BYTES = 64 * 2**10, 4 * 2**20
@@ -48,6 +48,7 @@ def register(before_prompt: Callable[[], None]) -> None:
         return
     running.routes.get("/quickstep/status")(_route(lambda request, body: STATUS.report()))
     running.routes.get("/quickstep/overview")(_route(_overview))
+    running.routes.get("/quickstep/computer")(_route(_computer))
     running.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
     running.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
     running.routes.post("/quickstep/trust")(_route(_trust))
@@ -149,14 +150,18 @@ def _places(request: web.Request, body: Any) -> dict[str, Any]:
     return {"places": places, "sources": len(sources)}
 
 
-def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
-    if is_too_old():
-        return {"status": STATUS.report()}
+def _computer(request: web.Request, body: Any) -> dict[str, Any]:
+    if reason := unsupported():
+        return {"machine": {}, "best": None, "next_step": f"{reason}."}
     from ..compilers.runtime.diagnosis import diagnose  # loads the compiler
 
+    return diagnose(probing=False)
+
+
+def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
     comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
-    return {"comfyui": comfyui, "flags": flags, **diagnose(probing=False), "status": STATUS.report()}
+    return {"comfyui": comfyui, "flags": flags, **_computer(request, body), "status": STATUS.report()}
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@ import { ask, button, confirm, h, hint, milliseconds, size, toast } from "./comm
 import { isOptedOut, optOut, speedUp } from "./workflow.js";
 
 const REFRESH_MS = 2000;
-const PARTS = ["totals", "switch", "workflow", "speed", "kernels", "advice", "fallbacks", "cache", "trusted", "grant"];
+const PARTS = ["totals", "switch", "workflow", "computer", "speed", "kernels", "advice", "fallbacks", "cache", "trusted", "grant"];
 const ATTENTION = ["Default", "Fastest exact", "Fastest"];
 
 function chart(timings) {
@@ -55,6 +55,7 @@ export class Panel {
     this.root = h("div", { className: "quickstep-panel" },
       h("h2", {}, "Quickstep"), totals,
       heading("Speeding up"), this.parts.switch, this.parts.workflow, button("Speed up this workflow", speedUp),
+      heading("This computer"), this.parts.computer,
       heading("Time for one call"), speed,
       heading("Attention"), this.parts.kernels, this.parts.advice,
       heading("Not compiled"), this.parts.fallbacks,
@@ -63,6 +64,7 @@ export class Panel {
       heading("Reporting a problem"), button("Copy diagnostics", () => this.copyDiagnostics()));
     container.replaceChildren(this.root);
     this.refresh();
+    ask("computer").then(({ next_step: step }) => this.show("computer", step, () => [hint(step ?? "There is nothing more to install.")]));
   }
 
   async refresh() {

@@ -15,7 +15,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, windows-latest]
+        include:
+          - {os: ubuntu-latest}
+          - {os: windows-latest, msvc: true}
+          # As most users have it: no compiler on the PATH, and the locale's encoding.
+          - {os: windows-latest}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 120
     defaults:
@@ -23,7 +27,7 @@ jobs:
         shell: bash
     env:
       COMFYUI_PATH: ${{ github.workspace }}/ComfyUI
-      PYTHONUTF8: "1"
+      PYTHONUTF8: ${{ matrix.msvc && '1' || '0' }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -41,7 +45,7 @@ jobs:
         with:
           python-version: "3.12"
       - uses: ilammy/msvc-dev-cmd@v1
-        if: runner.os == 'Windows'
+        if: matrix.msvc
       - name: Install
         run: |
           pip install torch torchvision torchaudio --index-url https://download.pytorch.org/whl/cpu
