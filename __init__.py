@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import UserError, build, capture, compile, load, load_or_build, save, status, uncompile
 
+__version__ = "0.1.0"
 __all__ = ["UserError", "build", "capture", "compile", "load", "load_or_build", "save", "status", "uncompile"]
 
 

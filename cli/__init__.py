@@ -14,7 +14,7 @@ from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
 from ..compilers.support.environment import cache_folder
 from ..compilers.support.errors import UserError
-from ..compilers.support.reporter import log
+from ..compilers.support.reporter import counted, log
 from .warm import warm
 
 #: What a script reads, what a person reads, and whether all went well.
@@ -117,6 +117,8 @@ def _trust(options: Any) -> Result:
     if options.place is not None:
         address = parse_address(options.place, may_be_owner=True)
         (trust.revoke if options.remove else trust.grant)(address)
+        if not options.remove and (doubt := trust.doubt_about(address)):
+            log.warning(doubt)
     names = [address.name for address in trust.trusted(log.warning)]
     text = "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted."
     return {"trusted": names}, text, True
@@ -129,7 +131,11 @@ def _publish(options: Any) -> Result:
 
     address = parse_address(options.repo_id)
     count = publish(address, Store(cache_folder()), options.variant, private=not options.public)
-    text = f"Published {count} packages to {address.name}." if count else f"{address.name} already has them all."
+    text = (
+        f"Published {counted(count, 'package')} to {address.name}."
+        if count
+        else f"{address.name} already has them all."
+    )
     return {"repository": address.name, "published": count}, text, True
 
 
@@ -138,6 +144,7 @@ def _warm(options: Any) -> Result:
     report = warm(options.workflow, options.comfyui, options.flags, options.check)
     if options.check:
         return report, json.dumps(report, indent=2, sort_keys=True), True
-    lines = ["{builds} builds. {compiled_calls} block calls ran compiled, {eager_calls} eagerly.".format(**report)]
+    builds, calls = counted(report["builds"], "build"), counted(report["compiled_calls"], "block call")
+    lines = [f"{builds}. {calls} ran compiled, {report['eager_calls']} eagerly."]
     lines += dict.fromkeys(f"Not compiled, because {fallback['reason']}." for fallback in report["fallbacks"])
     return report, "\n".join(lines + report["notes"]), report["compiled_calls"] > 0

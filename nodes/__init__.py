@@ -1,6 +1,6 @@
 """Everything that knows ComfyUI. Importing this registers the routes; the compiler loads on first use."""
 
-from . import routes
+from . import routes, serving
 from .apply import ApplyStableFastControlNet, ApplyStableFastUnet, ApplyStableFastVAE
 from .comfy import neighbours
 from .load import LoadAOTIBlocks
@@ -15,7 +15,7 @@ WEB_DIRECTORY = None
 if neighbours.yields_to_another_copy():
     _NODES.clear()
 else:
-    WEB_DIRECTORY = routes.web_directory()
+    WEB_DIRECTORY = serving.serve_files()
     neighbours.note_shared_id(ApplyStableFastUnet, is_loading=True)
     routes.register(before_prompt=lambda: neighbours.note_shared_id(ApplyStableFastUnet, is_loading=False))
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}

@@ -13,9 +13,9 @@ from .everywhere import is_implicit
 from .old_torch import is_too_old
 from .unused import expect_use
 
-_GRAPH_TIP = "Replay each step as a CUDA graph. It needs a graphics card that torch runs through CUDA or ROCm."
+_GRAPH_TIP = "Record a step once and replay it, which helps most with small models. It needs an NVIDIA or AMD card."
 _GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
-_BACKGROUND = "Don't wait for builds. Until they finish, the same seed may give a very slightly different picture."
+_BACKGROUND = "Don't wait for compiling. Until it is done, the same seed may give a very slightly different picture."
 _ATTENTION_TIP = (
     "Default keeps what you or ComfyUI chose. Fastest exact times this card's exact kernels, and takes the best. "
     "Fastest also tries approximate ones, such as SageAttention, which change the picture a little."
@@ -23,7 +23,7 @@ _ATTENTION_TIP = (
 
 
 def _inputs(**required: Any) -> dict[str, Any]:
-    backend = {"default": "auto", "tooltip": "The compiler. auto takes the first that works on this machine."}
+    backend = {"default": "auto", "tooltip": "Which compiler to use. auto takes the best that works on this computer."}
     return {
         "required": required,
         "optional": {
@@ -49,7 +49,7 @@ def _wants_graphs(is_ticked: bool) -> bool:
 
 
 class ApplyStableFastUnet:
-    DESCRIPTION = "Compiles the model's repeated blocks on first use, for the same picture in less time."
+    DESCRIPTION = "Quickstep: the same picture, sooner. It compiles the model for your card once, on first use."
     CATEGORY = "loaders"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The same model, running compiled.",)
@@ -94,7 +94,7 @@ class ApplyStableFastUnet:
 
 
 class ApplyStableFastControlNet:
-    DESCRIPTION = "Compiles a ControlNet's blocks on first use. It shares builds with its model family."
+    DESCRIPTION = "Quickstep: speeds up a ControlNet by compiling it once, on first use."
     CATEGORY = "loaders"
     RETURN_TYPES = ("CONTROL_NET",)
     OUTPUT_TOOLTIPS = ("The same ControlNet, running compiled.",)
@@ -125,7 +125,7 @@ class ApplyStableFastControlNet:
 
 
 class ApplyStableFastVAE:
-    DESCRIPTION = "Compiles a VAE's blocks on first use, for decoding and encoding, whole or tiled."
+    DESCRIPTION = "Quickstep: speeds up decoding and encoding, whole or tiled, by compiling the VAE once."
     CATEGORY = "loaders"
     RETURN_TYPES = ("VAE",)
     OUTPUT_TOOLTIPS = ("The same VAE, running compiled.",)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from ..compilers.hub import trust
 from .old_torch import is_too_old
 from .unused import expect_use
 
 
 class LoadAOTIBlocks:
-    DESCRIPTION = "Runs the model on blocks compiled elsewhere, from a trusted Hugging Face repository or folder."
+    DESCRIPTION = "Quickstep, for Linux servers: loads a model's compiled code from a trusted repository or folder."
     CATEGORY = "loaders"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The same model, running on the loaded blocks.",)
@@ -30,6 +31,11 @@ class LoadAOTIBlocks:
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
 
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> str:
+        """When trust is withdrawn, the error belongs to this node, and not to the sampler."""
+        return str([address.identity for address in trust.trusted()])
+
     def load(
         self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
     ) -> tuple[Any]:
@@ -39,7 +45,12 @@ class LoadAOTIBlocks:
         from ..compilers.hub.repository import Repository
         from .comfy.wrapper import Wrapper
 
-        repository = Repository(parse_address(repo_id, revision), variant)
+        address = parse_address(repo_id, revision)
+        try:
+            repository = Repository(address, variant)
+        except trust.UntrustedError as error:
+            error.args = (f"To use {address.name}, trust it in the Quickstep panel in the sidebar.\n{error}",)
+            raise
         expect_use(unique_id, "model")
         clone = model.clone()
         present = Wrapper.of(clone)

@@ -1,39 +1,30 @@
-"""Quickstep's side of ComfyUI's web server."""
+"""The routes under /quickstep/."""
 
-import asyncio
-import html
-import ipaddress
 import json
 import sys
-from collections.abc import Callable, Sequence
-from itertools import filterfalse
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
+from .. import __version__
 from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store, write_whole
 from ..compilers.hub import trust
-from ..compilers.hub.address import parse_address
+from ..compilers.hub.address import Address, parse_address
+from ..compilers.hub.places import download_folder
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import cache_folder
-from ..compilers.support.errors import MALFORMED, UserError, summary
+from ..compilers.support.errors import MALFORMED, UserError
 from ..compilers.support.installation import command
 from ..compilers.support.machine import unsupported
+from ..compilers.support.privacy import anonymous, with_texts
 from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
 from .comfy.kernels.advice import missing_kernels
-from .everywhere import is_implicit, speed_up
+from .everywhere import speed_up
+from .jobs import recent_jobs
+from .serving import as_route, is_local, server
 from .sources import OUR_NODES, find_sources
-
-_MOST_BYTES, _MOST_PROMPT_BYTES = 64 * 2**10, 4 * 2**20
-_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
-
-
-def server() -> Any:
-    """Return the running server, or None where ComfyUI is used as a library."""
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def register(before_prompt: Callable[[], None]) -> None:
@@ -46,80 +37,31 @@ def register(before_prompt: Callable[[], None]) -> None:
 
     if (running := server()) is None:
         return
-    running.routes.get("/quickstep/status")(_route(lambda request, body: STATUS.report()))
-    running.routes.get("/quickstep/overview")(_route(_overview))
-    running.routes.get("/quickstep/computer")(_route(_computer))
-    running.routes.get("/quickstep/diagnostics")(_route(_diagnostics))
-    running.routes.post("/quickstep/cache/clear")(_route(_clear_cache))
-    running.routes.post("/quickstep/trust")(_route(_trust))
-    running.routes.post("/quickstep/switch")(_route(_set_switch))
-    running.routes.post("/quickstep/places")(_route(_places, _MOST_PROMPT_BYTES))
+    running.routes.get("/quickstep/status")(as_route(lambda request, body: STATUS.report()))
+    running.routes.get("/quickstep/jobs")(as_route(lambda request, body: recent_jobs()))
+    running.routes.get("/quickstep/overview")(as_route(_overview))
+    running.routes.get("/quickstep/computer")(as_route(_computer))
+    running.routes.get("/quickstep/diagnostics")(as_route(_diagnostics))
+    running.routes.post("/quickstep/cache/clear")(as_route(_clear_cache))
+    running.routes.post("/quickstep/trust")(as_route(_trust))
+    running.routes.post("/quickstep/trust/check")(as_route(_check_name))
+    running.routes.post("/quickstep/switch")(as_route(_set_switch))
+    running.routes.post("/quickstep/places")(as_route(_places, most_bytes=4 * 2**20))
     running.app.on_startup.append(on_startup)
 
 
-def web_directory() -> str | None:
-    """ComfyUI serves it under our folder's name, and fails to if that has a space, as in "Quickstep (1)"."""
-    root = Path(__file__).parents[1]
-    if quote(root.name) == root.name:
-        return "web"
-    getattr(sys.modules.get("nodes"), "EXTENSION_WEB_DIRS", {})["quickstep"] = str(root / "web")
-    return None
-
-
-def write_on_node(text: str, node_ids: Sequence[str]) -> None:
-    for node_id in filterfalse(is_implicit, node_ids) if server() is not None else ():
-        server().send_progress_text(html.escape(text, quote=False), node_id)  # the page shows it as HTML
-
-
-def _route(answer: Callable[[web.Request, Any], Any], most_bytes: int = _MOST_BYTES) -> Any:
-    async def handle(request: web.Request) -> web.Response:
-        try:
-            if request.method == "POST" and not _is_from_our_page(request):
-                raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
-            body = await _read_body(request, most_bytes) if request.method == "POST" else None
-            return web.json_response(await asyncio.to_thread(answer, request, body))
-        except web.HTTPRequestEntityTooLarge:
-            return web.json_response({"error": f"A request may have at most {most_bytes >> 10} KiB."}, status=413)
-        except (PermissionError, UserError, ValueError) as error:
-            return web.json_response({"error": str(error)}, status=403 if isinstance(error, PermissionError) else 400)
-
-    return handle
-
-
-async def _read_body(request: web.Request, most_bytes: int) -> Any:
-    try:
-        return await request.clone(client_max_size=most_bytes).json()
-    except (ValueError, LookupError, RecursionError) as error:
-        raise UserError(f"The request can't be read as JSON ({summary(error, 100)}).") from error
-
-
-def _is_from_our_page(request: web.Request) -> bool:
-    """This holds even where --enable-cors-header opens ComfyUI's own routes."""
-    origin = request.headers.get("Origin")
-    is_same = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
-    site = request.headers.get("Sec-Fetch-Site", "same-origin")
-    return is_same and site == "same-origin" and request.content_type == "application/json"
-
-
-def _is_local(request: web.Request) -> bool:
-    """The host's name counts too, since another site's name can be made to resolve to this machine."""
-
-    def is_loopback(name: str | None) -> bool:
-        try:
-            return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
-        except ValueError:
-            return False
-
-    is_relayed = any(header in request.headers for header in _PROXY_HEADERS)
-    return is_loopback(request.remote) and is_loopback(request.url.host) and not is_relayed
-
-
 def _overview(request: web.Request, body: Any) -> dict[str, Any]:
-    cache = upkeep.survey(Store(cache_folder(), STATUS))
+    cache, problems = upkeep.survey(Store(cache_folder(), STATUS)), list[str]()
+    try:
+        trusted = trust.trusted(problems.append)
+    except UserError as error:
+        trusted, problems = [], [str(error)]
     return {
         "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
-        "trusted": [address.name for address in trust.trusted(STATUS.note)],
-        "may_trust": _is_local(request),
+        "downloads": download_folder(),
+        "trusted": [address.name for address in trusted],
+        "trust_problems": problems,
+        "may_trust": is_local(request),
         "switch": read_switch(STATUS),
         "missing_kernels": missing_kernels(),
     }
@@ -159,9 +101,12 @@ def _computer(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
-    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", None)
+    versions = {"quickstep": __version__, "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", None)}
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
-    return {"comfyui": comfyui, "flags": flags, **_computer(request, body), "status": STATUS.report()}
+    overview, last = _overview(request, body), [job["networks"] for job in recent_jobs()["jobs"][-1:]]
+    state = {name: overview[name] for name in ("switch", "trust_problems")} | {"last_run": last}
+    report = {**versions, "flags": flags, **_computer(request, body), **state, "status": STATUS.report()}
+    return with_texts(anonymous, report)  # type: ignore[no-any-return]
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
@@ -170,10 +115,20 @@ def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _trust(request: web.Request, body: Any) -> dict[str, Any]:
-    if not _is_local(request):
+    address = _address_to_trust(request, body)
+    (trust.grant if body["trusted"] else trust.revoke)(address)
+    return _overview(request, body)
+
+
+def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
+    """Say what the same request to /quickstep/trust would name."""
+    return {"name": (address := _address_to_trust(request, body)).name, "warning": trust.doubt_about(address)}
+
+
+def _address_to_trust(request: web.Request, body: Any) -> Address:
+    if not is_local(request):
         remedy = command("trust", "OWNER/NAME")
         raise PermissionError(f"Trust is set on the machine that runs ComfyUI. There, run {remedy}.")
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
         raise UserError('Send {"name": "owner/name", "trusted": true or false}.')
-    (trust.grant if body["trusted"] else trust.revoke)(parse_address(body["name"], may_be_owner=True))
-    return _overview(request, body)
+    return parse_address(body["name"], may_be_owner=True)

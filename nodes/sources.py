@@ -13,7 +13,7 @@ OUR_NODES = {
     "VAE": ("ApplyStableFastVAE", "vae"),
     "CONTROL_NET": ("ApplyStableFastControlNet", "control_net"),
 }
-_OURS = {"LoadAOTIBlocks", *[name for name, _ in OUR_NODES.values()]}
+OURS = {"LoadAOTIBlocks", *[name for name, _ in OUR_NODES.values()]}
 # Some compile nodes change the loader's network in place, so they must be known before they run, by their names.
 _COMPILERS = re.compile(r"compil|tensor_?rt|onediff|velocator", re.IGNORECASE)
 
@@ -42,10 +42,14 @@ def find_sources(prompt: dict[str, Any]) -> list[Source]:
         fitting = [user for user in users if graph.takes(*user, kind)]
         names = {prompt[each]["class_type"] for each in graph.downstream(node_id, slot, kind) | {node_id}}
         if fitting:
-            sources.append(
-                Source(node_id, slot, kind, fitting, bool(names & _OURS), any(map(_COMPILERS.search, names)))
-            )
+            sources.append(Source(node_id, slot, kind, fitting, bool(names & OURS), any(map(_COMPILERS.search, names))))
     return sources
+
+
+def users_of(prompt: dict[str, Any], node_id: str) -> set[str]:
+    """Name the nodes that get the output of one of ours, at first hand or within something else."""
+    kind = (graph := _Graph(prompt)).output_type(node_id, 0)
+    return graph.downstream(node_id, 0, kind, "GUIDER", *["CONDITIONING"] * (kind == "CONTROL_NET"))
 
 
 class _Graph:
@@ -84,14 +88,14 @@ class _Graph:
         received = [self.output_type(*link) for link in self._links[node_id].values()]
         return kind in map(str, received + [self._input_type(node_id, name) for name in linked])
 
-    def downstream(self, node_id: str, slot: int, kind: str) -> set[str]:
+    def downstream(self, node_id: str, slot: int, *kinds: str) -> set[str]:
         """Follow an output through patches, switches and reroutes."""
         found, waiting = set[str](), [(node_id, slot)]
         while waiting:
             for user in {user for user, _ in self.users.get(waiting.pop(), [])} - found:
                 found.add(user)
                 outputs = enumerate(self._classes[user].RETURN_TYPES)
-                waiting += [(user, index) for index, output in outputs if _may_be(output, kind)]
+                waiting += [(user, index) for index, output in outputs if any(_may_be(output, kind) for kind in kinds)]
         return found
 
 

@@ -1,4 +1,4 @@
-"""Tell the user when a node has been run, and yet nothing went through it."""
+"""Tell the console when a node has been run, and yet nothing went through it."""
 
 import threading
 import time
@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from ..compilers.runtime.status import STATUS
 from .everywhere import is_implicit
-from .routes import server, write_on_node
+from .jobs import running_job
+from .serving import server
 
 #: The prompt in which each node has run, until something goes through it.
 _waiting: dict[str, str] = {}
@@ -17,10 +18,10 @@ def expect_use(node_id: str | None, subject: str) -> None:
     if node_id is None or is_implicit(node_id) or server() is None:
         return
     queue = server().prompt_queue
-    prompt_id = _waiting[node_id] = next((item[1] for item in list(queue.currently_running.values())), "")
+    prompt_id = _waiting[node_id] = running_job() or ""
 
     def wait() -> None:
-        while any(item[1] == prompt_id for item in list(queue.currently_running.values())):
+        while running_job() == prompt_id:
             time.sleep(0.05)
         status = queue.get_history(prompt_id).get(prompt_id, {}).get("status") or {}
         if _waiting.get(node_id) == prompt_id and status.get("completed"):
@@ -36,6 +37,5 @@ def note_use(node_ids: Iterable[str]) -> None:
 
 def tell_unused(node_ids: Iterable[str], subject: str) -> None:
     reason = f"no node ran the {subject} through Quickstep. Either none uses it, or another pack runs it in its own way"
-    note_use(node_ids := list(node_ids))
+    note_use(node_ids)
     STATUS.fall_back(f"the whole {subject}", reason)
-    write_on_node(f"Not compiled, because {reason}.", node_ids)

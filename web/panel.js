@@ -1,89 +1,64 @@
 // The sidebar panel.
-import { ask, button, confirm, h, hint, milliseconds, size, toast } from "./common.js";
+import { ask, button, confirm, copy, counted, h, hint, size, toast } from "./common.js";
+import { recent } from "./jobs.js";
+import { chart, computer, kernels, lastRun } from "./sections.js";
 import { isOptedOut, optOut, speedUp } from "./workflow.js";
 
 const REFRESH_MS = 2000;
-const PARTS = ["totals", "switch", "workflow", "computer", "speed", "kernels", "advice", "fallbacks", "cache", "trusted", "grant"];
+const PARTS = ["silence", "run", "switch", "workflow", "computer", "advice", "speed", "kernels", "cache", "trusted", "grant"];
 const ATTENTION = ["Default", "Fastest exact", "Fastest"];
 
-function chart(timings) {
-  if (!timings.length) return [hint("Each kind of block is timed when it first runs. Queue a workflow to see it here.")];
-  const longest = Math.max(...timings.flatMap((row) => [row.eager_seconds, row.compiled_seconds]));
-  const bar = (kind, label, seconds) => {
-    const fill = h("span", { className: `quickstep-bar ${kind}` });
-    fill.style.width = `${(70 * seconds) / longest}%`;
-    return h("div", { className: "quickstep-row", title: label }, fill, milliseconds(seconds));
-  };
-  const key = (kind, label) => h("span", {}, h("span", { className: `quickstep-bar ${kind}` }), label);
-  const rows = timings.toSorted((a, b) => b.eager_seconds - a.eager_seconds).map((row) => {
-    const gain = `${(row.eager_seconds / row.compiled_seconds).toFixed(2)}×`;
-    const title = h("div", { className: "quickstep-row spread" }, h("span", {}, row.block), h("b", {}, gain));
-    return h("div", { className: "quickstep-item" }, title,
-      bar("eager", "Without Quickstep", row.eager_seconds), bar("compiled", "Compiled", row.compiled_seconds));
-  });
-  return [h("div", { className: "quickstep-key" }, key("eager", "Without Quickstep"), key("compiled", "Compiled")), ...rows];
-}
-
-function fallbacks(status) {
-  const blocks = new Map();
-  for (const { block, reason } of status.fallbacks) blocks.set(reason, [...(blocks.get(reason) ?? []), block]);
-  const reasons = [...blocks].map(([reason, names]) => {
-    const count = names.length === 1 ? "1 block" : `${names.length} blocks`;
-    return h("details", { className: "quickstep-item" }, h("summary", {}, `${count}: ${reason}.`), hint(names.join(", ")));
-  });
-  const all = [...reasons, ...status.notes.map((note) => h("p", {}, note))];
-  return all.length ? all : [hint("Nothing has had to run uncompiled.")];
-}
-
-function kernels(calls) {
-  if (!calls.length) return [hint("Set attention to “Fastest exact” or “Fastest”, and queue a workflow to see the kernels here.")];
-  const row = ({ name, seconds, error, is_chosen: isChosen, dropped }) => [
-    h("tr", { className: isChosen ? "chosen" : "" }, h("td", {}, isChosen ? `${name} (in use)` : name),
-      h("td", {}, seconds === null ? "" : milliseconds(seconds)), h("td", {}, error === null ? "" : `${(100 * error).toFixed(2)}%`)),
-    ...(dropped ? [h("tr", {}, h("td", { colSpan: 3, className: "quickstep-hint" }, `Not used, because ${dropped}.`))] : []),
-  ];
-  return calls.map(({ model, call, kernels }) => h("table", { className: "quickstep-item" }, h("caption", {}, `${model}: ${call}`),
-    h("tr", {}, ["Kernel", "Time", "Error"].map((name) => h("th", {}, name))), kernels.flatMap(row)));
-}
-
 export class Panel {
-  constructor(container) {
+  constructor() {
     this.shown = new Map();
-    this.parts = Object.fromEntries(PARTS.map((name) => [name, h("div")]));
-    const { totals, speed, cache, trusted, grant } = this.parts;
+    const parts = this.parts = Object.fromEntries(PARTS.map((name) => [name, h("div", { className: `quickstep-${name}` })]));
     const heading = (text) => h("h3", {}, text);
     this.root = h("div", { className: "quickstep-panel" },
-      h("h2", {}, "Quickstep"), totals,
-      heading("Speeding up"), this.parts.switch, this.parts.workflow, button("Speed up this workflow", speedUp),
-      heading("This computer"), this.parts.computer,
-      heading("Time for one call"), speed,
-      heading("Attention"), this.parts.kernels, this.parts.advice,
-      heading("Not compiled"), this.parts.fallbacks,
-      heading("Cache"), cache,
-      heading("Trusted repositories"), trusted, grant,
-      heading("Reporting a problem"), button("Copy diagnostics", () => this.copyDiagnostics()));
+      h("h2", {}, "Quickstep"), parts.silence,
+      heading("Last run"), parts.run,
+      heading("Speeding up"), parts.switch, parts.workflow, button("Speed up this workflow", speedUp),
+      heading("This computer"), parts.computer, parts.advice,
+      heading("Cache"), parts.cache,
+      heading("Trusted repositories"), parts.trusted, parts.grant,
+      heading("Measurements"), h("details", {}, h("summary", {}, "All since ComfyUI started"),
+        hint("A block is a layer that the model repeats. These are the times of one call."), parts.speed, parts.kernels),
+      heading("Reporting a problem"), hint("The diagnostics hold no names, home folders or passwords."),
+      button("Copy diagnostics", () => this.copyDiagnostics()));
+    recent.addEventListener("change", () => this.showRun());
+    this.showRun();
+  }
+
+  // ComfyUI may ask for this again at any time.
+  mount(container) {
+    if (this.root.parentNode === container) return;
     container.replaceChildren(this.root);
-    this.refresh();
-    ask("computer").then(({ next_step: step }) => this.show("computer", step, () => [hint(step ?? "There is nothing more to install.")]));
+    this.computer = null;
+    if (!this.isRefreshing) this.refresh();
   }
 
   async refresh() {
+    this.isRefreshing = this.root.isConnected || !this.isRefreshing;
+    if (!this.isRefreshing) return;
     try {
-      const status = await ask("status");
-      const { builds, compiled_calls: compiled, eager_calls: eager } = status;
-      const share = Math.floor((100 * compiled) / (compiled + eager));
-      const text = compiled + eager ? `${share}% of block calls ran compiled since ComfyUI started.` : "No workflow has used it yet.";
-      this.show("totals", text, () => [hint(text)]);
+      const [status, overview] = await Promise.all([ask("status"), ask("overview")]);
       this.show("speed", status.timings, chart);
-      this.show("fallbacks", { fallbacks: status.fallbacks, notes: status.notes }, fallbacks);
       this.show("kernels", status.attention, kernels);
-      this.showWorkflow();
-      if (builds !== this.builds) this.showOverview(await ask("overview"));
-      this.builds = builds;
+      this.showOverview(overview);
+      if (!this.computer || status.builds !== this.builds) this.computer = await ask("computer");
+      this.builds = status.builds;
+      this.show("computer", this.computer, computer);
+      this.show("silence", null, () => []);
+      this.showRun();
     } catch (error) {
-      this.show("totals", error.message, () => [hint(`ComfyUI did not answer: ${error.message}`)]);
+      this.computer = null;
+      this.show("silence", error.message, () => [hint(`ComfyUI did not answer: ${error.message}`)]);
     }
-    setTimeout(() => this.root.isConnected && this.refresh(), REFRESH_MS);
+    setTimeout(() => this.refresh(), REFRESH_MS);
+  }
+
+  showRun() {
+    const step = this.computer?.next_step;
+    this.show("run", { job: recent.jobs.at(-1), notes: recent.notes.filter((note) => !step || !note.endsWith(step)) }, lastRun);
   }
 
   // Redraws a part only when its data changes, which keeps open details and typed text.
@@ -120,34 +95,44 @@ export class Panel {
     this.showWorkflow();
   }
 
-  showOverview({ cache, trusted, may_trust: mayTrust, switch: settings, missing_kernels: advice }) {
+  showOverview({ cache, downloads, trusted, trust_problems: problems, may_trust: mayTrust, switch: settings, missing_kernels: advice }) {
     this.showSwitch(settings);
     this.show("advice", advice, () => advice.map((text) => h("p", {}, text)));
-    const line = (text, ...controls) => h("div", { className: "quickstep-row spread" }, h("span", {}, text), controls);
+    const line = (text, ...controls) => h("div", { className: "quickstep-row spread" }, h("span", {}, text), ...controls);
     this.show("cache", cache, () => [
-      line(`${cache.packages} builds, ${size(cache.bytes)} of ${size(cache.limit)}`, button("Clear", () => this.clearCache())),
+      line(`${counted(cache.packages, "build")}, ${size(cache.bytes)} of ${size(cache.limit)}`, button("Clear", () => this.clearCache())),
+      hint(`Downloads of “Load AOTI Blocks” are not counted or cleared here. They are in ${downloads}.`),
     ]);
-    this.show("trusted", trusted, () => trusted.length
-      ? trusted.map((name) => line(name, mayTrust ? button("Remove", () => this.setTrust(name, false)) : []))
-      : [hint("None. “Load AOTI Blocks” loads only from these.")]);
+    this.show("trusted", [trusted, problems], () => [
+      ...trusted.map((name) => line(name, mayTrust ? button("Remove", () => this.setTrust(name, false)) : [])),
+      ...problems.map((text) => h("p", {}, text)),
+      ...(trusted.length + problems.length ? [] : [hint("None. Only “Load AOTI Blocks” needs them.")]),
+    ]);
     this.show("grant", mayTrust, () => {
       if (!mayTrust) return [hint("Trust can be granted only on the machine that runs ComfyUI, with the command quickstep trust.")];
-      const input = h("input", { placeholder: "owner/name", ariaLabel: "Repository to trust" });
-      return [h("div", { className: "quickstep-row" }, input, button("Trust", () => this.grant(input)))];
+      const submit = button("Trust", () => this.grant(input));
+      const onkeydown = (event) => {
+        if (event.key !== "Enter" || event.isComposing) return;
+        event.preventDefault();  // or the same key would answer the dialog
+        submit.click();
+      };
+      const input = h("input", { placeholder: "owner/name", ariaLabel: "Repository to trust", onkeydown });
+      return [h("div", { className: "quickstep-row" }, input, submit)];
     });
   }
 
   async clearCache() {
-    if (await confirm("Clear Quickstep's cache?", "Each model will build its blocks again, which takes a few minutes.")) {
+    if (await confirm("Clear Quickstep's cache?", "Each model will be compiled and checked again, which takes a few minutes.")) {
       this.showOverview(await ask("cache/clear", {}));
     }
   }
 
   async grant(input) {
-    const name = input.value.trim();
-    const warning = `${name} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
+    if (!input.value.trim()) return;
+    const { name, warning } = await ask("trust/check", { name: input.value, trusted: true });
+    const risk = `${name} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
       "Go on only if you trust its owner.";
-    if (name && (await confirm("Trust this repository?", warning))) {
+    if (await confirm("Trust this repository?", warning ? `${warning} ${risk}` : risk)) {
       await this.setTrust(name, true);
       input.value = "";
     }
@@ -158,13 +143,7 @@ export class Panel {
   }
 
   async copyDiagnostics() {
-    const text = JSON.stringify(await ask("diagnostics"), null, 2);
-    if (navigator.clipboard) {
-      await navigator.clipboard.writeText(text);
-      toast("success", "The diagnostics are on the clipboard.");
-    } else {  // a page that another machine serves over plain HTTP has no clipboard
-      this.root.querySelector("textarea")?.remove();
-      this.root.appendChild(h("textarea", { value: text, readOnly: true, rows: 8 })).select();
-    }
+    const report = { front_end: window.__COMFYUI_FRONTEND_VERSION__, ...(await ask("diagnostics")) };
+    await copy(JSON.stringify(report, null, 2), "The diagnostics are");
   }
 }

@@ -1,10 +1,13 @@
-// Quickstep's place in ComfyUI's page: the sidebar panel, and the command.
+// Quickstep's place in ComfyUI's page: the nodes' status, the sidebar panel, and the command.
 import { app } from "../../scripts/app.js";
-import { h, toast } from "./common.js";
+import { NODES, h, toast } from "./common.js";
+import { followJobs } from "./jobs.js";
+import { showLabels } from "./labels.js";
 import { Panel } from "./panel.js";
 import { speedUp } from "./workflow.js";
 
-const NODES = ["ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks"];
+const ALIASES = ["Quickstep", "compile", "speed up"];
+const SEARCHES_ALIASES = String(window.__COMFYUI_FRONTEND_VERSION__).localeCompare("1.39", "en", { numeric: true }) >= 0;
 const COMMAND = {
   id: "Quickstep.SpeedUp",
   label: "Speed up this workflow",
@@ -17,24 +20,28 @@ app.registerExtension({
   commands: [COMMAND],
   menuCommands: [{ path: ["Edit"], commands: [COMMAND.id] }],
   getCanvasMenuItems: () => [{ content: COMMAND.label, callback: COMMAND.function }],
-  // ComfyUI would save a node's status text as one more of its values, where a later input would meet it.
-  nodeCreated(node) {
-    if (!NODES.includes(node.comfyClass)) return;
-    const { onSerialize, widgets: { length } } = node;
-    node.onSerialize = function (saved) {
-      onSerialize?.call(this, saved);
-      saved.widgets_values?.splice(length);
-    };
+  // ComfyUI 0.3.75 passes no aliases on, and its page searches only the names.
+  beforeRegisterVueAppNodeDefs(definitions) {
+    for (const [index, each] of definitions.entries()) {
+      if (!(each.name in NODES)) continue;
+      const name = SEARCHES_ALIASES ? each.display_name : `Quickstep (compile): ${each.display_name}`;
+      definitions[index] = { ...each, display_name: name, search_aliases: ALIASES };
+    }
   },
   setup() {
     document.head.append(h("link", { rel: "stylesheet", href: new URL("quickstep.css", import.meta.url) }));
+    showLabels();
+    followJobs();
+    const panel = new Panel(), { sidebarTab } = app.extensionManager;
     app.extensionManager.registerSidebarTab({
       id: "quickstep",
       icon: "pi pi-bolt",
       title: "Quickstep",
-      tooltip: "Quickstep: speed, cache and trust",
+      tooltip: "Quickstep: the same picture, sooner",
       type: "custom",
-      render: (container) => new Panel(container),
+      render: (container) => panel.mount(container),
     });
+    // ComfyUI hands our container on to the next extension's tab, without emptying it or telling us.
+    sidebarTab.$subscribe(() => sidebarTab.activeSidebarTabId !== "quickstep" && panel.root.remove(), { detached: true, flush: "sync" });
   },
 });

@@ -1,19 +1,18 @@
 // Changes to the open workflow: adding our nodes, and keeping it out of the switch.
 import { app } from "../../scripts/app.js";
-import { ask, toast } from "./common.js";
+import { activeTab, ask, counted, rootGraph, toast } from "./common.js";
 
-const GAP = 20;
-
-const rootGraph = () => app.rootGraph ?? app.graph;
+// It leaves room for a node's status.
+const GAP = 70;
 
 // An id such as "5:12" is node 12 within the subgraph that node 5 shows.
-export function findNode(executionId) {
-  let node, graph = rootGraph();
-  for (const id of String(executionId).split(":")) {
-    node = graph?.getNodeById(id);
+export function nodesOnPath(executionId) {
+  let graph = rootGraph();
+  return String(executionId).split(":").map((id) => {
+    const node = graph?.getNodeById(id);
     graph = node?.subgraph;
-  }
-  return node;
+    return node;
+  });
 }
 
 function asOneStep(change) {
@@ -40,19 +39,19 @@ export async function speedUp() {
   const { output } = await app.graphToPrompt();
   const links = (inputs) => Object.fromEntries(Object.entries(inputs).filter(([, value]) => Array.isArray(value)));
   const nodes = Object.entries(output).map(([id, { class_type, inputs }]) => [id, { class_type, inputs: links(inputs) }]);
-  const graph = rootGraph(), workflow = app.extensionManager.workflow.activeWorkflow;
+  const graph = rootGraph(), workflow = activeTab();
   const { places, sources } = await ask("places", { prompt: Object.fromEntries(nodes) });
-  if (workflow !== app.extensionManager.workflow.activeWorkflow || graph !== rootGraph()) return;
+  if (workflow !== activeTab() || graph !== rootGraph()) return;
 
   // Copies of a subgraph share their nodes.
-  const found = places.map((place) => ({ ...place, node: findNode(place.node) })).filter((place) => place.node);
+  const found = places.map((place) => ({ ...place, node: nodesOnPath(place.node).at(-1) })).filter((place) => place.node);
   const distinct = found.filter((a, index) => index === found.findIndex((b) => a.node === b.node && a.slot === b.slot));
   if (!distinct.length) {
     return toast("info", sources ? "Each model here has a Quickstep node, or another compile node, already." : "This workflow loads no model that Quickstep can speed up.");
   }
   asOneStep(() => distinct.forEach(insert));
   const hidden = distinct.filter((place) => place.node.graph !== graph).length;
-  toast("success", `Added ${distinct.length} node${distinct.length > 1 ? "s" : ""}${hidden ? `, ${hidden} inside subgraphs` : ""}. Undo takes ${distinct.length > 1 ? "them" : "it"} out.`);
+  toast("success", `Added ${counted(distinct.length, "node")}${hidden ? `, ${hidden} inside subgraphs` : ""}. Undo takes ${distinct.length > 1 ? "them" : "it"} out.`);
 }
 
 function insert({ node: source, slot, add }) {

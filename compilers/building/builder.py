@@ -96,7 +96,7 @@ class _Worker:
             return json.loads(reply)  # type: ignore[no-any-return]
         code, log = in_task(self.process.wait, poll), self._log.read_text(encoding="utf-8", errors="replace").strip()
         last_words = log.rpartition("\n")[2]
-        death = TransientBuildError(f"the build died (exit code {code}). {summary(last_words)}".strip())
+        death = TransientBuildError(f"the build died (exit code {code}). {summary(last_words)}".rstrip(". "))
         is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
         death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
         raise death

@@ -46,11 +46,13 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
     parts = [unquote(part.strip()) for part in _path_on_hub(text).replace("\\", "/").strip("/").split("/")]
     if len(parts) > 2 and parts[0] in ("datasets", "spaces"):
         raise UserError(f"{text} is among the Hub's {parts[0]}. Packages are kept in model repositories.")
-    if len(parts) > 3 and parts[2] in ("tree", "blob", "resolve", "commit"):
+    if len(parts) > 3 and parts[2] in ("tree", "blob", "blame", "raw", "resolve", "commit", "commits"):
         linked = "/".join(parts[3:6]) if parts[3] == "refs" else parts[3]
         if revision and linked not in (revision, "main"):
             raise UserError(f"The link names the revision {linked}, but the revision is set to {revision}. Keep one.")
         parts, revision = parts[:2], revision or linked
+    if parts[2:3] in (["tree"], ["commits"], ["discussions"], ["settings"]) and not re.match(r"\d", "".join(parts[3:])):
+        parts = parts[:2]  # another tab of the repository's page, but no pull request
     name = "/".join(parts).removesuffix(".git")
     if not re.fullmatch(rf"{_NAME}/({_NAME}{'|[*]' if may_be_owner else ''})", name, re.ASCII) or ".." in name:
         raise UserError(f"{text!r} is not a repository. Give owner/name, a link to the Hub, or a folder's full path.")

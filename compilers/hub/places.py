@@ -125,6 +125,12 @@ class Hub(Place):
             )
 
 
+def download_folder() -> str:
+    from huggingface_hub import constants
+
+    return str(constants.HF_HUB_CACHE)
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Put huggingface_hub's failures in the user's words."""

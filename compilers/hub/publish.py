@@ -12,7 +12,7 @@ from ..cache.store import Store, write_whole
 from ..support.digests import as_document, file_hash
 from ..support.environment import variable
 from ..support.errors import BuildError, UserError
-from ..support.reporter import log
+from ..support.reporter import counted, log
 from .address import Address, parse_address
 from .index import IndexEntry, index_name, read_index, write_index
 from .places import Hub, explained
@@ -112,7 +112,7 @@ def _publish_to_hub(api: Any, address: Address, name: str, shelf: Shelf, private
         try:
             if count:
                 operations = [CommitOperationAdd(path, content) for path, content in files.items()]
-                message = f"Add {count} packages"
+                message = f"Add {counted(count, 'package')}"
                 api.create_commit(repo, operations, commit_message=message, revision=branch, parent_commit=parent)
             return count
         except HfHubHTTPError as error:

@@ -22,7 +22,7 @@ from .trust import require_trust
 
 T = TypeVar("T")
 
-#: How long a failure, or the lack of a package, stands before the repository is asked again.
+#: How long a failure, or the lack of a package, stands before the Hub is asked again.
 RETRY_SECONDS = 60.0
 #: Names the unnamed variant, and allows it to be quantised.
 LOSSY = "lossy"
@@ -55,7 +55,7 @@ class Repository:
         """If anything was lacking last time, look again, since a fleet may be filling the repository."""
         self.require_trust()
         has_failed = any(isinstance(result, BuildError) for result in self._results.values())
-        if has_failed and time.monotonic() - self._opened > RETRY_SECONDS:
+        if has_failed and (self.address.is_folder or time.monotonic() - self._opened > RETRY_SECONDS):
             # What has been loaded is keyed by its hash, and stays.
             kept = {key: result for key, result in self._results.items() if type(key) is tuple}
             self._results = {key: result for key, result in kept.items() if not isinstance(result, BuildError)}

@@ -43,6 +43,11 @@ def require_trust(address: Address) -> None:
         raise UntrustedError(address, ignored)
 
 
+def doubt_about(address: Address) -> str | None:
+    is_missing = address.is_folder and not os.path.isdir(address.name)
+    return f"There is no folder {address.name} now. Check its name." if is_missing else None
+
+
 def grant(address: Address) -> None:
     _edit(lambda lines: [*_without(lines, address), address.name])
 
@@ -62,8 +67,11 @@ def _saved_lines() -> list[str]:
         return _file().read_text(encoding="utf-8-sig").splitlines()
     except FileNotFoundError:
         return []
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"The trust list {_file()} can't be read ({error}). It must be UTF-8 text.") from error
+    except UnicodeError as error:
+        remedy = "It may be UTF-16, which PowerShell's > writes. Open it in Notepad, and save it as UTF-8"
+        raise UserError(f"The trust list {_file()} is not UTF-8 text. {remedy}.") from error
+    except OSError as error:
+        raise UserError(f"The trust list {_file()} can't be read ({error.strerror}).") from error
 
 
 def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:

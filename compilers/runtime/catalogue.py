@@ -107,6 +107,10 @@ class Catalogue:
         self._shortages.add(work)
         return is_known
 
+    def new_run(self) -> None:
+        """Verdicts are read again, so that those of a cleared cache are gone."""
+        self._verdicts = {}
+
     def verdict(self, key: str) -> Verdict | None:
         if key not in self._verdicts and (found := self.store.documents("verdicts", key, lambda d: Verdict(**d))):
             self._verdicts[key] = found[0]

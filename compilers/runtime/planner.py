@@ -50,9 +50,9 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
         if reason:
             return Eager(reason)
         if part := next((part for part in block.parts if part.patch), None):
-            supply.tally.note(f"In some compiled blocks, {part.path} runs as before, because it has {part.patch}.")
+            STATUS.note(f"In some compiled blocks, {part.path} runs as before, because it has {part.patch}.")
         if any(part.layer.multiplies_in_python for part in block.parts):
-            supply.tally.note("Products in these weights' format run as before, and the work around them is compiled.")
+            STATUS.note("Products in these weights' format run as before, and the work around them is compiled.")
         return Compiled(plan)
     return Eager("the Python that it runs changes while it runs")
 

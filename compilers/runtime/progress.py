@@ -1,16 +1,17 @@
-"""Tell the user how far one run's builds have come."""
+"""Tell the user how far one run's builds and downloads have come."""
 
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from ..blocks.host import HostUser
-from ..support.reporter import log
-from ..support.tasks import Task
+from ..support.reporter import counted, log
+from ..support.tasks import Poll, Task
 
 
 class Progress:
@@ -38,6 +39,19 @@ class Progress:
                 task.add_done_callback(lambda _: self._show())
                 self._show()
 
+    @contextmanager
+    def fetching(self, name: str) -> Iterator[Poll]:
+        """Yield a poll that tells the user what they are waiting for."""
+
+        def poll() -> None:
+            self._user.progress(f"Fetching from {name}")
+            self._user.poll()
+
+        try:
+            yield poll
+        finally:
+            self._user.progress(self._text)
+
     def wait(self) -> None:
         for task in list(self._tasks):
             task.wait(self._user.poll)
@@ -56,6 +70,8 @@ class Progress:
             done = sum(task.done() for task in self._tasks)
             total = len(self._tasks) + len(set(map(_kind, self._blocks)) - set(map(_kind, self._met)))
             text = f"Building {done + 1} of {total}" if done < total else f"Built {total} of {total}"
+            if failed := sum(task.done() and task.exception() is not None for task in self._tasks):
+                text = f"{text}, {failed} failed" if done < total else f"{failed} of {counted(total, 'build')} failed"
             if 2 < done < total:  # the first builds also start the workers, so they are no guide
                 left = (time.monotonic() - self._started) / (done + 2) * (total - done)
                 text += f", about {max(1, round(left / 60))} min left"

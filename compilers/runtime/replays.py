@@ -90,7 +90,7 @@ class Replays:
             kernels = self._host.options.chosen_kernels(call.options) if plan.trace.call_outs else None
             outputs = self._run(label, call, self._work(function, (key, kernels), plan.block, [plan]))
         except NoGraph as refusal:
-            self._tally.note(f"Some blocks run without a CUDA graph, because {refusal}.")
+            STATUS.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
         self.level = self.level or "blocks"
         plan.write_options(call)
@@ -112,7 +112,7 @@ class Replays:
             if step is not None and all(watch.unchanged() for watch in step.watches):
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
-            self._tally.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
+            STATUS.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
         else:
             return self._observe_step(kind, reading, plain)
         return plain()

@@ -1,5 +1,6 @@
 """Counters for the whole process, and the list of blocks that run uncompiled."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -21,7 +22,8 @@ class Status(Reporter):
         self._fallbacks: dict[tuple[str, str], None] = {}
         self._timings: dict[str, dict[str, Any]] = {}
         self._attention: dict[tuple[str, str], dict[str, Any]] = {}
-        self._notes: dict[str, None] = {}
+        #: When each was last said.
+        self._notes: dict[str, float] = {}
 
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -54,11 +56,20 @@ class Status(Reporter):
             _add(self._attention, (model, call), {"model": model, "call": call, "kernels": kernels})
 
     def note(self, text: str) -> None:
-        """Tell the user, once, something that is not about one block."""
+        """Tell the user something that is not about one block. The console hears it once."""
         with self._lock:
             if text not in self._notes:
                 super().note(text)
-                _add(self._notes, text)
+            _add(self._notes, text, time.time())
+
+    def note_for_good(self, text: str) -> None:
+        """Tell them something that holds until a restart."""
+        self.note(text)
+        self._notes[text] = math.inf
+
+    def notes_since(self, moment: float) -> list[str]:
+        with self._lock:
+            return [text for text, said in self._notes.items() if said > moment]
 
     def report(self) -> dict[str, Any]:
         with self._lock:

@@ -16,7 +16,7 @@ from ..hub.repository import Repository
 from ..hub.spaces.foreign import ForeignFinder
 from ..settings import Settings
 from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
-from ..support.tasks import Task
+from ..support.tasks import Poll, Task
 from ..tracing.guards import SharedWatches
 from ..tracing.trace import Trace
 from .catalogue import Catalogue, Match
@@ -60,6 +60,7 @@ class Supply:
         self._watches: SharedWatches = {}
         #: Asked before a build is waited for. True means that the run goes on without it, and will be repeated.
         self.may_put_off: Callable[[], bool] = lambda: False
+        catalogue.new_run()
         for repository in settings.repositories:
             repository.new_run()
 
@@ -132,7 +133,8 @@ class Supply:
         reasons = []
         for repository in self.settings.repositories:
             try:
-                return self._from_repository(repository, need, request)
+                with self.progress.fetching(repository.address.name) as poll:
+                    return self._from_repository(repository, need, request, poll)
             except BuildError as error:
                 reasons.append(f"{repository.address.name}: {error}")
             finally:
@@ -141,22 +143,22 @@ class Supply:
         if self.settings.backend is None:
             raise BuildError("; ".join(reasons))
         for reason in reasons:
-            self.tally.note(f"Some blocks are compiled here instead of loaded. {reason}.")
+            STATUS.note(f"Some blocks are compiled here instead of loaded. {reason}.")
         return self._built(request)
 
-    def _from_repository(self, repository: Repository, need: Need, request: Request) -> Supplied:
+    def _from_repository(self, repository: Repository, need: Need, request: Request, poll: Poll) -> Supplied:
         """Our own packages come first: they state their platform, and can be replayed."""
         try:
-            return repository.package(request, self.host.user.poll, STATUS)
+            return repository.package(request, poll, STATUS)
         except BuildError:
             if (adapter := self.host.blocks.adapter(need.block.module, need.path)) is None:
                 raise
-            foreign = ForeignFinder(repository, adapter, self.host, self.catalogue.store, self._builder)
+            foreign = ForeignFinder(repository, adapter, self.host.memory, self.catalogue.store, self._builder, poll)
             if (name := foreign.file_name()) is None:
                 raise
         package = foreign.package(name, need.block, need.call, need.trace, lambda: self.memory.derived.generation)
         if package.tolerance:
-            self.tally.note(f"The variant {repository.asked_variant} may change the picture.")
+            STATUS.note(f"The variant {repository.asked_variant} may change the picture.")
         return package
 
     def _built(self, request: Request) -> Supplied:

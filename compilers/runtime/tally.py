@@ -24,13 +24,13 @@ class Tally:
     def __init__(self) -> None:
         self.plans: Counter[Plan] = Counter()
         self.compiled_calls = self.eager_calls = 0
-        self.reasons: dict[str, None] = {}
-        self.notes: list[str] = []
+        #: Why blocks were not compiled, each with their labels.
+        self.reasons: dict[str, dict[str, None]] = {}
         #: Something was left uncompiled for a reason that may pass.
         self.may_do_better = False
         #: The calls that are made now will be made again, and so don't count.
         self.is_rehearsing = False
-        self._work = self._compiled_work = 0
+        self.work = self._compiled_work = 0
         self._started, self._preparing = time.perf_counter(), 0.0
         self._saved: float | None = 0.0
 
@@ -41,7 +41,7 @@ class Tally:
         """
         if self.is_rehearsing:
             return
-        self._work += positions * weights
+        self.work += positions * weights
         if isinstance(outcome, Compiled):
             self.plans[plan := outcome.plan] += 1
             self.compiled_calls += 1
@@ -63,16 +63,11 @@ class Tally:
     def start_again(self) -> None:
         """All the time so far was spent on preparing."""
         self.is_rehearsing, self._preparing, self._saved = False, time.perf_counter() - self._started, 0.0
-        self._work = self._compiled_work = 0
+        self.work = self._compiled_work = 0
 
     def fall_back(self, label: str, reason: str) -> None:
-        self.reasons[reason] = None
+        self.reasons.setdefault(reason, {})[label] = None
         STATUS.fall_back(label, reason)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-        STATUS.note(text)
 
     def forget(self, plans: list[Plan]) -> None:
         """A plan holds its block's weights, so let go of those that are out of date."""
@@ -86,7 +81,7 @@ class Tally:
     @property
     def share(self) -> float:
         """The part of the blocks' work that ran compiled."""
-        return min(1.0, self._compiled_work / self._work) if self._work else float(not self.eager_calls)
+        return min(1.0, self._compiled_work / self.work) if self.work else float(not self.eager_calls)
 
     def gain(self) -> Gain | None:
         """Add what each compiled call saved when its kind was timed to the time that the run has taken, if all were."""

@@ -17,3 +17,7 @@ class Reporter:
 
     def timing(self, name: str) -> AbstractContextManager[None]:
         return nullcontext()
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ..jobs import running_job
 from ..unused import note_use
 from .host import ComfyUser
 from .neighbours import is_compiled
@@ -43,13 +44,22 @@ def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) 
     def call(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
         device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         patcher = _patcher_of(network)
-        run = (_runs[network]() if network in _runs else None) or CompiledRun(settings, ComfyUser(node_ids))
+        run = _open_run(network) or CompiledRun(settings, ComfyUser(node_ids, "ControlNet"))
         with _lasting(run, network, patcher), run.running(network, device, patcher):
             return kind.__call__(network, *args, **kwargs)
 
     copy.control_model = object.__new__(type(kind.__name__, (kind,), {"__call__": call, "_uncompiled": kind}))
     copy.control_model.__dict__ = vars(control.control_model)
     return copy
+
+
+def _open_run(network: nn.Module) -> CompiledRun | None:
+    """ComfyUI skips a ControlNet's clean-up after an error or Cancel, so a run may be left from an earlier job."""
+    run = _runs[network]() if network in _runs else None
+    if run is not None and run.job != running_job():
+        run.close()
+        return None
+    return run
 
 
 def _patcher_of(network: nn.Module) -> Any:

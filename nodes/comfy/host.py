@@ -6,7 +6,7 @@ import comfy.model_management
 from torch import nn
 
 from ...compilers.blocks.host import HostBlocks, HostUser
-from ..routes import write_on_node
+from ..jobs import network_for
 from ..unused import note_use
 from . import frames, packed
 from .adapters import adapter_for
@@ -40,15 +40,15 @@ class ComfyBlocks(HostBlocks):
 
 
 class ComfyUser(HostUser):
-    def __init__(self, node_ids: Sequence[str] = ()) -> None:
-        self._node_ids = node_ids
+    def __init__(self, node_ids: Sequence[str] = (), subject: str = "Model") -> None:
+        self.network = network_for(subject, node_ids)
         note_use(node_ids)
 
     def poll(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
 
     def progress(self, text: str) -> None:
-        write_on_node(text, self._node_ids)
+        self.network.progress(text)
 
     def must_propagate(self, error: Exception) -> bool:
         return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_propagate(error)

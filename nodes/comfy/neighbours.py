@@ -9,13 +9,11 @@ from ...compilers.runtime.status import STATUS
 _SHARED_ID = "ApplyStableFastUnet"
 
 
-def yields_to_core_compile(patcher: Any) -> bool:
-    """torch.compile would try to trace through our routers, so the two can't run together."""
+def core_compile(patcher: Any) -> str | None:
+    """Say why we give way to ComfyUI's compile node, if it is applied. It would try to trace through our routers."""
     if "torch_compile_kwargs" not in getattr(patcher, "model_options", {}):
-        return False
-    reason = "TorchCompileModel is applied to this model too, and runs instead. Remove that node to use Quickstep"
-    STATUS.fall_back("the whole model", reason)
-    return True
+        return None
+    return "TorchCompileModel is applied to this model too, and runs instead. Remove that node to use Quickstep"
 
 
 def is_compiled(network: Any) -> bool:
@@ -47,5 +45,7 @@ def yields_to_another_copy() -> bool:
         return False
     module = sys.modules[holder.__module__]
     first, ours = Path(str(module.__file__)).parents[1], Path(__file__).parents[2]
-    getattr(module, "STATUS", STATUS).note(f"Quickstep is installed twice. {first} is in use. Remove it or {ours}.")
+    text = f"Quickstep is installed twice. {first} is in use. Remove it or {ours}."
+    theirs = getattr(module, "STATUS", STATUS)
+    getattr(theirs, "note_for_good", theirs.note)(text)  # that copy may be an earlier release
     return True

@@ -12,6 +12,8 @@ from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.runtime.session import Session
 from ...compilers.settings import Settings
 from ...compilers.support.switch import AS_CHOSEN
+from ..jobs import running_job
+from ..network import Run
 from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .memory import memory_of
@@ -29,9 +31,8 @@ class CompiledRun:
 
     def __init__(self, settings: Settings, user: ComfyUser | None = None, blocks: ComfyBlocks | None = None) -> None:
         self._settings, self._weights, self._options = settings, ComfyWeights(), ComfyOptions()
-        self.host = Host(
-            blocks or ComfyBlocks(), self._weights, self._options, ComfyMemory(), user or ComfyUser(), UNFOLLOWED
-        )
+        self._user, self.job = user or ComfyUser(), running_job()
+        self.host = Host(blocks or ComfyBlocks(), self._weights, self._options, ComfyMemory(), self._user, UNFOLLOWED)
         self._session: Session | None = None
 
     @contextmanager
@@ -39,6 +40,7 @@ class CompiledRun:
         """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any."""
         memory = memory_of(network)
         if self._session is None:
+            self._user.network.begin(type(network).__name__, self._settings.background, self._settings.backend is None)
             if self._settings.attention != AS_CHOSEN:
                 self._options.chooser = Chooser(self._settings.attention, self.host, network, patcher)
             self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
@@ -58,23 +60,11 @@ class CompiledRun:
             session.close()
             self._weights.restore_layouts()
             chooser, self._options.chooser = self._options.chooser, None
-            self.host.user.progress("\n".join([_summary(session), *(chooser.close() if chooser else [])]))
+            self._user.network.end(_summary(session, chooser.close() if chooser else []))
 
 
-def _summary(session: Session) -> str:
-    if (tally := session.tally).compiled_calls:
-        graphs = _GRAPHS[session.replays.level if session.replays else None]
-        lines = [f"{' and '.join(tally.backends)}: {int(tally.share * 100)}% of the blocks' work compiled, {graphs}"]
-    else:
-        lines = ["Not compiled in this run"]
-    if gain := tally.gain():
-        outcome = "saved" if gain.seconds_saved >= 0 else "lost to preparing" if gain.ratio >= 1 else "lost"
-        lines.append(
-            f"Estimate: each step {gain.ratio:.2f}× as fast, {abs(gain.seconds_saved):.1f} s {outcome} in this run"
-        )
-    if session.progress.is_building:
-        lines.append("Building the rest in the background")
-    if reasons := list(tally.reasons):
-        more = f" The Quickstep panel lists {len(reasons) - 1} more." if len(reasons) > 1 else ""
-        lines.append(f"Some blocks run as before, because {reasons[0]}.{more}")
-    return "\n".join(lines + tally.notes)
+def _summary(session: Session, attention: list[str]) -> Run:
+    tally, graphs = session.tally, _GRAPHS[session.replays.level if session.replays else None]
+    how = [f"Backend: {' and '.join(tally.backends)}", graphs] if tally.compiled_calls else []
+    reasons = {reason: list(blocks) for reason, blocks in tally.reasons.items()}
+    return Run(tally.work, tally.share if tally.compiled_calls else 0, tally.gain(), reasons, how + attention)

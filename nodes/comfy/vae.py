@@ -58,7 +58,7 @@ def _subclass(base: Any) -> type:
     def compiled(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             settings, node_ids = self.quickstep
-            run = CompiledRun(settings, VaeUser(node_ids), VaeBlocks())
+            run = CompiledRun(settings, VaeUser(node_ids, "VAE"), VaeBlocks())
             with closing(run), run.running(self.first_stage_model, self.device) as session:
                 return session.rehearsed(lambda: getattr(base, name)(self, *args, **kwargs), self.device)
 

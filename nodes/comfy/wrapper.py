@@ -14,6 +14,7 @@ from torch import nn
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
 from ..everywhere import is_implicit
+from ..jobs import network_for
 from ..unused import note_use, tell_unused
 from . import neighbours
 from .host import ComfyUser
@@ -94,7 +95,10 @@ class Wrapper:
         if self.is_from_switch and model not in self._runs and neighbours.is_compiled(model.diffusion_model):
             STATUS.note("The switch leaves a model to another compile node.")
             return True
-        return neighbours.yields_to_core_compile(model.current_patcher)
+        if reason := neighbours.core_compile(model.current_patcher):
+            STATUS.fall_back("the whole model", reason)
+            network_for("Model", self.node_ids).pass_over(reason)
+        return reason is not None
 
     def _start_run(self, patcher: Any) -> None:
         self._end_run(patcher)

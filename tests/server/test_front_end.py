@@ -1,26 +1,23 @@
-"""The real front end, in Chromium. QUICKSTEP_SCREENSHOTS names a folder for pictures of it."""
+"""The real front end, in Chromium."""
 
 import json
-import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy
 import pytest
+from page_support import choose, click_widget, load, panel, prompt_of, screenshots, status_of, values
 from PIL import Image
 from playwright.sync_api import expect
 
 from harness import seeded
-from harness.browser import TAB, front_end, wait_until_ready
-from harness.host import PROJECT
+from harness.browser import front_end, wait_until_ready
+from harness.host import PROJECT, comfyui_path, oldest_comfyui
 from harness.server import Server, wait_for
 
 EXAMPLES = sorted((PROJECT / "example_workflows").glob("*.json"))
 CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
-MARKUP = "<img src=x onerror=window.injected=1>"
 FOLDERS = ("checkpoints", "diffusion_models", "loras", "controlnet", "text_encoders", "vae")
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -46,34 +43,8 @@ def page(server):
     assert not errors
 
 
-def load(page, workflow):
-    page.evaluate("workflow => app.loadGraphData(workflow)", workflow)
-
-
 def example(name):
     return json.loads((PROJECT / "example_workflows" / f"{name}.json").read_text())
-
-
-def values(page, kind):
-    code = "kind => app.graph.findNodesByType(kind)[0].widgets.map(w => [w.name, w.value])"
-    return {name: value for name, value in page.evaluate(code, kind) if not name.startswith("$$")}
-
-
-def choose(page, kind, **chosen):
-    code = """([kind, chosen]) => {
-        for (const widget of app.graph.findNodesByType(kind)[0].widgets)
-            if (widget.name in chosen) widget.value = chosen[widget.name];
-    }"""
-    page.evaluate(code, [kind, chosen])
-
-
-def click_widget(page, kind, name):
-    code = """([kind, name]) => {
-        const node = app.graph.findNodesByType(kind)[0], widget = node.widgets.find(w => w.name === name);
-        return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + widget.last_y + 10]);
-    }"""
-    page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].widgets[0].last_y > 0", arg=kind)
-    page.mouse.click(*page.evaluate(code, [kind, name]))
 
 
 def queue(page):
@@ -82,45 +53,29 @@ def queue(page):
     page.evaluate("app.queuePrompt(0)")
 
 
-def panel(page):
-    if not page.locator(".quickstep-panel").is_visible():
-        page.locator(TAB).click()
-    return page.locator(".quickstep-panel")
-
-
-def screenshots(page, name):
-    for theme in ("light", "dark") if (folder := os.environ.get("QUICKSTEP_SCREENSHOTS")) else ():
-        page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme)
-        page.evaluate("app.canvas.ds.offset = [400, 70]; app.canvas.setDirty(true, true)")
-        page.wait_for_timeout(1000)
-        page.screenshot(path=Path(folder, f"{name}-{theme}.png"))
-
-
 def test_from_an_example_to_a_saved_workflow(page, server):
-    load(page, example("SD1.5"))
+    load(page, without_our_nodes(example("SD1.5"), "ApplyStableFastVAE"))
     click_widget(page, "ApplyStableFastUnet", "enable_cuda_graph")
     chosen = {"enable_cuda_graph": False, "backend": "auto", "build_in_background": False, "attention": "Default"}
     assert values(page, "ApplyStableFastUnet") == chosen
     queue(page)
-    expect(page.get_by_text(re.compile(r"Building \d of 5"))).to_be_visible()
-    expect(page.get_by_text(re.compile(r"aoti: \d+% of the blocks' work compiled, CUDA graphs off"))).to_be_visible(
-        timeout=600_000
-    )
-    expect(page.get_by_text(re.compile(r"Estimate: each step \d\.\d+× as fast, [\d.]+ s "))).to_be_visible()
-    page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length")
+    expect(status_of(page, "ApplyStableFastUnet")).to_contain_text(re.compile(r"Building \d of 5"))
+    page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length", timeout=600_000)
+    result = re.compile(r"\d+% compiledAbout \d\.\d+× as fast, [\d.]+ s ")
+    expect(status_of(page, "ApplyStableFastUnet")).to_contain_text(result)
 
     expect(panel(page)).to_contain_text("5 builds")
+    expect(panel(page).locator(".quickstep-run")).to_contain_text(re.compile("Backend: aotiCUDA graphs off"))
     assert panel(page).locator(".quickstep-item .quickstep-bar.compiled").count() >= 5
-    screenshots(page, "result")
     panel(page).get_by_role("button", name="Copy diagnostics").click()
-    expect(page.get_by_text("on the clipboard")).to_be_visible()
+    expect(page.get_by_text("on the clipboard").last).to_be_visible()
     assert json.loads(page.evaluate("navigator.clipboard.readText()"))["status"]["builds"] == 5
 
     saved = page.evaluate("JSON.stringify(app.graph.serialize())")
     page.reload()
     wait_until_ready(page)
     load(page, json.loads(saved))
-    assert values(page, "ApplyStableFastUnet") == chosen and "of blocks compiled" not in saved
+    assert values(page, "ApplyStableFastUnet") == chosen and "% compiled" not in saved
 
 
 def test_a_workflow_of_the_first_release_keeps_its_values(page):
@@ -136,7 +91,7 @@ def test_a_workflow_of_the_first_release_keeps_its_values(page):
 
 def test_a_workflow_saved_with_comfyui_stable_fast(page, server):
     """That pack's node has one widget, and says in its properties where it came from."""
-    workflow = example("SD1.5")
+    workflow = without_our_nodes(example("SD1.5"), "ApplyStableFastVAE")
     node = next(node for node in workflow["nodes"] if node["type"] == "ApplyStableFastUnet")
     node.update(widgets_values=[True], properties={"aux_id": "gameltb/ComfyUI_stable_fast"}, inputs=node["inputs"][:1])
     load(page, workflow)
@@ -167,8 +122,8 @@ def nest_the_loader(page):
     return workflow
 
 
-def without_our_nodes(workflow):
-    ours = {node["id"] for node in workflow["nodes"] if node["type"].startswith("ApplyStableFast")}
+def without_our_nodes(workflow, name="ApplyStableFast"):
+    ours = {node["id"] for node in workflow["nodes"] if node["type"].startswith(name)}
     origins = {link[3]: link[1:3] for link in workflow["links"] if link[3] in ours}
     links = [
         [link[0], *origins.get(link[1], link[1:3]), *link[3:]] for link in workflow["links"] if link[3] not in ours
@@ -178,10 +133,6 @@ def without_our_nodes(workflow):
         for slot, output in enumerate(node.get("outputs", [])):
             output["links"] = [link[0] for link in links if link[1:3] == [node["id"], slot]]
     return workflow | {"nodes": nodes, "links": links}
-
-
-def prompt_of(page):
-    return page.evaluate("async () => (await app.graphToPrompt()).output")
 
 
 def picture(page, server):
@@ -202,7 +153,7 @@ def test_the_command_wires_subgraphs_in_one_step(page, server):
     nest_the_loader(page)
     before, (expected, _) = prompt_of(page), picture(page, server)
     panel(page).get_by_role("button", name="Speed up this workflow").click()
-    expect(page.get_by_text("Added 2 nodes, 2 inside subgraphs")).to_be_visible()
+    expect(page.get_by_text("Added 2 nodes, 2 inside subgraphs").last).to_be_visible()
     after = prompt_of(page)
     added = {node["class_type"]: key for key, node in after.items() if key not in before}
     users = {node["class_type"]: node["inputs"] for node in after.values()}
@@ -212,7 +163,7 @@ def test_the_command_wires_subgraphs_in_one_step(page, server):
     assert users["VAEDecode"]["vae"] == [added["ApplyStableFastVAE"], 0]
 
     page.evaluate("app.extensionManager.command.execute('Quickstep.SpeedUp')")
-    expect(page.get_by_text("already")).to_be_visible()
+    expect(page.get_by_text("already").last).to_be_visible()
     page.evaluate("""() => { for (const graph of app.graph.subgraphs.values()) for (const node of graph.nodes)
         for (const widget of node.widgets ?? []) if (widget.name === 'backend') widget.value = 'torchscript'; }""")
     actual, compiled_calls = picture(page, server)
@@ -264,6 +215,8 @@ def test_the_switch_in_the_panel(page, server):
         assert compiled_calls > 0 and prompt_of(page) == saved
         assert_same(actual, expected)
         assert not re.search("ApplyStableFast|quickstep-", actual.info["workflow"] + actual.info["prompt"])
+        expect(panel(page).locator(".quickstep-run")).to_contain_text(re.compile(r"Model.*\d+% compiled.*VAE"))
+        panel(page).get_by_text("All since ComfyUI started").click()
         expect(panel(page).get_by_role("table").first).to_contain_text(re.compile(r"\(in use\)[\d.]+ ms[\d.]+%"))
         screenshots(page, "switch")
 
@@ -275,41 +228,14 @@ def test_the_switch_in_the_panel(page, server):
         server.post("/quickstep/switch", {"everywhere": False})
 
 
-def test_trusting_and_markup_in_names(page, server):
-    folder = f"{server.folder}/{MARKUP}"
-    load(page, example("Hub blocks"))
-    choose(page, "LoadAOTIBlocks", repo_id=folder)
-    queue(page)
-    expect(page.get_by_text(re.compile("is not trusted on this machine")).first).to_contain_text(MARKUP)
-    page.keyboard.press("Escape")
-
-    panel(page).get_by_label("Repository to trust").fill(folder)
-    for answer, trusted in (("Cancel", []), ("Confirm", [folder])):
-        panel(page).get_by_role("button", name="Trust").click()
-        expect(page.get_by_role("dialog").filter(has_text="can do anything")).to_contain_text(
-            f"{MARKUP} holds native code"
-        )
-        page.get_by_role("dialog").get_by_role("button", name=answer).click()
-        expect(panel(page).get_by_role("button", name="Remove")).to_have_count(len(trusted))
-        expect(page.get_by_role("dialog")).to_have_count(0)
-        assert server.get("/quickstep/overview")["trusted"] == trusted
-
-    queue(page)
-    expect(page.get_by_text("Not compiled in this run")).to_contain_text(f"{MARKUP}: there is no such folder")
-    expect(panel(page)).to_contain_text(f"{MARKUP}: there is no such folder")
-    screenshots(page, "fallback")
-    assert page.evaluate("window.injected") is None
-
-    panel(page).get_by_role("button", name="Clear").click()
-    page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
-    expect(panel(page)).to_contain_text("0 builds")
-
-
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
 def test_every_example_passes_validation(file, page, server):
+    kinds = {node["type"] for node in json.loads(file.read_text())["nodes"]}
+    assert kinds > {"ApplyStableFastUnet", "ApplyStableFastVAE"} and Image.open(file.with_suffix(".jpg")).width == 400
+    if comfyui_path() == oldest_comfyui() and file.stem.startswith(("MiniMax", "LTX", "Krea", "Qwen")):
+        pytest.skip("needs a recent ComfyUI")
     load(page, json.loads(file.read_text()))
     prompt = prompt_of(page)
-    assert {node["class_type"] for node in prompt.values()} & {"ApplyStableFastUnet", "LoadAOTIBlocks"}
     response = server.post("/prompt", {"prompt": prompt})
     assert response.ok and not response.json()["node_errors"], response.text
     server.post("/queue", {"clear": True})

@@ -14,6 +14,7 @@ from harness.host import PROJECT
 from harness.portable import link_folder
 from harness.server import Server, distance
 from harness.workflows import load_unet, quickstep, sample
+from quickstep import __version__
 from quickstep.cli import main
 from quickstep.nodes import NODE_CLASS_MAPPINGS
 from support import counting
@@ -77,3 +78,10 @@ def test_an_older_torch_gets_a_message_and_the_workflow_runs(monkeypatch, capsys
     assert main(["doctor"]) == 1 and message in capsys.readouterr().err
     with pytest.raises(ImportError, match=re.escape(message)):
         sys.modules["quickstep"].compile  # noqa: B018
+
+
+@pytest.mark.quick
+def test_the_registry_reads_what_comfyui_installs():
+    project = pytest.importorskip("tomllib").loads((PROJECT / "pyproject.toml").read_text())["project"]
+    assert project["dependencies"] == re.findall(r"^\w+", (PROJECT / "requirements.txt").read_text(), re.MULTILINE)
+    assert project["version"] == __version__

@@ -29,9 +29,10 @@ async def first_text_on_a_node(server, output):
     async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws") as socket:
         prompt_id = server.queue(output)
         async for message in socket:
-            if message.type == aiohttp.WSMsgType.BINARY and int.from_bytes(message.data[:4], "big") == 3:
-                end = 8 + int.from_bytes(message.data[4:8], "big")
-                return prompt_id, message.data[8:end].decode(), message.data[end:].decode()
+            event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {}
+            if event.get("type") == "quickstep.status" and (data := event["data"])["lines"] != ["Running"]:
+                assert data["prompt_id"] == prompt_id
+                return prompt_id, *data["nodes"], *data["lines"]
     raise AssertionError("the socket closed")
 
 

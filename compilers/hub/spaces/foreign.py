@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from ...backends import pt2
 from ...blocks.arguments import Call, Spec, dtype_name, flatten, literal, unflatten
 from ...blocks.block import Block
-from ...blocks.host import Adapter, Host
+from ...blocks.host import Adapter, HostMemory
 from ...building.builder import Builder
 from ...cache.store import Store
 from ...devices import device_for, toolchain
@@ -29,6 +29,7 @@ from ...ir.sizes import ShapeGuards
 from ...passes.recipes import Recipe
 from ...support.digests import digest, file_hash
 from ...support.errors import MALFORMED, BuildError, TransientBuildError, UserError, is_out_of_memory, summary
+from ...support.tasks import Poll
 from ...tracing.trace import Trace
 from ..address import parse_address
 from ..repository import Repository
@@ -67,9 +68,11 @@ def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) ->
 class ForeignFinder:
     """Looks for one block's package in one repository."""
 
-    def __init__(self, repository: Repository, adapter: Adapter, host: Host, store: Store, builder: Builder) -> None:
-        self._repository, self._adapter, self._memory = repository, adapter, host.memory
-        self._store, self._builder, self._poll = store, builder, host.user.poll
+    def __init__(
+        self, repository: Repository, adapter: Adapter, memory: HostMemory, store: Store, builder: Builder, poll: Poll
+    ) -> None:
+        self._repository, self._adapter, self._memory = repository, adapter, memory
+        self._store, self._builder, self._poll = store, builder, poll
 
     def file_name(self) -> str | None:
         listing, variant = self._repository.listing(self._poll), self._repository.variant(self._poll)

@@ -155,6 +155,8 @@ def _trial_fault(kernel: Kernel, call: Attention, ledger: Ledger, host: Host) ->
             outcome = "crashed its process" if isinstance(error, TransientBuildError) else "raised an error"
             details = str(error).removeprefix("the build died").removeprefix("the build failed:").strip()
             fault = f"it {outcome} in a first trial: {details}".rstrip(".")
+        finally:
+            host.user.progress("")
         ledger.keep(finding := Finding(0.0, fault), kernel.identity, job)
     return finding.fault
 

@@ -125,6 +125,7 @@ def broken_compiler(tmp_path, monkeypatch):
     model.catalogue.packages.builder.stop()
 
 
+@pytest.mark.compiler
 def test_a_full_disk_costs_one_build_and_is_tried_again_when_it_has_room(broken_compiler, tmp_path, monkeypatch):
     model, x, runs = broken_compiler, torch.ones(3, 4), []
     for free in [2**20] * 5 + [2**40]:

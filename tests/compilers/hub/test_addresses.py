@@ -32,6 +32,11 @@ def config(tmp_path, monkeypatch):
         ("HTTPS://HuggingFace.co/Fleet/blocks.git", ""),
         ("hf.co/Fleet/blocks", ""),
         ("hf://Fleet/blocks", ""),
+        *[
+            (f"https://huggingface.co/Fleet/blocks/{tab}", "")
+            for tab in ("commits", "discussions", "settings", "tree/")
+        ],
+        ("https://huggingface.co/Fleet/blocks/commits/v2", "v2"),
         ("https://huggingface.co/Fleet/blocks/tree/v2/packages", "v2"),
         ("huggingface.co/Fleet/blocks/blob/release%2F1/README.md", "release/1"),
     ],
@@ -54,6 +59,7 @@ def test_spellings_of_one_repository(text, revision):
         ("https://huggingface.co/spaces/a/b", "", "model repositories"),
         ("https://huggingface.co/a/b/tree/v1", "v2", "Keep one"),
         ("https://huggingface.co/a/b/tree/refs%2Fpr%2F1", "", "Pull requests"),
+        ("https://huggingface.co/a/b/discussions/3", "", "not a repository"),
         ("a/b", "pr/1", "Pull requests"),
         ("/some/folder", "v1", "no revisions"),
     ],

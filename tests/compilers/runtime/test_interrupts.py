@@ -1,6 +1,7 @@
 """Cancel and a shortage of memory reach ComfyUI as themselves, and are not held against a block."""
 
 import itertools
+import sys
 
 import comfy.model_management
 import pytest
@@ -77,6 +78,7 @@ def test_a_check_that_never_fits_in_memory_stops_only_one_run(interpreter, monke
     all_compiled(model, "interpreter")
 
 
+@pytest.mark.compiler
 def test_a_build_that_never_fits_in_memory_stops_only_one_run(tmp_path, monkeypatch):
     source = "print('g++ (GCC) 12.2.0') if len(sys.argv) == 2 else sys.exit('cc1plus: out of memory')"
     compiler = write_program(tmp_path / "c++", source)
@@ -105,6 +107,7 @@ class Cube(nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["aoti", "inductor", "torchscript"])
+@pytest.mark.skipif(sys.platform == "win32", reason="under Wine, torch crashes at its next allocation")
 def test_an_allocation_that_really_fails(backend):
     model = Compiled(Stack(Cube()), backend)
     model.check_compiled(torch.randn(5))

@@ -1,0 +1,92 @@
+"""How Quickstep answers through ComfyUI's web server, and whom."""
+
+import asyncio
+import ipaddress
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from aiohttp import web
+
+from ..compilers.support.errors import UserError, summary
+from ..compilers.support.privacy import with_texts, without_secrets
+
+_ROOT = Path(__file__).parents[1]
+_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
+
+
+def server() -> Any:
+    """Return the running server, or None where ComfyUI is used as a library."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def serve_files() -> str | None:
+    """Return WEB_DIRECTORY. ComfyUI serves our files under our folder's name, and fails to if a link must quote that.
+
+    The page also asks for help under only the part of the name before a dot or an @.
+    """
+    if server() is not None:
+        _serve("/extensions", re.split("[.@]", _ROOT.name)[0], "/docs", _ROOT.glob("web/docs/*"))
+        _serve("/workflow_templates", _ROOT.name, "", _ROOT.glob("example_workflows/*"))
+    if quote(_ROOT.name) == _ROOT.name:
+        return "web"
+    getattr(sys.modules.get("nodes"), "EXTENSION_WEB_DIRS", {})["quickstep"] = str(_ROOT / "web")
+    return None
+
+
+def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
+    by_name, pattern = {file.name: file for file in files}, re.sub(r"\W", ".", pack)
+
+    async def handle(request: web.Request) -> web.FileResponse:
+        if (file := by_name.get(request.match_info["name"])) is None:
+            raise web.HTTPNotFound
+        return web.FileResponse(file)
+
+    server().routes.get(f"{start}/{{pack:{pattern}}}{end}/{{name}}")(handle)
+
+
+def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2**10) -> Any:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            if request.method == "POST" and not _is_from_our_page(request):
+                raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
+            body = await _read_body(request, most_bytes) if request.method == "POST" else None
+            reply, status = await asyncio.to_thread(answer, request, body), 200
+        except web.HTTPRequestEntityTooLarge:
+            reply, status = {"error": f"A request may have at most {most_bytes >> 10} KiB."}, 413
+        except (PermissionError, UserError, ValueError) as error:
+            reply, status = {"error": str(error)}, 403 if isinstance(error, PermissionError) else 400
+        return web.json_response(with_texts(without_secrets, reply), status=status)
+
+    return handle
+
+
+async def _read_body(request: web.Request, most_bytes: int) -> Any:
+    try:
+        return await request.clone(client_max_size=most_bytes).json()
+    except (ValueError, LookupError, RecursionError) as error:
+        raise UserError(f"The request can't be read as JSON ({summary(error, 100)}).") from error
+
+
+def _is_from_our_page(request: web.Request) -> bool:
+    """This holds even where --enable-cors-header opens ComfyUI's own routes."""
+    origin = request.headers.get("Origin")
+    is_same = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
+    site = request.headers.get("Sec-Fetch-Site", "same-origin")
+    return is_same and site == "same-origin" and request.content_type == "application/json"
+
+
+def is_local(request: web.Request) -> bool:
+    """The host's name counts too, since another site's name can be made to resolve to this machine."""
+
+    def is_loopback(name: str | None) -> bool:
+        try:
+            return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
+        except ValueError:
+            return False
+
+    is_relayed = any(header in request.headers for header in _PROXY_HEADERS)
+    return is_loopback(request.remote) and is_loopback(request.url.host) and not is_relayed

@@ -1,0 +1,65 @@
+"""What the user reads about a run, and what others must not read."""
+
+import re
+
+import pytest
+
+from harness.host import PROJECT
+from quickstep.compilers.support.privacy import anonymous, without_secrets
+from quickstep.nodes.network import EXPLANATIONS, Network, Run
+
+pytestmark = pytest.mark.quick
+
+
+def test_each_explained_reason_is_one_that_the_source_gives():
+    files = [file for folder in ("compilers", "nodes/comfy") for file in (PROJECT / folder).rglob("*.py")]
+    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    assert not [words for pattern in EXPLANATIONS for words in pattern.split("|") if not re.search(words, source)]
+
+
+def test_a_networks_runs_in_one_job_add_up():
+    network = Network("Model", ["1"], lambda network: None)
+    for run in (Run(30, 1.0, (1.5, 4.0)), Run(10, 0.0, None, {"autocast is on": ["a"]}), Run(10, 1.0, (1.1, -1.0))):
+        network.begin("Wan", in_background=False, only_loads=False)
+        assert network.lines("running") == ["Running"]
+        network.end(run)
+    reason = "Some parts run as before, because autocast is on. Nothing needs doing."
+    assert network.lines("done") == ["80% compiled", "About 1.50× as fast, 3.0 s saved", reason]
+
+
+def test_a_background_build_is_followed_after_its_job():
+    network = Network("Model", ["1"], lambda network: None)
+    network.begin("Wan", in_background=True, only_loads=False)
+    network.progress("Building 1 of 2")
+    network.end(Run(10))
+    assert network.is_building and network.lines("done")[1] == "In the background: Building 1 of 2"
+    network.progress("Built 2 of 2")
+    assert not network.is_building and network.lines("done")[1] == "In the background: Built 2 of 2"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("at https://ada:p@ss/w0rd@mirror.example/a/b now", "at https://***@mirror.example/a/b now"),
+        ("'https://ada:hunt", "'https://***"),
+        ("'ada:hunter2@hf.co/a/b' is not", "'***@hf.co/a/b' is not"),
+        ("/file?a=1&X-Amz-Signature=abc&token=def", "/file?a=1&***&***"),
+        ("Bearer abc, hf_" + "a" * 34, "Bearer *** ***"),
+        *[(text, text) for text in ("http://127.0.0.1:8188/a", "http://[::1]:80", "/srv/quickstep@0.1.0/cache")],
+    ],
+)
+def test_secrets_go(text, expected):
+    assert without_secrets(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"C:\Users\Zoë Smith\AppData and 'c:\\users\\ZOSMIT~1\\x'", r"~\AppData and '~\\x'"),
+        ("/data/zoe/cache, /home/other", "~/cache, ~"),
+        (r"D:\Zoe\torchinductor_zoe, zoetrope", r"D:\USER\torchinductor_USER, zoetrope"),
+    ],
+)
+def test_names_go(text, expected, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.home", lambda: type(PROJECT)("/data/zoe"))
+    assert anonymous(text) == expected

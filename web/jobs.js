@@ -1,0 +1,49 @@
+// What Quickstep did in ComfyUI's recent jobs, and which of them belongs to the open workflow.
+import { api } from "../../scripts/api.js";
+import { ask, activeTab, rootGraph } from "./common.js";
+
+const CLAIMS = "Quickstep.jobs", MOST_KEPT = 300;
+
+// The jobs from the oldest on, and the messages of the last. Its "change" event follows each update.
+export const recent = Object.assign(new EventTarget(), { jobs: [], notes: [] });
+
+// Two tabs may hold copies of one workflow, so we note the tab from which each job was queued. A reload keeps its path.
+const tabs = new Map(JSON.parse(sessionStorage.getItem(CLAIMS) ?? "[]").map(([job, path]) => [job, { path }]));
+
+export function jobOfOpenWorkflow() {
+  const graph = rootGraph();
+  return recent.jobs.findLast(({ prompt_id: id, workflow }) => workflow.id === graph.id &&
+    (tabs.has(id) ? tabs.get(id).path === activeTab()?.path : workflow.nodes === graph.nodes.length));
+}
+
+export function followJobs() {
+  const { queuePrompt } = api;
+  api.queuePrompt = async function (...parameters) {
+    const tab = activeTab(), answer = await queuePrompt.apply(this, parameters);
+    if (tab && answer?.prompt_id) tabs.set(answer.prompt_id, tab);
+    return answer;
+  };
+  addEventListener("pagehide", () => {
+    sessionStorage.setItem(CLAIMS, JSON.stringify([...tabs].slice(-MOST_KEPT).map(([job, tab]) => [job, tab.path])));
+  });
+  // ComfyUI sends "status" to every browser when it connects, and when a job starts or ends.
+  for (const event of ["quickstep.status", "status"]) api.addEventListener(event, update);
+  update();
+}
+
+let isAsking = false, isOutdated = false;
+
+// One request at a time, so that a slow answer can't replace a later one.
+async function update() {
+  isOutdated = true;
+  if (isAsking) return;
+  for (isAsking = true; isOutdated;) {
+    isOutdated = false;
+    const { jobs, notes } = await ask("jobs").catch(() => ({ jobs: [], notes: [] }));
+    // An ended job stays after it has left the server's list. One that was still at work may have died with its server.
+    const older = recent.jobs.filter((job) => job.is_final && !jobs.some((each) => each.prompt_id === job.prompt_id));
+    Object.assign(recent, { jobs: [...older, ...jobs].slice(-MOST_KEPT), notes });
+    recent.dispatchEvent(new Event("change"));
+  }
+  isAsking = false;
+}
