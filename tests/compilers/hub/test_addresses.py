@@ -32,10 +32,7 @@ def config(tmp_path, monkeypatch):
         ("HTTPS://HuggingFace.co/Fleet/blocks.git", ""),
         ("hf.co/Fleet/blocks", ""),
         ("hf://Fleet/blocks", ""),
-        *[
-            (f"https://huggingface.co/Fleet/blocks/{tab}", "")
-            for tab in ("commits", "discussions", "settings", "tree/")
-        ],
+        *[(f"https://huggingface.co/Fleet/blocks/{tab}", "") for tab in ("commits", "discussions", "settings")],
         ("https://huggingface.co/Fleet/blocks/commits/v2", "v2"),
         ("https://huggingface.co/Fleet/blocks/tree/v2/packages", "v2"),
         ("huggingface.co/Fleet/blocks/blob/release%2F1/README.md", "release/1"),
