@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import UserError, build, capture, compile, load, load_or_build, save, status, uncompile
 
-__version__ = "0.1.0"
 __all__ = ["UserError", "build", "capture", "compile", "load", "load_or_build", "save", "status", "uncompile"]
 
 

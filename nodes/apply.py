@@ -11,7 +11,7 @@ from ..compilers.support.switch import AS_CHOSEN, ATTENTION, parse_attention
 from .comfy import neighbours
 from .everywhere import is_implicit
 from .old_torch import is_too_old
-from .unused import expect_use
+from .unused import expect_use, pass_on
 
 _GRAPH_TIP = "Record a step once and replay it, which helps most with small models. It needs an NVIDIA or AMD card."
 _GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
@@ -34,10 +34,10 @@ def _inputs(**required: Any) -> dict[str, Any]:
     }
 
 
-def _passes_on(is_usual: bool, subject: str) -> bool:
+def _passes_on(is_usual: bool, subject: str, node_id: str | None) -> bool:
     """Packs call things of their own a MODEL or a VAE, and the switch and the page's command can't tell."""
     if not is_usual:
-        STATUS.note(f"A {subject} that is not of ComfyUI's own kind is passed on as it is.")
+        pass_on([str(node_id)], f"A {subject} that is not of ComfyUI's own kind is passed on as it is.")
     return not is_usual
 
 
@@ -82,7 +82,7 @@ class ApplyStableFastUnet:
             return (model,)
         from .comfy.wrapper import Wrapper, is_usual
 
-        if _passes_on(is_usual(model), "model") or (is_implicit(unique_id) and Wrapper.is_on(model)):
+        if _passes_on(is_usual(model), "model", unique_id) or (is_implicit(unique_id) and Wrapper.is_on(model)):
             return (model,)
         expect_use(unique_id, "model")
         clone = model.clone()
@@ -142,7 +142,7 @@ class ApplyStableFastVAE:
             return (vae,)
         from .comfy.vae import compiled_vae, is_taken, is_usual
 
-        if _passes_on(is_usual(vae), "VAE") or (is_implicit(unique_id) and is_taken(vae)):
+        if _passes_on(is_usual(vae), "VAE", unique_id) or (is_implicit(unique_id) and is_taken(vae)):
             return (vae,)
         expect_use(unique_id, "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

@@ -24,6 +24,8 @@ _WITHOUT_A_RUN = {
     "failed": "Stopped: the job failed at another node",
 }
 _networks: dict[str, dict[object, Network]] = {}
+#: Why a node left its input as it was when it last ran. ComfyUI may cache that result for many jobs.
+passed_on: dict[str, str] = {}
 
 
 def running_job() -> str | None:
@@ -58,7 +60,7 @@ def recent_jobs() -> dict[str, Any]:
 
 
 def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
-    _, job, prompt, extra_data, *_ = entry["prompt"]
+    _, job, prompt, extra_data, outputs, *_ = entry["prompt"]
     state = next((_ENDINGS[name] for name in events if name in _ENDINGS), "done" if "status" in entry else "running")
     networks, workflow = list(_networks.get(job, {}).values()), {}
     with contextlib.suppress(*MALFORMED):
@@ -72,11 +74,13 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         ours = [each for each in networks if node_id in [name.rpartition(".")[2] for name in each.node_ids]]
         if ours or state != "done":
             return list(dict.fromkeys(line for each in ours for line in each.lines(state))) or [_WITHOUT_A_RUN[state]]
-        if reason := unsupported():
-            return ["Quickstep did not run", f"{reason}."]
+        if reason := unsupported() or passed_on.get(node_id):
+            return ["Quickstep did not run", f"{reason.removesuffix('.')}."]
         cached = set(events.get("execution_cached", {}).get("nodes", []))
-        is_reused = node_id in cached and users_of(prompt, node_id) <= cached
-        return ["Nothing ran: ComfyUI reused its earlier result"] if is_reused else ["Quickstep did not run", *UNUSED]
+        with contextlib.suppress(*MALFORMED):  # a part of the prompt that never runs may be anything
+            if node_id in cached and users_of(prompt, node_id, outputs) <= cached:
+                return ["Nothing ran: ComfyUI reused its earlier result"]
+        return ["Quickstep did not run", *UNUSED]
 
     kinds = {key: node.get("class_type") for key, node in prompt.items()}
     return {

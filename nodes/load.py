@@ -3,6 +3,8 @@
 from typing import Any
 
 from ..compilers.hub import trust
+from ..compilers.hub.address import parse_address
+from ..compilers.support.digests import digest
 from .old_torch import is_too_old
 from .unused import expect_use
 
@@ -32,16 +34,17 @@ class LoadAOTIBlocks:
         }
 
     @classmethod
-    def IS_CHANGED(cls, **inputs: Any) -> str:
-        """When trust is withdrawn, the error belongs to this node, and not to the sampler."""
-        return str([address.identity for address in trust.trusted()])
+    def IS_CHANGED(cls, repo_id: str | None = None, **inputs: Any) -> bool | str:
+        """When trust is withdrawn, the error belongs to this node, and not to the sampler. Pictures keep this value."""
+        if repo_id is None:  # a link has no value yet
+            return digest([address.identity for address in trust.trusted()])[:4]
+        return trust.is_trusted(parse_address(repo_id))
 
     def load(
         self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
     ) -> tuple[Any]:
         if is_too_old():
             return (model,)
-        from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository
         from .comfy.wrapper import Wrapper
 

@@ -97,10 +97,10 @@ class Network:
 
     def lines(self, state: str) -> list[str]:
         """`state` is the job's. A build in the background outlasts it."""
-        if self._is_running and state == "running":
+        if (self._is_running or not self._runs) and state == "running":
             return [self._progress or "Running"]
         progress = [f"In the background: {self._progress}"] if self._in_background and self._progress else []
-        if state == "cancelled" or self._is_running:
+        if state == "cancelled" or self._is_running or not self._runs:
             return [f"Stopped: the job {'was cancelled' if state == 'cancelled' else 'ended early'}", *progress]
         work = sum(run.work for run in self._runs)
         share = sum(run.share * run.work for run in self._runs) / work if work else self._runs[-1].share

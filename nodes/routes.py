@@ -6,19 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
+from comfy.model_management import get_torch_device
 
-from .. import __version__
 from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store, write_whole
 from ..compilers.hub import trust
 from ..compilers.hub.address import Address, parse_address
 from ..compilers.hub.places import download_folder
 from ..compilers.runtime.status import STATUS
-from ..compilers.support.environment import cache_folder
+from ..compilers.support.environment import VERSION, cache_folder
 from ..compilers.support.errors import MALFORMED, UserError
 from ..compilers.support.installation import command
 from ..compilers.support.machine import unsupported
-from ..compilers.support.privacy import anonymous, with_texts
+from ..compilers.support.privacy import anonymous, with_texts, without_secrets
 from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
 from .comfy.kernels.advice import missing_kernels
 from .everywhere import speed_up
@@ -37,8 +37,10 @@ def register(before_prompt: Callable[[], None]) -> None:
 
     if (running := server()) is None:
         return
-    running.routes.get("/quickstep/status")(as_route(lambda request, body: STATUS.report()))
-    running.routes.get("/quickstep/jobs")(as_route(lambda request, body: recent_jobs()))
+    running.routes.get("/quickstep/status")(
+        as_route(lambda request, body: with_texts(without_secrets, STATUS.report()))
+    )
+    running.routes.get("/quickstep/jobs")(as_route(lambda request, body: with_texts(without_secrets, recent_jobs())))
     running.routes.get("/quickstep/overview")(as_route(_overview))
     running.routes.get("/quickstep/computer")(as_route(_computer))
     running.routes.get("/quickstep/diagnostics")(as_route(_diagnostics))
@@ -97,11 +99,11 @@ def _computer(request: web.Request, body: Any) -> dict[str, Any]:
         return {"machine": {}, "best": None, "next_step": f"{reason}."}
     from ..compilers.runtime.diagnosis import diagnose  # loads the compiler
 
-    return diagnose(probing=False)
+    return diagnose(probing=False, device=get_torch_device())
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
-    versions = {"quickstep": __version__, "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", None)}
+    versions = {"quickstep": VERSION, "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", None)}
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
     overview, last = _overview(request, body), [job["networks"] for job in recent_jobs()["jobs"][-1:]]
     state = {name: overview[name] for name in ("switch", "trust_problems")} | {"last_run": last}

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 from aiohttp import web
 
 from ..compilers.support.errors import UserError, summary
-from ..compilers.support.privacy import with_texts, without_secrets
+from ..compilers.support.privacy import without_secrets
 
 _ROOT = Path(__file__).parents[1]
 _PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
@@ -58,8 +58,8 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
         except web.HTTPRequestEntityTooLarge:
             reply, status = {"error": f"A request may have at most {most_bytes >> 10} KiB."}, 413
         except (PermissionError, UserError, ValueError) as error:
-            reply, status = {"error": str(error)}, 403 if isinstance(error, PermissionError) else 400
-        return web.json_response(with_texts(without_secrets, reply), status=status)
+            reply, status = {"error": without_secrets(str(error))}, 403 if isinstance(error, PermissionError) else 400
+        return web.json_response(reply, status=status)
 
     return handle
 

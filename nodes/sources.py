@@ -46,9 +46,14 @@ def find_sources(prompt: dict[str, Any]) -> list[Source]:
     return sources
 
 
-def users_of(prompt: dict[str, Any], node_id: str) -> set[str]:
-    """Name the nodes that get the output of one of ours, at first hand or within something else."""
-    kind = (graph := _Graph(prompt)).output_type(node_id, 0)
+def users_of(prompt: dict[str, Any], node_id: str, outputs: list[str]) -> set[str]:
+    """Name the nodes that get the output of one of ours, at first hand or within something else, and lead somewhere."""
+    needed, waiting = dict[str, Any](), list(outputs)
+    while waiting:
+        if (key := waiting.pop()) not in needed:
+            needed[key] = prompt[key]
+            waiting += [value[0] for value in prompt[key]["inputs"].values() if type(value) is list]
+    kind = (graph := _Graph(needed)).output_type(node_id, 0)
     return graph.downstream(node_id, 0, kind, "GUIDER", *["CONDITIONING"] * (kind == "CONTROL_NET"))
 
 

@@ -1,12 +1,12 @@
-"""Tell the console when a node has been run, and yet nothing went through it."""
+"""Tell the user when a node has been run, and yet nothing went through it."""
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..compilers.runtime.status import STATUS
 from .everywhere import is_implicit
-from .jobs import running_job
+from .jobs import passed_on, running_job
 from .serving import server
 
 #: The prompt in which each node has run, until something goes through it.
@@ -18,6 +18,7 @@ def expect_use(node_id: str | None, subject: str) -> None:
     if node_id is None or is_implicit(node_id) or server() is None:
         return
     queue = server().prompt_queue
+    passed_on.pop(node_id, None)
     prompt_id = _waiting[node_id] = running_job() or ""
 
     def wait() -> None:
@@ -33,6 +34,12 @@ def expect_use(node_id: str | None, subject: str) -> None:
 def note_use(node_ids: Iterable[str]) -> None:
     for node_id in node_ids:
         _waiting.pop(node_id, None)
+
+
+def pass_on(node_ids: Sequence[str], reason: str) -> None:
+    note_use(node_ids)
+    passed_on.update(dict.fromkeys(node_ids, reason))
+    STATUS.note(reason)
 
 
 def tell_unused(node_ids: Iterable[str], subject: str) -> None:

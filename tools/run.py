@@ -101,8 +101,9 @@ def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
         return 0
     if command in ("test-windows", "python-windows"):
         os.environ["COMFYUI_PATH"] = str(comfyui_path())
-        # -P keeps our nodes/ off the path. There is no browser under Wine.
-        testing = ["-P", "-m", "pytest", "--ignore-glob=*test_front_end*"] if command == "test-windows" else []
+        ignored = [f"--ignore=tests/server/test_{name}.py" for name in ("front_end", "page")]  # Wine has no browser
+        # -P keeps our nodes/ off the path.
+        testing = ["-P", "-m", "pytest", *ignored] if command == "test-windows" else []
         return wine.run(wine.install(WITHOUT_DEPENDENCIES), [*testing, *arguments])
     if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", "python", *SCRIPTS):
         print(__doc__)

@@ -41,8 +41,9 @@ async function update() {
     isOutdated = false;
     const { jobs, notes } = await ask("jobs").catch(() => ({ jobs: [], notes: [] }));
     // An ended job stays after it has left the server's list. One that was still at work may have died with its server.
-    const older = recent.jobs.filter((job) => job.is_final && !jobs.some((each) => each.prompt_id === job.prompt_id));
-    Object.assign(recent, { jobs: [...older, ...jobs].slice(-MOST_KEPT), notes });
+    const known = new Map([...recent.jobs, ...jobs].map((job) => [job.prompt_id, job]));  // each keeps its place
+    const kept = [...known.values()].filter((job) => job.is_final || jobs.includes(job));
+    Object.assign(recent, { jobs: kept.slice(-MOST_KEPT), notes });
     recent.dispatchEvent(new Event("change"));
   }
   isAsking = false;

@@ -33,7 +33,7 @@ function withCommands(text) {
 }
 
 export function computer({ machine, best, next_step: step, features }) {
-  const facts = [machine.card ?? "No graphics card", `torch ${machine.torch}`, machine.installation];
+  const facts = [machine.card ?? "No graphics card in use", `torch ${machine.torch}`, machine.installation];
   return [
     ...(best ? [hint(facts.join(", ")), h("p", {}, BACKENDS[best])] : []),
     ...(features?.cache ? [h("p", {}, `${features.cache}.`)] : []),

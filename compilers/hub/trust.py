@@ -87,7 +87,9 @@ def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") 
             note(f"In {where}, all of {line.strip()!r} is read as a folder. A note needs a line of its own.")
         return address
     except UserError as error:
-        note(f"An entry in {where} is ignored. {error}")
+        is_secret = "@" in (variable(where) if where == "QUICKSTEP_TRUST" else line)
+        hidden = "It names no repository, and is not shown because it may hold a password."
+        note(f"An entry in {where} is ignored. {hidden if is_secret else error}")
         return None
 
 

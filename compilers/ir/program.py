@@ -54,7 +54,7 @@ class Program:
     def used_inputs(self) -> set[int]:
         """Name the tensors whose values or sizes it reads."""
         measured = re.findall(r"'dim', (\d+)", repr(self.steps))
-        return {*values_in([step[1:3] for step in self.steps]), *self.outputs, *map(int, measured)}
+        return {*operands(*self.steps), *self.outputs, *map(int, measured)}
 
     @property
     def keeps_layout(self) -> bool:
@@ -141,6 +141,11 @@ def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in tensors_in(item)]
     return [result] if isinstance(result, Tensor) else []
+
+
+def operands(*steps: Operation) -> Iterator[int]:
+    """Yield the number of each tensor that these steps take. A keyword may be named `value` too."""
+    return values_in([[args, list(kwargs.values())] for _, args, kwargs, _ in steps])
 
 
 def values_in(item: Any) -> Iterator[int]:

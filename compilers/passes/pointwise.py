@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ..ir.program import Operation, Program, operator, values_in
+from ..ir.program import Operation, Program, operands, operator
 
 FUSED, GROUP_NORM = "quickstep.fused.default", "quickstep.group_norm.default"
 _MOST_INPUTS = 8
@@ -30,7 +30,7 @@ _FORMULAS = {
 
 def with_pointwise_fused(program: Program) -> Program:
     """A step moves into its only user, unless something between them may write into a tensor."""
-    uses = Counter([*values_in([step[1:3] for step in program.steps]), *program.outputs])
+    uses = Counter([*operands(*program.steps), *program.outputs])
     runs: dict[int, list[Operation]] = {}
     #: The results that may still move, and the places of their runs.
     movable: dict[int, int] = {}
@@ -50,7 +50,7 @@ def with_pointwise_fused(program: Program) -> Program:
             continue
         else:
             runs[place] = [step]
-            for earlier in [movable[number] for number in values_in(step[1:3]) if number in movable]:
+            for earlier in [movable[number] for number in operands(step) if number in movable]:
                 if runs[earlier][-1][0] != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MOST_INPUTS:
                     runs[place] = runs.pop(earlier) + runs[place]
         if uses[results[0]] == 1:
@@ -82,10 +82,10 @@ def _term(value: Any) -> str | None:
 
 def _inputs(run: list[Operation]) -> list[int]:
     """They go from left to right in the whole formula, since the first of them decides the result's layout."""
-    operands: dict[int, list[int]] = {}
+    leaves: dict[int, list[int]] = {}
     for step in run:
-        operands[step[3][0]] = [each for number in values_in(step[1:3]) for each in operands.get(number, [number])]
-    return list(dict.fromkeys(operands[run[-1][3][0]]))
+        leaves[step[3][0]] = [each for number in operands(step) for each in leaves.get(number, [number])]
+    return list(dict.fromkeys(leaves[run[-1][3][0]]))
 
 
 def _as_one(run: list[Operation]) -> Operation:

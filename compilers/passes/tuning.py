@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ..ir.program import CHANNELS_LAST, Operation, Program, values_in
+from ..ir.program import CHANNELS_LAST, Operation, Program, operands
 from ..support.digests import digest
 from .folding import with_activations_folded
 from .recipes import Recipe
@@ -34,7 +34,7 @@ class Tuner:
         self._program, self._may_keep_layout = program, may_keep_layout
         self._steps: list[Operation] = []
         self._recipes: list[Recipe] = []
-        self._uses = Counter([*values_in([step[1:3] for step in program.steps]), *program.outputs])
+        self._uses = Counter([*operands(*program.steps), *program.outputs])
         self._numbers = itertools.count(len(program.shapes))
 
     def tune(self) -> tuple[Program, list[Recipe]]:

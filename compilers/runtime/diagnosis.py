@@ -17,16 +17,17 @@ from ..support.installation import installation
 from .catalogue import shared_catalogue
 
 
-def diagnose(probing: bool) -> dict[str, Any]:
+def diagnose(probing: bool, device: torch.device | None = None) -> dict[str, Any]:
     """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
-    here = device_for(device := default_place())
+    here = device_for(device := device or default_place())
     machine = {"python": platform.python_version(), "installation": installation(), **here.description}
-    if card_name := getattr(torch.get_device_module(device), "get_device_name", None):
-        machine["card"] = card_name(device)
+    if here.is_card:
+        name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
+        machine["card"] = name_of(device) if name_of else f"The {device.type} graphics"
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}
-    no_graphs = "this kind of card has none" if here.is_card else "torch sees no graphics card"
+    no_graphs = "this kind of card has none" if here.is_card else "no graphics card is in use"
     features = {"cuda graphs": None if here.graph_driver else no_graphs, "cache": _cache_fault()}
     backends = {name: _backend_fault(backend, device, probing) for name, backend in BACKENDS.items()}
     best = next(name for name, fault in backends.items() if fault is None)

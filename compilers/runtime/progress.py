@@ -56,6 +56,11 @@ class Progress:
         for task in list(self._tasks):
             task.wait(self._user.poll)
 
+    def expect_no_more(self) -> None:
+        with self._lock:
+            self._blocks.clear()
+            self._show()
+
     def cancel(self) -> None:
         with self._lock:
             tasks, self._tasks = self._tasks, []
@@ -69,10 +74,14 @@ class Progress:
                 return
             done = sum(task.done() for task in self._tasks)
             total = len(self._tasks) + len(set(map(_kind, self._blocks)) - set(map(_kind, self._met)))
-            text = f"Building {done + 1} of {total}" if done < total else f"Built {total} of {total}"
-            if failed := sum(task.done() and task.exception() is not None for task in self._tasks):
-                text = f"{text}, {failed} failed" if done < total else f"{failed} of {counted(total, 'build')} failed"
-            if 2 < done < total:  # the first builds also start the workers, so they are no guide
+            failed = sum(task.done() and task.exception() is not None for task in self._tasks)
+            if self.is_building:
+                text = f"Building {done + 1} of {total}" + f", {failed} failed" * bool(failed)
+            elif failed:
+                text = f"{failed} of {counted(done, 'build')} failed"
+            else:
+                text = f"Built {done} of {done}" if done == total else f"Built {done} so far"
+            if done > 2 and self.is_building:  # the first builds also start the workers, so they are no guide
                 left = (time.monotonic() - self._started) / (done + 2) * (total - done)
                 text += f", about {max(1, round(left / 60))} min left"
             if text != self._text:

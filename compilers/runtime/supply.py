@@ -67,6 +67,7 @@ class Supply:
     def close(self) -> None:
         if not self.settings.background:
             self.progress.cancel()
+        self.progress.expect_no_more()
         if torch.cuda.is_initialized():  # a waiting worker holds memory that the VAE is about to need
             self._builder.stop(only_idle=True)
         self._builder.resume(self)

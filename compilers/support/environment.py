@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+VERSION = "0.1.0"
+
 
 def variable(name: str) -> str:
     """Quotes survive `set NAME="..."` in a Windows batch file."""

@@ -11,14 +11,15 @@ from .environment import variable
 
 _HIDDEN = "***"
 _SECRETS = re.compile(
-    r"""(?<=://)\S+(?=@)  # what precedes a link's host
-    | (?<=://)[^\s/:\[]+:(?!\d+\b)[^\s'"]+  # the same, in a link that was cut short
-    | (?<![^\s'"(])[^\s'"/\\@]+(?=@[\w-]+[.:/])  # and in one that lacks its start
-    | (?<=[?&])[\w-]*(token|key|secret|signature|credential|password)=[^\s&'"]+
+    r"""(?<=://)\S{1,500}(?=@)  # what precedes a link's host
+    | (?<=://)[^\s/:\[]{1,100}:(?!\d+\b)[^\s'"]+  # the same, in a link that was cut short
+    | (?<![^\s'"])[\w.-]{2,100}:(?!//)\S{1,200}(?=@)  # and in one that lacks its start
+    | (?<=[?&])[\w-]{0,40}(token|key|secret|signature|credential|password)=[^\s&'"]+
     | (?<=Bearer\ )\S+ | \bhf_[A-Za-z0-9]{20,}""",
     re.IGNORECASE | re.VERBOSE,
 )
-_HOME = re.compile(r"""(?:[A-Z]:)?[\\/]+(?:Users|home)[\\/]+(?:[^\\/'"\n]+(?=[\\/])|[^\\/\s'"]+)""", re.IGNORECASE)
+_EMAIL = re.compile(r"[\w.+-]{1,64}@[A-Za-z][\w-]*\.[\w.-]+")
+_HOME = re.compile(r"""([A-Z]:)?[\\/]{1,2}(Users|home)[\\/]{1,2}[^\\/'",\n]+""", re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
@@ -27,8 +28,10 @@ def without_secrets(text: str) -> str:
 
 def anonymous(text: str) -> str:
     """Also take out who the user is."""
-    home = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(Path.home()))))
-    text = _HOME.sub("~", re.sub(rf"{home}(?!\w)", "~", without_secrets(text), flags=re.IGNORECASE))
+    home = r"[\\/]{1,2}".join(map(re.escape, re.split(r"[\\/]", str(Path.home()))))
+    text = _HOME.sub(
+        "~", re.sub(rf"{home}(?!\w)", "~", _EMAIL.sub(_HIDDEN, without_secrets(text)), flags=re.IGNORECASE)
+    )
     names = [Path.home().name]
     with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
         names.append(getpass.getuser())

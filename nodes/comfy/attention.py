@@ -74,7 +74,7 @@ class Attention:
 
     def keywords(self) -> dict[str, Any]:
         """Return what a kernel takes after the number of heads."""
-        usual = {"mask": self.mask, "attn_precision": self.precision, **self.extras}
+        usual: dict[str, Any] = {"mask": self.mask, "attn_precision": self.precision, **self.extras}
         usual |= {"skip_reshape": self.has_heads, "skip_output_reshape": self.keeps_heads}
         return usual if self.allows_approximation else usual | {"low_precision_attention": False}
 

@@ -14,10 +14,9 @@ import comfy.model_management
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
-from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
 from ..jobs import running_job
-from ..unused import note_use
+from ..unused import pass_on
 from .host import ComfyUser
 from .neighbours import is_compiled
 from .run import KEY, CompiledRun
@@ -34,8 +33,7 @@ def is_taken(control: Any) -> bool:
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     network = getattr(control, "control_model", None) if isinstance(control, comfy.controlnet.ControlBase) else None
     if isinstance(control, comfy.controlnet.ControlLora) or not isinstance(network, nn.Module):
-        STATUS.note(f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
-        note_use(node_ids)
+        pass_on(node_ids, f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
         return control
     copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it

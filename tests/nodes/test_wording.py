@@ -43,9 +43,10 @@ def test_a_background_build_is_followed_after_its_job():
         ("at https://ada:p@ss/w0rd@mirror.example/a/b now", "at https://***@mirror.example/a/b now"),
         ("'https://ada:hunt", "'https://***"),
         ("'ada:hunter2@hf.co/a/b' is not", "'***@hf.co/a/b' is not"),
+        ("'ada:pa/ss@localhost'", "'***@localhost'"),
         ("/file?a=1&X-Amz-Signature=abc&token=def", "/file?a=1&***&***"),
         ("Bearer abc, hf_" + "a" * 34, "Bearer *** ***"),
-        *[(text, text) for text in ("http://127.0.0.1:8188/a", "http://[::1]:80", "/srv/quickstep@0.1.0/cache")],
+        *[(text, text) for text in ("http://127.0.0.1:8188/a", "http://[::1]:80", "/My Drive (a@b.org)/x")],
     ],
 )
 def test_secrets_go(text, expected):
@@ -56,6 +57,7 @@ def test_secrets_go(text, expected):
     ("text", "expected"),
     [
         (r"C:\Users\Zoë Smith\AppData and 'c:\\users\\ZOSMIT~1\\x'", r"~\AppData and '~\\x'"),
+        (r"G:\My Drive (ada@mail.example)\x, C:\Users\Ada Lovelace", r"G:\My Drive (***)\x, ~"),
         ("/data/zoe/cache, /home/other", "~/cache, ~"),
         (r"D:\Zoe\torchinductor_zoe, zoetrope", r"D:\USER\torchinductor_USER, zoetrope"),
     ],

@@ -14,8 +14,8 @@ from harness.host import PROJECT
 from harness.portable import link_folder
 from harness.server import Server, distance
 from harness.workflows import load_unet, quickstep, sample
-from quickstep import __version__
 from quickstep.cli import main
+from quickstep.compilers.support.environment import VERSION
 from quickstep.nodes import NODE_CLASS_MAPPINGS
 from support import counting
 
@@ -84,4 +84,4 @@ def test_an_older_torch_gets_a_message_and_the_workflow_runs(monkeypatch, capsys
 def test_the_registry_reads_what_comfyui_installs():
     project = pytest.importorskip("tomllib").loads((PROJECT / "pyproject.toml").read_text())["project"]
     assert project["dependencies"] == re.findall(r"^\w+", (PROJECT / "requirements.txt").read_text(), re.MULTILINE)
-    assert project["version"] == __version__
+    assert project["version"] == VERSION

@@ -22,8 +22,8 @@ from harness.host import PROJECT
 from harness.hub import LoopbackHub
 from harness.server import Server, saving, wait_for
 from harness.workflows import Node, load_unet, quickstep, sample, seeded_prompt
-from quickstep import __version__
 from quickstep.compilers.cache.store import Store
+from quickstep.compilers.support.environment import VERSION
 from support import forget
 
 UNET, ALL = "ApplyStableFastUnet", "100% compiled"
@@ -242,6 +242,7 @@ def test_trusting_a_folder_that_is_made_later(page, server):
     run(page, server)
     expect(status_of(page, kind)).to_contain_text(f"{folder}: there is no such folder")
     expect(last_run(page)).to_contain_text(f"{folder}: there is no such folder")
+    assert "fleet" not in str(list(server.get("/history").values())[-1])  # a picture keeps that prompt
     screenshots(page, "fallback")
     folder.mkdir()
     run(page, server)
@@ -267,9 +268,9 @@ def test_a_slow_hub_shows_progress_and_diagnostics_hold_no_secrets(page, server,
     panel(page).get_by_role("button", name="Copy diagnostics").click()
     expect(page.get_by_text("on the clipboard").last).to_be_visible()
     report = json.loads(text := page.evaluate("navigator.clipboard.readText()"))
-    assert "***@mirror.example" in text and "~" in text and "hunter2" not in panel(page).inner_text()
+    assert "may hold a password" in text and "~" in text and "hunter2" not in panel(page).inner_text()
     assert not re.search(rf"hunter2|\bada\b|\b{getpass.getuser()}\b|{re.escape(str(Path.home()))}", text)
-    assert report["quickstep"] == __version__ and re.fullmatch(r"\d+\.\d+\.\d+", report["front_end"])
+    assert report["quickstep"] == VERSION and re.fullmatch(r"\d+\.\d+\.\d+", report["front_end"])
 
 
 def test_the_trust_list_follows_its_file(page, server):
@@ -334,7 +335,7 @@ def test_searching_finds_our_nodes(words, page):
     page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
     page.wait_for_function("!app.graph.nodes.length")
     page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
-    page.get_by_role("dialog").locator("input").first.fill(words)
+    page.get_by_role("search").locator("input").first.fill(words)
     for name in ("Stable Fast UNet", "Stable Fast VAE", "Stable Fast ControlNet", "Load AOTI Blocks"):
         expect(page.get_by_role("option").filter(has_text=name)).to_be_visible()
 

@@ -7,8 +7,8 @@ import requests
 
 from harness import seeded
 from harness.host import PROJECT
-from harness.server import Server, wait_for
-from harness.workflows import Node, load_unet, quickstep, sample
+from harness.server import Server, saving, wait_for
+from harness.workflows import Node, load_unet, quickstep, sample, to_prompt
 
 JSON = "application/json"
 
@@ -55,3 +55,18 @@ def test_a_bad_request_is_refused(route, body, kind, code, server):
         http.trust_env = False
         response = http.post(f"{server.url}/quickstep/{route}", body(), headers={"Content-Type": kind}, timeout=60)
     assert response.status_code == code and len(response.json()["error"]) < 200
+
+
+def test_jobs_tell_why_nothing_ran(server):
+    def lines(prompt):
+        server.finish(server.post("/prompt", {"prompt": prompt}).json()["prompt_id"])
+        (node,) = server.get("/quickstep/jobs")["jobs"][-1]["nodes"].values()
+        return " ".join(node["lines"])
+
+    prompt = to_prompt(saving(sample(quickstep(load_unet(seeded.unet_file("sd15-tiny")), "torchscript"))))
+    assert lines(prompt).startswith("100% compiled")
+    sampler = next(node for node in prompt.values() if node["class_type"] == "KSampler")
+    circle = {"class_type": "FreeU", "inputs": {"model": ["91", 0]}}
+    assert "ComfyUI reused" in lines(prompt | {"90": sampler, "91": circle})  # neither leads to an output
+    strange = to_prompt(Node("ShowInputs", model=quickstep(Node("StrangeLoader"))))
+    assert all("not of ComfyUI's own kind" in lines(strange) for _ in range(2))

@@ -63,7 +63,8 @@ def install(without_dependencies: list[str]) -> Path:
 
 
 def environment(python: Path) -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "TMP", "TEMP"))}
+    dropped = ("PYTHON", "TMP", "TEMP", "HF_HUB_ETAG_TIMEOUT")  # a long timeout doesn't fit Windows' sockets
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     folders = ("COMFYUI_PATH", "QUICKSTEP_CACHE", "QUICKSTEP_TEST_CACHE")
     return kept | {
         **{name: windows_path(Path(kept[name]).absolute()) for name in folders if name in kept},
@@ -71,7 +72,8 @@ def environment(python: Path) -> dict[str, str]:
         "WINEPREFIX": str(python.with_name("prefix")),
         "WINEPATH": ";".join(map(windows_path, (python, python / "Library" / "bin"))),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "ucrtbase=n,b",  # Wine's own lacks some of what numpy calls
+        # Wine's own C runtime lacks some of what numpy calls, and its C++ runtime crashes on torch's exceptions.
+        "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d",
         "KMP_AFFINITY": "disabled",  # OpenMP can't read Wine's processors
         "LC_ALL": "C.UTF-8",  # for the names of files
         "PYTHONPYCACHEPREFIX": windows_path(python.with_name("bytecode")),

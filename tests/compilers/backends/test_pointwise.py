@@ -30,7 +30,7 @@ OPERATORS = [
     ("gelu.default", 1, [], {"approximate": "tanh"}),
     ("sub.Tensor", 2, [], {"alpha": -2}),
     ("rsub.Scalar", 1, [1], {}),
-    ("addcmul.default", 3, [], {"value": 0.25}),
+    *[("addcmul.default", 3, [], {"value": number}) for number in (0.25, -1)],
 ]
 
 

@@ -1,14 +1,16 @@
 """Where `auto` keeps a build, and what the user is told about it. The clock is the test's own."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from quickstep.compilers.blocks.host import Host, HostWeights, Layer
+from quickstep.compilers.blocks.host import Host, HostUser, HostWeights, Layer
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.runtime import check, tally
+from quickstep.compilers.runtime.progress import Progress
 from support import Compiled, Stack
 
 pytestmark = pytest.mark.quick
@@ -92,3 +94,13 @@ def test_the_share_counts_work_and_leaves_out_what_ran_in_python(interpreter):
     moved = model.check(tokens(5))
     assert (moved["compiled_calls"], model.session.tally.share) == (2, pytest.approx(5 / 8))
     assert "up runs as before, because it has a forward hook" in moved.notes
+
+
+def test_progress_ends_though_some_blocks_were_never_met():
+    said, blocks, user = [], [nn.Linear(1, 1), nn.Linear(2, 2)], HostUser()
+    user.progress, progress, build = said.append, Progress(blocks, user), Future()
+    progress.meet(blocks[0])
+    progress.follow(build)
+    build.set_result(None)
+    progress.expect_no_more()
+    assert said == ["Building 1 of 2", "Built 1 so far", "Built 1 of 1"]

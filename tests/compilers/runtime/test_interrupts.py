@@ -1,7 +1,6 @@
 """Cancel and a shortage of memory reach ComfyUI as themselves, and are not held against a block."""
 
 import itertools
-import sys
 
 import comfy.model_management
 import pytest
@@ -107,7 +106,6 @@ class Cube(nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["aoti", "inductor", "torchscript"])
-@pytest.mark.skipif(sys.platform == "win32", reason="under Wine, torch crashes at its next allocation")
 def test_an_allocation_that_really_fails(backend):
     model = Compiled(Stack(Cube()), backend)
     model.check_compiled(torch.randn(5))
