@@ -68,7 +68,7 @@ class Attention:
         self.q, self.k, self.v, self.heads, self.mask, self.precision = q, k, v, heads, mask, attn_precision
         self.has_heads, self.keeps_heads = skip_reshape, skip_output_reshape
         self.width = q.shape[-1] if skip_reshape else q.shape[-1] // heads
-        self.extras = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
+        self.extras: dict[str, Any] = {name: kwargs[name] for name in ("scale", "enable_gqa") if name in kwargs}
         self.has_unknown_arguments = bool(kwargs.keys() - {*self.extras, "low_precision_attention"})
         self.allows_approximation = kwargs.get("low_precision_attention") is not False
 
