@@ -110,7 +110,7 @@ def test_an_allocation_that_really_fails(backend):
     model = Compiled(Stack(Cube()), backend)
     model.check_compiled(torch.randn(5))
     with counting() as moved, pytest.raises((RuntimeError, MemoryError)) as caught:
-        model(torch.randn(100_000))
+        model(torch.randn(1_000_000))  # even its square, 4 TB, fits no machine
     assert is_out_of_memory(caught.value)
     # Older AOTInductor libraries say only that a call failed, so the error is then the eager block's.
     assert moved.fallbacks == "" or "API call failed" in moved.fallbacks
