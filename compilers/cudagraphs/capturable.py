@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ir.program import is_random, tensors_in
 from ..support.errors import NoGraph
+from ..support.watching import ONE_WATCHER
 
 _READS = ("aten.item.default", "aten.is_nonzero.default")
 _CASTS = ("to.", "_to_copy", "type_as")
@@ -36,7 +37,7 @@ class Capturable(TorchDispatchMode):
     def watching(self) -> Iterator[None]:
         self._runs, self._used, self._has_read_state = self._runs + 1, 0, False
         try:
-            with self, _MadeOnTheCpu():
+            with ONE_WATCHER, self, _MadeOnTheCpu():
                 yield
         finally:
             self._made_here.clear()

@@ -17,6 +17,7 @@ from ..blocks.routing import CompiledMethod
 from ..blocks.values import NeedsPython
 from ..blocks.watch import ABSENT
 from ..support.errors import summary
+from ..support.watching import ONE_WATCHER
 from . import natives
 from .access import Access
 from .frame import Frame
@@ -32,7 +33,6 @@ class _Collector(threading.local):
     """Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block."""
 
     is_running = False
-    _lock, _watchers = threading.Lock(), list[object]()
 
     def _first(self, phase: str, details: object) -> None:
         self.is_running = True
@@ -42,19 +42,13 @@ class _Collector(threading.local):
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        with self._lock:
-            if not self._watchers:
-                gc.callbacks[:] = [self._first, *gc.callbacks, self._last]
-            self._watchers.append(None)
-            self.is_running = False
+        gc.callbacks[:] = [self._first, *gc.callbacks, self._last]
+        self.is_running = False
         try:
             yield
         finally:
-            with self._lock:
-                self._watchers.pop()
-                if not self._watchers:
-                    gc.callbacks.remove(self._first)
-                    gc.callbacks.remove(self._last)
+            gc.callbacks.remove(self._first)
+            gc.callbacks.remove(self._last)
 
 
 _collector = _Collector()
@@ -76,9 +70,11 @@ class Reader:
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the `forward` of the module's class."""
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
-        previous, here, context = sys.gettrace(), sys._getframe(), contextvars.copy_context()
-        with _collector.watched():
-            here.f_trace_opcodes = True  # 3.12 reports instructions only if some frame has asked before
+        previous, context = sys.gettrace(), contextvars.copy_context()
+        # 3.12 reports instructions only if some frame has asked before. This frame never runs, so it may ask.
+        unstarted: Any = (each for each in "")
+        unstarted.gi_frame.f_trace_opcodes = True
+        with ONE_WATCHER, _collector.watched():
             self._reads.on_option = self._on_option
             sys.settrace(self._on_event)
             try:

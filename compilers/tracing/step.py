@@ -9,6 +9,7 @@ from ..blocks.block import Block
 from ..blocks.host import Host
 from ..blocks.values import NeedsPython
 from ..ir.program import written_by
+from ..support.watching import ONE_WATCHER
 from .guards import Guards, Roots
 from .reader import Reader
 from .reads import Reads
@@ -22,7 +23,7 @@ def real_roots(model: Block) -> Roots:
 
 def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Guards]:
     reads = Reads(real_roots(model))
-    with _WithoutWrites(reads):
+    with ONE_WATCHER, _WithoutWrites(reads):
         result = Reader(reads, host).run(model.module, args, kwargs)
     for tensor in reads.tensors:
         if reads.is_outside(tensor) and tensor.device != model.device:  # a graph would hold its numbers

@@ -5,7 +5,6 @@ which would disturb a second sampling thread and hide Cancel. A dispatch mode is
 """
 
 import itertools
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,11 +23,11 @@ from ..blocks.arguments import dtype_name
 from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in, written_by
 from ..ir.sizes import FreeAxes, Symbols
 from ..support.errors import Untraceable
+from ..support.watching import ONE_WATCHER
 from .reader import unwatched
 
 Examples = Sequence[tuple[Sequence[int], torch.dtype]]
 _MOST_CONSTANT_ELEMENTS = 256
-_patching = threading.Lock()  # older releases of torch patch a setting for all threads
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -46,7 +45,8 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._environment = _Environment(duck_shape=False)
         # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
-        with _patching, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        # Older releases of torch patch this setting for all threads.
+        with ONE_WATCHER, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._fake_mode = FakeTensorMode(shape_env=self._environment)
         with self._faking():
             sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]
@@ -130,7 +130,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def _faking(self) -> Iterator[None]:
         # In inference mode, composite operators such as linear and attention arrive whole.
-        with torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
+        with ONE_WATCHER, torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
             yield
 
     def _sizes(self, index: int, shape: Sequence[int], free: list[int]) -> list[Any]:

@@ -242,6 +242,38 @@ def test_two_threads_sample_one_model_at_once():
     assert not any("forward" in vars(module) for module in model.model.modules())
 
 
+def test_two_threads_that_keep_tracing_leave_python_and_torch_whole():
+    def forward(self, x):
+        return Block.forward(self, x) * self.scale
+
+    def work(gain):
+        for step in range(25):
+            (block := type(f"Scaled{gain + step}", (Block,), {"forward": forward})()).scale = gain + step
+            model, x = Compiled(Stack(block)), tokens()
+            assert distance(model(x), model.eager(x)) < 1e-4
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with counting() as moved, ThreadPoolExecutor(2) as threads:
+            list(threads.map(work, (0.25, 0.5)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (50, 0), moved.fallbacks
+    graphs = []
+    torch.compile(lambda x: x.sin() + 1, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)(tokens())
+    assert len(graphs) == 1
+
+
+def test_tracing_while_another_thread_is_in_a_debugger():
+    with ThreadPoolExecutor(1) as other:
+        other.submit(sys.settrace, lambda *event: None).result()
+        try:
+            model_of().check_compiled(tokens())
+        finally:
+            other.submit(sys.settrace, None).result()
+
+
 def test_another_thread_on_the_same_model_stays_eager():
     model, x = model_of(), tokens()
     with counting() as moved, model.session.routing():
