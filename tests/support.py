@@ -52,7 +52,7 @@ def use_interpreter(monkeypatch, folder):
     """Make the interpreter the only backend, on an empty cache."""
     backend = Interpreter()
     monkeypatch.setenv("QUICKSTEP_CACHE", str(folder))
-    for name in list(BACKENDS):
+    for name in reversed(list(BACKENDS)):  # undoing puts the last back first, and `auto` goes by their order
         monkeypatch.delitem(BACKENDS, name)
     monkeypatch.setitem(BACKENDS, backend.name, backend)
     return backend

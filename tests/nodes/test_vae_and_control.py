@@ -126,6 +126,7 @@ def test_moments_of_a_large_flat_picture():
     assert distance(actual[0][0, ::4], mean) < 1e-5 and distance(actual[1][0, ::4], variance) < 1e-3
 
 
+@pytest.mark.compiler
 def test_trained_weights_decode_a_picture_to_within_one_level():
     file = hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
     vae = comfy.sd.VAE(load_file(file))

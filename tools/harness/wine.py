@@ -74,6 +74,7 @@ def environment(python: Path) -> dict[str, str]:
         "WINEDEBUG": "-all",
         # Wine's own C runtime lacks some of what numpy calls, and its C++ runtime crashes on torch's exceptions.
         "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;winedbg.exe=d",
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it made a link, and makes none
         "KMP_AFFINITY": "disabled",  # OpenMP can't read Wine's processors
         "LC_ALL": "C.UTF-8",  # for the names of files
         "PYTHONPYCACHEPREFIX": windows_path(python.with_name("bytecode")),
