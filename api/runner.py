@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ..compilers.backends import BACKENDS
 from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
 from ..compilers.devices import default_place
 from ..compilers.hub.repository import RETRY_SECONDS
-from ..compilers.passes.tuning import tuned_digest
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
 from ..compilers.runtime.session import Session
@@ -62,12 +62,9 @@ class Runner:
         return result
 
     def programs(self) -> set[str]:
-        """Return the digests of the programs that have run compiled."""
-        return {
-            tuned_digest(plan.trace.program)
-            for session in list(self._sessions.values())
-            for plan in session.tally.plans
-        }
+        """Return the names under which AOTI packages of the programs that have run compiled are kept."""
+        plans = [plan for session in list(self._sessions.values()) for plan in session.tally.plans]
+        return {BACKENDS["aoti"].package_names(plan.trace.program, plan.block.device)[-1] for plan in plans}
 
     def _is_in_range(self, args: Any, kwargs: dict[str, Any]) -> bool:
         dimensions = self.options.dimensions

@@ -26,7 +26,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from gpu import READY, RESULT
 
-import null_gpu
+import soft_gpu
 from harness import hollow
 from harness.cases import CASES, HAS_INT8, Case
 from harness.families import sample
@@ -92,7 +92,7 @@ def compare(contenders: dict[str, Contender], is_profiled: bool, before_timing: 
     figures = [f"{statistics.median(row[0] for row in times):.4f} s"]
     figures += [f"{statistics.median(t[i] / t[0] for t in times):.2f}× {name}" for i, name in enumerate(peers, 1)]
     figures.append(f"distance {distance(ours, theirs):.0e}")
-    if null_gpu.IS_PRESENT:
+    if soft_gpu.IS_PRESENT:
         figures = [f"rehearsed against {' and '.join(peers)}"]
     figures += [f"{after[name] - before[name]} {name}" for name in ("compiled_calls", "eager_calls", "replays")]
     for name in list(contenders)[: 2 * is_profiled]:
@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--peer", action="store_true")
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()
-    if (name := options.model.removesuffix(" VAE")) != options.model and name in VAES:
+    if (name := options.model.removesuffix(" VAE")) != options.model and VAES[name].is_available:
         compare_vaes(name, options)
     elif (case := CASES.get(options.model)) is None or (case.weights == "int8" and not HAS_INT8):
         print(RESULT + "left out, as this ComfyUI lacks it.")

@@ -45,7 +45,7 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
     """Describe each `inductor` package that has been built or loaded since then, at the sizes that it was traced at."""
     store = Store(cache)
     traces = [trace for key in store.keys("traces") for trace in store.documents("traces", key, Trace.read)]
-    by_program = {trace.program.digest: trace for trace in traces}
+    by_program = {BACKENDS["inductor"].package_names(trace.program, CARD)[-1]: trace for trace in traces}
     for key in store.keys("packages"):
         for manifest in store.documents("packages", key, Manifest.read):
             if (

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-import null_gpu
-from harness.host import PROJECT, import_comfyui, import_quickstep
+import soft_gpu
+from harness.host import PROJECT, TOO_OLD, comfyui_path, import_comfyui, import_quickstep
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # each process then has one core's worth of the machine
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("QUICKSTEP_WORKERS", "1")
 
+os.environ["COMFYUI_PATH"] = str(comfyui_path())  # so that a clone is tried only once
 import_quickstep()
 if os.environ.get("QUICKSTEP_TEST_DEVICE") == "cuda":
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")  # as ComfyUI sets it
@@ -41,6 +42,13 @@ def pytest_configure(config):
     config.pluginmanager.register(RootIsNoTestPackage())
 
 
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report for report in terminalreporter.stats.get("skipped", []) if TOO_OLD in str(report.longrepr)]
+    if skipped:
+        advice = "Set COMFYUI_PATH to a recent one to run them."
+        terminalreporter.write_line(f"{len(skipped)} cases could not run on {comfyui_path().name}. {advice}", red=True)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The tests that start servers share builds, and so do the rest, so each half gets a process."""
@@ -49,7 +57,7 @@ def pytest_collection_modifyitems(items):
     has_no_compiler = sys.platform == "win32" and bool(missing_compiler())
     for item in items:
         has_server = item.path.parent.name in ("server", "cli", "api")
-        if null_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
+        if soft_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
         if item.get_closest_marker("compiler") or re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.skipif(has_no_compiler, reason="needs a C++ compiler"))
@@ -106,3 +114,10 @@ def seed():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_faults():
+    """Fail a test in which the soft GPU met a kernel that it can't compute, or that a card would refuse."""
+    yield
+    assert not (soft_gpu.COMPUTES and soft_gpu.take_faults())

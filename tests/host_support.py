@@ -1,10 +1,8 @@
 """Helpers for tests that sample through ComfyUI in this process."""
 
 import comfy.model_management
-import pytest
 import torch
 
-import null_gpu
 from harness.families import sample
 from harness.server import distance
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
@@ -13,7 +11,6 @@ from support import counting
 DEVICE = comfy.model_management.get_torch_device()
 ON_GPU = DEVICE.type == "cuda"
 TOLERANCE = 1e-3
-needs_numbers = pytest.mark.skipif(null_gpu.IS_PRESENT, reason="the null GPU computes nothing")
 # Builds in milliseconds from the same traces as the others, so it suits tests about what is traced.
 QUICK_BACKEND = "torchscript"
 
@@ -49,16 +46,15 @@ def same_decoding(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwar
     with counting() as idle:
         expected = getattr(vae, method)(*args, **kwargs)
     assert_close(actual, expected)
-    assert null_gpu.IS_PRESENT or expected.std() > 0.05
+    assert expected.std() > 0.05
     assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
     assert builds in (None, moved["builds"])
     return moved
 
 
 def assert_close(a, b):
-    """On the null GPU, this and `assert_differs` compare only sizes, and a test rests on its counts."""
-    assert a.shape == b.shape and (null_gpu.IS_PRESENT or distance(a, b) < TOLERANCE)
+    assert a.shape == b.shape and distance(a, b) < TOLERANCE
 
 
 def assert_differs(a, b):
-    assert a.shape == b.shape and (null_gpu.IS_PRESENT or distance(a, b) > 5 * TOLERANCE)
+    assert a.shape == b.shape and distance(a, b) > 5 * TOLERANCE

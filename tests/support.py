@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+from harness.host import TOO_OLD, comfyui_path, is_recent
 from harness.server import distance
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.backends.base import Backend
@@ -25,11 +26,19 @@ from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
 
 COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
+IS_RECENT = is_recent(comfyui_path())
+needs_recent = pytest.mark.skipif(not IS_RECENT, reason=TOO_OLD)
+
+
+def case(*values, is_swept=False, is_available=True):
+    """One case of a test. It is skipped, and counted, if this ComfyUI is too old for it."""
+    marks = [pytest.mark.sweep] if is_swept else []
+    return pytest.param(*values, marks=[*marks, pytest.mark.skipif(not is_available, reason=TOO_OLD)])
 
 
 def swept(*values):
     """A case that runs with `-m sweep`. Its builds are slow, and another case of its test stays in CI."""
-    return pytest.param(*values, marks=pytest.mark.sweep)
+    return case(*values, is_swept=True)
 
 
 class Interpreter(Backend):

@@ -12,6 +12,7 @@ from plain_models import Net
 from harness.host import PROJECT
 from harness.server import distance
 from quickstep.cli.warm import read_workflow
+from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.cache import upkeep
 from quickstep.compilers.cache.manifest import Manifest
 from quickstep.compilers.cache.store import Store
@@ -19,7 +20,6 @@ from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
 from quickstep.compilers.ir.program import Program
-from quickstep.compilers.passes.tuning import tuned_digest
 from quickstep.compilers.support.reporter import Reporter
 from quickstep.compilers.support.switch import read_switch
 from quickstep.compilers.tracing.trace import Trace
@@ -90,7 +90,30 @@ def test_a_trace_is_passed_over_and_its_program_still_finds_its_packages(tmp_pat
     store, document = Store(tmp_path), json.loads((V1 / "trace.json").read_bytes())
     store.add_document("traces", "key", document)
     assert store.documents("traces", "key", Trace.read) == []
-    assert tuned_digest(Program(**document["program"])) == "228ec5e9bbaa3dc4372cd8476df7c39a"
+    names = BACKENDS["aoti"].package_names(Program(**document["program"]), torch.device("cpu"))
+    assert names == ["228ec5e9bbaa3dc4372cd8476df7c39a"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "is_kept"),
+    [
+        ("float32", [("aten.div.Tensor", [3], {}), ("aten.to.dtype", [{"torch": "float64"}], {})], True),
+        ("float32", [("aten.le.Scalar", [3], {})], True),
+        ("float16", [("aten.mul.Tensor", [3], {})], False),
+        ("float32", [("aten._to_copy.default", [], {"dtype": {"torch": "bfloat16"}})], False),
+        ("float32", [("aten.floor_divide.default", [0.1], {})], False),
+        ("float32", [("aten.div.Tensor_mode", [0.1], {"rounding_mode": "trunc"})], False),
+        ("float32", [("aten.round_.default", [], {})], False),
+        ("float32", [("aten.to.dtype", [{"torch": "int64"}], {})], False),
+        ("float32", [("aten.div.Tensor", [3], {}), ("aten.le.Scalar", [3], {})], False),
+    ],
+)
+def test_only_packages_whose_rounding_could_show_are_built_again(dtype, steps, is_kept):
+    steps = [(name, [{"value": n}, *args], kwargs, [n + 1]) for n, (name, args, kwargs) in enumerate(steps)]
+    program, cpu = Program([(dtype, [None])], 1, steps, [len(steps)], [], [], []), torch.device("cpu")
+    for backend in ("aoti", "inductor"):
+        assert (BACKENDS[backend].package_names(program, cpu)[-1] == program.digest) == is_kept
+    assert BACKENDS["torchscript"].package_names(program, cpu) == [program.digest]
 
 
 def test_a_pickled_model():

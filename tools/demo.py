@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-import null_gpu
+import soft_gpu
 from harness import seeded
 from harness.host import work_folder
 from harness.server import Server, WorkflowError, distance
@@ -24,17 +24,19 @@ def checkpoint_file(text: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", type=checkpoint_file, help="a checkpoint with its text encoder")
-    parser.add_argument("--size", type=int, default=256, help="the picture's width and height")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument(
+        "--size", type=int, default=64 if soft_gpu.COMPUTES else 256, help="the picture's width and height"
+    )
+    parser.add_argument("--steps", type=int, default=4 if soft_gpu.COMPUTES else 8)
     options = parser.parse_args()
 
     checkpoint = Node("CheckpointLoaderSimple", ckpt_name=options.checkpoint.name) if options.checkpoint else None
-    model = checkpoint or load_unet(seeded.unet_file("sd15-small"))
+    model = checkpoint or load_unet(seeded.unet_file("sd15-tiny" if soft_gpu.COMPUTES else "sd15-small"))
     prompts = checkpoint and tuple(Node("CLIPTextEncode", clip=checkpoint[1], text=t) for t in ("a lighthouse", ""))
     models = {"checkpoints": options.checkpoint.parent} if options.checkpoint else {}
     flags = [] if torch.cuda.is_available() else ["--cpu"]
     size = (options.size, options.size)
-    cache = Path(os.environ["QUICKSTEP_CACHE"]) if null_gpu.IS_PRESENT else work_folder() / "cache"
+    cache = Path(os.environ["QUICKSTEP_CACHE"]) if soft_gpu.IS_PRESENT else work_folder() / "cache"
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -45,17 +47,20 @@ def main() -> None:
             print(f"{name}: warming up{'' if source is model else ', which builds the blocks once'}...", flush=True)
             server.latent(sample(source, size, steps=options.steps + 1 if options.steps == 1 else 1, prompts=prompts))
             latent = server.latent(sample(source, size, steps=options.steps, prompts=prompts))
-            if not null_gpu.IS_PRESENT:
+            if not soft_gpu.IS_PRESENT:
                 print(f"{name}: {server.last_seconds:.1f} s for {options.steps} steps")
             results.append((server.last_seconds, latent))
         status = server.status()
 
     (before, expected), (after, actual) = results
-    if null_gpu.IS_PRESENT:
+    if soft_gpu.IS_NULL:
         print("The null GPU computes nothing, so there is no time or picture to compare.")
     else:
-        print(f"Gain: {before / after:.2f}x. Distance (relative L2): {distance(actual, expected):.1e}.")
+        gain = "The soft GPU shows no speed" if soft_gpu.COMPUTES else f"Gain: {before / after:.2f}x"
+        print(f"{gain}. Distance from plain ComfyUI (relative L2): {distance(actual, expected):.1e}.")
     print(f"Block calls: {status['compiled_calls']} compiled, {status['eager_calls']} eager.")
+    if torch.cuda.is_available():
+        print(f"CUDA graphs: {status['captures']} captured, {status['replays']} replays.")
     for reason in dict.fromkeys(fallback["reason"] for fallback in status["fallbacks"]):
         print(f"Not compiled, because {reason}.")
 

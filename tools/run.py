@@ -2,9 +2,10 @@
 
 python tools/run.py demo [--checkpoint FILE]
 python tools/run.py test [pytest's arguments]
-python tools/run.py test-oldest [pytest's arguments]    (torch 2.8)
+python tools/run.py test-oldest [pytest's arguments]    (torch 2.8 and ComfyUI 0.3.75)
 python tools/run.py test-newest [pytest's arguments]    (the latest torch at the time of installing)
 python tools/run.py test-extras [pytest's arguments]    (torch 2.9.1, with stable-fast and xformers)
+python tools/run.py test-pythons [pytest's arguments]   (the tracer on each other Python, from conda-forge)
 python tools/run.py test-windows [pytest's arguments]   (Windows' Python and torch 2.9.1, under Wine)
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
@@ -17,9 +18,11 @@ python tools/run.py python-windows [Python's arguments]
 python tools/run.py lint
 python tools/run.py install NAME...                     (sets up these environments side by side)
 
---null-gpu, before the command, runs it on a card that computes nothing. See docs/null-gpu.md.
+--soft-gpu, before the command, runs it on a card made of software, which is slow and suits tiny models. With --null-gpu
+that card only counts, which suits full-size ones. See docs/soft-gpu.md.
 """
 
+import functools
 import os
 import subprocess
 import sys
@@ -28,10 +31,10 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import wine
-from harness.host import PROJECT, comfyui_path, work_folder
+from harness import pythons, wine
+from harness.host import PROJECT, comfyui_path, is_recent, oldest_comfyui, work_folder
 from harness.portable import link_folder
-from null_gpu import launch
+from soft_gpu import Mode, launch
 
 ENVIRONMENTS = {
     "venv": ["torch==2.14.1", "torchvision==0.29.1", "torchao==0.18.0"],
@@ -55,6 +58,7 @@ SCRIPTS = {
     "benchmark-api": "benchmarks/models.py",
     "benchmark-counts": "benchmarks/counts.py",
 }
+GPU_MODES: dict[str, Mode] = {"--soft-gpu": "numbers", "--null-gpu": "counts"}
 # These would pull in another torch, or are only imported.
 WITHOUT_DEPENDENCIES = [
     "torchaudio",
@@ -64,21 +68,36 @@ WITHOUT_DEPENDENCIES = [
     "comfy-aimdo==0.4.13",
     "spaces==0.51.3",
 ]
+#: These environments have a torch that only the oldest ComfyUI is known to run on.
+WITH_OLDEST_COMFYUI = ("oldest", "extras")
+
+
+@functools.cache
+def host_of(name: str) -> Path:
+    return oldest_comfyui() if name in WITH_OLDEST_COMFYUI else comfyui_path()
+
+
+def without_dependencies(host: Path) -> list[str]:
+    """Return those packages, at the releases that this ComfyUI pins where it does."""
+    lines = (host / "requirements.txt").read_text(encoding="utf-8").splitlines() if is_recent(host) else []
+    pins = {line.partition("==")[0]: line.strip() for line in lines if "==" in line}
+    return [pins.get(package.partition("==")[0], package) for package in WITHOUT_DEPENDENCIES]
 
 
 def environment(name: str) -> Path:
     """Return the folder of programs of an environment, after bringing it up to date."""
+    alone = without_dependencies(host_of(name))
     folder, torch = work_folder() / name, ENVIRONMENTS[name]
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
     lists = [PROJECT / "requirements.txt", PROJECT / "tools" / "requirements.txt"]
-    wanted = "\n".join([*torch, *WITHOUT_DEPENDENCIES, *(file.read_text() for file in lists)])
+    wanted = "\n".join([*torch, *alone, *(file.read_text() for file in lists)])
     stamp = folder / "installed.txt"
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {folder}. The first time takes a few minutes and about 6 GB.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
         pip = [str(programs / "python"), "-m", "pip", "install", "--quiet"]
         subprocess.run([*pip, *torch, *[f"--requirement={file}" for file in lists]], check=True)
-        subprocess.run([*pip, "--no-deps", *WITHOUT_DEPENDENCIES], check=True)
+        subprocess.run([*pip, "--no-deps", *alone], check=True)
         stamp.write_text(wanted)
     return programs
 
@@ -94,27 +113,31 @@ def lint(programs: Path) -> int:
         return failed | subprocess.call(mypy, cwd=folder)
 
 
-def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
-    if command == "install" and arguments and set(arguments) <= set(ENVIRONMENTS):
+def main(command: str = "", *arguments: str, gpu_mode: Mode | None = None) -> int:
+    if command == "install" and arguments and set(arguments) <= {*ENVIRONMENTS, "pythons"}:
+        oldest_comfyui()  # before two threads both download it
         with ThreadPoolExecutor() as pool:
-            list(pool.map(environment, set(arguments)))
+            list(pool.map(lambda name: pythons.install() if name == "pythons" else environment(name), set(arguments)))
         return 0
+    if command == "test-pythons":
+        return pythons.test(oldest_comfyui(), arguments)
     if command in ("test-windows", "python-windows"):
         os.environ["COMFYUI_PATH"] = str(comfyui_path())
         ignored = [f"--ignore=tests/server/test_{name}.py" for name in ("front_end", "page")]  # Wine has no browser
         # -P keeps our nodes/ off the path.
         testing = ["-P", "-m", "pytest", *ignored] if command == "test-windows" else []
-        return wine.run(wine.install(WITHOUT_DEPENDENCIES), [*testing, *arguments])
+        return wine.run(wine.install(without_dependencies(comfyui_path())), [*testing, *arguments])
     if command not in ("test", "test-oldest", "test-newest", "test-extras", "lint", "python", *SCRIPTS):
         print(__doc__)
         return 2
-    programs = environment(command.removeprefix("test-") if command.startswith("test-") else "venv")
+    name = command.removeprefix("test-") if command.startswith("test-") else "venv"
+    programs = environment(name)
     if command == "lint":
         return lint(programs)
-    on_null_gpu |= command == "benchmark-counts"
-    env = launch.environment(programs / "python") if on_null_gpu else dict(os.environ)
-    env["COMFYUI_PATH"] = str(comfyui_path())
-    if on_null_gpu:
+    gpu_mode = "counts" if command == "benchmark-counts" else gpu_mode
+    env = launch.environment(programs / "python", gpu_mode) if gpu_mode else dict(os.environ)
+    env["COMFYUI_PATH"] = str(host_of(name))
+    if gpu_mode:
         env["QUICKSTEP_TEST_DEVICE"] = "cuda"
     if command.startswith("test"):
         # Not `python -m pytest`, which would let our nodes/ hide ComfyUI's nodes.py.
@@ -129,4 +152,5 @@ def main(command: str = "", *arguments: str, on_null_gpu: bool = False) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*[word for word in sys.argv[1:] if word != "--null-gpu"], on_null_gpu="--null-gpu" in sys.argv))
+    modes = [GPU_MODES[word] for word in sys.argv[1:] if word in GPU_MODES]
+    sys.exit(main(*[word for word in sys.argv[1:] if word not in GPU_MODES], gpu_mode=modes[-1] if modes else None))

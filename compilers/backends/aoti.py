@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ..devices import device_for, toolchain
+from ..ir.program import Program
 from ..ir.sizes import ShapeGuards
 from ..support import scratch
 from . import pt2
 from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
+from .numerics import depends_on_rounding, rounding_as_eager
 
 
 class Aoti(Backend):
@@ -36,6 +38,9 @@ class Aoti(Backend):
             or here.missing_kernel_compiler()
         )
 
+    def revision(self, program: Program, device: torch.device) -> int:
+        return int(depends_on_rounding(program))
+
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
@@ -46,7 +51,8 @@ class Aoti(Backend):
         exported, symbols = export(job)
         settings |= settings_for(exported)
         package = io.BytesIO()
-        inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
+        with rounding_as_eager(job.program):
+            inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
         folders = [Path(torch.__file__).parents[1], Path.cwd(), sys.prefix, sys.base_prefix, Path.home()]
         return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.shape_guards()
 

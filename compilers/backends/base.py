@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
+from ..support.digests import digest
 
 PackageFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -45,6 +46,15 @@ class Backend(ABC):
     def flavour(self, device: torch.device) -> str:
         """Name anything else that changes what this backend makes."""
         return ""
+
+    def revision(self, program: Program, device: torch.device) -> int:
+        """Count the changes to this backend after which its earlier packages of this program could be wrong."""
+        return 0
+
+    def package_names(self, program: Program, device: torch.device) -> list[str]:
+        """Return the name under which each revision keeps and publishes this program. The last is the current one."""
+        later = range(1, self.revision(program, device) + 1)
+        return [program.digest, *[digest([program.digest, "revision", number]) for number in later]]
 
     @abstractmethod
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:

@@ -12,6 +12,7 @@ from ..ir.program import tensors_in
 from ..ir.sizes import Symbols
 from ..support.machine import torch_release
 from .base import Job
+from .numerics import replacements
 
 
 def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
@@ -26,7 +27,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
                 for size, expr in zip(tensor.shape, shape, strict=True):
                     if isinstance(expr, list) and expr[0] == "dim":
                         torch._check(size == inputs[expr[1]].shape[expr[2]])
-            return program.run(inputs, device_for(job.device).written_out)
+            return program.run(inputs, {**device_for(job.device).written_out, **replacements(program)})
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]

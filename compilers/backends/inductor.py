@@ -14,10 +14,12 @@ from typing import Any
 import torch
 
 from ..devices import device_for, toolchain
+from ..ir.program import Program
 from ..ir.sizes import ShapeGuards
 from ..support.scratch import own_folder, readable_temporary_folder
 from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
+from .numerics import depends_on_rounding, rounding_as_eager
 
 _ARTIFACT, _SOURCE, _SIZES, _CONSTANTS = "artifact", "wrapper.py", "sizes.json", "constants.pt"
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?^'''\)", re.MULTILINE | re.DOTALL)
@@ -40,6 +42,9 @@ class Inductor(Backend):
         is_relaunched = device.type == "cuda" and "use_static_cuda_launcher" in inductor_settings()
         return str(device) + " with Triton's launcher" * is_relaunched  # the wrapper names its card
 
+    def revision(self, program: Program, device: torch.device) -> int:
+        return int(depends_on_rounding(program))
+
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
         inductor = importlib.import_module("torch._inductor")
         exported, symbols = export(job)
@@ -52,7 +57,7 @@ class Inductor(Backend):
         # Without this the artifact lacks each kernel that has yet to be tuned, and loading it compiles them, loudly.
         if hasattr(inductor.config, "keep_static_cubin_raw"):
             settings["keep_static_cubin_raw"] = True
-        with inductor.config.patch(settings | job.options):
+        with rounding_as_eager(job.program), inductor.config.patch(settings | job.options):
             with torch._guards.tracing(torch._guards.TracingContext(inputs[-1].fake_mode)):
                 artifact = inductor.standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
             artifact.save(path=_ARTIFACT, format="binary")

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 from torch.cuda import jiterator
 
-from ..ir.program import Program
+from ..ir.program import Program, operands
 from ..passes.pointwise import formula
 from ..support.digests import digest
 from ..support.errors import is_out_of_memory, summary
 from ..support.reporter import log
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_NORM = "T v5 = (v0 - v1) / sqrtf(v2 * v2 + {eps!r}f) * v3 + v4; return "
+#: jiterator defines each of these in a kernel that has a tensor of that dtype.
+_NARROW_TYPES = {torch.float16: "at::Half", torch.bfloat16: "at::BFloat16"}
 
 
 class Kernel:
@@ -31,9 +32,9 @@ class Kernel:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor | None:
         """Return None if the caller must compute the result with torch's own operators."""
-        dtype = tensors[0].dtype
-        # Among mixed types, a tensor without axes may decide a step's type and yet not that of the whole.
-        if self.fault or not all(t.is_cuda and t.dtype in _FLOATS and (t.ndim or t.dtype == dtype) for t in tensors):
+        # Among mixed types, a tensor without axes has less say in a step's type than the others.
+        is_mixed = len({tensor.dtype for tensor in tensors}) > 1
+        if self.fault or not all(t.is_cuda and t.dtype in _FLOATS and (t.ndim or not is_mixed) for t in tensors):
             return None
         try:
             self._function = self._function or jiterator._create_jit_fn(self.source)
@@ -53,21 +54,31 @@ def fault_on(device: torch.device) -> str | None:
     return kernel.fault
 
 
-@functools.cache
-def fused_kernel(inputs: int, text: str) -> tuple[Kernel, Program]:
-    steps = json.loads(text)
-    lines = [f"T v{step[3][0]} = {formula(step)};" for step in steps]
-    kernel = Kernel(inputs, f"{' '.join(lines)} return v{steps[-1][3][0]};")
-    return kernel, Program([], 0, steps, steps[-1][3], [], [], [])
+def _rounded(value: str, dtype: torch.dtype) -> str:
+    """Write the rounding that eager applies when it stores a value. The kernel itself computes in fp32."""
+    return f"T({_NARROW_TYPES[dtype]}({value}))" if dtype in _NARROW_TYPES else value
 
 
 @functools.cache
-def norm_kernel(eps: float, then_silu: bool) -> Kernel:
-    return Kernel(5, _NORM.format(eps=eps) + ("v5 / (1.0f + expf(-v5));" if then_silu else "v5;"))
+def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[Kernel, Program]:
+    """Return the kernel for a run of steps on inputs of these dtypes, and the same steps as torch's operators."""
+    steps, lines, known = json.loads(text), [], dict(enumerate(dtypes))
+    for step in steps:
+        (number,) = step[3]
+        known[number] = functools.reduce(torch.promote_types, [known[each] for each in operands(step)])
+        lines.append(f"T v{number} = {_rounded(str(formula(step)), known[number])};")
+    kernel = Kernel(len(dtypes), f"{' '.join(lines)} return v{number};")
+    return kernel, Program([], 0, steps, [number], [], [], [])
+
+
+@functools.cache
+def norm_kernel(eps: float, then_silu: bool, dtype: torch.dtype) -> Kernel:
+    norm = _rounded(f"(v0 - v1) / sqrtf(v2 * v2 + {eps!r}f) * v3 + v4", dtype)
+    return Kernel(5, f"T v5 = {norm}; return {'v5 / (1.0f + expf(-v5))' if then_silu else 'v5'};")
 
 
 def _fused(tensors: list[Tensor], text: str) -> Tensor:
-    kernel, program = fused_kernel(len(tensors), text)
+    kernel, program = fused_kernel(tuple(tensor.dtype for tensor in tensors), text)
     return program.run(tensors)[0] if (result := kernel(tensors)) is None else result
 
 
@@ -77,7 +88,8 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float
         grouped, shape = torch.unflatten(x, 1, (groups, -1)), (groups, -1, *[1] * (x.ndim - 2))
         # The variance could overflow in half precision.
         deviation, mean = torch.std_mean(grouped, list(range(2, grouped.ndim)), correction=0, keepdim=True)
-        result = norm_kernel(eps, then_silu)([grouped, mean, deviation, weight.reshape(shape), bias.reshape(shape)])
+        kernel = norm_kernel(eps, then_silu, x.dtype)
+        result = kernel([grouped, mean, deviation, weight.reshape(shape), bias.reshape(shape)])
         if result is not None:
             return result.flatten(1, 2)
     result = torch.nn.functional.group_norm(x, groups, weight, bias, eps)

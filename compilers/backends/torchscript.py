@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..ir.program import Operation, Program, operator
+from ..ir.rounding import has_step_function
 from ..ir.sizes import ShapeGuards, spell
 from ..passes.pointwise import with_pointwise_fused
 from ..support.errors import summary
@@ -40,8 +41,15 @@ class TorchScript(Backend):
         return "stable-fast" if _stable_fast() else _FUSED if device.type == "cuda" and not fault_on(device) else ""
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
-        program = with_pointwise_fused(job.program) if self.flavour(job.device) == _FUSED else job.program
+        program = with_pointwise_fused(job.program) if self._fuses(job.program, job.device) else job.program
         return ((_WITH_PASSES if _stable_fast() else "") + _source(program)).encode(), ShapeGuards([], [])
+
+    def revision(self, program: Program, device: torch.device) -> int:
+        return int(self.flavour(device) == _FUSED and has_step_function(program))
+
+    def _fuses(self, program: Program, device: torch.device) -> bool:
+        """NVRTC joins a product and a sum into one rounding, which a step function would turn into a whole step."""
+        return self.flavour(device) == _FUSED and not has_step_function(program)
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
         function = _define(source := file.read_text(encoding="utf-8"))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ir.program import Program
 from ..support.digests import digest
 from .arguments import dtype_name
 from .discovery import is_leaf
@@ -57,8 +58,17 @@ class Part:
 class Block:
     """A reading of one module. `unchanged()` covers its structure and weights, and guards cover its attributes."""
 
-    def __init__(self, module: nn.Module, source: HostWeights, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        source: HostWeights,
+        dtype: torch.dtype,
+        device: torch.device,
+        layer_dtypes: Mapping[str, torch.dtype] | None = None,
+    ) -> None:
+        """`layer_dtypes` names, by path, the layers that compute in another dtype than the block's."""
         self.module, self.dtype, self.device = module, dtype, device
+        self._layer_dtypes = layer_dtypes or {}
         self.weights: list[Weight] = []
         #: Why the block can't be traced whole, if that is plain without trying.
         self.obstacle = "a forward hook is registered for all modules" if any(_GLOBAL_HOOKS) else None
@@ -84,6 +94,25 @@ class Block:
 
     def unchanged(self) -> bool:
         return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
+
+    def in_compute_dtypes(self, program: Program) -> "Block":
+        """Read the block again if its program shows that some layers' weights are fetched in the wrong dtype.
+
+        They are first taken to have the block's. But an fp32 residual may pass fp16 layers, whose weights would be
+        widened and narrowed again, and an fp16 block may hold an fp32 layer, whose weights would lose digits.
+        """
+        dtypes = {}
+        for part in self.parts if program.weight_casts and not self._layer_dtypes else ():
+            dense = [i for i in part.weights if part.layer.fetch and self.weights[i].name not in part.layer.dtypes]
+            casts = {program.weight_casts.get(program.first_weight + index) for index in dense}
+            if len(casts) == 1 and (dtype := casts.pop()) is not None:
+                is_stored_so = all(tensor.dtype == dtype for tensor in self._stored(part))
+                if dtype.itemsize <= self.dtype.itemsize or is_stored_so:  # else the cast is as well in the program
+                    dtypes[part.path] = dtype
+        return Block(self.module, self._source, self.dtype, self.device, dtypes) if dtypes else self
+
+    def rewind_point(self) -> Callable[[], bool]:
+        return self._source.rewind_point(self.module)
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
         """Return the weights to compute with, valid until the stack closes."""
@@ -124,7 +153,8 @@ class Block:
         return [tensor.as_subclass(Tensor).to(self.device, self.weights[index].dtype) for tensor, index in pairs]
 
     def _read(self, path: str, module: nn.Module) -> Part:
-        layer = self._source.layer(module, self.dtype, self.device)
+        dtype = self._layer_dtypes.get(path, self.dtype)
+        layer = self._source.layer(module, dtype, self.device)
         own = {name: value for name, value in vars(module).items() if self._is_state(name, value)}
         tensors = {**module._parameters, **module._buffers}
         tensors |= {name: value for name, value in own.items() if isinstance(value, Tensor) and self._knows(name)}
@@ -140,7 +170,7 @@ class Block:
                 self.obstacle = f"{path or 'it'} has {patch}"
         elif layer.fetch is not None:
             for name, shape in layer.shapes.items():
-                self._add(part, Weight(tuple(shape), layer.dtypes.get(name, self.dtype), module, name, None))
+                self._add(part, Weight(tuple(shape), layer.dtypes.get(name, dtype), module, name, None))
         else:
             for name, tensor in tensors.items():
                 if tensor is not None:

@@ -144,9 +144,13 @@ class HostWeights:
         """
         return nullcontext()
 
-    def may_run_twice(self, module: nn.Module) -> bool:
-        """Say whether the block that is being called would get the same weights if it fetched them again."""
-        return True
+    def rewind_point(self, module: nn.Module) -> Callable[[], bool]:
+        """Return a function that undoes the effects of fetching the module's weights from now on.
+
+        A host may give a weight's first use other values than its later ones. A run that the workflow didn't ask for,
+        such as a check, must not use that first one up. The function says whether it had anything to undo.
+        """
+        return lambda: False
 
     def channels_last(self, block: "Block", weight: "Weight", current: Tensor) -> Tensor:
         """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""

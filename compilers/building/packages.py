@@ -21,7 +21,6 @@ from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
-from ..passes.tuning import tuned_digest
 from ..support.digests import as_document, digest
 from ..support.environment import variable
 from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
@@ -32,6 +31,8 @@ from .debugging import record_build
 from .probes import Probes
 
 _MOST_WORKERS = 8
+#: Why the packages of a backend's earlier revision are passed over.
+OUTDATED = "an earlier Quickstep built them, and they could round or overflow differently from the uncompiled model"
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,14 @@ class Request:
     def is_auto(self) -> bool:
         return self.backend == "auto"
 
-    def key(self, backend: Backend) -> str:
+    def names(self, backend: Backend) -> list[str]:
+        return backend.package_names(self.program, self.device)
+
+    def keys(self, backend: Backend) -> list[str]:
+        """Return the cache's key for each revision of a backend. The last is the current one."""
         machine, options = device_for(self.device).description, sorted(self.options.items())
-        return digest([tuned_digest(self.program), backend.name, backend.flavour(self.device), machine, options])
+        flavour = backend.flavour(self.device)
+        return [digest([name, backend.name, flavour, machine, options]) for name in self.names(backend)]
 
 
 class _NeedsWorker(Exception):
@@ -145,8 +151,10 @@ class Packages:
         raise BuildError(next(iter(passed_over.values())))
 
     def _get(self, backend: Backend, request: Request, poll: Poll | None) -> Package:
-        key = request.key(backend)
+        *outdated, key = request.keys(backend)
         package = self._find(key, backend, request)
+        if package is None and any(self._store.documents("packages", each) for each in outdated):
+            self._reporter.note(f"Some blocks need a new build, because {OUTDATED}.")
         if package is None and (lack := backend.missing(request.device)):
             raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
         package = package or self._build_once(key, backend, request, poll)
@@ -214,8 +222,8 @@ class Packages:
             content, shape_guards = self._in_worker(backend, job, request, poll)
         self._reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        purpose = request.block, tuned_digest(request.program), device_for(request.device).description, request.options
-        manifest = Manifest(*purpose, shape_guards, recipes, file, backend.name)
+        purpose = request.names(backend)[-1], device_for(request.device).description, request.options
+        manifest = Manifest(request.block, *purpose, shape_guards, recipes, file, backend.name)
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:

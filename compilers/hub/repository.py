@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..backends import BACKENDS, pt2
-from ..building.packages import Package, Request
+from ..building.packages import OUTDATED, Package, Request
 from ..cache.store import Store
 from ..devices import device_for
-from ..passes.tuning import tuned_digest
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
 from ..support.reporter import Reporter
@@ -27,6 +26,7 @@ RETRY_SECONDS = 60.0
 #: Names the unnamed variant, and allows it to be quantised.
 LOSSY = "lossy"
 _VARIANT = re.compile(r"quickstep\.([^/]+)\.json|[^/.]+\.([^/]+)/package\.pt2")
+_REPUBLISH = "Its owner must build and publish them again"
 _loaded: dict[Any, Package] = {}
 
 
@@ -87,13 +87,15 @@ class Repository:
 
     def package(self, request: Request, poll: Poll, reporter: Reporter) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
-        wanted = (tuned_digest(request.program), request.options)
+        *outdated, name = request.names(BACKENDS["aoti"])
         entries, mismatch = self.entries(poll), device_for(request.device).mismatch
         fitting = [entry for entry in entries if mismatch(entry.machine) is None]
         if entries and not fitting:
             closest = max(entries, key=lambda entry: entry.machine.get("device") == request.device.type)
             raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine)}")
-        if not (ours := [entry for entry in fitting if (entry.program, entry.options) == wanted]):
+        if not (ours := [entry for entry in fitting if (entry.program, entry.options) == (name, request.options)]):
+            if any(entry.program in outdated for entry in fitting):
+                raise self.lacking(f"its packages for this block are passed over, because {OUTDATED}. {_REPUBLISH}")
             blocks = ", ".join(sorted({entry.block for entry in fitting}))
             cause = f". Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
             raise self.lacking(f"it has no package for this block{cause if blocks else ''}")

@@ -56,6 +56,19 @@ class Program:
         measured = re.findall(r"'dim', (\d+)", repr(self.steps))
         return {*operands(*self.steps), *self.outputs, *map(int, measured)}
 
+    @functools.cached_property
+    def weight_casts(self) -> dict[int, torch.dtype]:
+        """Map each weight that is only used through casts, all to one dtype of 16 bits or more, to that dtype."""
+        targets: dict[int, set[torch.dtype | None]] = {}
+        for step in self.steps:
+            for number in operands(step):
+                if self.first_weight <= number < len(self.inputs):
+                    targets.setdefault(number, set()).add(cast_target(step))
+        only = {number: dtypes.pop() for number, dtypes in targets.items() if len(dtypes) == 1}
+        return {
+            number: dtype for number, dtype in only.items() if dtype and dtype.is_floating_point and dtype.itemsize > 1
+        }
+
     @property
     def keeps_layout(self) -> bool:
         """Say whether activations come and go channels-last."""
@@ -116,6 +129,22 @@ def _apply(
 
 def operator(name: str) -> Any:
     return torch.tensor if name == "constant" else functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def named_dtypes(step: Operation) -> list[torch.dtype]:
+    """List the dtypes among a step's arguments."""
+    _, args, kwargs, _ = step
+    named = [
+        getattr(torch, item["torch"])
+        for item in (*args, *kwargs.values())
+        if isinstance(item, dict) and "torch" in item
+    ]
+    return [item for item in named if isinstance(item, torch.dtype)]
+
+
+def cast_target(step: Operation) -> torch.dtype | None:
+    """Return the dtype that a step casts to, or None if it is no cast."""
+    return next(iter(named_dtypes(step)), None) if step[0].startswith(("aten.to.", "aten._to_copy.")) else None
 
 
 def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -6,21 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.program import CHANNELS_LAST, Operation, Program, operands
-from ..support.digests import digest
 from .folding import with_activations_folded
 from .recipes import Recipe
 
-#: Raise this when a pass, or an operator that it calls, changes so that packages built before must not be used.
-VERSION = 1
 CONV, _CONV_3D = "aten.conv2d.default", "aten.conv3d.default"
 CONV_DEFAULTS = [None, None, None, [1, 1], [0, 0], [1, 1], 1]
 #: What a program declares for a weight that it only hands on, in a form that is chosen later.
 _ANY_KERNEL = [1, 1, 1, 1]
-
-
-def tuned_digest(program: Program) -> str:
-    """Name what the passes make of a program, without running them. Packages are kept and published under this."""
-    return program.digest if VERSION == 1 else digest([program.digest, VERSION])
 
 
 def with_defaults(args: list[Any], defaults: list[Any]) -> list[Any]:

@@ -27,6 +27,7 @@ _SLOW_RATIO, _SLOW_FLOOR_SECONDS = 1.02, 0.0002
 _MOST_ROUNDS, _LEAST_SECONDS = 5, 0.05
 #: The two paths round a little apart, so at worst each meets its own rounding errors, in a few layers in a row.
 _ROUNDINGS = 2
+_NUDGE_STEP = 7
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Check:
 
     def __init__(self, plan: Plan, call: Call, host: Host) -> None:
         self._plan, self._call, self._host = plan, call, host
+        self._rewind = plan.block.rewind_point()
         self._kept: Sequence[Tensor] | None = None
         self._has_patches = len(plan.pure_slots) < len(plan.trace.call_outs)
 
@@ -73,7 +75,12 @@ class Check:
             if not self._agree(actual, expected, eager):
                 return Verdict("its compiled result differs from the eager one")
             self._plan.checked = self._kept
-            return self._race(eager) if may_time else Verdict()
+            if not may_time:
+                return Verdict()
+            try:
+                return self._race(eager)
+            finally:
+                self._rewind()
 
     def _compiled(self, answer: Answer) -> Sequence[Tensor]:
         with ExitStack() as stack:
@@ -116,9 +123,11 @@ class Check:
         with _nudged(self._call.tensors if is_nudged else []):
             # A foreign package does its own attention, so only the real kernel gives a result to compare with.
             results = way(answer if self._has_patches and not self._plan.is_foreign else self._plan.answer(self._call))
-            if is_kept and not self._has_patches:
-                self._kept = results
-            return [*map(Sketch, results), *questions]
+            sketches = [*map(Sketch, results), *questions]
+        # After a rewind the live call must fetch the weights itself, or the next step would get their first use.
+        if not self._rewind() and is_kept and not self._has_patches:
+            self._kept = results
+        return sketches
 
     def _agree(self, actual: Sequence[Sketch], expected: Sequence[Sketch], eager: Way) -> bool:
         shapes = {result.shape for result in expected}
@@ -189,7 +198,16 @@ def _nudged(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 @torch.inference_mode()
 def _nudge(tensor: Tensor) -> None:
-    """Flip the last bit of every seventh number. Zeros and infinities stay, since masks are made of them."""
-    if tensor.dtype in _HALF and tensor.ndim and 0 not in tensor.stride():
-        some = tensor[..., ::7]
+    """Flip the last bit of a seventh of the numbers. Zeros and infinities stay, since masks are made of them.
+
+    Every token or pixel must get some, or the block would round most of them as it did before. Channels may come
+    second or last, so the chosen numbers lie on diagonals of those two axes.
+    """
+    if tensor.dtype not in _HALF or not tensor.ndim or 0 in tensor.stride():
+        return
+    if tensor.ndim < 3:
+        parts = [tensor[..., ::_NUDGE_STEP]]
+    else:
+        parts = [tensor[:, start::_NUDGE_STEP, ..., start::_NUDGE_STEP] for start in range(_NUDGE_STEP)]
+    for some in parts:
         some.view(torch.int16).bitwise_xor_(some.isfinite() & (some.abs() >= torch.finfo(some.dtype).tiny))

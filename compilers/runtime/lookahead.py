@@ -39,6 +39,8 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
             inner = Call(router.module, args, kwargs, host.options.name)
             block = Block(router.module, host.weights, inner.dtype, inner.device)
             match = next(supply.matches(block, inner))
+            if isinstance(match.trace, Trace) and (recast := block.in_compute_dtypes(match.trace.program)) is not block:
+                block, match = recast, next(supply.matches(recast, inner))
             if not isinstance(trace := match.trace, Trace):
                 raise NeedsPython(trace.reason)
             supply.order(Need(site.path, block, inner, match, trace))
@@ -46,6 +48,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]
             return unflatten(trace.result, [*inner.tensors, *blanks])
 
+    rewind = host.weights.rewind_point(model)
     try:
         options = host.options.replayable(call.options)
         reading = Block(model, host.weights, call.dtype, call.device)
@@ -59,6 +62,8 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
             raise
         log.debug("Quickstep stopped looking ahead: %s", error)
+    finally:
+        rewind()
 
 
 def rehearsed(
@@ -67,6 +72,7 @@ def rehearsed(
     """Do the work without waiting for builds. If it needed any, wait, `forget` its decisions, and do it again."""
     generators = [torch, *[torch.get_device_module(device)] * device_for(device).is_card]
     states = [generator.get_rng_state() for generator in generators]
+    rewind = supply.host.weights.rewind_point(model)
 
     @functools.cache
     def may_run_twice() -> bool:
@@ -87,6 +93,7 @@ def rehearsed(
         supply.may_put_off = lambda: False
     supply.progress.wait()
     forget()
+    rewind()
     supply.tally.start_again()
     for generator, state in zip(generators, states, strict=True):
         generator.set_rng_state(state)

@@ -34,6 +34,9 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
         decision.match = match
         if isinstance(match.trace, Refusal):
             return Split(match.trace.reason)
+        if (recast := block.in_compute_dtypes(match.trace.program)) is not block:
+            site.block = recast
+            return decide(supply, decision, site, call, meanwhile)
         if site.keeps_changing(call, match.trace.program.digest, supply.host.blocks.most_builds):
             return Split("a value that it reads keeps changing, and each change would need a build")
         if isinstance(package := supply.get(Need(site.path, block, call, match, match.trace), meanwhile), Task):
@@ -80,8 +83,6 @@ def _verdict(supply: Supply, plan: Plan, match: Match, call: Call) -> Verdict:
 
 
 def _check(supply: Supply, plan: Plan, call: Call, may_time: bool) -> Verdict:
-    if not supply.host.weights.may_run_twice(plan.block.module):
-        raise Fallback("it can't be checked while its weights are off the card and have a LoRA")
     try:
         verdict = Check(plan, call, supply.host).verdict(may_time)
     except Exception as error:

@@ -126,7 +126,8 @@ class Session:
                         plan.checked = None  # the check ran with the host's usual kernel
                     result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
-            decision.outcome = self._outcome_of(error, module, call)
+            decision.outcome = self._outcome_of(error, call)
+            host.weights.rewind_point(module)()  # the eager block must not meet a half-used upload
         if site.size and decision.positions:
             self._positions = decision.positions
         if self.replays is not None:
@@ -142,7 +143,7 @@ class Session:
         site.block = Block(module, self._host.weights, call.dtype, call.device)
         return site.new_decision(call)
 
-    def _outcome_of(self, error: Exception | NeedsPython, module: nn.Module, call: Call | None) -> Split | Eager:
+    def _outcome_of(self, error: Exception | NeedsPython, call: Call | None) -> Split | Eager:
         """If the fault is the workflow's own, the eager block raises it again."""
         if isinstance(error, NeedsPython):
             return Split(error.reason)
@@ -151,7 +152,7 @@ class Session:
             return Split(str(error)) if isinstance(error, Untraceable) else Eager(str(error))
         if call is None or (self.replays is not None and self.replays.is_capturing):  # it is the capture's failure
             raise
-        if device_for(call.device).is_card and is_out_of_memory(error) and self._host.weights.may_run_twice(module):
+        if device_for(call.device).is_card and is_out_of_memory(error):
             self.tally.may_do_better = True
             self._supply.leave_the_card()  # eager may fit, once our own memory is gone
             self._memory.graphs.give_up()

@@ -4,24 +4,50 @@ ComfyUI offers no wrappers around one, and other nodes build ControlNets of thei
 network that changes: the copy gets another face of it, which shares all its attributes and compiles when it is called.
 """
 
+import inspect
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import comfy.controlnet
 import comfy.model_management
+from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
 from ...compilers.settings import Settings
 from ..jobs import running_job
 from ..unused import pass_on
-from .host import ComfyUser
+from .host import ComfyBlocks, ComfyUser, is_stock
 from .neighbours import is_compiled
 from .run import KEY, CompiledRun
 
 _runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
+#: What ComfyUI's transformers write into their options before they read it.
+_SCRATCH_OPTIONS = {"activations_shape", "block_index"}
+
+
+class ControlBlocks(ComfyBlocks):
+    def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
+        """Give each stage of an SD ControlNet options of its own.
+
+        The network passes none, so its transformers write into a default argument that outlasts the call. A CUDA graph
+        of the whole step could not repeat that write.
+        """
+        stage, function = openaimodel.TimestepEmbedSequential, openaimodel.forward_timestep_embed
+        if not (is_stock(stage.forward) and is_stock(function)):
+            return {}
+        default = getattr(inspect.signature(function).parameters.get("transformer_options"), "default", None)
+        if type(default) is not dict or default.keys() - _SCRATCH_OPTIONS:  # a pack passes its patches this way
+            return {}
+        return {module: _with_own_options for module in model.modules() if type(module) is stage}
+
+
+def _with_own_options(stage: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if len(args) <= 3 and "transformer_options" not in kwargs:  # they come after x, emb and context
+        kwargs["transformer_options"] = {}
+    return type(stage).forward(stage, *args, **kwargs)
 
 
 def is_taken(control: Any) -> bool:
@@ -42,7 +68,7 @@ def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) 
     def call(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
         device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         patcher = _patcher_of(network)
-        run = _open_run(network) or CompiledRun(settings, ComfyUser(node_ids, "ControlNet"))
+        run = _open_run(network) or CompiledRun(settings, ComfyUser(node_ids, "ControlNet"), ControlBlocks())
         with _lasting(run, network, patcher), run.running(network, device, patcher):
             return kind.__call__(network, *args, **kwargs)
 

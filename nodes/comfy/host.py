@@ -15,7 +15,7 @@ _UNFOLLOWED = {
     "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
     "comfy.ops": "cast_bias_weight uncast_bias_weight",
     packed.__name__: "multiply",
-    "comfy_kitchen.tensor.base": "from_float __torch_dispatch__",  # for the quantised layers outside blocks
+    "comfy_kitchen.tensor.base": "from_float __new__ __init__ __torch_dispatch__",  # for 8-bit layers outside blocks
     frames.__name__: "exchange get pop __setitem__",
     "_thread": "get_ident",  # by which LTX's VAE finds its `frames.State`
     "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation

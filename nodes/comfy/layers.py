@@ -117,8 +117,14 @@ def _cast_packed(
             raise Fallback("a quantised weight changes its format when it is loaded")
         return [_as_declared(found[name], shape, device) for name, shape in shapes.items()]
 
-    keywords = {"compute_dtype": dtype, "want_requant": True} if _REQUANTISES else {}
+    keywords = {"compute_dtype": _lora_dtype(module, device), "want_requant": True} if _REQUANTISES else {}
     return _borrow(module, stack, plain, module.weight.dtype, device, dtype, **keywords)
+
+
+def _lora_dtype(module: Any, device: torch.device) -> torch.dtype:
+    """Return the dtype in which ComfyUI adds a LoRA to a packed weight, before it packs the sum again."""
+    is_quantised = packed.is_wrapper(module.weight)  # then its dtype is the one that the layer computes in
+    return module.weight.dtype if is_quantised else comfy.model_management.lora_compute_dtype(device)  # type: ignore[no-any-return]
 
 
 def _as_declared(tensor: Tensor, shape: torch.Size, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Get a block's weights to the card, in the layout that its package takes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -43,13 +43,28 @@ class ComfyWeights(HostWeights):
         _prefetch(block, stack)
         return nullcontext()
 
-    def may_run_twice(self, module: torch.nn.Module) -> bool:
-        """A model may have prefetched weights to which each use adds their LoRA once more."""
-        return not any(
-            getattr(layer, "_prefetch", {}).get("signature", True) is None
-            and any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
-            for layer in module.modules()
-        )
+    def rewind_point(self, module: torch.nn.Module) -> Callable[[], bool]:
+        """Dynamic VRAM gives a layer's first use its LoRA unrounded, and keeps the rounded weight for later ones.
+
+        It knows a first use by the layer's signature, so the earlier signature is put back. Weights that the model has
+        prefetched are dropped: each use would add their LoRA once more, and other uploads reuse their buffer.
+        """
+        layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "_v")]
+        signatures = {layer: layer._v_signature for layer in layers if _has_paged_lora(layer)}
+
+        def rewind() -> bool:
+            changed = [layer for layer, signature in signatures.items() if layer._v_signature is not signature]
+            prefetched = [layer for layer in layers if hasattr(layer, "_prefetch")]
+            if not changed and not prefetched:
+                return False
+            torch.cuda.synchronize()  # the next upload overwrites what the card may still be reading
+            if prefetched:
+                sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(module, prefetched)
+            for layer in changed:
+                layer._v_signature = signatures[layer]
+            return True
+
+        return rewind
 
     def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
         """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
@@ -69,6 +84,10 @@ class ComfyWeights(HostWeights):
                 weight, _ = pinned(layer, device, stack) or (None, None)
                 if weight is not None and not weight.is_contiguous():
                     _rearrange(weight, torch.contiguous_format)
+
+
+def _has_paged_lora(layer: Any) -> bool:
+    return any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
 
 
 @torch.inference_mode()

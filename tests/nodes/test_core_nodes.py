@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from harness.families import FAMILIES, NARROW_UNET, make_model, prompt, sample
 from harness.seeded import lora_weights
 from harness.server import distance
+from support import case
 
 importlib.import_module("utils.install_util")  # before nodes.py puts comfy/, which has a utils.py, on the path
 nodes = importlib.import_module("nodes")
@@ -181,7 +182,7 @@ def test_every_model_node_is_accounted_for():
     assert not set(MODEL_NODES) - set(TABLE) - set(SKIPPED)
 
 
-@pytest.mark.parametrize("name", [name for name in MODEL_NODES if name in TABLE])
+@pytest.mark.parametrize("name", [case(name, is_available=name in MODEL_NODES) for name in TABLE])
 def test_before_and_after_ours(name):
     family, chosen = TABLE[name]
     model = make_model(family)

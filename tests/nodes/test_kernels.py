@@ -12,7 +12,7 @@ from comfy.ldm.modules import attention
 from host_support import ON_GPU, assert_close, assert_differs
 from stand_in import StandInDriver
 
-import null_gpu
+import soft_gpu
 from harness import kernels as stand_ins
 from harness.families import FAMILIES, make_model, sample
 from quickstep.compilers.devices import Cpu, Cuda, Device
@@ -22,6 +22,7 @@ from quickstep.nodes.comfy.attention import Attention
 from quickstep.nodes.comfy.kernels import advice, contest
 from quickstep.nodes.comfy.kernels.exact import Exact
 from quickstep.nodes.comfy.kernels.ledger import Finding
+from soft_gpu import counters
 from support import counting
 
 WAN, STEPS = FAMILIES["Wan"], 4
@@ -207,14 +208,14 @@ def test_graphs_follow_the_choice(offer, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="needs the null GPU")
+@pytest.mark.skipif(not soft_gpu.IS_PRESENT, reason="counts launches")
 @pytest.mark.parametrize("winner", ["torch flash", "torch cuDNN", "torch efficient"])
 def test_the_chosen_kernel_is_the_one_that_is_launched(winner, offer, monkeypatch):
     words = {"torch flash": "flash_fwd", "torch cuDNN": "cudnn attention", "torch efficient": "fmha_cutlass"}
 
     def launched(work):
-        before, result = null_gpu.snapshot(), work()
-        names = null_gpu.difference(before, null_gpu.snapshot()).names
+        before, result = counters.snapshot(), work()
+        names = counters.difference(before, counters.snapshot()).names
         return result, {kernel for kernel, word in words.items() if any(word in name for name in +names)}
 
     def timed(device, function):

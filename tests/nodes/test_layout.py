@@ -12,7 +12,7 @@ from quickstep.compilers.blocks.host import HostBlocks
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.tuning import ChannelsLastTuner
 from quickstep.compilers.runtime import plan
-from support import swept
+from support import case, swept
 
 BACKEND = "interpreter"
 
@@ -33,14 +33,20 @@ def turned(interpreter, monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("name", [name if name in ("Wan", "LTX-2") else swept(name) for name in VAES])
+def convolutional_vaes():
+    for name, vae in VAES.items():
+        if name != "MiniMax H3":  # whose decoder is a transformer
+            yield case(name, is_swept=name not in ("Wan", "LTX-2"), is_available=vae.is_available)
+
+
+@pytest.mark.parametrize("name", list(convolutional_vaes()))
 def test_a_vae(name, turned):
     vae = make_vae(name)
     for _ in range(2):  # the first run also checks
         turned.clear()
         same_decoding(vae, "decode", seeded_latent(vae), backend=BACKEND)
     # Only the first block, and the one after attention, get their inputs from code that is not ours.
-    assert sum(turned) < len(turned) / 5 or name == "MiniMax H3"  # whose decoder is a transformer
+    assert sum(turned) < len(turned) / 5
 
 
 @pytest.mark.parametrize("path", ["mid.block_2", "norm_out"])

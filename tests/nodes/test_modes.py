@@ -8,16 +8,18 @@ from host_support import TOLERANCE, assert_close, quickstep
 
 from harness.families import make_model, sample
 from harness.flops import Flops, uncounted
-from harness.modes import MODES
+from harness.modes import MODES, NEWER_USES
 from harness.other_families import OTHERS
-from harness.quantised import HAS_FORMATS, quantised_model
+from harness.quantised import quantised_model
 from harness.server import distance
 from quickstep.compilers.runtime import plan, session
 from quickstep.compilers.runtime.outcomes import Eager
-from support import counting, swept
+from support import IS_RECENT, case, counting
 
 #: Their routing or windows depend on the values in tensors, so their blocks are split.
 SPLIT = ("HiDream:", "SeedVR2", "Hunyuan3D 2.1")
+#: For each kind of weights, how the names of the modes that CI runs end.
+IN_CI = {"dense": ("text", "edit"), "int8 convrot": ("text",), "fp8": ()}
 
 
 def with_torchs_attention(patcher):
@@ -57,11 +59,11 @@ def multiplications_in_python(run, is_compiled=True):
 
 
 def mode_cases():
-    for name in MODES:
-        yield (name, "dense") if name.endswith(("text", "edit")) else swept(name, "dense")
-        if HAS_FORMATS:
-            yield (name, "int8 convrot") if name.endswith("text") else swept(name, "int8 convrot")
-            yield swept(name, "fp8")
+    for name, mode in MODES.items():
+        has_mode = mode.family.is_available and (IS_RECENT or name not in NEWER_USES)
+        for weights, in_ci in IN_CI.items():
+            is_available = has_mode and (IS_RECENT or weights == "dense")
+            yield case(name, weights, is_swept=not name.endswith(in_ci), is_available=is_available)
 
 
 @pytest.mark.parametrize(("name", "weights"), list(mode_cases()))
@@ -81,7 +83,7 @@ def test_a_mode_equals_eager_and_is_built_once(name, weights):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", [case(name, is_available=each.is_available) for name, each in OTHERS.items()])
 def test_another_network_equals_eager(name):
     model = make_model(OTHERS[name])
     with counting() as moved:

@@ -6,12 +6,11 @@ import comfy.model_management
 import comfy.quant_ops
 import pytest
 import torch
-from host_support import ON_GPU, QUICK_BACKEND, needs_numbers, quickstep
+from host_support import ON_GPU, QUICK_BACKEND, quickstep
 from stand_in import StandInDriver
 
-import null_gpu
 from harness.families import FAMILIES, RECENT, sample, with_lora
-from harness.quantised import FORMATS, HAS_FORMATS, quantised_model
+from harness.quantised import FORMATS, quantised_model
 from harness.server import distance
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.hub.address import parse_address
@@ -19,9 +18,9 @@ from quickstep.compilers.hub.publish import publish
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.nodes import LoadAOTIBlocks
-from support import counting, swept
+from support import counting, needs_recent, swept
 
-pytestmark = pytest.mark.skipif(not HAS_FORMATS, reason="needs a ComfyUI with comfy_kitchen")
+pytestmark = needs_recent
 WAN = FAMILIES["Wan"].changed(dim=256, ffn_dim=512, num_heads=2, num_layers=2)
 #: Rounding to 8 bits turns a last digit into a whole step, so two right results are this far apart.
 STEPS_APART = {"w4a4": 0.2, "nvfp4": 0.2}
@@ -46,7 +45,7 @@ def compiled(model, backend=QUICK_BACKEND, builds=None, ours=None, apart=0.05, *
         moved.result = sample(ours or quickstep(model, backend), **settings)
     assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
     assert builds in (None, moved["builds"])
-    assert null_gpu.IS_PRESENT or distance(moved.result, sample(model, **settings)) < apart
+    assert distance(moved.result, sample(model, **settings)) < apart
     return moved
 
 
@@ -69,7 +68,7 @@ def test_a_format_runs_in_the_program_and_is_built_once(name, backend, operators
     assert any(word in operator for operator in operators for word in ("int8_linear", "scaled_mm", "quickstep.product"))
     for other in (with_lora(model), quantised_model(WAN, name, dtype, seed=1)):
         changed = compiled(other, backend, builds=0, apart=apart).result
-        assert null_gpu.IS_PRESENT or distance(changed, plain) > 2 * apart
+        assert distance(changed, plain) > 2 * apart
     compiled(model, backend, builds=0, apart=apart, size=(10, 14), tokens=20)
 
 
@@ -103,7 +102,6 @@ def test_a_published_package_serves_another_cache(name, tmp_path, monkeypatch):
     compiled(model, ours=loaded, builds=0, apart=STEPS_APART.get(name, 0.05))
 
 
-@needs_numbers
 @pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
 @pytest.mark.parametrize("fault", ["last digits", "a scale", "two layers swapped"])
 def test_the_check_bears_rounding_and_catches_a_wrong_block(name, fault, interpreter, monkeypatch):

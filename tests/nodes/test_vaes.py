@@ -5,13 +5,14 @@ import torch
 from host_support import same_decoding
 
 from harness.vaes import VAES, make_vae, seeded_latent, seeded_pixels
-from support import swept
+from support import case
 
-CASES = [name if name in ("Wan", "HunyuanVideo 1.5", "LTX-2") else swept(name) for name in VAES]
+IN_CI = ("Wan", "HunyuanVideo 1.5", "LTX-2")
+CASES = {name: case(name, is_swept=name not in IN_CI, is_available=vae.is_available) for name, vae in VAES.items()}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES.values()))
 def test_whole_and_tiled(name):
     vae = make_vae(name)
     *frames, height, width = vae.small_size
@@ -22,7 +23,7 @@ def test_whole_and_tiled(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [name for name in VAES if len(VAES[name].size) == 3 and VAES[name].size[0] > 1])
+@pytest.mark.parametrize("name", [CASES[name] for name, vae in VAES.items() if len(vae.size) == 3 and vae.size[0] > 1])
 def test_longer_videos_and_encoding(name):
     vae = make_vae(name)
     frames, *area = vae.small_size

@@ -14,12 +14,14 @@ import pytest
 import torch
 from host_support import all_compiled, assert_differs, quickstep, same_picture
 
-from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
+from harness.families import FAMILIES, NARROW_UNET, RECENT, make_model, sample, with_lora
 from harness.seeded import lora_weights, seeded_weights
 from harness.server import distance
 from quickstep.compilers.blocks.block import Block
-from quickstep.compilers.blocks.host import HostWeights, Layer
-from support import counting
+from quickstep.compilers.blocks.host import Host, HostWeights, Layer
+from quickstep.compilers.runtime.plan import Plan
+from quickstep.nodes.comfy.weights import ComfyWeights
+from support import Compiled, Stack, counting, needs_recent
 
 WAN = FAMILIES["Wan"]
 FP8 = torch.float8_e4m3fn
@@ -193,3 +195,39 @@ def test_fp32_control_tensors_in_a_bf16_model():
         assert distance(sample(quickstep(model)), reference) <= 2 * distance(sample(model), reference)
     assert moved["compiled_calls"] > 0 == moved["eager_calls"], moved.fallbacks
     assert_differs(reference, plain)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that ran."""
+    seen, execute = set(), Plan.execute
+    monkeypatch.setattr(Plan, "execute", lambda plan, *args: seen.add(plan) or execute(plan, *args))
+    return seen
+
+
+@needs_recent
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [torch.float16, torch.float8_e4m3fn])
+def test_fp16_layers_beside_an_fp32_residual_get_their_weights_in_fp16(stored, plans):
+    model = make_model(RECENT["Anima"], dtype=torch.float16, stored=stored)
+    with counting() as moved:
+        result = sample(quickstep(model), steps=1)
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"] and distance(result, sample(model, steps=1)) < 4e-3
+    (plan, *_) = [plan for plan in plans if plan.block.dtype == torch.float32]
+    assert {weight.dtype for weight in plan.block.weights} == {torch.float16} and not plan.trace.program.weight_casts
+
+
+class WithAnFp32Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = comfy.ops.manual_cast.Linear(8, 8)
+        self.linear.load_state_dict(torch.nn.Linear(8, 8).state_dict())
+
+    def forward(self, x):
+        return self.linear(x.float())
+
+
+def test_an_fp32_layer_in_a_bf16_block_keeps_its_digits(interpreter):
+    model = Compiled(Stack(WithAnFp32Layer(), WithAnFp32Layer()), host=Host(weights=ComfyWeights()))
+    x = torch.randn(2, 5, 8).bfloat16()
+    assert distance(model.check_compiled(x), model.eager(x)) < 1e-6

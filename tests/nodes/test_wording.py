@@ -1,20 +1,12 @@
 """What the user reads about a run, and what others must not read."""
 
-import re
-
 import pytest
 
 from harness.host import PROJECT
 from quickstep.compilers.support.privacy import anonymous, without_secrets
-from quickstep.nodes.network import EXPLANATIONS, Network, Run
+from quickstep.nodes.network import Network, Run
 
 pytestmark = pytest.mark.quick
-
-
-def test_each_explained_reason_is_one_that_the_source_gives():
-    files = [file for folder in ("compilers", "nodes/comfy") for file in (PROJECT / folder).rglob("*.py")]
-    source = "".join(file.read_text(encoding="utf-8") for file in files)
-    assert not [words for pattern in EXPLANATIONS for words in pattern.split("|") if not re.search(words, source)]
 
 
 def test_a_networks_runs_in_one_job_add_up():

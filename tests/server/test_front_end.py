@@ -12,8 +12,9 @@ from playwright.sync_api import expect
 
 from harness import seeded
 from harness.browser import front_end, wait_until_ready
-from harness.host import PROJECT, comfyui_path, oldest_comfyui
+from harness.host import PROJECT, TOO_OLD
 from harness.server import Server, wait_for
+from support import IS_RECENT
 
 EXAMPLES = sorted((PROJECT / "example_workflows").glob("*.json"))
 CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
@@ -232,8 +233,8 @@ def test_the_switch_in_the_panel(page, server):
 def test_every_example_passes_validation(file, page, server):
     kinds = {node["type"] for node in json.loads(file.read_text())["nodes"]}
     assert kinds > {"ApplyStableFastUnet", "ApplyStableFastVAE"} and Image.open(file.with_suffix(".jpg")).width == 400
-    if comfyui_path() == oldest_comfyui() and file.stem.startswith(("MiniMax", "LTX", "Krea", "Qwen")):
-        pytest.skip("needs a recent ComfyUI")
+    if not IS_RECENT and file.stem.startswith(("MiniMax", "LTX", "Krea", "Qwen")):
+        pytest.skip(TOO_OLD)
     load(page, json.loads(file.read_text()))
     prompt = prompt_of(page)
     response = server.post("/prompt", {"prompt": prompt})

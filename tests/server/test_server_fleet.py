@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from harness import seeded
-from harness.host import comfyui_path, oldest_comfyui
+from harness.host import oldest_comfyui
 from harness.server import Server, distance, saving, wait_for
 from harness.workflows import Node, load_unet, quickstep, sample
-from support import copy_without
+from support import copy_without, needs_recent
 
 MODEL = "sd15-tiny"
 
@@ -65,7 +65,7 @@ def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
         wait_for(lambda: process.memory_info().rss // 10**6 < memory[-1] - 100, 60, "the system to get memory back")
 
 
-@pytest.mark.skipif(comfyui_path() == oldest_comfyui(), reason="needs a later ComfyUI in COMFYUI_PATH")
+@needs_recent
 def test_a_cache_from_an_older_comfyui(tmp_path):
     with Server(tmp_path / "old", tmp_path / "cache", comfyui=oldest_comfyui()) as old:
         plain = old.latent(sample(quickstep(unet(), "torchscript")))

@@ -28,12 +28,13 @@ def queue(server, model=None, backend="torchscript"):
     return server.queue(saving(sample(quickstep(model or unet(), backend))))
 
 
-def builds_in_a_right_run(server, prompt_id=None):
+def builds_in_a_right_run(server, prompt_id=None, is_auto=False):
     before = 0 if prompt_id else server.status()["builds"]
     actual = server.latent_of(prompt_id or queue(server))
     assert distance(actual, server.latent(sample(unet()))) < 1e-3
     assert server.status()["compiled_calls"] > 0
-    # On a busy machine, `auto` may find a small block slower.
+    # On a busy machine, `auto` may find a small block slower. A named backend is never dropped for that.
+    assert is_auto or server.status()["eager_calls"] == 0, server.status()["fallbacks"]
     assert not [each for each in server.status()["fallbacks"] if "slower compiled" not in each["reason"]]
     assert "can't be written" not in server.log
     return server.status()["builds"] - before
@@ -42,7 +43,11 @@ def builds_in_a_right_run(server, prompt_id=None):
 def test_a_first_run_a_restart_cancel_and_a_kill_during_a_write(tmp_path):
     store = Store(tmp_path / "Zoë's 模型 (cache)")
     with start(tmp_path) as server:
-        assert builds_in_a_right_run(server, queue(server, backend="auto")) == 5 == len(store.keys("packages"))
+        assert (
+            builds_in_a_right_run(server, queue(server, backend="auto"), is_auto=True)
+            == 5
+            == len(store.keys("packages"))
+        )
     with start(tmp_path) as server:
         assert builds_in_a_right_run(server) == 0
 

@@ -84,5 +84,5 @@ CASES |= {
     f"{name} {weights}": Case(FULL_SIZE[name].with_depth(depth), latent, tokens, weights=weights)
     for name, (depth, latent, tokens) in _TODAY.items()
     for weights in ("int8", "fp8")
-    if name in FULL_SIZE
+    if FULL_SIZE[name].is_available
 }

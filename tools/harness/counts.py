@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import null_gpu
-from null_gpu import Measurement
+from soft_gpu import counters
+from soft_gpu.counters import Measurement
+from soft_gpu.launch import mode_variables
 
 from .cases import STEPS, Case, Patch
-from .host import PROJECT
 from .server import Server
 from .workflows import Node, afresh, quickstep
 
@@ -47,11 +47,11 @@ class Count:
 
 
 class CountedServer(Server):
-    """A server with ComfyUI's default flags, on the case's card."""
+    """A server with ComfyUI's default flags, on a null GPU with the case's memory."""
 
     def __init__(self, folder: Path, cache: Path, case: Case, differ: bool = False, **more: object) -> None:
-        paths = os.pathsep.join([str(PROJECT / "tools"), os.environ["PYTHONPATH"]])
-        env = {"NULL_GB": str(case.gib), "NULL_DIFFER": str(int(differ)), "PYTHONPATH": paths}
+        env = mode_variables(Path(os.environ["SOFT_GPU"]), "counts") | {"QUICKSTEP_CACHE": str(cache)}
+        env |= {"SOFT_GPU_MIB": str(case.gib << 10), "SOFT_GPU_DIFFER": str(int(differ))}
         shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that a first run checks its blocks
         super().__init__(folder, cache, case.flags, env, **more)
         self.case = case
@@ -61,7 +61,7 @@ class CountedServer(Server):
         self.run(self.case.workflow(patch, steps))
         (*marks, end), after = self._readings(), self.status()
         moved = Counter({name: after[name] - before[name] for name in after if type(after[name]) is int})
-        return Count(null_gpu.difference(*(marks[-2:] or (start, end))), end.peak_memory, moved)
+        return Count(counters.difference(*(marks[-2:] or (start, end))), end.peak_memory, moved)
 
     def change(self, case: Case) -> None:
         """Go on with another case, on the same card."""

@@ -42,6 +42,11 @@ class Family:
     #: Makes the weights from outside the network that ComfyUI needs to build the model.
     outer_weights: Callable[[], dict[str, torch.Tensor]] = dict
 
+    @property
+    def is_available(self) -> bool:
+        """Say whether this ComfyUI has the family."""
+        return hasattr(comfy.supported_models, self.config_class)
+
     def changed(self, **config: Any) -> "Family":
         return replace(self, config=self.config | config)
 
@@ -51,11 +56,6 @@ class Family:
             raise ValueError(f"{self.config_class} has no depth that can be set alone.")
         singles = [name for name in ("depth_single_blocks", "num_single_layers") if name in self.config]
         return self.changed(**dict.fromkeys([names[0], *singles], count))
-
-
-def available(families: dict[str, Family]) -> dict[str, Family]:
-    """Leave out those that this ComfyUI lacks."""
-    return {name: family for name, family in families.items() if hasattr(comfy.supported_models, family.config_class)}
 
 
 def seeded(*shape: int, seed: int = 3) -> torch.Tensor:
@@ -178,42 +178,40 @@ def _ids(count: int) -> torch.Tensor:
 
 
 #: The matrices of their blocks can be rotated in groups of 64 and quantised.
-RECENT = available(
-    {
-        "MiniMax H3": Family("MiniMaxH3", _MINIMAX, 64, streams=_minimax_streams),
-        "LTX-2": Family("LTXAV", _LTX2, 2 * 64, streams=_ltx_streams),
-        "Krea 2": Family("Krea2", _KREA, 3 * 64, streams=still),
-        "Flux 2": Family("Flux2", _FLUX2, 64),
-        "Anima": Family(
-            "Anima",
-            COSMOS | {"rope_enable_fps_modulation": False},
-            64,
-            streams=still,
-            extras=lambda tokens: {"t5xxl_ids": _ids(tokens + 2), "t5xxl_weights": torch.ones(tokens + 2)},
-            parts={"anima.model.LLMAdapter": _ANIMA_ADAPTER},
-        ),
-        "HunyuanVideo 1.5": Family("HunyuanVideo15", _HUNYUAN15, 64),
-        "HiDream": Family(
-            "HiDream", _HIDREAM, 64, extras=lambda tokens: {"conditioning_llama3": seeded(1, 3, tokens + 2, 64)}
-        ),
-        "ACE-Step": Family(
-            "ACEStep",
-            _ACE,
-            64,
-            streams=lambda size: [(8, 16, math.prod(size))],
-            extras=lambda tokens: {"conditioning_lyrics": _ids(tokens + 2)[None]},
-            parts={"ace.model.LyricEncoder": _ACE_LYRICS},
-        ),
-        "ACE-Step 1.5": Family(
-            "ACEStep15",
-            _ACE15,
-            64,
-            streams=lambda size: [(64, math.prod(size))],
-            extras=lambda tokens: {"conditioning_lyrics": seeded(1, tokens + 2, 64)},
-        ),
-        "SeedVR2": Family("SeedVR2", _SEEDVR, 64, required=lambda shape: {"condition": seeded(1, 17, *shape[2:])}),
-    }
-)
+RECENT = {
+    "MiniMax H3": Family("MiniMaxH3", _MINIMAX, 64, streams=_minimax_streams),
+    "LTX-2": Family("LTXAV", _LTX2, 2 * 64, streams=_ltx_streams),
+    "Krea 2": Family("Krea2", _KREA, 3 * 64, streams=still),
+    "Flux 2": Family("Flux2", _FLUX2, 64),
+    "Anima": Family(
+        "Anima",
+        COSMOS | {"rope_enable_fps_modulation": False},
+        64,
+        streams=still,
+        extras=lambda tokens: {"t5xxl_ids": _ids(tokens + 2), "t5xxl_weights": torch.ones(tokens + 2)},
+        parts={"anima.model.LLMAdapter": _ANIMA_ADAPTER},
+    ),
+    "HunyuanVideo 1.5": Family("HunyuanVideo15", _HUNYUAN15, 64),
+    "HiDream": Family(
+        "HiDream", _HIDREAM, 64, extras=lambda tokens: {"conditioning_llama3": seeded(1, 3, tokens + 2, 64)}
+    ),
+    "ACE-Step": Family(
+        "ACEStep",
+        _ACE,
+        64,
+        streams=lambda size: [(8, 16, math.prod(size))],
+        extras=lambda tokens: {"conditioning_lyrics": _ids(tokens + 2)[None]},
+        parts={"ace.model.LyricEncoder": _ACE_LYRICS},
+    ),
+    "ACE-Step 1.5": Family(
+        "ACEStep15",
+        _ACE15,
+        64,
+        streams=lambda size: [(64, math.prod(size))],
+        extras=lambda tokens: {"conditioning_lyrics": seeded(1, tokens + 2, 64)},
+    ),
+    "SeedVR2": Family("SeedVR2", _SEEDVR, 64, required=lambda shape: {"condition": seeded(1, 17, *shape[2:])}),
+}
 
 NARROW_UNET = _unet("SD15", "sd15-narrow")
 _FLUX_DEV = {"vec_in_dim": 768, "context_in_dim": 4096, "hidden_size": 3072, "num_heads": 24, "axes_dim": [16, 56, 56]}
@@ -229,15 +227,13 @@ _Z_IMAGE = {"in_channels": 16, "dim": 3840, "n_layers": 30, "n_heads": 30, "n_kv
 _Z_IMAGE |= {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512], "rope_theta": 256.0, "time_scale": 1000.0}
 _Z_IMAGE |= {"ffn_dim_multiplier": 8 / 3, "qk_norm": True, "z_image_modulation": True, "pad_tokens_multiple": 32}
 # The classes' defaults are the released widths. Prompts as wide as these skip MiniMax's refiner and LTX's connectors.
-FULL_SIZE |= available(
-    {
-        "MiniMax H3": Family("MiniMaxH3", {"num_layers": 50}, 5376, streams=_minimax_streams),
-        "LTX-2": Family("LTXAV", _LTX2_FILE | {"num_layers": 48}, 2 * 3840, streams=_ltx_streams),
-        "Qwen-Image": Family("QwenImage", {"num_layers": 60}, 3584),
-        "Z-Image": Family("ZImage", _Z_IMAGE, 2560),
-        "Krea 2": Family("Krea2", {"layers": 28}, 12 * 2560, streams=still),
-    }
-)
+FULL_SIZE |= {
+    "MiniMax H3": Family("MiniMaxH3", {"num_layers": 50}, 5376, streams=_minimax_streams),
+    "LTX-2": Family("LTXAV", _LTX2_FILE | {"num_layers": 48}, 2 * 3840, streams=_ltx_streams),
+    "Qwen-Image": Family("QwenImage", {"num_layers": 60}, 3584),
+    "Z-Image": Family("ZImage", _Z_IMAGE, 2560),
+    "Krea 2": Family("Krea2", {"layers": 28}, 12 * 2560, streams=still),
+}
 
 
 def skeleton(

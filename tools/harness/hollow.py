@@ -21,7 +21,7 @@ QUANTISED = {
     "fp8": ("F8_E4M3", {"format": "float8_e4m3fn"}),
     "int8": ("I8", {"format": "int8_tensorwise", "convrot": True}),
 }
-_DENSE = {"fp16": "F16", "bf16": "BF16"}
+_DENSE = {"fp16": "F16", "bf16": "BF16", "fp8 unscaled": "F8_E4M3"}
 _BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "I8": 1}
 _SPREAD = 32
 _IN_BLOCK = re.compile(r"\w*(blocks|layers|refiner)\.\d.*\.weight")
@@ -70,22 +70,24 @@ def wan_vae_file() -> Path:
         return _write("vae", "wan", _entries(WanVAE(96, 16, temperal_downsample=[False, True, True]), "BF16"), {})
 
 
-def filled(file: Path, folder: Path, device: str) -> Path:
-    """Write a copy with seeded weights, for a real card: zeros hide wrong results, and multiply faster."""
+def filled(file: Path, folder: Path, device: str, seed: int = 0) -> Path:
+    """Write a copy with seeded weights, for a card that computes: zeros hide wrong results, and multiply faster."""
+    if (path := folder / f"{file.stem}-seed-{seed}{file.suffix}").exists():
+        return path
     tensors = {}
     with safe_open(file, "pt") as hollow:
-        for name in hollow.keys():  # noqa: SIM118
+        for name in (names := hollow.keys()):
             like = hollow.get_tensor(name)
-            values = seeded_weights([(name, like)], 0, device)[name]
-            if like.element_size() == 1:  # spread over the type's range, and let the scale bring it back
+            values = seeded_weights([(name, like)], seed, device)[name]
+            if f"{name}_scale" in names:  # spread over the type's range, and let the scale bring it back
                 values = (values * like.shape[1] ** 0.5 * _SPREAD).clamp(-127, 127)
             elif name.endswith(".input_scale"):
                 values.fill_(1 / _SPREAD)
             elif name.endswith(".weight_scale"):
                 values.fill_(hollow.get_slice(name.removesuffix("_scale")).get_shape()[1] ** -0.5 / _SPREAD)
             tensors[name] = values.to(like.dtype).cpu()
-        save_file(tensors, folder / file.name, hollow.metadata())
-    return folder / file.name
+        save_file(tensors, partial := path.with_suffix(f".{os.getpid()}"), hollow.metadata())
+    return partial.replace(path)
 
 
 def _entries(network: torch.nn.Module, dtype: str) -> Entries:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import comfy.supported_models
 import torch
 from comfy.ldm.lightricks.symmetric_patchifier import SymmetricPatchifier, latent_to_pixel_coords
 
@@ -19,8 +18,6 @@ Keep = Callable[[list[torch.Tensor], list[torch.Tensor]], None]
 _PICTURE = ((8, 8), (10, 14))
 _VIDEO = ((3, 4, 6), (4, 6, 10))
 _AUDIO = ((40,), (75,))
-# ComfyUI 0.3.75 ignores the conditions of the modes that depend on this.
-_IS_RECENT = hasattr(comfy.supported_models, "LTXAV")
 
 
 @dataclass(frozen=True)
@@ -154,19 +151,13 @@ def _given(**values: Any) -> Conditions:
     return lambda shape, tokens: values
 
 
-def _modes(name: str, family: Family | None, sizes: tuple[Size, Size], uses: dict[str, Any]) -> dict[str, Mode]:
-    """Each use gives Mode's last arguments. One that is False is left out."""
-    if family is None or not hasattr(comfy.supported_models, family.config_class):
-        return {}
-    return {f"{name}: {use}": Mode(family, sizes, *rest) for use, rest in uses.items() if rest is not False}
+def _modes(name: str, family: Family, sizes: tuple[Size, Size], uses: dict[str, Any]) -> dict[str, Mode]:
+    """Each use gives Mode's last arguments."""
+    return {f"{name}: {use}": Mode(family, sizes, *rest) for use, rest in uses.items()}
 
 
 def _recent(name: str, sizes: tuple[Size, Size], uses: dict[str, Any]) -> dict[str, Mode]:
-    return _modes(name, RECENT.get(name), sizes, {"text": ()} | uses)
-
-
-def _variant(name: str, **config: Any) -> Family | None:
-    return RECENT[name].changed(**config) if name in RECENT else None
+    return _modes(name, RECENT[name], sizes, {"text": ()} | uses)
 
 
 def _wan(config_class: str, **config: Any) -> Family:
@@ -179,7 +170,7 @@ _FIRST_FRAME = (None, _keep_frame(0))
 _QWEN = FAMILIES["Qwen-Image"].changed(attention_head_dim=64, axes_dims_rope=(16, 24, 24))
 _Z_IMAGE = Family("ZImage", FAMILIES["Z-Image"].config | {"cap_feat_dim": 64}, 64)
 _OMNI = _Z_IMAGE.changed(siglip_feat_dim=64)
-_LTX23 = _variant("LTX-2", apply_gated_attention=True, cross_attention_adaln=True)
+_LTX23 = RECENT["LTX-2"].changed(apply_gated_attention=True, cross_attention_adaln=True)
 _MINIMAX_USES = {
     "first frame": (_minimax_keyframes(0),),
     "first and last frame": (_minimax_keyframes(0, 8),),
@@ -195,10 +186,10 @@ _LTX_USES = {
 }
 _QWEN_USES = {
     "text": (),
-    "padded text": _IS_RECENT and (_padded,),
+    "padded text": (_padded,),
     "edit": (_references(),),
     "edit of two": (_references(count=2),),
-    "edit at timestep zero": _IS_RECENT and (_references(_ZERO, 2),),
+    "edit at timestep zero": (_references(_ZERO, 2),),
 }
 _HUNYUAN_USES = {"picture": (_start_picture(64),), "glyphs": (_given(conditioning_byt5small=seeded(1, 5, 1472)),)}
 _ACE15_USES = {
@@ -209,12 +200,12 @@ _ACE15_USES = {
 #: By "family: use". The uses under one name share a family, and so can share a model.
 MODES: dict[str, Mode] = {
     **_recent("MiniMax H3", _VIDEO, _MINIMAX_USES | _INPAINT),
-    **_modes("MiniMax H3 with curves", _variant("MiniMax H3", adaln_curve_grid=33), _VIDEO, {"text": ()}),
+    **_modes("MiniMax H3 with curves", RECENT["MiniMax H3"].changed(adaln_curve_grid=33), _VIDEO, {"text": ()}),
     **_recent("LTX-2", _VIDEO, _LTX_USES | _INPAINT),
     **_modes("LTX-2.3", _LTX23, _VIDEO, {"text": (), "picture": _FIRST_FRAME}),
     **_modes("Qwen-Image", _QWEN, _PICTURE, _QWEN_USES),
-    **_modes("Z-Image", _Z_IMAGE, _PICTURE, {"text": (), "references": _IS_RECENT and (_references(count=2),)}),
-    **_modes("Z-Image Omni", _OMNI, _PICTURE, {"edit": _IS_RECENT and (_z_image_omni, None, False)}),
+    **_modes("Z-Image", _Z_IMAGE, _PICTURE, {"text": (), "references": (_references(count=2),)}),
+    **_modes("Z-Image Omni", _OMNI, _PICTURE, {"edit": (_z_image_omni, None, False)}),
     **_modes("Wan", _wan("WAN21_T2V"), _VIDEO, {"text": ()}),
     **_modes("Wan I2V", _wan("WAN21_I2V", model_type="i2v", in_dim=36), _VIDEO, {"picture": (_start_picture(1280),)}),
     **_modes("Wan 2.2 I2V", _wan("WAN21_T2V", in_dim=36), _VIDEO, {"picture": (_start_picture(None),)}),
@@ -227,6 +218,13 @@ MODES: dict[str, Mode] = {
     **_recent("HiDream", _PICTURE, {"edit": (lambda shape, tokens: {"concat_latent_image": seeded(*shape)},)}),
     **_recent("ACE-Step", _AUDIO, _INPAINT),
     **_recent("ACE-Step 1.5", _AUDIO, _ACE15_USES),
-    **_modes("SeedVR2", RECENT.get("SeedVR2"), _VIDEO, {"video": ()}),
-    **_modes("SeedVR2", RECENT.get("SeedVR2"), ((1, 8, 8), (1, 10, 14)), {"picture": ()}),
+    **_modes("SeedVR2", RECENT["SeedVR2"], _VIDEO, {"video": ()}),
+    **_modes("SeedVR2", RECENT["SeedVR2"], ((1, 8, 8), (1, 10, 14)), {"picture": ()}),
 }
+#: ComfyUI 0.3.75 has the families of these, and ignores their conditions.
+NEWER_USES = (
+    "Qwen-Image: padded text",
+    "Qwen-Image: edit at timestep zero",
+    "Z-Image: references",
+    "Z-Image Omni: edit",
+)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from comfy.ldm.audio.embedders import NumberConditioner
 
-from .families import COSMOS, FAMILIES, Family, Size, available, seeded, still
+from .families import COSMOS, FAMILIES, Family, Size, seeded, still
 from .seeded import seeded_weights
 
 
@@ -110,45 +110,43 @@ _ERNIE = {"hidden_size": 128, "num_attention_heads": 2, "num_layers": 2, "ffn_hi
 _ERNIE |= {"text_in_dim": 64, "rope_axes_dim": _ROPE}
 _COG = _HEADS | {"time_embed_dim": 64, "text_embed_dim": 64, "use_rotary_positional_embeddings": True}
 
-OTHERS = available(
-    {
-        "Stable Cascade C": Family("Stable_Cascade_C", _CASCADE_C, 64),
-        "Stable Cascade B": Family("Stable_Cascade_B", _CASCADE_B, 64, required=_prior),
-        "Stable Audio": Family("StableAudio", _AUDIO, 768, streams=_line(64), outer_weights=_seconds_embedders),
-        "Stable Audio 3": Family("StableAudio3", _AUDIO3, 768, streams=_line(256), outer_weights=_seconds_embedders),
-        "AuraFlow": Family("AuraFlow", _AURA, 64),
-        "PixArt": Family("PixArtSigma", _PIXART, 64, streams=_enlarged(4, 5)),  # it fails below 33 by 33
-        "HunyuanDiT": Family("HunyuanDiT", _HUNYUAN_DIT, 64, extras=_hunyuan_dit_texts),
-        "Mochi": Family("GenmoMochi", _MOCHI, 64, extras=_mask),
-        "Cosmos": Family("CosmosT2V", _COSMOS1, 64),
-        "Cosmos Predict2": Family("CosmosT2IPredict2", COSMOS | {"rope_enable_fps_modulation": False}, 64),
-        "Z-Image in pixels": Family("ZImagePixelSpace", _Z_PIXELS, 64, streams=_enlarged(3, 2)),
-        "PixelDiT": Family("PixelDiTT2I", _PIXEL_DIT, 64, streams=_enlarged(3, 8)),
-        "PiD": Family("PiD", _PID, 64, streams=_enlarged(3, 16), required=_low_quality),
-        "Chroma Radiance": Family("ChromaRadiance", _RADIANCE, 48, streams=_enlarged(3, 2)),
-        "HiDream O1": Family(
-            "HiDreamO1", _O1, 64, streams=_enlarged(3, 16), extras=lambda n: {"text_input_ids": torch.arange(n)[None]}
-        ),
-        "Hunyuan3D 2": Family("Hunyuan3Dv2", _HUNYUAN3D, 64, streams=_line(64)),
-        "Hunyuan3D 2.1": Family("Hunyuan3Dv2_1", _HUNYUAN3D21, 64, streams=_line(64)),
-        "TripoSplat": Family("TripoSplat", _SPLAT, 64, streams=lambda size: [(64, 16), (1, 5)]),
-        "OmniGen2": Family("Omnigen2", _OMNIGEN | {"text_feat_dim": 64}, 64, extras=_mask),
-        "Boogu": Family("Boogu", _BOOGU, 64, extras=_mask),
-        "Mage-Flow": Family("MageFlow", _HEADS | {"joint_attention_dim": 64, "axes_dims_rope": _ROPE}, 64),
-        "JoyImage": Family("JoyImage", _JOY, 64, streams=still),
-        "Ideogram 4": Family("Ideogram4", _IDEOGRAM, 64),
-        "Lens": Family("Lens", _HEADS | {"enc_hidden_dim": 64}, 4 * 64),
-        "Kandinsky 5": Family("Kandinsky5", _KANDINSKY, 64),
-        "Ernie": Family("ErnieImage", _ERNIE, 64),
-        "CogVideoX": Family("CogVideoX_T2V", _COG, 64),
-        "Wan causal": _wan("WAN21_CausalAR_T2V"),
-        "Wan Camera": _wan("WAN21_Camera", _camera, in_dim=32),
-        "Wan S2V": _wan("WAN22_S2V", _speech, audio_dim=64, audio_inject_layers=[0, 1]),
-        "Wan HuMo": _wan("WAN21_HuMo"),
-        "Wan Animate": _wan("WAN22_Animate", in_dim=36, num_layers=5),
-        "Wan Animate 2": _wan("WAN_Animate2"),
-        "Wan SCAIL": _wan("WAN21_SCAIL", _pose),
-        "Wan SCAIL 2": _wan("WAN21_SCAIL2", _pose),
-        "WanDancer": _wan("WAN22_WanDancer", in_dim=36, audio_inject_layers=[0, 1]),
-    }
-)
+OTHERS = {
+    "Stable Cascade C": Family("Stable_Cascade_C", _CASCADE_C, 64),
+    "Stable Cascade B": Family("Stable_Cascade_B", _CASCADE_B, 64, required=_prior),
+    "Stable Audio": Family("StableAudio", _AUDIO, 768, streams=_line(64), outer_weights=_seconds_embedders),
+    "Stable Audio 3": Family("StableAudio3", _AUDIO3, 768, streams=_line(256), outer_weights=_seconds_embedders),
+    "AuraFlow": Family("AuraFlow", _AURA, 64),
+    "PixArt": Family("PixArtSigma", _PIXART, 64, streams=_enlarged(4, 5)),  # it fails below 33 by 33
+    "HunyuanDiT": Family("HunyuanDiT", _HUNYUAN_DIT, 64, extras=_hunyuan_dit_texts),
+    "Mochi": Family("GenmoMochi", _MOCHI, 64, extras=_mask),
+    "Cosmos": Family("CosmosT2V", _COSMOS1, 64),
+    "Cosmos Predict2": Family("CosmosT2IPredict2", COSMOS | {"rope_enable_fps_modulation": False}, 64),
+    "Z-Image in pixels": Family("ZImagePixelSpace", _Z_PIXELS, 64, streams=_enlarged(3, 2)),
+    "PixelDiT": Family("PixelDiTT2I", _PIXEL_DIT, 64, streams=_enlarged(3, 8)),
+    "PiD": Family("PiD", _PID, 64, streams=_enlarged(3, 16), required=_low_quality),
+    "Chroma Radiance": Family("ChromaRadiance", _RADIANCE, 48, streams=_enlarged(3, 2)),
+    "HiDream O1": Family(
+        "HiDreamO1", _O1, 64, streams=_enlarged(3, 16), extras=lambda n: {"text_input_ids": torch.arange(n)[None]}
+    ),
+    "Hunyuan3D 2": Family("Hunyuan3Dv2", _HUNYUAN3D, 64, streams=_line(64)),
+    "Hunyuan3D 2.1": Family("Hunyuan3Dv2_1", _HUNYUAN3D21, 64, streams=_line(64)),
+    "TripoSplat": Family("TripoSplat", _SPLAT, 64, streams=lambda size: [(64, 16), (1, 5)]),
+    "OmniGen2": Family("Omnigen2", _OMNIGEN | {"text_feat_dim": 64}, 64, extras=_mask),
+    "Boogu": Family("Boogu", _BOOGU, 64, extras=_mask),
+    "Mage-Flow": Family("MageFlow", _HEADS | {"joint_attention_dim": 64, "axes_dims_rope": _ROPE}, 64),
+    "JoyImage": Family("JoyImage", _JOY, 64, streams=still),
+    "Ideogram 4": Family("Ideogram4", _IDEOGRAM, 64),
+    "Lens": Family("Lens", _HEADS | {"enc_hidden_dim": 64}, 4 * 64),
+    "Kandinsky 5": Family("Kandinsky5", _KANDINSKY, 64),
+    "Ernie": Family("ErnieImage", _ERNIE, 64),
+    "CogVideoX": Family("CogVideoX_T2V", _COG, 64),
+    "Wan causal": _wan("WAN21_CausalAR_T2V"),
+    "Wan Camera": _wan("WAN21_Camera", _camera, in_dim=32),
+    "Wan S2V": _wan("WAN22_S2V", _speech, audio_dim=64, audio_inject_layers=[0, 1]),
+    "Wan HuMo": _wan("WAN21_HuMo"),
+    "Wan Animate": _wan("WAN22_Animate", in_dim=36, num_layers=5),
+    "Wan Animate 2": _wan("WAN_Animate2"),
+    "Wan SCAIL": _wan("WAN21_SCAIL", _pose),
+    "Wan SCAIL 2": _wan("WAN21_SCAIL2", _pose),
+    "WanDancer": _wan("WAN22_WanDancer", in_dim=36, audio_inject_layers=[0, 1]),
+}

@@ -23,8 +23,6 @@ FORMATS = {
     "w4a4": ({"format": "convrot_w4a4"}, {}),
     "w4a8": ({"format": "asym_w4a8_int8"}, {}),
 }
-#: ComfyUI 0.3.75 has no comfy_kitchen, and no format but an early form of fp8.
-HAS_FORMATS = hasattr(comfy.quant_ops, "ck")
 
 
 @torch.inference_mode()  # as in a server. ComfyUI can move a quantised weight only within the mode that it was made in.

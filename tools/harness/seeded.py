@@ -1,5 +1,6 @@
 """ComfyUI's real UNet architectures with seeded weights, as files that its stock loaders accept."""
 
+import os
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -100,7 +101,9 @@ def _file(kind: str, name: str, make: Callable[[], dict[str, torch.Tensor]]) -> 
     path = work_folder() / "models" / kind / f"{name}.safetensors"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({key: tensor.half() for key, tensor in make().items()}, partial := path.with_suffix(".partial"))
+        save_file(
+            {key: tensor.half() for key, tensor in make().items()}, partial := path.with_suffix(f".{os.getpid()}")
+        )
         partial.replace(path)
     return path
 
@@ -125,8 +128,9 @@ def lora_weights(model: torch.nn.Module, seed: int, rank: int = 4) -> dict[str, 
     return {name: weight * 0.5 for name, weight in weights.items()}
 
 
-def lora_file(name: str, seed: int = 0) -> Path:
-    return _file("loras", f"{name}-{seed}", lambda: lora_weights(_skeleton(name), seed))
+def lora_file(name: str, seed: int = 0, network: Callable[[], torch.nn.Module] | None = None) -> Path:
+    """Make a LoRA for the UNet of this name, or for the network that a function makes."""
+    return _file("loras", f"{name}-{seed}", lambda: lora_weights(network() if network else _skeleton(name), seed))
 
 
 def vae_weights() -> dict[str, torch.Tensor]:
@@ -149,6 +153,10 @@ def wan_vae_weights(width: int = 96) -> dict[str, torch.Tensor]:
 
     weights = seeded_weights(WanVAE(width, 16, temperal_downsample=[False, True, True]).named_parameters(), 4)
     return {name: weight * 0.05 + 1 if name.endswith("gamma") else weight for name, weight in weights.items()}
+
+
+def wan_vae_file(width: int) -> Path:
+    return _file("vae", f"wan-{width}", lambda: wan_vae_weights(width))
 
 
 def checkpoint_file(name: str) -> Path:

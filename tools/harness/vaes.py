@@ -28,6 +28,10 @@ class Vae:
     size: Size
     metadata: dict[str, str] | None = None
 
+    @property
+    def is_available(self) -> bool:
+        return hasattr(comfy.supported_models, self.config_class)
+
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"comfy.ldm.{name}")
@@ -89,7 +93,7 @@ def _minimax(is_full_size: bool) -> torch.nn.Module:
         return module.MiniMaxH3VideoVAE(ch=32, ch_mult=(1, 1, 1, 2, 2, 2), num_res_blocks=1)
 
 
-_ALL = {
+VAES = {
     "Wan": Vae("WAN21_T2V", _wan, (3, 6, 8)),
     "Wan 2.2": Vae("WAN22_T2V", _wan22, (3, 4, 6)),
     "Qwen-Image": Vae("QwenImage", _wan, (1, 6, 8)),  # Wan's architecture, on one frame
@@ -99,7 +103,6 @@ _ALL = {
     "MiniMax H3": Vae("MiniMaxH3", _minimax, (7, 3, 4)),
     "Flux 2": Vae("Flux2", functools.partial(_kl, z_channels=32, batch_norm_latent=True), (4, 6)),
 }
-VAES = {name: vae for name, vae in _ALL.items() if hasattr(comfy.supported_models, vae.config_class)}
 
 
 def _weight(name: str, like: torch.Tensor, seed: int, device: torch.device) -> torch.Tensor:

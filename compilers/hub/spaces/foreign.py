@@ -131,6 +131,7 @@ class ForeignFinder:
         """Sum up the weights that the package doesn't take. It may have them built in, so new ones need a check."""
         bound = {source_of(name) for name in blueprint.constants}
         with ExitStack() as stack:
+            stack.callback(block.rewind_point())
             weights = self._adapter.weights(dict(zip(block.weight_names(), block.current_weights(stack), strict=True)))
             return [float(weight.flatten().cumsum(0).sum()) for name, weight in weights.items() if name not in bound]
 

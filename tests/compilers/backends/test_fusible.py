@@ -3,12 +3,12 @@
 import comfy_kitchen  # noqa: F401  (it registers the operators)
 import pytest
 import torch
-from host_support import DEVICE, needs_numbers
+from host_support import DEVICE
 
 from harness.server import distance
 from quickstep.compilers.passes.fusible import WRITTEN_OUT
 
-pytestmark = [pytest.mark.quick, pytest.mark.gpu, needs_numbers]
+pytestmark = [pytest.mark.quick, pytest.mark.gpu]
 
 
 def noise(*shape, dtype=torch.bfloat16):

@@ -12,7 +12,6 @@ from host_support import DEVICE, ON_GPU, all_compiled
 from torch import nn
 from torch.nn import functional
 
-import null_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model
 from harness.server import distance
 from quickstep.compilers.backends import nvrtc, torchscript
@@ -80,7 +79,9 @@ def test_the_formulas_give_what_the_operators_do(monkeypatch, tmp_path):
     squares = [step("mul.Tensor", [0, 0], 2), step("add.Tensor", [2], 3, [1]), step("rsqrt.default", [3], 4)]
     programs.append(program_of(2, [*squares, step("div.Tensor", [1, 4], 5)]))
     runs = [each[1] for program in programs for each in with_pointwise_fused(program).steps if each[0] == FUSED]
-    kernels = list(dict.fromkeys(nvrtc.fused_kernel(len(tensors), text)[0] for tensors, text in runs))
+    kernels = list(
+        dict.fromkeys(nvrtc.fused_kernel((torch.float32,) * len(tensors), text)[0] for tensors, text in runs)
+    )
     assert len(kernels) > 200 and max(len(tensors) for tensors, _ in runs) <= 8
     monkeypatch.setattr(nvrtc.Kernel, "__call__", in_cpp(kernels, tmp_path))
     for program in programs:
@@ -92,7 +93,7 @@ def test_the_formulas_give_what_the_operators_do(monkeypatch, tmp_path):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.parametrize("shape", [(2, 12, 5, 7), (1, 12, 3, 1, 4)])
 def test_a_group_norm_gives_what_the_operator_does(shape, monkeypatch, tmp_path):
-    kernels = [nvrtc.norm_kernel(0.1, then_silu) for then_silu in (False, True)]
+    kernels = [nvrtc.norm_kernel(0.1, then_silu, torch.float32) for then_silu in (False, True)]
     monkeypatch.setattr(nvrtc.Kernel, "__call__", in_cpp(kernels, tmp_path))
     x, (weight, bias) = (torch.randn(shape) + 3).movedim(1, -1).contiguous().movedim(-1, 1), torch.randn(2, 12)
     norm = ("aten.group_norm.default", [{"value": 0}, 4, {"value": 1}, {"value": 2}, 0.1], {}, [3])
@@ -156,5 +157,5 @@ def test_where_nvrtc_fails_blocks_run_unfused(is_probe_fine, monkeypatch, tmp_pa
     model, x = Compiled(Stack(Gated(), Gated()).to(DEVICE), "torchscript"), torch.randn(4, 8).to(DEVICE)
     result, tally = model(x), model.session.tally
     assert (tally.compiled_calls, tally.eager_calls) == (2, 0) and "because NVRTC failed" in caplog.text
-    assert null_gpu.IS_PRESENT or distance(result, model.eager(x)) < 1e-5
+    assert distance(result, model.eager(x)) < 1e-5
     assert shared_catalogue().packages.builder.has_workers is False

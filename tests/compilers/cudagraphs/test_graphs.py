@@ -1,33 +1,40 @@
 """CUDA graphs, on real CUDA where there is a card and on a stand-in elsewhere."""
 
+import copy
 import gc
 import sys
 import types
 import weakref
 from contextlib import ExitStack, nullcontext
 
+import comfy.controlnet
 import comfy.model_management
 import comfy.ops
 import pytest
 import torch
+from comfy.cldm.cldm import ControlNet
 from comfy.cli_args import args
 from comfy.patcher_extension import WrappersMP
-from host_support import DEVICE, ON_GPU, assert_close, assert_differs, needs_numbers, quickstep, same_picture
+from host_support import DEVICE, ON_GPU, assert_close, assert_differs, quickstep, same_picture
 from stand_in import StandInDriver
 from torch import nn
 
-import null_gpu
+import soft_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
+from harness.seeded import seeded_weights
+from harness.server import distance
 from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.cudagraphs import graphs
 from quickstep.compilers.devices import Cpu, device_for
 from quickstep.compilers.devices.cuda import CudaDriver
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.compilers.runtime.status import STATUS
+from quickstep.nodes import ApplyStableFastControlNet
 from quickstep.nodes.comfy.layers import read_layer
 from quickstep.nodes.comfy.memory import memory_of
 from quickstep.nodes.comfy.vram import move_small_weights
-from support import Compiled, Stack, counting
+from soft_gpu import counters
+from support import Compiled, Stack, counting, needs_recent
 
 pytestmark = pytest.mark.gpu
 WAN = FAMILIES["Wan"]
@@ -76,6 +83,32 @@ def test_each_family_is_one_graph(family, graphed):
     assert_whole(graphed(make_model(FAMILIES[family])), captures=1)
 
 
+@needs_recent
+@pytest.mark.skipif(not ON_GPU, reason="only a card multiplies in fp8")
+@pytest.mark.parametrize("backend", ["torchscript"], indirect=True)
+def test_fp8_products_between_the_blocks_keep_the_step_one_graph(backend):
+    model = make_model(WAN, dtype=torch.bfloat16, stored=torch.float8_e4m3fn, operations=comfy.ops.fp8_ops)
+    with counting() as moved:
+        result = sample(quickstep(model, backend, True), steps=STEPS)
+    assert_whole(moved, captures=1)
+    assert distance(result, sample(model, steps=STEPS)) < 0.06  # twice what fp8 moves a layer's input
+
+
+@pytest.mark.parametrize("backend", ["torchscript"], indirect=True)
+def test_a_controlnet_with_deep_transformers_is_one_graph(backend):
+    """As SDXL's do, they run in Python and write into their options."""
+    config = copy.deepcopy(NARROW_UNET.config) | {"transformer_depth": [1, 2, 0], "use_linear_in_transformer": True}
+    network = ControlNet(hint_channels=3, **config)
+    network.load_state_dict(seeded_weights(network.named_parameters(), 7))
+    stock, model = comfy.controlnet.ControlNet(network, load_device=DEVICE), make_model(NARROW_UNET)
+    hint, ours = torch.rand(1, 3, 64, 64), ApplyStableFastControlNet().apply(stock, True, backend)[0]
+    expected = sample(model, steps=STEPS, control=stock.copy().set_cond_hint(hint))
+    with counting() as moved:
+        assert_close(sample(model, steps=STEPS, control=ours.copy().set_cond_hint(hint)), expected)
+    assert_whole(moved, captures=1)
+    assert_differs(expected, sample(model, steps=STEPS))
+
+
 @pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
 def test_lora_swap(stored, graphed):
     model = make_model(WAN, stored=stored)
@@ -85,7 +118,6 @@ def test_lora_swap(stored, graphed):
         assert_differs(after.result, before.result)
 
 
-@needs_numbers
 def test_small_weights_that_are_loaded_anew_keep_their_addresses_and_get_their_new_values():
     model, places, addresses, values = make_model(WAN), {}, [], []
     original = {name: weight.clone() for name, weight in model.model.state_dict().items()}
@@ -123,7 +155,6 @@ def test_cancel_stops_at_the_next_replay(backend):
     assert (moved["replays"], moved.fallbacks) == (1, "")
 
 
-@needs_numbers
 def test_weights_written_in_place(graphed):
     model = make_model(WAN)
     before = graphed(model).result
@@ -262,7 +293,6 @@ class Tallying(Stack):
         return super().forward(x)
 
 
-@needs_numbers
 def test_a_warm_up_repeats_no_write_through_a_view(backend):
     model = small(backend, Tallying)
     with counting() as moved:
@@ -450,20 +480,19 @@ def test_a_graph_follows_what_its_python_read(state, is_new_run, backend, monkey
     assert_differs(*results)
 
 
-@pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="counts all of the card's memory")
+@pytest.mark.skipif(not soft_gpu.IS_PRESENT, reason="counts all of the card's memory")
 def test_a_dropped_model_gives_its_graphs_memory_back(backend):
     model, x = small(backend), torch.randn(2, 2**20, 8, device=DEVICE)
-    before = null_gpu.read().memory
+    before = counters.read().memory
     with counting() as moved:
         for _ in range(3):
             model(x)
-    assert moved["captures"] == 1 and null_gpu.read().memory > before + 3 * x.nbytes
+    assert moved["captures"] == 1 and counters.read().memory > before + 3 * x.nbytes
     del model
     gc.collect()
-    assert null_gpu.read().memory < before + x.nbytes
+    assert counters.read().memory < before + x.nbytes
 
 
-@needs_numbers
 def test_a_kernel_that_escapes_the_capture_is_noticed(backend, monkeypatch):
     monkeypatch.setattr(device_for(DEVICE).graph_driver, "capture", lambda self, function: lambda: None)
     model = small(backend)

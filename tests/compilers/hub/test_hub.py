@@ -19,11 +19,12 @@ from harness.portable import write_program
 from harness.server import distance
 from quickstep.cli import main
 from quickstep.compilers.backends import pt2
+from quickstep.compilers.backends.aoti import Aoti
+from quickstep.compilers.backends.torchscript import TorchScript
 from quickstep.compilers.hub import places, publish, repository
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
-from quickstep.compilers.passes import tuning
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
 from support import counting
@@ -287,10 +288,12 @@ def test_a_large_or_wordy_index_gets_a_short_refusal(fresh, hub):
         assert message in (reasons := refusal()) and len(reasons) < 3 * 700
 
 
-def test_packages_of_other_passes_are_not_used(fresh, monkeypatch):
-    monkeypatch.setattr(tuning, "VERSION", tuning.VERSION + 1)
-    assert "no package for this block" in refusal()
+def test_packages_of_an_earlier_revision_are_passed_over_with_a_message(fresh, monkeypatch):
     model = make_model(WAN)
-    all_compiled(model, builds=1)
-    monkeypatch.setattr(tuning, "VERSION", tuning.VERSION + 1)
-    all_compiled(model, builds=1)
+    assert "earlier Quickstep" not in same_picture(model).notes
+    for backend in (Aoti, TorchScript):
+        monkeypatch.setattr(backend, "revision", lambda *args: 1)
+    assert "an earlier Quickstep built them" in (reasons := refusal()) and "publish them again" in reasons
+    moved = same_picture(model)
+    assert moved["builds"] == 1 and "an earlier Quickstep built them" in moved.notes
+    assert "earlier Quickstep" not in same_picture(model).notes

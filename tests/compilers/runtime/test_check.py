@@ -1,5 +1,6 @@
 """The first-use check, and the sketches by which it compares results."""
 
+import copy
 import gc
 import weakref
 
@@ -9,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from quickstep.compilers.blocks.host import Host
+from harness.server import distance
+from quickstep.compilers.blocks.host import Host, HostWeights, Layer
 from quickstep.compilers.runtime import check
 from quickstep.compilers.support.sketch import Sketch
-from quickstep.nodes.comfy.weights import ComfyWeights
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.quick
@@ -96,14 +97,81 @@ def test_a_build_that_hands_a_call_out_the_wrong_input_is_not_used(interpreter, 
     assert "differs" in moved.fallbacks
 
 
-def test_a_block_that_cannot_fetch_its_weights_twice_is_checked_later(interpreter):
-    model, x = Compiled(Stack(Layered()), host=Host(weights=ComfyWeights())), torch.randn(2, 5, 64)
-    layer = model.model.blocks[0].layers[0]
-    layer._prefetch, layer.weight_lowvram_function = {"signature": None}, object()  # paged out, with a LoRA
-    assert "can't be checked" in model.check(x).fallbacks
-    layer._prefetch = {"signature": "on the card"}
-    model.new_run()
-    model.check_compiled(x)
+class Unrounded(nn.Linear):
+    """As a paged fp8 layer with a LoRA does, it gives its first use another weight than the later ones."""
+
+    uses = 0
+
+    def fetch(self, stack=None):
+        self.uses += 1
+        return [self.weight * (1.1 if self.uses == 1 else 1), self.bias]
+
+    def forward(self, x):
+        return nn.functional.linear(x, *self.fetch())
+
+
+class UnroundedWeights(HostWeights):
+    def ignores(self, attribute):
+        return attribute == "uses"
+
+    def layer(self, module, dtype, device):
+        if type(module) is not Unrounded:
+            return Layer(type(module))
+        return Layer(nn.Linear, shapes={"weight": (64, 64), "bias": (64,)}, fetch=module.fetch)
+
+    def rewind_point(self, module):
+        uses = {layer: layer.uses for layer in module.modules() if type(layer) is Unrounded}
+
+        def rewind():
+            for layer, count in uses.items():
+                layer.uses = count
+            return True
+
+        return rewind
+
+
+def test_the_check_does_not_use_up_the_first_use_of_a_weight(interpreter):
+    ours, x = Compiled(Stack(Layered(), Layered()), host=Host(weights=UnroundedWeights())), torch.randn(2, 5, 64)
+    for block in ours.model.blocks:
+        block.layers[0] = Unrounded(64, 64)
+    ours.new_run()
+    plain = Compiled(copy.deepcopy(ours.model))
+    with counting() as moved:
+        actual = [ours(x), ours(x)]
+    expected = [plain.eager(x), plain.eager(x)]
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (4, 0), moved.fallbacks
+    assert max(map(distance, actual, expected)) < 1e-6 and distance(*expected) > 1e-4
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 9, 30), (1, 16, 3, 4, 6), (2, 50, 64), (1, 2, 3, 4, 64), (5, 64)])
+def test_a_nudge_reaches_every_pixel_and_token_and_is_its_own_inverse(shape):
+    before = torch.rand(shape).bfloat16() + 1
+    check._nudge(after := before.clone())
+    channels = 1 if len(shape) > 3 and shape[1] > 7 else -1
+    assert (after != before).any(channels).all() and 0.1 < (after != before).float().mean() < 0.2
+    check._nudge(after)
+    assert torch.equal(after, before)
+
+
+class Convolving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*[nn.Sequential(nn.GroupNorm(4, 32), nn.SiLU(), nn.Conv2d(32, 32, 1))] * 3)
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def test_a_bf16_convolution_block_that_only_rounds_elsewhere_is_used(interpreter, monkeypatch):
+    def in_fp32(*args, load=interpreter.load):
+        return lambda inputs: [each.bfloat16() for each in load(*args)([each.float() for each in inputs])]
+
+    monkeypatch.setattr(interpreter, "load", in_fp32)
+    model = Compiled(Stack(Convolving()).bfloat16())
+    with counting() as moved:
+        for width in (5, 6, 7, 13, 14):
+            model(torch.randn(2, 32, 6, width).bfloat16())
+    assert (moved["compiled_calls"], moved["eager_calls"]) == (5, 0), moved.fallbacks
 
 
 def test_each_size_is_checked_once_for_all_blocks_of_a_kind(interpreter, monkeypatch):

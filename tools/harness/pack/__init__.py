@@ -11,6 +11,7 @@ import comfy.model_management
 import psutil
 import torch
 from comfy.ldm.modules.attention import optimized_attention
+from comfy.patcher_extension import WrappersMP
 
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
 _watched: list[weakref.ref[Any]] = []
@@ -48,6 +49,85 @@ def BlankLatent(shape: str, nonce: int) -> Any:
     return ({"samples": torch.zeros(json.loads(shape))},)
 
 
+@_node(("LATENT",), shape="STRING", seed="INT", nonce="INT")
+def SeededLatent(shape: str, seed: int, nonce: int) -> Any:
+    return ({"samples": torch.randn(json.loads(shape), generator=torch.Generator().manual_seed(seed))},)
+
+
+@_node(("LATENT",), images="IMAGE")
+def ImagesAsLatent(images: Any) -> Any:
+    """Let pictures be saved with all their digits."""
+    return ({"samples": images},)
+
+
+@_node((), streams="STRING", nonce="INT")
+def LateStreams(streams: str, nonce: int) -> Any:
+    """Choose which of the soft GPU's streams run late. A real card chooses for itself."""
+    import soft_gpu
+
+    if soft_gpu.COMPUTES:
+        soft_gpu.set_late(streams)
+    return {}
+
+
+def _is_step(options: dict[str, Any], step: int) -> bool:
+    return bool(options["sigmas"][0] == options["sample_sigmas"][step])
+
+
+def _before_step(model: Any, step: int, action: Any) -> None:
+    """Act outside the network's call, where no patch keeps a step from being one CUDA graph."""
+
+    def wrapper(executor: Any, network: Any, conds: Any, x: Any, sigmas: Any, options: dict[str, Any]) -> Any:
+        if _is_step(options["transformer_options"] | {"sigmas": sigmas}, step):
+            action()
+        return executor(network, conds, x, sigmas, options)
+
+    model.add_wrapper(WrappersMP.CALC_COND_BATCH, wrapper)
+
+
+@_node(("MODEL",), model="MODEL", step="INT", is_within_step="BOOLEAN")
+def EvictWeights(model: Any, step: int, is_within_step: bool) -> Any:
+    """Have ComfyUI take the weights off the card in the middle of a run, as it does when memory runs short."""
+    model = model.clone()
+    network = weakref.ref(model.model)
+
+    def evict() -> None:
+        patcher = network().current_patcher
+        print(f"Evicted {patcher.partially_unload(patcher.offload_device, patcher.loaded_size() // 2)}", flush=True)
+
+    def between_unet_blocks(h: Any, options: dict[str, Any]) -> Any:
+        if options["block"] == ("input", 1) and _is_step(options, step):
+            evict()
+        return h
+
+    def around_transformer_block(inputs: dict[str, Any], extra: dict[str, Any]) -> Any:
+        if _is_step(inputs["transformer_options"], step):
+            evict()
+        return extra["original_block"](inputs)
+
+    if is_within_step:
+        model.set_model_input_block_patch(between_unet_blocks)
+        model.set_model_patch_replace(around_transformer_block, "dit", "double_block", 1)
+    else:
+        _before_step(model, step, evict)
+    return (model,)
+
+
+@_node(("MODEL",), model="MODEL", step="INT")
+def AwaitCancel(model: Any, step: int) -> Any:
+    """Hold the run before a step until the user has cancelled it."""
+
+    def wait() -> None:
+        print("Awaiting Cancel", flush=True)
+        deadline = time.monotonic() + 60
+        while not comfy.model_management.processing_interrupted() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    model = model.clone()
+    _before_step(model, step, wait)
+    return (model,)
+
+
 @_node((), samples="LATENT", images="IMAGE")
 def Discard(samples: Any = None, images: Any = None) -> Any:
     return {}
@@ -56,10 +136,10 @@ def Discard(samples: Any = None, images: Any = None) -> Any:
 @_node(("MODEL",), model="MODEL")
 def CountSteps(model: Any) -> Any:
     """Read the null GPU's counters after each step."""
-    import null_gpu
+    from soft_gpu import counters
 
     model = model.clone()
-    model.set_model_sampler_post_cfg_function(lambda step: _steps.append(null_gpu.snapshot()) or step["denoised"])
+    model.set_model_sampler_post_cfg_function(lambda step: _steps.append(counters.snapshot()) or step["denoised"])
     return (model,)
 
 
@@ -82,11 +162,11 @@ def ListWorkers(model: Any) -> Any:
 @_node((), nonce="INT", model="MODEL", vae="VAE")
 def ReadCounters(nonce: int, **kept: Any) -> Any:
     """Show the counters after each step and now, and start anew. What is passed stays in ComfyUI's cache."""
-    import null_gpu
+    from soft_gpu import counters
 
-    readings = [vars(reading) for reading in (*_steps, null_gpu.snapshot())]
+    readings = [vars(reading) for reading in (*_steps, counters.snapshot())]
     _steps.clear()
-    null_gpu.reset_peak()
+    counters.reset_peak()
     return {"ui": {"readings": readings}}
 
 

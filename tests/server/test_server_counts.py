@@ -1,22 +1,23 @@
-"""The CUDA path in a real server with ComfyUI's default flags. These tests count, so they need the null GPU."""
+"""Full-size models in a real server with ComfyUI's default flags. These tests count, on the null GPU."""
 
 import re
 from dataclasses import replace
 
 import pytest
 
-import null_gpu
+import soft_gpu
 from harness import hollow
-from harness.cases import CASES, HAS_DYNAMIC_VRAM, HAS_INT8
+from harness.cases import CASES
 from harness.counts import CountedServer, ours, plain
 from harness.host import PROJECT
 from harness.server import wait_for
 from harness.workflows import Node, quickstep
-from support import swept
+from support import IS_RECENT, case, swept
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not null_gpu.IS_PRESENT, reason="needs the null GPU")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not soft_gpu.IS_PRESENT, reason="needs the soft GPU")]
 BACKENDS = ["aoti", "inductor", "torchscript"]
 MOST = 1.15
+INT8 = case("int8", is_available=IS_RECENT)
 WAN = CASES["Wan 14B fp16"].with_layers(2)
 PRODUCTS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul fp8"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
 OFFLOADED = replace(CASES["Wan 1.3B"], latent=(16, 3, 60, 104), gib=2)
@@ -46,7 +47,7 @@ def compiled_runs(server, backend, eager, before=plain, most=MOST):
         assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"], server.status()["fallbacks"]
         assert run.peak_memory <= most * eager.peak_memory
         assert run.attention == eager.attention
-    assert not re.findall(r".*(?:cubin|Traceback|null GPU:|pin_count|Warning:).*", server.log[start:])
+    assert not re.findall(r".*(?:cubin|Traceback|soft GPU:|pin_count|Warning:).*", server.log[start:])
     return runs
 
 
@@ -77,7 +78,7 @@ def test_with_no_tools_sdxl_has_fewer_launches_and_one_graph(cache, tmp_path):
         assert "torchscript backend is in use. inductor may be faster, but Triton was not found" in server.log
 
 
-@pytest.mark.parametrize("weights", ["fp16", "fp8", "int8"][: 2 + HAS_INT8])
+@pytest.mark.parametrize("weights", ["fp16", "fp8", INT8])
 def test_wan_at_full_size(weights, roomy):
     roomy.change(replace(WAN, weights=weights))
     eager = steady(roomy)
@@ -88,7 +89,7 @@ def test_wan_at_full_size(weights, roomy):
             assert launches_of(run, *PRODUCTS[weights]) == launches_of(eager, *PRODUCTS[weights]) >= 20
 
 
-@pytest.mark.parametrize("weights", ["fp8", "int8"][: 1 + HAS_INT8])
+@pytest.mark.parametrize("weights", ["fp8", INT8])
 def test_a_small_quantised_step_is_one_graph(weights, roomy):
     roomy.change(replace(WAN, weights=weights, latent=(16, 1, 30, 52)))
     later = compiled_runs(roomy, "inductor", steady(roomy))[1]
@@ -143,16 +144,16 @@ def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
             compiled_runs(server, "torchscript", eager)
 
 
-@pytest.mark.parametrize("flags", [(), ("--disable-dynamic-vram",)][: 1 + HAS_DYNAMIC_VRAM], ids=repr)
+@pytest.mark.parametrize("flags", [(), case(("--disable-dynamic-vram",), is_available=IS_RECENT)], ids=repr)
 def test_offloaded_weights_upload_beside_the_work(flags, cache, tmp_path):
-    case = replace(OFFLOADED, flags=flags, gib=2 if HAS_DYNAMIC_VRAM and not flags else 3)
+    offloaded = replace(OFFLOADED, flags=flags, gib=2 if IS_RECENT and not flags else 3)
 
     def with_lora(model):
         return Node(
-            "LoraLoaderModelOnly", model=model, lora_name=hollow.lora_file(case.family).name, strength_model=1.0
+            "LoraLoaderModelOnly", model=model, lora_name=hollow.lora_file(offloaded.family).name, strength_model=1.0
         )
 
-    with CountedServer(tmp_path, cache, case) as server:
+    with CountedServer(tmp_path, cache, offloaded) as server:
         for before, backend in [(plain, "inductor"), (with_lora, "torchscript")]:
             eager = steady(server, before)
             assert eager.step.bytes_to_device > 2**29
@@ -169,7 +170,7 @@ def test_a_nearly_full_card_survives_forty_runs_with_graphs(cache, tmp_path):
             moved = server.count(ours("torchscript"), steps=2).moved
             assert (moved["compiled_calls"], moved["eager_calls"]) == (32, 0)
             replays.append(moved["replays"])
-        assert "too little free memory" in str(server.status()["notes"]) and "null GPU:" not in server.log
+        assert "too little free memory" in str(server.status()["notes"]) and "soft GPU:" not in server.log
     assert replays[-8] > 0 == replays[-1]
 
 

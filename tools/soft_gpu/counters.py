@@ -1,4 +1,4 @@
-"""The null GPU: an NVIDIA card that computes nothing and counts everything. See docs/null-gpu.md."""
+"""Read what the card has counted: launches, copies, waits and memory. It counts in both modes."""
 
 import contextlib
 import ctypes
@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field, fields, replace
 from pathlib import Path
-
-IS_PRESENT = "NULL_GPU" in os.environ
 
 
 @dataclass
@@ -51,13 +49,13 @@ def read(pid: int | None = None) -> Counters:
     """Return a process's totals so far, which are zero until it has used CUDA."""
     for link in Path(f"/proc/{pid or os.getpid()}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if "memfd:null-gpu" in os.readlink(link):
+            if "memfd:soft-gpu-counters" in os.readlink(link):
                 return Counters(*struct.unpack(f"{len(fields(Counters))}d", link.read_bytes()))
     return Counters()
 
 
 def names() -> Counter[str]:
-    function = ctypes.CDLL("libcuda.so.1").null_gpu_names
+    function = ctypes.CDLL("libcuda.so.1").soft_gpu_names
     function.restype = ctypes.c_char_p
     counts: Counter[str] = Counter()
     for count, name in (line.split(" ", 1) for line in function().decode().splitlines()):
@@ -76,7 +74,7 @@ def difference(before: Measurement, after: Measurement) -> Measurement:
 
 
 def reset_peak() -> None:
-    ctypes.CDLL("libcuda.so.1").null_gpu_reset_peak()
+    ctypes.CDLL("libcuda.so.1").soft_gpu_reset_peak()
 
 
 @contextlib.contextmanager

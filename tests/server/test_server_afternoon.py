@@ -1,0 +1,80 @@
+"""An afternoon's work through a real server on a card, which must give plain ComfyUI's pictures on that card."""
+
+import itertools
+import re
+import shutil
+
+import pytest
+from host_support import ON_GPU
+
+from harness.afternoon import MODELS, work_through
+from harness.server import Server, distance
+from support import needs_recent, swept
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not ON_GPU, reason="needs a card"),
+    needs_recent,
+]
+FP16, BF16 = 4 * 2**-10, 4 * 2**-7
+#: How far two right results may lie apart: four last digits of the dtype. Where a layer rounds its input to 8 bits,
+#: a last digit becomes a whole step of that format, and the limit is twice what that rounding moves an input.
+LIMITS = {"UNet": FP16, "fp16": FP16, "fp8 unscaled": FP16, "bf16": BF16, "video VAE": BF16, "LTX-2 fp8 unscaled": BF16}
+LIMITS |= {"int8": 0.024, "fp8": 0.06, "fp8 fast": 0.06}
+#: Between them, these have each kind of model, backend and memory. The other mixes are in the sweep.
+IN_CI = [
+    ("dynamic", "UNet", "torchscript"),
+    ("dynamic", "fp8 unscaled", "inductor"),
+    ("dynamic", "int8", "inductor"),
+    ("dynamic", "fp8", "torchscript"),
+    ("dynamic", "video VAE", "torchscript"),
+    ("static", "fp16", "aoti"),
+    ("static", "bf16", "torchscript"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(request, cache, tmp_path_factory):
+    flags = ["--disable-dynamic-vram"] if request.param == "static" else []
+    with Server(tmp_path_factory.mktemp("server"), cache, flags) as server:
+        server.plain = {}
+        yield server
+
+
+def mixes():
+    for mix in itertools.product(("dynamic", "static"), MODELS, ("torchscript", "inductor", "aoti")):
+        yield mix if mix in IN_CI else swept(*mix)
+
+
+def plain_afternoon(server, name):
+    """Return ComfyUI's own results, after asserting that each change of a job's inputs shows in its picture."""
+    if name not in server.plain:
+        outcomes = server.plain[name] = list(work_through(server, MODELS[name], None))
+        for a, b in itertools.combinations([each for each in outcomes if each.result is not None], 2):
+            if a.job.inputs != b.job.inputs and a.result.shape == b.result.shape:
+                assert distance(a.result, b.result) > 2 * LIMITS[name], (a.job.name, b.job.name)
+        assert not any(each.moved["compiled_calls"] for each in outcomes)
+    return server.plain[name]
+
+
+@pytest.mark.parametrize(("server", "name", "backend"), list(mixes()), indirect=["server"], scope="module")
+def test_each_job_gives_plain_comfyuis_picture(server, name, backend, cache):
+    shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job checks its blocks
+    expected, start, farthest = plain_afternoon(server, name), len(server.log), 0
+    for plain, ours in zip(expected, work_through(server, MODELS[name], backend), strict=True):
+        job, moved = ours.job, ours.moved
+        assert moved["compiled_calls"] > 0 == moved["eager_calls"], (job.name, server.status()["fallbacks"])
+        if job.is_cancelled:
+            continue
+        assert (apart := distance(ours.result, plain.result)) < LIMITS[name], job.name
+        farthest = max(farthest, apart)
+        if name == "video VAE":
+            continue
+        if job.eviction or name.startswith("LTX-2"):  # without audio, some of its layers never come to the card
+            assert moved["replays"] > 0, job.name
+        else:  # each later step is one graph of the model, and one of the ControlNet
+            assert moved["replays"] == (job.steps - 1) * (1 + job.has_controlnet), (job.name, server.status()["notes"])
+    evictions = [int(size) for size in re.findall(r"Evicted (\d+)", server.log[start:])]
+    assert all(evictions) and len(evictions) == sum(bool(each.job.eviction) for each in expected)
+    assert not re.findall(r".*(?:Traceback|soft GPU:|pin_count).*", server.log[start:])
+    print(f"{name} on {backend}: at most {farthest:.1e} from plain ComfyUI")
