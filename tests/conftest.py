@@ -58,7 +58,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         has_server = item.path.parent.name in ("server", "cli", "api")
         if soft_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
-            item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+            if not item.get_closest_marker("every_backend"):  # the servers' tests cover these backends
+                item.add_marker(pytest.mark.sweep)
         if item.get_closest_marker("compiler") or re.search(r"\b(aoti|inductor)\b", item.name):
             item.add_marker(pytest.mark.skipif(has_no_compiler, reason="needs a C++ compiler"))
         half = "servers" if has_server else "library"

@@ -21,6 +21,8 @@ from ..support.sketch import Sketch
 from ..tracing.trace import TwinRun
 from .plan import Plan
 
+#: Raise this when stored verdicts can no longer be believed, as after mending a check that rejected right blocks.
+REVISION = 1
 _HALF = (torch.float16, torch.bfloat16)
 #: A difference below this ratio or these seconds can't be told from noise.
 _SLOW_RATIO, _SLOW_FLOOR_SECONDS = 1.02, 0.0002

@@ -1,7 +1,6 @@
 """Only one thread at a time may watch code run, by Python's hook or by a dispatch mode of torch's.
 
-Both keep state for the whole process. Python 3.12 crashes if a frame asks for its instructions in a thread without a
-hook, while another thread has one. Dispatch modes that end out of order can leave `torch.compile` switched off.
+Both keep state for the whole process. Dispatch modes that end out of order can leave `torch.compile` switched off.
 """
 
 import threading

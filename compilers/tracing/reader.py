@@ -18,7 +18,7 @@ from ..blocks.values import NeedsPython
 from ..blocks.watch import ABSENT
 from ..support.errors import summary
 from ..support.watching import ONE_WATCHER
-from . import natives
+from . import instructions, natives
 from .access import Access
 from .frame import Frame
 from .guards import special_names
@@ -66,15 +66,13 @@ class Reader:
         self._refusal: str | None = None
         self._caught: str | None = None
         self._resumer: object = None
+        self._subscribe: instructions.Subscribe = _ignore
 
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the `forward` of the module's class."""
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
         previous, context = sys.gettrace(), contextvars.copy_context()
-        # 3.12 reports instructions only if some frame has asked before. This frame never runs, so it may ask.
-        unstarted: Any = (each for each in "")
-        unstarted.gi_frame.f_trace_opcodes = True
-        with ONE_WATCHER, _collector.watched():
+        with ONE_WATCHER, _collector.watched(), instructions.reporting_to(self._on_event) as self._subscribe:
             self._reads.on_option = self._on_option
             sys.settrace(self._on_event)
             try:
@@ -84,7 +82,8 @@ class Reader:
                     raise
             finally:
                 sys.settrace(previous)
-                self._reads.on_option, self._resumer = bool, None  # a cycle would keep the model alive
+                # A cycle would keep the model alive.
+                self._reads.on_option, self._resumer, self._subscribe = bool, None, _ignore
         if self._refusal or self._caught:
             raise NeedsPython(self._refusal or f"catches an error ({self._caught})")
         if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
@@ -135,7 +134,8 @@ class Reader:
             self._frames[id(frame)] = Frame(access, code)
         self._last_event = "call"
         self._running.append((frame, self._frames[id(frame)]))
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._on_event, False, True
+        frame.f_trace, frame.f_trace_lines = self._on_event, False
+        self._subscribe(frame)
         return self._on_event
 
     def _on_blind_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
@@ -178,6 +178,10 @@ class Reader:
         frame.f_trace = functools.partial(self._on_event)
         self._resumer = weakref.ref(frame.f_trace, resume)
         raise refusal
+
+
+def _ignore(frame: types.FrameType) -> None:
+    pass
 
 
 @contextlib.contextmanager

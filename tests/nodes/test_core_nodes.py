@@ -182,7 +182,13 @@ def test_every_model_node_is_accounted_for():
     assert not set(MODEL_NODES) - set(TABLE) - set(SKIPPED)
 
 
-@pytest.mark.parametrize("name", [case(name, is_available=name in MODEL_NODES) for name in TABLE])
+def cases():
+    for name in TABLE:
+        is_another_merge = name.startswith("ModelMerge") and name not in ("ModelMergeSimple", "ModelMergeFlux1")
+        yield case(name, is_swept=is_another_merge, is_available=name in MODEL_NODES)
+
+
+@pytest.mark.parametrize("name", list(cases()))
 def test_before_and_after_ours(name):
     family, chosen = TABLE[name]
     model = make_model(family)

@@ -7,12 +7,12 @@ from host_support import QUICK_BACKEND, all_compiled, assert_differs, quickstep
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.host import PROJECT
 from harness.server import distance
-from support import counting, swept
+from support import case, counting, swept
 
 
 def fp32_cases():
     for family in FAMILIES:
-        yield family, QUICK_BACKEND
+        yield pytest.param(family, QUICK_BACKEND, marks=[pytest.mark.oldest] * (family in ("SD1.5", "Flux", "Wan")))
         yield (family, "aoti") if family in ("Flux", "Wan") else swept(family, "aoti")
         yield swept(family, "inductor")
 
@@ -29,7 +29,8 @@ def test_fp32(family, backend):
 def half_precision_cases():
     for family in FAMILIES:
         for dtype in ("float16", "bfloat16"):
-            yield family, dtype, QUICK_BACKEND
+            # Many CPUs convolve very slowly in half precision. The soft GPU's tests have a UNet in fp16.
+            yield case(family, dtype, QUICK_BACKEND, is_swept=family in ("SD1.5", "SD2", "SDXL"))
             yield (family, dtype, "aoti") if family == "Wan" else swept(family, dtype, "aoti")
 
 

@@ -18,8 +18,12 @@ from support import IS_RECENT, case, counting
 
 #: Their routing or windows depend on the values in tensors, so their blocks are split.
 SPLIT = ("HiDream:", "SeedVR2", "Hunyuan3D 2.1")
-#: For each kind of weights, how the names of the modes that CI runs end.
-IN_CI = {"dense": ("text", "edit"), "int8 convrot": ("text",), "fp8": ()}
+#: For each kind of weights, how the names of the modes that CI runs end. In int8 those are the most used families.
+IN_CI = {
+    "dense": ("text", "edit"),
+    "int8 convrot": ("MiniMax H3: text", "LTX-2.3: text", "Qwen-Image: text", "Krea 2: text", "Wan: text"),
+    "fp8": (),
+}
 
 
 def with_torchs_attention(patcher):

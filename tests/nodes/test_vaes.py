@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from host_support import same_decoding
+from host_support import ON_GPU, same_decoding
 
 from harness.vaes import VAES, make_vae, seeded_latent, seeded_pixels
 from support import case
 
-IN_CI = ("Wan", "HunyuanVideo 1.5", "LTX-2")
+IN_CI = ("LTX-2",) if ON_GPU else ("Wan", "HunyuanVideo 1.5", "LTX-2")  # a card has Wan's in the afternoon's work
 CASES = {name: case(name, is_swept=name not in IN_CI, is_available=vae.is_available) for name, vae in VAES.items()}
 
 

@@ -148,6 +148,7 @@ def test_weights_stored_in_another_dtype(stored, backend):
     assert_lora_shows(make_model(WAN, stored=stored), backend, builds=None)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("form", ["scaled_fp8", "quantization metadata"])
 def test_scaled_fp8_checkpoint(form, backend):
     family = type(WAN)(WAN.config_class, WAN.config | {"text_dim": 4096}, 4096)

@@ -17,7 +17,7 @@ from harness.workflows import load_unet, quickstep, sample
 from quickstep.cli import main
 from quickstep.compilers.support.environment import VERSION
 from quickstep.nodes import NODE_CLASS_MAPPINGS
-from support import counting
+from support import counting, swept
 
 
 def pip(*arguments):
@@ -42,7 +42,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, swept(as_git_url)])
 @pytest.mark.compiler
 def test_installed_copy_linked_into_custom_nodes(package, source, cache, tmp_path):
     pip("install", package(source), "--target", tmp_path / "site")

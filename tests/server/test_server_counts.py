@@ -24,6 +24,12 @@ OFFLOADED = replace(CASES["Wan 1.3B"], latent=(16, 3, 60, 104), gib=2)
 
 
 @pytest.fixture(scope="module")
+def cache(cache):
+    """A kernel that was built for the soft GPU's numbers is of no use here."""
+    return cache / "counts"
+
+
+@pytest.fixture(scope="module")
 def roomy(cache, tmp_path_factory):
     with CountedServer(tmp_path_factory.mktemp("server"), cache, WAN) as server:
         yield server
@@ -51,7 +57,7 @@ def compiled_runs(server, backend, eager, before=plain, most=MOST):
     return runs
 
 
-@pytest.mark.parametrize("backend", [swept("aoti"), "inductor", "torchscript"])
+@pytest.mark.parametrize("backend", [swept("aoti"), "inductor", swept("torchscript")])
 def test_sdxl(backend, roomy):
     roomy.change(CASES["SDXL"])
     eager = steady(roomy)
@@ -78,7 +84,7 @@ def test_with_no_tools_sdxl_has_fewer_launches_and_one_graph(cache, tmp_path):
         assert "torchscript backend is in use. inductor may be faster, but Triton was not found" in server.log
 
 
-@pytest.mark.parametrize("weights", ["fp16", "fp8", INT8])
+@pytest.mark.parametrize("weights", ["fp16", swept("fp8"), INT8])
 def test_wan_at_full_size(weights, roomy):
     roomy.change(replace(WAN, weights=weights))
     eager = steady(roomy)

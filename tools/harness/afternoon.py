@@ -107,7 +107,7 @@ class Model:
         if job.is_cancelled:
             model = Node("AwaitCancel", model=model, step=2)
         shape = [4, *job.size[1:]] if self.network == "UNet" else [_CHANNELS[self.network], *job.size]
-        latent = afresh("BlankLatent", shape=json.dumps([job.batch, *shape]))
+        latent = _late(job, afresh("BlankLatent", shape=json.dumps([job.batch, *shape])))
         model = quickstep(model, backend) if backend else model
         return sample(model, steps=job.steps, cfg=2.0, prompts=self._prompts(job, backend), latent=latent)
 
@@ -149,11 +149,15 @@ class Model:
         return seeded.lora_file(f"tiny-{self.network}", network=lambda: skeleton(family, meta).diffusion_model)
 
 
+def _late(job: Job, latent: Node) -> Node:
+    return Node("LateStreams", samples=latent, streams=job.late)
+
+
 def _decoding(job: Job, backend: str | None) -> Node:
     vae = Node("VAELoader", vae_name=seeded.wan_vae_file(16).name)
     vae = Node("ApplyStableFastVAE", vae=vae, backend=backend) if backend else vae
     latent = afresh("SeededLatent", shape=json.dumps([job.batch, 16, *job.size]), seed=job.prompt_seed)
-    return Node("ImagesAsLatent", images=Node("VAEDecode", samples=latent, vae=vae))
+    return Node("ImagesAsLatent", images=Node("VAEDecode", samples=_late(job, latent), vae=vae))
 
 
 MODELS = {
@@ -187,7 +191,6 @@ def work_through(
         job = job if backend else replace(job, late="")
         if job.unloads_first:
             _unload(server, forgets=False)
-        server.run(afresh("LateStreams", streams=job.late))
         before, start = server.status(), len(server.log)
         prompt_id = server.queue(saving(model.workflow(job, backend)))
         if job.is_cancelled:
@@ -205,4 +208,4 @@ def _unload(server: Server, forgets: bool = True) -> None:
     """Take all models off the card. If it `forgets`, ComfyUI also reads their files anew."""
     server.post("/free", {"unload_models": True, "free_memory": forgets})
     for _ in range(2):  # the server unloads between two prompts
-        server.run(afresh("LateStreams", streams=""))
+        server.run(Node("Discard", samples=afresh("BlankLatent", shape="[1]")))

@@ -13,9 +13,10 @@ from harness.vaes import VAES, make_vae, seeded_latent
 from quickstep.compilers.blocks.host import Host, HostBlocks
 from quickstep.compilers.ir.program import tensors_in
 from quickstep.compilers.runtime.plan import Plan
-from support import Compiled, Stack, counting, needs_recent, swept
+from support import Compiled, Stack, case, counting, needs_recent
 
-pytestmark = [pytest.mark.gpu]
+pytestmark = [pytest.mark.gpu, pytest.mark.every_backend]
+BACKENDS = ("torchscript", "inductor", "aoti")
 INF = float("inf")
 #: Around zero, around the overflow of fp16 and of its squares and exponentials, and exact multiples of 0.1, 3 and 7.
 VALUES = [0, 1e-7, 1e-4, 0.1, 0.3, 0.5, 0.7, 0.95, 1, 1.5, 2.5, 3, 7, 12, 21, 49, 90, 255, 300, 4e4, 65000, 65504, INF]
@@ -165,16 +166,12 @@ def differences(kind, dtype, backend):
 
 
 def cases():
-    for kind, dtype, backend in itertools.product(
-        (Smooth, Stepped), ("float16", "bfloat16", "float32"), ("torchscript", "inductor", "aoti")
-    ):
-        is_in_ci = backend == "torchscript" or (kind, dtype, backend) in [
-            (Smooth, "float16", "inductor"),
-            (Stepped, "float32", "aoti"),
-        ]
-        yield (kind, dtype, backend) if is_in_ci else swept(kind, dtype, backend)
+    in_ci = [(Smooth, "float16", "inductor"), (Stepped, "float32", "aoti")]
+    for kind, dtype, backend in itertools.product((Smooth, Stepped), ("float16", "bfloat16", "float32"), BACKENDS):
+        yield case(kind, dtype, backend, is_swept=backend != "torchscript" and (kind, dtype, backend) not in in_ci)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(("kind", "dtype", "backend"), list(cases()))
 def test_each_operator_equals_eager_at_the_edges(kind, dtype, backend):
     found = differences(kind, getattr(torch, dtype), backend)
@@ -226,10 +223,17 @@ def overflow_z_image(network):
     return list(network.layers)
 
 
-@pytest.mark.parametrize("backend", ["torchscript", "inductor", swept("aoti")])
-@pytest.mark.parametrize(("family", "overflow"), [("Flux", overflow_flux), ("Z-Image", overflow_z_image)])
+OVERFLOWS = {"Flux": overflow_flux, "Z-Image": overflow_z_image}
+
+
+def overflow_cases():
+    for family, backend in itertools.product(OVERFLOWS, BACKENDS):
+        yield case(family, backend, is_swept=backend != "torchscript" and (family, backend) != ("Flux", "inductor"))
+
+
+@pytest.mark.parametrize(("family", "backend"), list(overflow_cases()))
 @needs_recent
-def test_blocks_in_fp16_are_finite_wherever_eager_is(family, overflow, backend, monkeypatch):
+def test_blocks_in_fp16_are_finite_wherever_eager_is(family, backend, monkeypatch):
     def outputs_of(patcher):
         outputs.clear()
         with counting() as moved:
@@ -243,7 +247,7 @@ def test_blocks_in_fp16_are_finite_wherever_eager_is(family, overflow, backend, 
     model, outputs, overflows = make_model(FAMILIES[family], dtype=torch.float16), [], []
     sample(quickstep(model, backend), steps=1, cfg=1.0)  # the check sees ordinary values
     with torch.inference_mode():
-        for block in overflow(model.model.diffusion_model):
+        for block in OVERFLOWS[family](model.model.diffusion_model):
             block.register_forward_hook(lambda *call: outputs.extend(map(torch.clone, tensors_in(call[2]))))
     with monkeypatch.context() as patch:
         patch.setattr(torch, "nan_to_num", noting)

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from harness.families import FAMILIES, NARROW_UNET, make_model
 from harness.server import distance
-from quickstep.compilers.backends import nvrtc, torchscript
+from quickstep.compilers.backends import BACKENDS, nvrtc, torchscript
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.passes.pointwise import FUSED, GROUP_NORM, with_pointwise_fused
 from quickstep.compilers.runtime.catalogue import shared_catalogue
@@ -150,7 +150,7 @@ def test_where_nvrtc_fails_blocks_run_unfused(is_probe_fine, monkeypatch, tmp_pa
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     monkeypatch.setattr(nvrtc, "digest", lambda item, digest=nvrtc.digest: digest([item, str(tmp_path)]))
     monkeypatch.setattr(nvrtc.jiterator, "_create_jit_fn", broken)
-    monkeypatch.setattr(torchscript.TorchScript, "caveat", None)
+    monkeypatch.setattr(BACKENDS["torchscript"], "caveat", None)
     for cached in (nvrtc.fault_on, nvrtc.fused_kernel):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)

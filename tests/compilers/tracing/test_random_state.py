@@ -11,12 +11,20 @@ import pytest
 import torch
 from state_routes import PRELUDE, make_case
 
+from quickstep.compilers.blocks.host import Host, HostOptions
 from quickstep.compilers.runtime.catalogue import Catalogue
-from quickstep.compilers.settings import Settings
-from quickstep.nodes.comfy.run import CompiledRun
 from support import Compiled, counting
 
 BATCHES = 10
+
+
+class PassedOptions(HostOptions):
+    """Options as ComfyUI passes them. The tracer's tests also run on Pythons that can't import ComfyUI."""
+
+    name = "transformer_options"
+
+    def view(self, module, options):
+        return dict(options)
 
 
 @contextlib.contextmanager
@@ -46,7 +54,7 @@ def fault_of(case, folder):
         expected, traces = results(case, module, module.model)
     assert not torch.allclose(expected[0], expected[1]) or not torch.allclose(expected[1], expected[2])
     with loaded(case) as module, counting() as moved:
-        model = Compiled(module.model, host=CompiledRun(Settings()).host)
+        model = Compiled(module.model, host=Host(options=PassedOptions()))
         model.catalogue = Catalogue(folder)
         model.new_run()
         actual, ours = results(case, module, model)

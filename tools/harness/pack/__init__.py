@@ -60,14 +60,14 @@ def ImagesAsLatent(images: Any) -> Any:
     return ({"samples": images},)
 
 
-@_node((), streams="STRING", nonce="INT")
-def LateStreams(streams: str, nonce: int) -> Any:
-    """Choose which of the soft GPU's streams run late. A real card chooses for itself."""
+@_node(("LATENT",), samples="LATENT", streams="STRING")
+def LateStreams(samples: Any, streams: str) -> Any:
+    """Choose which of the soft GPU's streams run late from here on. A real card chooses for itself."""
     import soft_gpu
 
     if soft_gpu.COMPUTES:
         soft_gpu.set_late(streams)
-    return {}
+    return (samples,)
 
 
 def _is_step(options: dict[str, Any], step: int) -> bool:

@@ -7,11 +7,11 @@ from types import ModuleType
 import soft_gpu
 from soft_gpu import kitchen_extension
 
+#: In the mode "numbers", what to call once a module has been imported.
 _AFTER = {
     "torch": "operators.install",
     "torch.cuda.jiterator": "formulas.install",
     "triton.backends.nvidia.compiler": "ttir.stop_at_ir",
-    "torch._inductor.runtime.triton_heuristics": "ttir.skip_timing",
     "comfy_kitchen.backends.cuda": "kitchen.install",
 }
 _execute = SourceFileLoader.exec_module
@@ -19,11 +19,12 @@ _execute = SourceFileLoader.exec_module
 
 def _exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
     _execute(loader, module)
-    if module.__name__ in _AFTER:
+    if module.__name__ == "torch._inductor.runtime.triton_heuristics":
+        module.CachingAutotuner.bench = lambda *_, **__: 1.0  # it would run each variant of a kernel a hundred times
+    if soft_gpu.COMPUTES and module.__name__ in _AFTER:
         file, function = _AFTER[module.__name__].split(".")
         getattr(importlib.import_module(f"soft_gpu.{file}"), function)(module)
 
 
 kitchen_extension.install()
-if soft_gpu.COMPUTES:
-    SourceFileLoader.exec_module = _exec_module
+SourceFileLoader.exec_module = _exec_module

@@ -1,0 +1,53 @@
+"""Hear of each instruction that some frames run, in this thread alone.
+
+`frame.f_trace_opcodes` does that up to Python 3.11. Later releases keep the request with the code and not the frame, so
+another thread that runs the same function can cancel it or crash on it. There `sys.monitoring` is used.
+"""
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+from ..blocks.values import NeedsPython
+
+Hook = Callable[[types.FrameType, str, None], object]
+#: Asks for the instructions of a frame that has the hook as its `f_trace`.
+Subscribe = Callable[[types.FrameType], None]
+
+if sys.version_info < (3, 12):
+
+    @contextlib.contextmanager
+    def reporting_to(hook: Hook) -> Iterator[Subscribe]:
+        yield lambda frame: setattr(frame, "f_trace_opcodes", True)
+
+else:
+    #: The ids that no debugger, profiler or coverage tool has a claim to come first.
+    _TOOL_IDS = (4, 3, 5, 2, 1, 0)
+
+    @contextlib.contextmanager
+    def reporting_to(hook: Hook) -> Iterator[Subscribe]:
+        """Give the hook "opcode" events, as long as it is the thread's `sys.settrace` hook."""
+        monitoring, thread = sys.monitoring, threading.get_ident()
+        codes: dict[int, types.CodeType] = {}
+        if (tool := next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)) is None:
+            raise NeedsPython("runs where other tools take all of Python's monitoring")
+
+        def on_instruction(code: types.CodeType, offset: int) -> None:
+            if threading.get_ident() == thread and sys.gettrace() == hook:
+                hook(sys._getframe(1), "opcode", None)
+
+        def subscribe(frame: types.FrameType) -> None:
+            codes[id(frame.f_code)] = frame.f_code
+            monitoring.set_local_events(tool, frame.f_code, monitoring.events.INSTRUCTION)
+
+        monitoring.use_tool_id(tool, "Quickstep")
+        try:
+            monitoring.register_callback(tool, monitoring.events.INSTRUCTION, on_instruction)
+            yield subscribe
+        finally:
+            for code in codes.values():
+                monitoring.set_local_events(tool, code, 0)
+            monitoring.register_callback(tool, monitoring.events.INSTRUCTION, None)
+            monitoring.free_tool_id(tool)
