@@ -19,6 +19,8 @@ from ..ir.program import Program, operator
 from ..ir.rounding import has_half_precision, has_step_function
 
 _aten = torch.ops.aten
+#: Inductor stores a value that takes more than 30 operations. The casts around each operator count too, and are free.
+_MAX_INLINED_OPERATIONS = 4 * 30
 #: Under a step function, these run torch's own kernel. Each comes with its overload for a number as second operand.
 _DIVIDING = {
     _aten.div.Tensor_mode: _aten.div.Scalar_mode,
@@ -70,6 +72,7 @@ def rounding_as_eager(program: Program) -> Iterator[None]:
         if depends_on_rounding(program):
             stack.enter_context(config.patch(emulate_precision_casts=True))
         if has_half_precision(program):
+            stack.enter_context(config.patch(realize_opcount_threshold=_MAX_INLINED_OPERATIONS))
             stack.enter_context(_own_kernels(_OWN_KERNELS_FOR_HALF))
         if has_step_function(program):
             stack.enter_context(_own_kernels(_OWN_KERNELS_FOR_STEPS))

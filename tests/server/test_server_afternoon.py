@@ -57,7 +57,7 @@ def plain_afternoon(server, name):
     return server.plain[name]
 
 
-@pytest.mark.parametrize(("server", "name", "backend"), list(mixes()), indirect=["server"], scope="module")
+@pytest.mark.parametrize(("server", "name", "backend"), list(mixes()), indirect=["server"])
 def test_each_job_gives_plain_comfyuis_picture(server, name, backend, cache):
     shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job checks its blocks
     expected, start, farthest = plain_afternoon(server, name), len(server.log), 0
