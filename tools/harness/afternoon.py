@@ -99,7 +99,7 @@ class Model:
         """Return the node that gives the job's result. Without a backend it is plain ComfyUI's."""
         if self.network == "Wan VAE":
             return _decoding(job, backend)
-        model = Node("UNETLoader", unet_name=self._file(job.checkpoint).name, weight_dtype=self.weight_dtype)
+        model = self._loader(self._file(job.checkpoint))
         if job.lora == "loaded":
             model = Node("LoraLoaderModelOnly", model=model, lora_name=self._lora().name, strength_model=1.0)
         if job.eviction:
@@ -110,6 +110,11 @@ class Model:
         latent = _late(job, afresh("BlankLatent", shape=json.dumps([job.batch, *shape])))
         model = quickstep(model, backend) if backend else model
         return sample(model, steps=job.steps, cfg=2.0, prompts=self._prompts(job, backend), latent=latent)
+
+    def _loader(self, file: Path) -> Node:
+        if self.weights == "bf16":
+            return Node("LoadInBf16", unet_name=file.name)
+        return Node("UNETLoader", unet_name=file.name, weight_dtype=self.weight_dtype)
 
     def _prompts(self, job: Job, backend: str | None) -> tuple[object, object]:
         width = 768 if self.network == "UNet" else TRANSFORMERS[self.network].context_width

@@ -8,6 +8,8 @@ import weakref
 from typing import Any
 
 import comfy.model_management
+import comfy.sd
+import folder_paths
 import psutil
 import torch
 from comfy.ldm.modules.attention import optimized_attention
@@ -52,6 +54,13 @@ def BlankLatent(shape: str, nonce: int) -> Any:
 @_node(("LATENT",), shape="STRING", seed="INT", nonce="INT")
 def SeededLatent(shape: str, seed: int, nonce: int) -> Any:
     return ({"samples": torch.randn(json.loads(shape), generator=torch.Generator().manual_seed(seed))},)
+
+
+@_node(("MODEL",), unet_name="STRING")
+def LoadInBf16(unet_name: str) -> Any:
+    """Load as with --bf16-unet. The stock loader would run Wan in fp16, whatever its file holds."""
+    file = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
+    return (comfy.sd.load_diffusion_model(file, {"dtype": torch.bfloat16}),)
 
 
 @_node(("LATENT",), images="IMAGE")
