@@ -1,5 +1,7 @@
 """An afternoon's work through a real server on a card, which must give plain ComfyUI's pictures on that card."""
 
+import contextlib
+import functools
 import itertools
 import re
 import shutil
@@ -34,11 +36,18 @@ IN_CI = [
 
 
 @pytest.fixture(scope="module")
-def server(request, cache, tmp_path_factory):
-    flags = ["--disable-dynamic-vram"] if request.param == "static" else []
-    with Server(tmp_path_factory.mktemp("server"), cache, flags) as server:
+def server_with(cache, tmp_path_factory):
+    """Start one server for each kind of VRAM, when it is first asked for."""
+
+    @functools.cache
+    def start(vram):
+        flags = ["--disable-dynamic-vram"] if vram == "static" else []
+        server = servers.enter_context(Server(tmp_path_factory.mktemp("server"), cache, flags))
         server.plain = {}
-        yield server
+        return server
+
+    with contextlib.ExitStack() as servers:
+        yield start
 
 
 def mixes():
@@ -57,8 +66,9 @@ def plain_afternoon(server, name):
     return server.plain[name]
 
 
-@pytest.mark.parametrize(("server", "name", "backend"), list(mixes()), indirect=["server"])
-def test_each_job_gives_plain_comfyuis_picture(server, name, backend, cache):
+@pytest.mark.parametrize(("vram", "name", "backend"), list(mixes()))
+def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with, cache):
+    server = server_with(vram)
     shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job checks its blocks
     expected, start, farthest = plain_afternoon(server, name), len(server.log), 0
     for plain, ours in zip(expected, work_through(server, MODELS[name], backend), strict=True):
