@@ -32,7 +32,13 @@ GRAPHS = "tests/compilers/cudagraphs"
 EDGES = "tests/compilers/backends/test_edge_values.py"
 TESTS = {
     "Tests of graphs": [GRAPHS, "-k", "not aoti and not inductor"],
-    "Other tests": ["tests/nodes/test_attention.py", "tests/compilers/backends", "tests/api/test_api.py", "--ignore", EDGES],
+    "Other tests": [
+        "tests/nodes/test_attention.py",
+        "tests/compilers/backends",
+        "tests/api/test_api.py",
+        "--ignore",
+        EDGES,
+    ],
     "Tests at edge values": [EDGES, "-k", "not aoti"],
     "Tests of graphs on inductor": [GRAPHS, "-k", "inductor"],
     "Tests of graphs on aoti": [GRAPHS, "-k", "aoti"],
