@@ -57,16 +57,16 @@ def pytest_collection_modifyitems(items):
     has_no_compiler = sys.platform == "win32" and bool(missing_compiler())
     for item in items:
         has_server = item.path.parent.name in ("server", "cli", "api")
-        if soft_gpu.IS_PRESENT and not has_server and re.search(r"\b(aoti|inductor)\b", item.name):
-            if not item.get_closest_marker("every_backend"):  # the servers' tests cover these backends
-                item.add_marker(pytest.mark.sweep)
-        if item.get_closest_marker("compiler") or re.search(r"\b(aoti|inductor)\b", item.name):
+        builds_slowly = bool(re.search(r"\b(aoti|inductor)\b", item.name))
+        if soft_gpu.IS_PRESENT and builds_slowly and not (has_server or item.get_closest_marker("every_backend")):
+            item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+        if item.get_closest_marker("compiler") or builds_slowly:
             item.add_marker(pytest.mark.skipif(has_no_compiler, reason="needs a C++ compiler"))
         half = "servers" if has_server else "library"
         # These share no builds, so they can even out the halves.
-        if item.path.parent.name in ("cache", "tracing"):
+        if item.path.parent.name in ("cache", "tracing") or (soft_gpu.IS_PRESENT and "edge_values" in item.path.name):
             half = "servers"
-        elif item.name.startswith(("test_sdxl[inductor", "test_a_nearly_full")):
+        elif "afternoon" in item.path.name:
             half = "library"
         item.add_marker(pytest.mark.xdist_group(half))
 
