@@ -15,41 +15,56 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from ..ir.program import Program, operator
-from ..ir.rounding import has_half_precision, has_step_function
+from ..ir.program import Program
+from ..ir.rounding import DIVISIONS, WHOLE_DIVISIONS, base_name, has_half_precision, has_step_function
 
 _aten = torch.ops.aten
 #: Inductor stores a value that takes more than 30 operations. The casts around each operator count too, and are free.
 _MAX_INLINED_OPERATIONS = 4 * 30
+_HALF = (torch.float16, torch.bfloat16)
 #: Under a step function, these run torch's own kernel. Each comes with its overload for a number as second operand.
 _DIVIDING = {
     _aten.div.Tensor_mode: _aten.div.Scalar_mode,
-    _aten.floor_divide.default: _aten.floor_divide.Scalar,
     _aten.remainder.Tensor: _aten.remainder.Scalar,
     _aten.fmod.Tensor: _aten.fmod.Scalar,
 }
 _OWN_KERNELS_FOR_STEPS = (*_DIVIDING, *_DIVIDING.values(), _aten.round.decimals)
 #: In half precision this one does. Inductor would move a scale into it, past the place where eager overflows.
 _OWN_KERNELS_FOR_HALF = (_aten._softmax.default,)
-_SUMS = ("aten.add.", "aten.add_.", "aten.sub.", "aten.sub_.")
 #: Even when it emulates eager, Inductor rounds these too often or not at all. For a sum, that takes an `alpha`.
-_COMPOUND = (*_SUMS, *[f"aten.{name}{mark}." for name in ("addcmul", "addcdiv", "lerp", "pow") for mark in ("", "_")])
-#: A program's own divisions take the overload with a rounding mode. Those that Inductor makes stay fused.
-_DIVISIONS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("aten.div.Tensor", "aten.div.Scalar"), functools.partial(Tensor.div, rounding_mode=None)),
-    **dict.fromkeys(("aten.div_.Tensor", "aten.div_.Scalar"), functools.partial(Tensor.div_, rounding_mode=None)),
-    "aten.reciprocal.default": lambda x: torch.ones_like(x).div(x, rounding_mode=None),
-}
+_COMPOUND = ("add", "sub", "addcmul", "addcdiv", "lerp", "pow")
 
 
-def _rounded_once(name: str, *args: Any, **kwargs: Any) -> Any:
+def _stored(name: str, result: Tensor, args: Sequence[Any], out: Tensor | None) -> Tensor:
+    """Put a result where the operator of this name puts it: into `out`, into its first operand, or nowhere."""
+    target = args[0] if "_." in name else out
+    return result if target is None else target.copy_(result)
+
+
+def _rounded_once(name: str, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     """Compute an operator in fp32 and round its result, as eager does in half precision."""
-    functional = operator(name.replace("_.", "."))
-    is_plain_sum = name.startswith(_SUMS) and kwargs.get("alpha", 1) == 1
-    if is_plain_sum or (dtype := functional(*args, **kwargs).dtype) not in (torch.float16, torch.bfloat16):
-        return operator(name)(*args, **kwargs)
-    result = functional(*[each.float() if isinstance(each, Tensor) else each for each in args], **kwargs)
-    return args[0].copy_(result.to(dtype)) if "_." in name else result.to(dtype)
+    function = getattr(torch, base_name(name))
+    result = function(*args, **kwargs)
+    if result.dtype in _HALF:
+        widened = [each.float() if isinstance(each, Tensor) else each for each in args]
+        result = function(*widened, **kwargs).to(result.dtype)
+    return _stored(name, result, args, out)
+
+
+def _divided(name: str, *args: Any, out: Tensor | None = None, rounding_mode: str | None = None) -> Tensor:
+    """Divide through the overloads that run torch's own kernels. The divisions that Inductor makes stay fused."""
+    kind = base_name(name)
+    a, b = (1, *args) if kind == "reciprocal" else args
+    mode = "floor" if kind == "floor_divide" else rounding_mode
+    divide = getattr(torch, kind) if kind in ("remainder", "fmod") else functools.partial(torch.div, rounding_mode=mode)
+    result = divide(a, b)
+    if not isinstance(a, Tensor) or isinstance(b, torch.SymInt | torch.SymFloat):
+        # AOTInductor can pass such an operand to a kernel only as a tensor. Eager would hold it in fp32.
+        wide = torch.float32 if result.dtype in _HALF else result.dtype
+        x, y = (n.to(wide) if isinstance(n, Tensor) else result.new_full((), n, dtype=wide) for n in (a, b))
+        is_by_reciprocal = result.is_cuda and not isinstance(b, Tensor) and kind in DIVISIONS and mode is None
+        result = (x * divide(torch.ones_like(y), y) if is_by_reciprocal else divide(x, y)).to(result.dtype)
+    return _stored(name, result, args, out)
 
 
 def depends_on_rounding(program: Program) -> bool:
@@ -59,9 +74,15 @@ def depends_on_rounding(program: Program) -> bool:
 
 def replacements(program: Program) -> dict[str, Callable[..., Tensor]]:
     """Return the functions to export in place of some of the program's operators."""
-    names = [name for name, *_ in program.steps if name.startswith(_COMPOUND)] if has_half_precision(program) else []
-    compound = {name: functools.partial(_rounded_once, name) for name in names}
-    return {**compound, **(_DIVISIONS if has_step_function(program) else {})}
+    found: dict[str, Callable[..., Tensor]] = {}
+    is_half, has_steps = has_half_precision(program), has_step_function(program)
+    for name, _, kwargs, _ in program.steps:
+        kind = base_name(name)
+        if is_half and kind in _COMPOUND and (kind not in ("add", "sub") or "alpha" in kwargs):
+            found[name] = functools.partial(_rounded_once, name)
+        elif has_steps and kind in (*DIVISIONS, *WHOLE_DIVISIONS):
+            found[name] = functools.partial(_divided, name)
+    return found
 
 
 @contextlib.contextmanager
@@ -85,9 +106,14 @@ def _own_kernels(overloads: Sequence[Any]) -> Iterator[None]:
     lowering = importlib.import_module("torch._inductor.lowering")
     decomposition = importlib.import_module("torch._inductor.decomposition")
 
+    usual, tensors = dict(lowering.lowerings), (lowering.IRNode,)
+
     def fall_back(overload: Any, *args: Any, **kwargs: Any) -> Any:
-        if overload in _DIVIDING and isinstance(args[1], int | float):  # AOTInductor can't pass a number as a tensor
+        """AOTInductor can pass a kernel a number only as a scalar, and a size not at all."""
+        if overload in _DIVIDING and isinstance(args[1], int | float):
             overload = _DIVIDING[overload]
+        if not isinstance(args[0], tensors) or not all(isinstance(each, (*tensors, int, float)) for each in args):
+            return usual[overload](*args, **kwargs)  # Inductor's own arithmetic on indices
         return lowering.fallback_handler(overload, add_to_fallback_set=False)(*args, **kwargs)
 
     lowerings = {overload: functools.partial(fall_back, overload) for overload in overloads}

@@ -106,8 +106,8 @@ class Block:
             dense = [i for i in part.weights if part.layer.fetch and self.weights[i].name not in part.layer.dtypes]
             casts = {program.weight_casts.get(program.first_weight + index) for index in dense}
             if len(casts) == 1 and (dtype := casts.pop()) is not None:
-                is_stored_so = all(tensor.dtype == dtype for tensor in self._stored(part))
-                if dtype.itemsize <= self.dtype.itemsize or is_stored_so:  # else the cast is as well in the program
+                loses_digits = any(each.dtype != self.dtype and each.itemsize > 1 for each in self._stored(part))
+                if dtype.itemsize <= self.dtype.itemsize or loses_digits:  # else the cast is as well in the program
                     dtypes[part.path] = dtype
         return Block(self.module, self._source, self.dtype, self.device, dtypes) if dtypes else self
 

@@ -104,6 +104,7 @@ class Session:
     def _try_compiled(self, site: Site, stated: Restated) -> tuple[Outcome, Call | None, Any]:
         """Return the outcome, the call if it could be read, and its result if the outcome is Compiled."""
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
+        rewind = None
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
@@ -114,6 +115,7 @@ class Session:
                 site, module, call
             )
             if decision.outcome is None:
+                rewind = host.weights.rewind_point(module)
                 # A package allocates its workspaces on first use.
                 with host.memory.lasting_allocations(), self.tally.preparing():
                     decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
@@ -127,7 +129,7 @@ class Session:
                     result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, call)
-            host.weights.rewind_point(module)()  # the eager block must not meet a half-used upload
+            (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
         if site.size and decision.positions:
             self._positions = decision.positions
         if self.replays is not None:

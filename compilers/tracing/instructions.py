@@ -25,17 +25,28 @@ if sys.version_info < (3, 12):
 else:
     #: The ids that no debugger, profiler or coverage tool has a claim to come first.
     _TOOL_IDS = (4, 3, 5, 2, 1, 0)
+    #: The uses that are under way, the outermost first. `ONE_WATCHER` keeps them to one thread.
+    _uses: list[tuple[Hook, Subscribe]] = []
 
     @contextlib.contextmanager
     def reporting_to(hook: Hook) -> Iterator[Subscribe]:
-        """Give the hook "opcode" events, as long as it is the thread's `sys.settrace` hook."""
+        """Give the hook "opcode" events, whenever it is the thread's `sys.settrace` hook."""
+        with contextlib.ExitStack() as stack:
+            # A second tool on the same code would silence the first, so a trace within a look-ahead shares its tool.
+            subscribe = _uses[0][1] if _uses else stack.enter_context(_monitoring())
+            _uses.append((hook, subscribe))
+            stack.callback(_uses.pop)
+            yield subscribe
+
+    @contextlib.contextmanager
+    def _monitoring() -> Iterator[Subscribe]:
         monitoring, thread = sys.monitoring, threading.get_ident()
         codes: dict[int, types.CodeType] = {}
         if (tool := next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)) is None:
             raise NeedsPython("runs where other tools take all of Python's monitoring")
 
         def on_instruction(code: types.CodeType, offset: int) -> None:
-            if threading.get_ident() == thread and sys.gettrace() == hook:
+            if threading.get_ident() == thread and _uses and sys.gettrace() == (hook := _uses[-1][0]):
                 hook(sys._getframe(1), "opcode", None)
 
         def subscribe(frame: types.FrameType) -> None:

@@ -49,7 +49,7 @@ class ComfyWeights(HostWeights):
         It knows a first use by the layer's signature, so the earlier signature is put back. Weights that the model has
         prefetched are dropped: each use would add their LoRA once more, and other uploads reuse their buffer.
         """
-        layers: list[Any] = [layer for layer in module.modules() if hasattr(layer, "_v")]
+        layers: list[Any] = [layer for layer in module.modules() if "_v" in vars(layer)]
         signatures = {layer: layer._v_signature for layer in layers if _has_paged_lora(layer)}
 
         def rewind() -> bool:

@@ -219,16 +219,17 @@ def test_fp16_layers_beside_an_fp32_residual_get_their_weights_in_fp16(stored, p
 
 
 class WithAnFp32Layer(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, stored):
         super().__init__()
-        self.linear = comfy.ops.manual_cast.Linear(8, 8)
+        self.linear = comfy.ops.manual_cast.Linear(8, 8, dtype=stored)
         self.linear.load_state_dict(torch.nn.Linear(8, 8).state_dict())
 
     def forward(self, x):
         return self.linear(x.float())
 
 
-def test_an_fp32_layer_in_a_bf16_block_keeps_its_digits(interpreter):
-    model = Compiled(Stack(WithAnFp32Layer(), WithAnFp32Layer()), host=Host(weights=ComfyWeights()))
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_an_fp32_layer_in_a_bf16_block_keeps_its_digits(stored, interpreter):
+    model = Compiled(Stack(WithAnFp32Layer(stored), WithAnFp32Layer(stored)), host=Host(weights=ComfyWeights()))
     x = torch.randn(2, 5, 8).bfloat16()
     assert distance(model.check_compiled(x), model.eager(x)) < 1e-6

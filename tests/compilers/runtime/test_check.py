@@ -130,7 +130,9 @@ class UnroundedWeights(HostWeights):
         return rewind
 
 
-def test_the_check_does_not_use_up_the_first_use_of_a_weight(interpreter):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_check_does_not_use_up_the_first_use_of_a_weight(fails, interpreter):
+    interpreter.spoil = lambda outputs: 1 / 0 if fails else outputs
     ours, x = Compiled(Stack(Layered(), Layered()), host=Host(weights=UnroundedWeights())), torch.randn(2, 5, 64)
     for block in ours.model.blocks:
         block.layers[0] = Unrounded(64, 64)
@@ -139,7 +141,7 @@ def test_the_check_does_not_use_up_the_first_use_of_a_weight(interpreter):
     with counting() as moved:
         actual = [ours(x), ours(x)]
     expected = [plain.eager(x), plain.eager(x)]
-    assert (moved["compiled_calls"], moved["eager_calls"]) == (4, 0), moved.fallbacks
+    assert (moved["compiled_calls"], moved["eager_calls"]) == ((0, 4) if fails else (4, 0)), moved.fallbacks
     assert max(map(distance, actual, expected)) < 1e-6 and distance(*expected) > 1e-4
 
 

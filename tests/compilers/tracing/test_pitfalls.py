@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from harness.server import distance
+from quickstep.compilers.tracing import instructions
 from support import Compiled, Stack, counting
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("interpreter")]
@@ -326,3 +328,28 @@ def test_a_bystander_that_counts_in_a_global_is_no_part_of_a_trace(cause, monkey
         gc.callbacks.remove(count)
     assert before < EVENTS
     assert all("EVENTS" not in str(plan.trace.guards) for plan in model.session.tally.plans)
+
+
+def test_a_trace_within_another_leaves_the_outer_one_its_instructions():
+    """A look-ahead follows the model, and traces each block on the way. Both may run the same function."""
+    heard = Counter()
+
+    def shared():
+        return 1
+
+    def follow(name, then=list):
+        def hook(frame, event, argument):
+            if frame.f_code is shared.__code__:
+                subscribe(frame)
+                frame.f_trace = hook
+                heard[name] += event == "opcode"
+            return frame.f_trace
+
+        with instructions.reporting_to(hook) as subscribe:
+            for step in (shared, then, shared):
+                sys.settrace(hook)
+                step()
+                sys.settrace(None)
+
+    follow("outer", lambda: follow("inner"))
+    assert heard["outer"] == heard["inner"] > 0
