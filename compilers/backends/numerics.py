@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..ir.program import Program
 from ..ir.rounding import DIVISIONS, WHOLE_DIVISIONS, base_name, has_half_precision, has_step_function
+from ..support.machine import torch_release
 
 _aten = torch.ops.aten
 #: Inductor stores a value that takes more than 30 operations. The casts around each operator count too, and are free.
@@ -31,6 +32,10 @@ _DIVIDING = {
 _OWN_KERNELS_FOR_STEPS = (*_DIVIDING, *_DIVIDING.values(), _aten.round.decimals)
 #: In half precision this one does. Inductor would move a scale into it, past the place where eager overflows.
 _OWN_KERNELS_FOR_HALF = (_aten._softmax.default,)
+#: Earlier releases of torch round after pointwise operators alone, and not after a cast or a norm. There the operators
+#: that look for an overflow run torch's own kernels too, whose inputs must first be stored.
+_FULL_EMULATION = (2, 13)
+_OVERFLOW_TESTS = (_aten.nan_to_num.default, _aten.isinf.default)
 #: Even when it emulates eager, Inductor rounds these too often or not at all. For a sum, that takes an `alpha`.
 _COMPOUND = ("add", "sub", "addcmul", "addcdiv", "lerp", "pow")
 
@@ -95,8 +100,27 @@ def rounding_as_eager(program: Program) -> Iterator[None]:
         if has_half_precision(program):
             stack.enter_context(config.patch(realize_opcount_threshold=_MAX_INLINED_OPERATIONS))
             stack.enter_context(_own_kernels(_OWN_KERNELS_FOR_HALF))
+            if torch_release() < _FULL_EMULATION:
+                stack.enter_context(_own_kernels(_OVERFLOW_TESTS))
+                stack.enter_context(_cpp_casts_kept())
         if has_step_function(program):
             stack.enter_context(_own_kernels(_OWN_KERNELS_FOR_STEPS))
+        yield
+
+
+@contextlib.contextmanager
+def _cpp_casts_kept() -> Iterator[None]:
+    """Mend the C++ generator of earlier releases, which refuses emulation's keyword and drops a cast down and up."""
+    cpp = importlib.import_module("torch._inductor.codegen.cpp")
+    usual = cpp.CppVecOverrides.to_dtype
+
+    def to_dtype(x: Any, dtype: torch.dtype, src_dtype: torch.dtype | None = None, **ignored: Any) -> Any:
+        return usual(x, dtype, src_dtype)
+
+    with (
+        mock.patch.object(cpp.CppVecOverrides, "to_dtype", staticmethod(to_dtype)),
+        mock.patch.object(cpp.CppKernel, "cache_dtype_convert", lambda *args: None),
+    ):
         yield
 
 
@@ -106,14 +130,14 @@ def _own_kernels(overloads: Sequence[Any]) -> Iterator[None]:
     lowering = importlib.import_module("torch._inductor.lowering")
     decomposition = importlib.import_module("torch._inductor.decomposition")
 
-    usual, tensors = dict(lowering.lowerings), (lowering.IRNode,)
+    usual, tensor = dict(lowering.lowerings), lowering.IRNode
 
     def fall_back(overload: Any, *args: Any, **kwargs: Any) -> Any:
         """AOTInductor can pass a kernel a number only as a scalar, and a size not at all."""
-        if overload in _DIVIDING and isinstance(args[1], int | float):
-            overload = _DIVIDING[overload]
-        if not isinstance(args[0], tensors) or not all(isinstance(each, (*tensors, int, float)) for each in args):
-            return usual[overload](*args, **kwargs)  # Inductor's own arithmetic on indices
+        if overload in _DIVIDING:
+            if not isinstance(args[0], tensor) or not isinstance(args[1], tensor | int | float):
+                return usual[overload](*args, **kwargs)  # Inductor's own arithmetic on indices
+            overload = overload if isinstance(args[1], tensor) else _DIVIDING[overload]
         return lowering.fallback_handler(overload, add_to_fallback_set=False)(*args, **kwargs)
 
     lowerings = {overload: functools.partial(fall_back, overload) for overload in overloads}
