@@ -233,7 +233,8 @@ OVERFLOWS = {"Flux": overflow_flux, "Z-Image": overflow_z_image}
 
 def overflow_cases():
     for family, backend in itertools.product(OVERFLOWS, BACKENDS):
-        yield case(family, backend, is_swept=backend != "torchscript" and (family, backend) != ("Flux", "inductor"))
+        is_in_ci = backend == "torchscript" or (ON_GPU and (family, backend) == ("Flux", "inductor"))
+        yield case(family, backend, is_swept=not is_in_ci)
 
 
 @pytest.mark.parametrize(("family", "backend"), list(overflow_cases()))
