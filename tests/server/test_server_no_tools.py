@@ -40,7 +40,6 @@ def builds_in_a_right_run(server, prompt_id=None, is_auto=False):
     return server.status()["builds"] - before
 
 
-@pytest.mark.oldest
 def test_a_first_run_a_restart_cancel_and_a_kill_during_a_write(tmp_path):
     store = Store(tmp_path / "Zoë's 模型 (cache)")
     with start(tmp_path) as server:
