@@ -124,6 +124,8 @@ def _statement(step: Operation) -> str:
     schema = operator(name)._schema
     types = {parameter.name: parameter.type for parameter in schema.arguments}
     words = [_typed(value, kind) for value, kind in zip(args, types.values(), strict=False)]
+    if args and type(args[0]) in (int, float) and isinstance(schema.arguments[0].type, torch.TensorType):
+        words[0] = f"torch.tensor({words[0]})"  # as in `7 // x`. A script converts only later operands by itself.
     words += [f"{key}={_typed(value, types[key])}" for key, value in kwargs.items()]
     call = f"torch.ops.{name.rpartition('.')[0]}({', '.join(words)})"
     if not results:
