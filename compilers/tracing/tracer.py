@@ -48,6 +48,7 @@ class Tracer(TorchDispatchMode):
         # Older releases of torch patch this setting for all threads.
         with ONE_WATCHER, torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._fake_mode = FakeTensorMode(shape_env=self._environment)
+        self._fake_mode.cache_enabled = False  # with symbolic sizes, an entry costs more to make than it ever saves
         with self._faking():
             sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]
             self._values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in [*sized, *weights]]
