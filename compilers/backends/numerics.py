@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 from ..ir.program import Program
-from ..ir.rounding import DIVISIONS, WHOLE_DIVISIONS, base_name, has_half_precision, has_step_function
+from ..ir.rounding import DIVISIONS, HALF, WHOLE_DIVISIONS, base_name, has_half_precision, has_step_function
 from ..support.machine import torch_release
 
 _aten = torch.ops.aten
 #: Inductor stores a value that takes more than 30 operations. The casts around each operator count too, and are free.
 _MAX_INLINED_OPERATIONS = 4 * 30
-_HALF = (torch.float16, torch.bfloat16)
 #: Under a step function, these run torch's own kernel. Each comes with its overload for a number as second operand.
 _DIVIDING = {
     _aten.div.Tensor_mode: _aten.div.Scalar_mode,
@@ -50,7 +49,7 @@ def _rounded_once(name: str, *args: Any, out: Tensor | None = None, **kwargs: An
     """Compute an operator in fp32 and round its result, as eager does in half precision."""
     function = getattr(torch, base_name(name))
     result = function(*args, **kwargs)
-    if result.dtype in _HALF:
+    if result.dtype in HALF:
         widened = [each.float() if isinstance(each, Tensor) else each for each in args]
         result = function(*widened, **kwargs).to(result.dtype)
     return _stored(name, result, args, out)
@@ -65,7 +64,7 @@ def _divided(name: str, *args: Any, out: Tensor | None = None, rounding_mode: st
     result = divide(a, b)
     if not isinstance(a, Tensor) or isinstance(b, torch.SymInt | torch.SymFloat):
         # AOTInductor can pass such an operand to a kernel only as a tensor. Eager would hold it in fp32.
-        wide = torch.float32 if result.dtype in _HALF else result.dtype
+        wide = torch.float32 if result.dtype in HALF else result.dtype
         x, y = (n.to(wide) if isinstance(n, Tensor) else result.new_full((), n, dtype=wide) for n in (a, b))
         is_by_reciprocal = result.is_cuda and not isinstance(b, Tensor) and kind in DIVISIONS and mode is None
         result = (x * divide(torch.ones_like(y), y) if is_by_reciprocal else divide(x, y)).to(result.dtype)

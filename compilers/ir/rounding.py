@@ -1,8 +1,10 @@
 """Find the places where a program's result depends on how its intermediate values are rounded."""
 
+import torch
+
 from .program import Operation, Program, cast_target, named_dtypes
 
-_HALF = ("float16", "bfloat16")
+HALF = (torch.float16, torch.bfloat16)
 #: Division with a whole quotient, and its remainder.
 WHOLE_DIVISIONS = ("floor_divide", "remainder", "fmod")
 DIVISIONS = ("div", "divide", "true_divide", "reciprocal")
@@ -12,9 +14,9 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 def has_half_precision(program: Program) -> bool:
     """Say whether the program holds fp16 or bf16 tensors, which eager rounds after each operator."""
-    dtypes = [dtype for dtype, _ in program.inputs]
-    dtypes += [str(dtype).removeprefix("torch.") for step in program.steps for dtype in named_dtypes(step)]
-    return any(dtype in _HALF for dtype in dtypes)
+    dtypes = [getattr(torch, dtype) for dtype, _ in program.inputs]
+    dtypes += [dtype for step in program.steps for dtype in named_dtypes(step)]
+    return any(dtype in HALF for dtype in dtypes)
 
 
 def has_step_function(program: Program) -> bool:
@@ -27,7 +29,7 @@ def has_step_function(program: Program) -> bool:
 
 def _is_step_function(step: Operation) -> bool:
     if (dtype := cast_target(step)) is not None:
-        return not (dtype.is_floating_point or dtype.is_complex) and str(dtype) != "torch.bool"
+        return not (dtype.is_floating_point or dtype.is_complex) and dtype != torch.bool
     return base_name(step[0]) in (*WHOLE_DIVISIONS, *_STEP_FUNCTIONS) or bool(step[2].get("rounding_mode"))
 
 
