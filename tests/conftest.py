@@ -60,15 +60,18 @@ def pytest_collection_modifyitems(items):
         builds_slowly = bool(re.search(r"\b(aoti|inductor)\b", item.name))
         if soft_gpu.IS_PRESENT and builds_slowly and not (has_server or item.get_closest_marker("every_backend")):
             item.add_marker(pytest.mark.sweep)  # the servers' tests cover these backends
+        if builds_slowly and item.get_closest_marker("slow_to_build"):
+            item.add_marker(pytest.mark.sweep)
         if item.get_closest_marker("compiler") or builds_slowly:
             item.add_marker(pytest.mark.skipif(has_no_compiler, reason="needs a C++ compiler"))
-        half = "servers" if has_server else "library"
-        # These share no builds, so they can even out the halves.
-        if item.path.parent.name in ("cache", "tracing") or (soft_gpu.IS_PRESENT and "edge_values" in item.path.name):
-            half = "servers"
-        elif "afternoon" in item.path.name:
-            half = "library"
-        item.add_marker(pytest.mark.xdist_group(half))
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path, has_server)))
+
+
+def group_of(path, has_server):
+    """Name the tests that run in one process. Files that share no builds go to whichever process is free."""
+    if path.parent.name in ("cache", "tracing", "tools") or path.stem.endswith(("edge_values", "fuzz", "workers")):
+        return path.stem
+    return "servers" if has_server and "afternoon" not in path.name else "library"
 
 
 @pytest.fixture(scope="session", autouse=True)

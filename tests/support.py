@@ -92,6 +92,13 @@ def copy_without(cache, folder, *blocks):
     return store, forget(store, *blocks)
 
 
+def share_builds(folder, cache):
+    """Give the run's cache the builds of a test that had to start with none."""
+    for kind in ("traces", "packages"):
+        with contextlib.suppress(OSError):
+            shutil.copytree(Store(folder).root / kind, Store(cache).root / kind, dirs_exist_ok=True)
+
+
 def forget(store, *blocks):
     keys = [key for key in store.keys("packages") for m in store.documents("packages", key) if m["block"] in blocks]
     for key in keys:

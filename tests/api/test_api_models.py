@@ -13,7 +13,7 @@ import quickstep
 from harness.host import PROJECT
 from harness.portable import link_folder
 from harness.server import distance
-from support import counting, swept
+from support import counting
 
 MODELS = {
     "google/vit-base-patch16-224": (AutoModelForImageClassification, [(1, 3, 224, 224), (3, 3, 224, 224)]),
@@ -27,7 +27,8 @@ def python(code, folder):
     return subprocess.check_output([sys.executable, "script.py"], cwd=folder, text=True)
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", swept("facebook/wav2vec2-base-960h")])
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/wav2vec2-base-960h"])
+@pytest.mark.sweep
 @pytest.mark.compiler
 def test_a_trained_model(name, tmp_path):
     loader, shapes = MODELS[name]

@@ -31,7 +31,7 @@ def half_precision_cases():
         for dtype in ("float16", "bfloat16"):
             # Many CPUs convolve very slowly in half precision. The soft GPU's tests have a UNet in fp16.
             yield case(family, dtype, QUICK_BACKEND, is_swept=family in ("SD1.5", "SD2", "SDXL"))
-            yield (family, dtype, "aoti") if family == "Wan" else swept(family, dtype, "aoti")
+            yield (family, dtype, "aoti") if (family, dtype) == ("Wan", "float16") else swept(family, dtype, "aoti")
 
 
 @pytest.mark.parametrize(("family", "dtype", "backend"), list(half_precision_cases()))

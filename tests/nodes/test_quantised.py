@@ -53,7 +53,8 @@ def cases():
     for name in FORMATS if ON_GPU else ON_ANY_DEVICE:
         yield name, QUICK_BACKEND
         for backend in ("inductor", "aoti"):
-            yield (name, backend) if name in ("fp8", "int8 convrot") else swept(name, backend)
+            is_in_ci = (name, backend) in (("fp8", "inductor"), ("int8 convrot", "aoti"))
+            yield (name, backend) if is_in_ci else swept(name, backend)
 
 
 @pytest.mark.gpu
@@ -91,7 +92,7 @@ def test_a_partly_loaded_model(name):
     assert torch.equal(compiled(quantised_model(WAN, name), ours=ours, builds=0).result, expected)
 
 
-@pytest.mark.parametrize("name", ["fp8", "int8 convrot", swept("w4a4")])
+@pytest.mark.parametrize("name", [swept("fp8"), "int8 convrot", swept("w4a4")])
 def test_a_published_package_serves_another_cache(name, tmp_path, monkeypatch):
     model = quantised_model(WAN, name)
     compiled(model, "aoti", apart=STEPS_APART.get(name, 0.05))

@@ -14,7 +14,7 @@ from harness import seeded
 from harness.browser import front_end, wait_until_ready
 from harness.host import PROJECT, TOO_OLD
 from harness.server import Server, wait_for
-from support import IS_RECENT
+from support import IS_RECENT, share_builds
 
 EXAMPLES = sorted((PROJECT / "example_workflows").glob("*.json"))
 CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
@@ -22,7 +22,7 @@ FOLDERS = ("checkpoints", "diffusion_models", "loras", "controlnet", "text_encod
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, cache):
     """Every file that an example names is there, but only SD1.5's checkpoint holds a model."""
     folder = tmp_path_factory.mktemp("server")
     names = {name for example in EXAMPLES for name in re.findall(r"[\w.-]+\.safetensors", example.read_text())}
@@ -34,6 +34,7 @@ def server(tmp_path_factory):
     env = {"QUICKSTEP_CONFIG": str(folder / "config"), "HF_HUB_OFFLINE": "1", "QUICKSTEP_WORKERS": "2"}
     with Server(folder, folder / "cache", ["--cpu", "--enable-cors-header"], env) as server:
         yield server
+    share_builds(folder / "cache", cache)
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,7 @@ def server(tmp_path_factory, loopback):
         "HF_ENDPOINT": loopback.url.replace("://", "://ada:hunter2@"),
         "HF_HUB_CACHE": str(folder / "downloads"),
         "NO_PROXY": "127.0.0.1",
+        "TORCHDYNAMO_DISABLE": "1",  # what TorchCompileModel makes of the model doesn't matter here
     }
     with Server(folder, folder / "cache", env=env, packs={"quickstep (1)": PROJECT}) as server:
         yield server

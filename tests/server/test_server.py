@@ -114,6 +114,7 @@ def test_same_picture_with_no_build(name, expected, server, backend):
 
 
 @pytest.mark.parametrize("name", PATCHED_BLOCKS)
+@pytest.mark.slow_to_build
 def test_patch_inside_a_block(name, expected, server, backend):
     latent, moved = run(server, PATCHED_BLOCKS[name], backend)
     assert_same_and_visible(name, latent, expected)
@@ -121,6 +122,7 @@ def test_patch_inside_a_block(name, expected, server, backend):
     assert any("middle_block.1" in fallback["block"] for fallback in server.status()["fallbacks"])
 
 
+@pytest.mark.slow_to_build
 def test_freeu(server, backend):
     """FreeU acts on the wider levels, which the tiny model lacks."""
 

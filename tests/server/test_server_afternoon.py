@@ -81,7 +81,7 @@ def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with,
         if name == "video VAE":
             continue
         if job.eviction or name.startswith("LTX-2"):  # without audio, some of its layers never come to the card
-            assert moved["replays"] > 0, job.name
+            assert (moved["replays"] > 0) == (job.steps > 1), job.name
         else:  # each later step is one graph of the model, and one of the ControlNet
             assert moved["replays"] == (job.steps - 1) * (1 + job.has_controlnet), (job.name, server.status()["notes"])
     evictions = [int(size) for size in re.findall(r"Evicted (\d+)", server.log[start:])]

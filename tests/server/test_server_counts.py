@@ -84,7 +84,7 @@ def test_with_no_tools_sdxl_has_fewer_launches_and_one_graph(cache, tmp_path):
         assert "torchscript backend is in use. inductor may be faster, but Triton was not found" in server.log
 
 
-@pytest.mark.parametrize("weights", ["fp16", swept("fp8"), INT8])
+@pytest.mark.parametrize("weights", [swept("fp16"), swept("fp8"), INT8])
 def test_wan_at_full_size(weights, roomy):
     roomy.change(replace(WAN, weights=weights))
     eager = steady(roomy)
@@ -150,7 +150,9 @@ def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
             compiled_runs(server, "torchscript", eager)
 
 
-@pytest.mark.parametrize("flags", [(), case(("--disable-dynamic-vram",), is_available=IS_RECENT)], ids=repr)
+@pytest.mark.parametrize(
+    "flags", [(), case(("--disable-dynamic-vram",), is_swept=True, is_available=IS_RECENT)], ids=repr
+)
 def test_offloaded_weights_upload_beside_the_work(flags, cache, tmp_path):
     offloaded = replace(OFFLOADED, flags=flags, gib=2 if IS_RECENT and not flags else 3)
 
@@ -168,10 +170,10 @@ def test_offloaded_weights_upload_beside_the_work(flags, cache, tmp_path):
                 assert run.step.bytes_on_device <= eager.step.bytes_on_device + 2**20
 
 
-def test_a_nearly_full_card_survives_forty_runs_with_graphs(cache, tmp_path):
+def test_a_nearly_full_card_survives_run_after_run_with_graphs(cache, tmp_path, is_long):
     case, replays = CASES["Wan 1.3B"].with_layers(16, gib=3), []
     with CountedServer(tmp_path, cache, case) as server:
-        for frames in [1, 2, 5, 11, 1, 3, 21, 31] * 5:
+        for frames in [1, 2, 5, 11, 1, 3, 21, 31] * (5 if is_long else 2):
             server.case = replace(case, latent=(16, frames, 60, 104))
             moved = server.count(ours("torchscript"), steps=2).moved
             assert (moved["compiled_calls"], moved["eager_calls"]) == (32, 0)

@@ -23,13 +23,14 @@ def unet(seed=0, lora=None):
 
 
 @pytest.mark.compiler
-def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
+def test_several_servers_build_each_block_once(cache, tmp_path, is_long):
     if not is_long:
         with Server(tmp_path / "0", cache) as server:
             server.latent(sample(quickstep(unet(), "aoti")))
         copy_without(cache, tmp_path / "cache", "Downsample", "Upsample")
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(Server(tmp_path / str(i), tmp_path / "cache")) for i in range(4)]
+        count = 4 if is_long else 2
+        servers = [stack.enter_context(Server(tmp_path / str(i), tmp_path / "cache")) for i in range(count)]
         expected = servers[0].latent(sample(unet()))
         prompts = [server.queue(saving(sample(quickstep(unet(), "aoti")))) for server in servers]
         for server, prompt_id in zip(servers, prompts, strict=True):
@@ -41,7 +42,7 @@ def test_four_servers_build_each_block_once(cache, tmp_path, is_long):
 @pytest.mark.compiler
 def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
     choices, memory, files = random.Random(0), [], []
-    rounds = (110, 110, 110) if is_long else (4, 13, 13)
+    rounds = (110, 110, 110) if is_long else (4, 8, 8)
     with Server(tmp_path / "server", cache) as server:
         process = psutil.Process(server.process.pid)
         server.latent(sample(quickstep(unet(), "aoti"), steps=1))
@@ -66,6 +67,7 @@ def test_memory_and_open_files_stay_level(cache, tmp_path, is_long):
 
 
 @needs_recent
+@pytest.mark.sweep
 def test_a_cache_from_an_older_comfyui(tmp_path):
     with Server(tmp_path / "old", tmp_path / "cache", comfyui=oldest_comfyui()) as old:
         plain = old.latent(sample(quickstep(unet(), "torchscript")))

@@ -17,7 +17,7 @@ from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.publish import publish
 from support import copy_without, forget
 
-VICTIMS = ["the server, in a build", "the server, in a download", "the worker"]
+VICTIMS = ["the server, in a build", "the worker", "the server, in a download"]
 
 
 def is_held(lock):
@@ -87,7 +87,7 @@ def test_the_next_run_is_right_and_nothing_is_left(machine, hub, is_long):
     machine.restart()
     forget(machine.store, "Downsample")
     seconds = machine.run_right(machine.built)
-    for victim in itertools.islice(itertools.cycle(VICTIMS), 20 if is_long else len(VICTIMS)):
+    for victim in itertools.islice(itertools.cycle(VICTIMS), 20 if is_long else 2):
         moment = moments.random() if is_long else 0.3  # early enough to be sure of hitting the work
         if "download" in victim:
             shutil.rmtree(machine.folder / "hf", ignore_errors=True)

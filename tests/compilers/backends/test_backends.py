@@ -139,6 +139,7 @@ def attention_chosen(q, k, v, heads, **kwargs):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_to_build
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_chosen_kernel_stays_inside_the_block_and_in_the_key(backend, monkeypatch):
     model = make_model(WAN)

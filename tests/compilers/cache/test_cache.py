@@ -198,7 +198,7 @@ print(json.dumps(quickstep.status() | {"torch": torch.__file__, "longest": longe
 """
 
 
-@pytest.mark.parametrize("backend", [pytest.param("aoti", marks=pytest.mark.oldest), swept("inductor")])
+@pytest.mark.parametrize("backend", ["aoti", swept("inductor")])
 def test_python_the_cache_and_the_temporary_folder_under_an_awkward_name(backend, tmp_path):
     """The second process has never compiled. No path may reach Windows' limit below a folder of 60 characters."""
     (home := tmp_path / "my módels 模型").mkdir()

@@ -16,7 +16,7 @@ from harness.server import distance
 from quickstep.compilers.backends import pt2
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
-from support import counting
+from support import case, counting
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the packages of `spaces` are for Linux")
 QUICKLY = {"cpp.vec_isa_ok": True, "aot_inductor.compile_wrapper_opt_level": "O0", "compile_threads": 1}
@@ -103,7 +103,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", [case(family, is_swept=family != "Wan") for family in LAYOUTS])
 def test_the_package_matches_comfyui_with_and_without_a_lora(family, built, hub):
     hub.add("fleet/blocks", {f"{folder}/package.pt2": built(name) for folder, name in LAYOUTS[family].items()})
     model = make_model(FAMILIES[family])

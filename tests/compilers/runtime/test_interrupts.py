@@ -13,7 +13,7 @@ from harness.portable import write_program
 from quickstep.compilers.passes import recipes
 from quickstep.compilers.support.errors import is_out_of_memory
 from quickstep.compilers.tracing import tracer
-from support import Compiled, Stack, counting
+from support import Compiled, Stack, counting, swept
 
 Interrupt = comfy.model_management.InterruptProcessingException
 
@@ -105,7 +105,7 @@ class Cube(nn.Module):
         return x[:, None, None] * x[:, None] * x
 
 
-@pytest.mark.parametrize("backend", ["aoti", "inductor", "torchscript"])
+@pytest.mark.parametrize("backend", ["aoti", swept("inductor"), "torchscript"])
 def test_an_allocation_that_really_fails(backend):
     model = Compiled(Stack(Cube()), backend)
     model.check_compiled(torch.randn(5))

@@ -15,6 +15,10 @@ import torch
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
 
+if not gc.isenabled():  # see prestartup_script.py. What was imported stays, so the collector need never look at it.
+    gc.freeze()
+    gc.enable()
+
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
 _watched: list[weakref.ref[Any]] = []
 _steps: list[Any] = []
