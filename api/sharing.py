@@ -14,14 +14,14 @@ from ..compilers.backends import pt2
 from ..compilers.cache.store import write_whole
 from ..compilers.hub import index
 from ..compilers.hub.address import Address, parse_address
-from ..compilers.hub.index import index_name, read_index, write_index
+from ..compilers.hub.index import IndexEntry, index_name, read_index, write_index
 from ..compilers.hub.publish import cached_packages, publish
 from ..compilers.hub.repository import Repository
 from ..compilers.hub.spaces.foreign import package_names
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
-from ..compilers.support.digests import digest_bytes
+from ..compilers.support.digests import digest_bytes, file_hash
 from ..compilers.support.errors import BuildError, UserError
 from ..compilers.support.scratch import own_folder
 from .capturing import Example, as_captured, build
@@ -35,12 +35,12 @@ _INDEX = index_name("")
 def save(module: nn.Module, file: File, method: str = "forward") -> list[str]:
     """Write the blocks that the module has built into one `.pt2` archive. Return their model names within it."""
     runner = runner_of(module, method)
-    shelf = cached_packages(shared_catalogue().store, runner.programs() if runner else ())
-    if not shelf:
+    packages = cached_packages(shared_catalogue().store, runner.programs() if runner else ())
+    if not packages:
         raise UserError('There is nothing to save. Compile the module with backend="aoti", and call it once.')
-    entries = [entry for entry, _ in shelf.values()]
+    entries = [IndexEntry.of(manifest, file_hash(path)) for manifest, path in packages]
     models = {}
-    for name, (_, path) in zip(_model_names([entry.block for entry in entries]), shelf.values(), strict=True):
+    for name, (_, path) in zip(_model_names([entry.block for entry in entries]), packages, strict=True):
         with pt2.opened(path) as archive:
             models[name] = pt2.read_model(archive)
     content = pt2.pack(models, {_INDEX: write_index(entries)})
@@ -75,9 +75,9 @@ def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private:
         paths = _paths(module, repository)
     _attach(module, method, repository, paths)
     runner = runner_of(build(module, example), method)
-    if runner and cached_packages(shared_catalogue().store, runner.programs()):
+    if runner and (packages := cached_packages(shared_catalogue().store, runner.programs())):
         try:
-            publish(repository.address, shared_catalogue().store, private=private, programs=runner.programs())
+            publish(repository.address, shared_catalogue().store, packages, private=private)
         except UserError as error:  # the module is ready all the same
             STATUS.note(str(error))
     return module

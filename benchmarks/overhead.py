@@ -20,6 +20,7 @@ from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
+from quickstep.nodes.comfy.host import ComfyUser
 from quickstep.nodes.comfy.run import CompiledRun
 
 ROUNDS = 40
@@ -42,7 +43,8 @@ def main() -> None:
     torch.set_num_threads(1)
     # All its blocks and layers, with next to nothing to compute.
     model = make_model(FULL_SIZE["SD1.5"].changed(model_channels=32))
-    network, host, memory = model.model.diffusion_model, CompiledRun(Settings()).host, Memory()
+    network = model.model.diffusion_model
+    host, memory = CompiledRun(Settings(), ComfyUser(network)).host, Memory()
     args, kwargs = first_call(model, size=(8, 8), tokens=2)
     step = functools.partial(network, *args, **kwargs)
 

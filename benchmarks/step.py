@@ -28,7 +28,7 @@ from harness.flops import Flops
 from harness.server import distance
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
-from quickstep.nodes.comfy.host import ComfyBlocks
+from quickstep.nodes.comfy.host import ComfyBlocks, ComfyUser
 from quickstep.nodes.comfy.run import CompiledRun
 from quickstep.nodes.comfy.vae import VaeBlocks
 
@@ -108,7 +108,7 @@ def openvino_call(network: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -
 
 @contextlib.contextmanager
 def ours(network: torch.nn.Module, blocks: ComfyBlocks, call: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
-    run, eager_calls = CompiledRun(Settings(), blocks=blocks), STATUS.report()["eager_calls"]
+    run, eager_calls = CompiledRun(Settings(), ComfyUser(network), blocks), STATUS.report()["eager_calls"]
 
     def compiled() -> Any:
         with run.running(network, CPU):

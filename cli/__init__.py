@@ -12,7 +12,7 @@ from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
-from ..compilers.support.environment import cache_folder
+from ..compilers.support.environment import cache_folder, misspelt_variables
 from ..compilers.support.errors import UserError
 from ..compilers.support.reporter import counted, log
 from .warm import warm
@@ -25,9 +25,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may not fit the locale
     words = list(sys.argv[1:] if arguments is None else arguments)
-    cut = words.index("--") if "--" in words and words[0] == "warm" else len(words)
+    cut = words.index("--") if "--" in words and words[0] in ("warm", "publish") else len(words)
     options = _parser().parse_args(words[:cut])
     options.flags = words[cut + 1 :]
+    for message in misspelt_variables():
+        log.warning(message)
     try:
         document, text, is_well = options.run(options)
     except UserError as error:
@@ -58,11 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     trusting.add_argument("--remove", action="store_true", help="withdraw the trust")
     publishing = command(_publish)
     publishing.add_argument("repo_id", help="owner/name, a link or a folder")
+    workflow = "a file from Export (API), which is run once to find its blocks; flags after -- go to ComfyUI"
+    publishing.add_argument("--workflow", action="append", default=[], metavar="FILE", help=workflow)
+    publishing.add_argument("--block", action="append", default=[], metavar="NAME", help="a block's class, or an id")
+    publishing.add_argument("--all", action="store_true", help="every AOTI package in the cache")
+    publishing.add_argument("--dry-run", action="store_true", help="list the chosen packages, and send nothing")
     publishing.add_argument("--public", action="store_true", help="make a new repository public")
     publishing.add_argument("--variant", default="", help="publish under this variant's name")
     warming = command(_warm)
     warming.add_argument("workflow", help="a file from ComfyUI's Export (API); flags after -- go to ComfyUI")
-    warming.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
+    for child in (publishing, warming):
+        child.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
     warming.add_argument("--check", action="store_true", help="only read the file, and print what would be queued")
     return parser
 
@@ -107,6 +115,8 @@ def _cache(options: Any) -> Result:
     rows = report["packages"]
     lines = [f"{r['bytes'] / 1e6:7.1f} MB  {r['backend']:<12}torch {r['torch']:<14}{r['block']}" for r in rows]
     total = f"{report['bytes'] / 1e6:.1f} MB of at most {report['limit'] / 1e9:g} GB, in {report['folder']}"
+    if report["header_bytes"]:
+        lines.append(f"{report['header_bytes'] / 1e6:7.1f} MB  precompiled headers, in the temporary folder")
     return report, "\n".join([*lines, total]), True
 
 
@@ -125,18 +135,22 @@ def _trust(options: Any) -> Result:
 
 
 def _publish(options: Any) -> Result:
-    """Upload the cache's AOTI packages to the Hugging Face Hub, or copy them to a folder."""
+    """Upload the AOTI packages of some workflows or blocks to the Hugging Face Hub, or copy them to a folder."""
     _require_torch()
     from ..compilers.hub.publish import publish
+    from .publishing import choose, describe, listing
 
-    address = parse_address(options.repo_id)
-    count = publish(address, Store(cache_folder()), options.variant, private=not options.public)
-    text = (
-        f"Published {counted(count, 'package')} to {address.name}."
-        if count
-        else f"{address.name} already has them all."
-    )
-    return {"repository": address.name, "published": count}, text, True
+    address, store = parse_address(options.repo_id), Store(cache_folder())
+    chosen = choose(store, options.block, options.workflow, options.all, options.comfyui, options.flags)
+    count = 0 if options.dry_run else publish(address, store, chosen, options.variant, private=not options.public)
+    if options.dry_run:
+        outcome = f"Nothing was sent. Without --dry-run, {address.name} would get those that it lacks."
+    elif count:
+        outcome = f"Published {counted(count, 'package')} to {address.name}."
+    else:
+        outcome = f"{address.name} already has them all."
+    report = {"repository": address.name, "published": count, "packages": list(map(describe, chosen))}
+    return report, f"Chosen:\n{listing(chosen)}\n{outcome}", True
 
 
 def _warm(options: Any) -> Result:

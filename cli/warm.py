@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..compilers.support.environment import variable
+from ..compilers.support.environment import unquoted, variable
 from ..compilers.support.errors import UserError
 from ..compilers.support.reporter import Reporter
 from ..compilers.support.switch import read_switch
@@ -24,7 +24,7 @@ _MOST_BYTES = 64 * 2**20
 
 
 def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool) -> Any:
-    prompt = read_workflow(Path(file.strip().strip('"')).expanduser())
+    prompt = read_workflow(Path(unquoted(file)).expanduser())
     if only_check:
         return prompt
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
@@ -63,7 +63,7 @@ def _is_node(node: Any) -> bool:
 
 
 def _find_comfyui(chosen: str) -> Path:
-    if chosen := chosen.strip().strip('"') or variable("COMFYUI_PATH"):
+    if chosen := unquoted(chosen) or variable("COMFYUI_PATH"):
         folders = [Path(chosen).expanduser().absolute(), Path(chosen, "ComfyUI").expanduser().absolute()]
     else:
         folders = [*Path(__file__).parents, Path.cwd()]

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from comfy.cli_args import args
-
-from ..compilers.runtime.status import STATUS
+from ..compilers.runtime.status import STATUS  # noqa: F401  (a second copy of the pack looks for it here)
 from ..compilers.settings import Settings
 from ..compilers.support.errors import UserError
 from ..compilers.support.switch import AS_CHOSEN, ATTENTION, parse_attention
-from .comfy import neighbours
-from .everywhere import is_implicit
-from .old_torch import is_too_old
-from .unused import expect_use, pass_on
+from .boundary.names import Feature
+from .boundary.net import entry_point
+from .passing import passes_on_failure, refuse_unless
 
 _GRAPH_TIP = "Record a step once and replay it, which helps most with small models. It needs an NVIDIA or AMD card."
 _GRAPH = ("BOOLEAN", {"default": True, "tooltip": _GRAPH_TIP})
@@ -34,20 +31,6 @@ def _inputs(**required: Any) -> dict[str, Any]:
     }
 
 
-def _passes_on(is_usual: bool, subject: str, node_id: str | None) -> bool:
-    """Packs call things of their own a MODEL or a VAE, and the switch and the page's command can't tell."""
-    if not is_usual:
-        pass_on([str(node_id)], f"A {subject} that is not of ComfyUI's own kind is passed on as it is.")
-    return not is_usual
-
-
-def _wants_graphs(is_ticked: bool) -> bool:
-    if is_ticked and getattr(args, "disable_cuda_graphs", False):
-        STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
-        return False
-    return is_ticked
-
-
 class ApplyStableFastUnet:
     DESCRIPTION = "Quickstep: the same picture, sooner. It compiles the model for your card once, on first use."
     CATEGORY = "loaders"
@@ -63,12 +46,14 @@ class ApplyStableFastUnet:
         return inputs
 
     @classmethod
+    @entry_point("The job", lambda *args, **kwargs: True)
     def VALIDATE_INPUTS(cls, attention: Any = None) -> bool | str:
         try:
             return attention is None or bool(parse_attention(attention))  # a link has no value yet
         except UserError as error:
             return str(error)
 
+    @passes_on_failure("model", Feature.MODELS)
     def apply(
         self,
         model: Any,
@@ -78,18 +63,16 @@ class ApplyStableFastUnet:
         build_in_background: bool = False,
         attention: str = AS_CHOSEN,
     ) -> tuple[Any]:
-        if is_too_old():
-            return (model,)
+        from .comfy import neighbours
+        from .comfy.run import wants_graphs
         from .comfy.wrapper import Wrapper, is_usual
 
-        if _passes_on(is_usual(model), "model", unique_id) or (is_implicit(unique_id) and Wrapper.is_on(model)):
-            return (model,)
-        expect_use(unique_id, "model")
+        refuse_unless(is_usual(model), "model")
         clone = model.clone()
         if (present := Wrapper.of(clone)).settings.backend is not None:
             neighbours.note_repeated_node()
         chosen = {"backend": backend, "background": build_in_background, "attention": parse_attention(attention)}
-        present.changed(unique_id, cuda_graph=_wants_graphs(enable_cuda_graph), **chosen).attach(clone)
+        present.changed(unique_id, cuda_graph=wants_graphs(enable_cuda_graph), **chosen).attach(clone)
         return (clone,)
 
 
@@ -105,6 +88,7 @@ class ApplyStableFastControlNet:
         control_net = ("CONTROL_NET", {"tooltip": "From the loader. Pass the output on to Apply ControlNet."})
         return _inputs(control_net=control_net, enable_cuda_graph=_GRAPH)
 
+    @passes_on_failure("ControlNet", Feature.CONTROLNETS)
     def apply(
         self,
         control_net: Any,
@@ -113,14 +97,10 @@ class ApplyStableFastControlNet:
         build_in_background: bool = False,
         unique_id: str | None = None,
     ) -> tuple[Any]:
-        if is_too_old():
-            return (control_net,)
-        from .comfy.control import compiled_control, is_taken
+        from .comfy.control import compiled_control
+        from .comfy.run import wants_graphs
 
-        if is_implicit(unique_id) and is_taken(control_net):
-            return (control_net,)
-        expect_use(unique_id, "ControlNet")
-        settings = Settings(backend, _wants_graphs(enable_cuda_graph), build_in_background)
+        settings = Settings(backend, wants_graphs(enable_cuda_graph), build_in_background)
         return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
 
 
@@ -135,14 +115,11 @@ class ApplyStableFastVAE:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return _inputs(vae=("VAE", {"tooltip": "From the loader. Pass the output on to VAE Decode or VAE Encode."}))
 
+    @passes_on_failure("VAE", Feature.VAES)
     def apply(
         self, vae: Any, backend: str = "auto", build_in_background: bool = False, unique_id: str | None = None
     ) -> tuple[Any]:
-        if is_too_old():
-            return (vae,)
-        from .comfy.vae import compiled_vae, is_taken, is_usual
+        from .comfy.vae import compiled_vae, is_usual
 
-        if _passes_on(is_usual(vae), "VAE", unique_id) or (is_implicit(unique_id) and is_taken(vae)):
-            return (vae,)
-        expect_use(unique_id, "VAE")
+        refuse_unless(is_usual(vae), "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

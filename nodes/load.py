@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from ..compilers.hub import trust
-from ..compilers.hub.address import parse_address
-from ..compilers.support.digests import digest
-from .old_torch import is_too_old
-from .unused import expect_use
+from .boundary.names import Feature
+from .boundary.net import entry_point
+from .passing import passes_on_failure, refuse_unless
 
 
 class LoadAOTIBlocks:
@@ -34,19 +32,25 @@ class LoadAOTIBlocks:
         }
 
     @classmethod
+    @entry_point("The job")
     def IS_CHANGED(cls, repo_id: str | None = None, **inputs: Any) -> bool | str:
         """When trust is withdrawn, the error belongs to this node, and not to the sampler. Pictures keep this value."""
+        from ..compilers.hub import trust
+        from ..compilers.hub.address import parse_address
+        from ..compilers.support.digests import digest
+
         if repo_id is None:  # a link has no value yet
             return digest([address.identity for address in trust.trusted()])[:4]
         return trust.is_trusted(parse_address(repo_id))
 
+    @passes_on_failure("model", Feature.MODELS)
     def load(
         self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
     ) -> tuple[Any]:
-        if is_too_old():
-            return (model,)
+        from ..compilers.hub import trust
+        from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository
-        from .comfy.wrapper import Wrapper
+        from .comfy.wrapper import Wrapper, is_usual
 
         address = parse_address(repo_id, revision)
         try:
@@ -54,7 +58,7 @@ class LoadAOTIBlocks:
         except trust.UntrustedError as error:
             error.args = (f"To use {address.name}, trust it in the Quickstep panel in the sidebar.\n{error}",)
             raise
-        expect_use(unique_id, "model")
+        refuse_unless(is_usual(model), "model")
         clone = model.clone()
         present = Wrapper.of(clone)
         present.changed(unique_id, repositories=(*present.settings.repositories, repository)).attach(clone)

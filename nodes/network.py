@@ -14,6 +14,11 @@ _NOTHING = "Nothing needs doing."
 EXPLANATIONS = {
     "TorchCompileModel": ("Another compile node, TorchCompileModel, runs instead.", "Remove it to use Quickstep."),
     "were never called": UNUSED,
+    "this ComfyUI has changed": ("It runs as before, because {reason}.", "Your picture is right."),
+    "error of its own": (
+        "Quickstep met an error of its own, so the job ran as it does without it.",
+        "Please report it with Copy diagnostics in the panel.",
+    ),
     "were not found|was not found|does not fit|does not build|needs Triton": (
         "The chosen compiler can't run here: {reason}.",
         "Set the node's backend to auto.",
@@ -92,7 +97,7 @@ class Network:
         self._announce(self)
 
     def pass_over(self, reason: str) -> None:
-        if not self._runs:
+        if self._is_running or not self._runs:
             self.end(Run(reasons={reason: ["the whole model"]}))
 
     def lines(self, state: str) -> list[str]:

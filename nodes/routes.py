@@ -2,11 +2,10 @@
 
 import json
 import sys
-from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 from aiohttp import web
-from comfy.model_management import get_torch_device
 
 from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store, write_whole
@@ -16,27 +15,21 @@ from ..compilers.hub.places import download_folder
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import VERSION, cache_folder
 from ..compilers.support.errors import MALFORMED, UserError
-from ..compilers.support.installation import command
 from ..compilers.support.machine import unsupported
-from ..compilers.support.privacy import anonymous, with_texts, without_secrets
-from ..compilers.support.switch import parse_setting, read_switch, saved_switch, switch_file
+from ..compilers.support.privacy import anonymiser, with_texts, without_secrets
+from ..compilers.support.switch import parse_setting, plain_name, read_switch, saved_switch, switch_file
+from . import ownership
+from .boundary.names import Feature, require, server
 from .comfy.kernels.advice import missing_kernels
-from .everywhere import speed_up
 from .jobs import recent_jobs
-from .serving import as_route, is_local, server
+from .serving import as_route
 from .sources import OUR_NODES, find_sources
 
 
-def register(before_prompt: Callable[[], None]) -> None:
-    def on_prompt(request: Any) -> Any:
-        before_prompt()
-        return speed_up(request, server())
-
-    async def on_startup(app: web.Application) -> None:
-        server().add_on_prompt_handler(on_prompt)  # after those of all packs, which then see the prompt as it was sent
-
+def register() -> None:
     if (running := server()) is None:
         return
+    require(Feature.ROUTES)
     running.routes.get("/quickstep/status")(
         as_route(lambda request, body: with_texts(without_secrets, STATUS.report()))
     )
@@ -49,7 +42,6 @@ def register(before_prompt: Callable[[], None]) -> None:
     running.routes.post("/quickstep/trust/check")(as_route(_check_name))
     running.routes.post("/quickstep/switch")(as_route(_set_switch))
     running.routes.post("/quickstep/places")(as_route(_places, most_bytes=4 * 2**20))
-    running.app.on_startup.append(on_startup)
 
 
 def _overview(request: web.Request, body: Any) -> dict[str, Any]:
@@ -63,7 +55,6 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
         "downloads": download_folder(),
         "trusted": [address.name for address in trusted],
         "trust_problems": problems,
-        "may_trust": is_local(request),
         "switch": read_switch(STATUS),
         "missing_kernels": missing_kernels(),
     }
@@ -72,7 +63,7 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
 def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise UserError('Send {"everywhere": true or false}, {"attention": "Fastest exact"} or both.')
-    changes = {name: parse_setting(name, value) for name, value in body.items()}
+    changes = {plain_name(name): parse_setting(plain_name(name), value) for name, value in body.items()}
     for name, source in read_switch(STATUS)["fixed"].items():
         if name in changes:
             raise UserError(f"The variable {source} sets this, on the machine that runs ComfyUI.")
@@ -89,8 +80,8 @@ def _places(request: web.Request, body: Any) -> dict[str, Any]:
         sources = find_sources(body["prompt"])
     except MALFORMED as error:
         raise UserError("The workflow can't be read, or its links form a circle.") from error
-    open_ones = [source for source in sources if not (source.reaches_our_node or source.reaches_another_compiler)]
-    places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind][0]} for each in open_ones]
+    open_ones = [source for source in sources if not source.is_taken]
+    places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind]} for each in open_ones]
     return {"places": places, "sources": len(sources)}
 
 
@@ -99,7 +90,7 @@ def _computer(request: web.Request, body: Any) -> dict[str, Any]:
         return {"machine": {}, "best": None, "next_step": f"{reason}."}
     from ..compilers.runtime.diagnosis import diagnose  # loads the compiler
 
-    return diagnose(probing=False, device=get_torch_device())
+    return diagnose(probing=False, device=comfy.model_management.get_torch_device())
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
@@ -107,8 +98,8 @@ def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
     overview, last = _overview(request, body), [job["networks"] for job in recent_jobs()["jobs"][-1:]]
     state = {name: overview[name] for name in ("switch", "trust_problems")} | {"last_run": last}
-    report = {**versions, "flags": flags, **_computer(request, body), **state, "status": STATUS.report()}
-    return with_texts(anonymous, report)  # type: ignore[no-any-return]
+    report = {**_computer(request, body), **state, "status": STATUS.report()}
+    return {**versions, "flags": flags, **with_texts(anonymiser(), report)}
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
@@ -117,20 +108,26 @@ def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _trust(request: web.Request, body: Any) -> dict[str, Any]:
-    address = _address_to_trust(request, body)
+    address = _address_to_trust(body)
+    ownership.spend(body.get("code"), address, body["trusted"])
     (trust.grant if body["trusted"] else trust.revoke)(address)
-    return _overview(request, body)
+    return _overview(request, body) | {"warning": trust.doubt_about(address) if body["trusted"] else None}
 
 
 def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
-    """Say what the same request to /quickstep/trust would name."""
-    return {"name": (address := _address_to_trust(request, body)).name, "warning": trust.doubt_about(address)}
+    """Say what the same request to /quickstep/trust would name, and have the console show its code.
+
+    Only the owner may learn whether a folder exists.
+    """
+    address = _address_to_trust(body)
+    warning = trust.doubt_about(address) if body["trusted"] else None
+    if ownership.is_right(body.get("code"), address, body["trusted"]):
+        return {"name": address.name, "warning": warning}
+    ownership.show_code(address, body["trusted"], warning)
+    return {"name": address.name, "warning": None}
 
 
-def _address_to_trust(request: web.Request, body: Any) -> Address:
-    if not is_local(request):
-        remedy = command("trust", "OWNER/NAME")
-        raise PermissionError(f"Trust is set on the machine that runs ComfyUI. There, run {remedy}.")
+def _address_to_trust(body: Any) -> Address:
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
-        raise UserError('Send {"name": "owner/name", "trusted": true or false}.')
+        raise UserError('Send {"name": "owner/name", "trusted": true or false, "code": ...}.')
     return parse_address(body["name"], may_be_owner=True)

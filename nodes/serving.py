@@ -1,7 +1,6 @@
 """How Quickstep answers through ComfyUI's web server, and whom."""
 
 import asyncio
-import ipaddress
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -11,16 +10,13 @@ from urllib.parse import quote, urlsplit
 
 from aiohttp import web
 
+from ..compilers.support.containment import reason_for
 from ..compilers.support.errors import UserError, summary
 from ..compilers.support.privacy import without_secrets
+from ..compilers.support.reporter import log
+from .boundary.names import server
 
 _ROOT = Path(__file__).parents[1]
-_PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Real-IP", "CF-Connecting-IP", "Via")
-
-
-def server() -> Any:
-    """Return the running server, or None where ComfyUI is used as a library."""
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def serve_files() -> str | None:
@@ -59,6 +55,9 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
             reply, status = {"error": f"A request may have at most {most_bytes >> 10} KiB."}, 413
         except (PermissionError, UserError, ValueError) as error:
             reply, status = {"error": without_secrets(str(error))}, 403 if isinstance(error, PermissionError) else 400
+        except Exception as error:
+            log.error("Quickstep could not answer %s.", request.path, exc_info=error)
+            reply, status = {"error": without_secrets(f"This failed, because {reason_for(error)}.")}, 500
         return web.json_response(reply, status=status)
 
     return handle
@@ -77,16 +76,3 @@ def _is_from_our_page(request: web.Request) -> bool:
     is_same = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
     site = request.headers.get("Sec-Fetch-Site", "same-origin")
     return is_same and site == "same-origin" and request.content_type == "application/json"
-
-
-def is_local(request: web.Request) -> bool:
-    """The host's name counts too, since another site's name can be made to resolve to this machine."""
-
-    def is_loopback(name: str | None) -> bool:
-        try:
-            return name == "localhost" or ipaddress.ip_address(name or "").is_loopback
-        except ValueError:
-            return False
-
-    is_relayed = any(header in request.headers for header in _PROXY_HEADERS)
-    return is_loopback(request.remote) and is_loopback(request.url.host) and not is_relayed

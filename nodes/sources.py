@@ -1,21 +1,22 @@
 """Where the models, VAEs and ControlNets of a prompt come from, and which nodes they pass through."""
 
+import functools
 import graphlib
 import re
-import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-#: For each type of link, the node that speeds it up and that node's input.
-OUR_NODES = {
-    "MODEL": ("ApplyStableFastUnet", "model"),
-    "VAE": ("ApplyStableFastVAE", "vae"),
-    "CONTROL_NET": ("ApplyStableFastControlNet", "control_net"),
-}
-OURS = {"LoadAOTIBlocks", *[name for name, _ in OUR_NODES.values()]}
-# Some compile nodes change the loader's network in place, so they must be known before they run, by their names.
+from .boundary.names import node_classes
+
+#: For each type of link, the node that speeds it up.
+OUR_NODES = {"MODEL": "ApplyStableFastUnet", "VAE": "ApplyStableFastVAE", "CONTROL_NET": "ApplyStableFastControlNet"}
+OURS = {"LoadAOTIBlocks", *OUR_NODES.values()}
 _COMPILERS = re.compile(r"compil|tensor_?rt|onediff|velocator", re.IGNORECASE)
+
+#: A node's id, and the number of one of its outputs.
+Output = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -25,65 +26,83 @@ class Source:
     node_id: str
     slot: int
     kind: str
-    #: The nodes that it is linked to, each with the name of its input.
-    users: list[tuple[str, str]]
-    reaches_our_node: bool
-    reaches_another_compiler: bool
+    #: It is, or leads to, one of our nodes or another compile node.
+    is_taken: bool
 
 
 def find_sources(prompt: dict[str, Any]) -> list[Source]:
     """Links that ComfyUI would refuse are left out. A prompt that is malformed or has a cycle raises an error."""
     graph = _Graph(prompt)
+    names = {key: prompt[key]["class_type"] for key in graph.classes}
+    compilers = {key for key, name in names.items() if name in OURS or _COMPILERS.search(name)}
+    taken = {kind: graph.leading_to(compilers, kind) for kind in OUR_NODES}
     sources = []
     for (node_id, slot), users in graph.users.items():
         kind = graph.output_type(node_id, slot)
         if type(kind) is not str or kind not in OUR_NODES or graph.is_given(node_id, kind):
             continue
-        fitting = [user for user in users if graph.takes(*user, kind)]
-        names = {prompt[each]["class_type"] for each in graph.downstream(node_id, slot, kind) | {node_id}}
-        if fitting:
-            sources.append(Source(node_id, slot, kind, fitting, bool(names & OURS), any(map(_COMPILERS.search, names))))
+        if any(graph.takes(*user, kind) for user in users):
+            sources.append(Source(node_id, slot, kind, node_id in compilers or (node_id, slot) in taken[kind]))
     return sources
 
 
-def users_of(prompt: dict[str, Any], node_id: str, outputs: list[str]) -> set[str]:
-    """Name the nodes that get the output of one of ours, at first hand or within something else, and lead somewhere."""
+def kinds_with_another_compiler(prompt: dict[str, Any]) -> set[str]:
+    """Name the types of link that a pack's compile node puts out in this prompt.
+
+    Some compile the network in ways that can't be seen in it, so they are known by their names. ComfyUI's own node
+    marks its model, and so need not keep the switch from others.
+    """
+    links = [value for node in prompt.values() for value in node.get("inputs", {}).values() if type(value) is list]
+    used = {link[0] for link in links if link and type(link[0]) is str}
+    names = {str(prompt[key].get("class_type")) for key in used & prompt.keys()} - {"TorchCompileModel"}
+    outputs = [getattr(node_classes().get(name), "RETURN_TYPES", ()) for name in names if _COMPILERS.search(name)]
+    return {str(kind) for kinds in outputs for kind in kinds} & OUR_NODES.keys()
+
+
+def with_only_cached_users(prompt: dict[str, Any], outputs: list[str], cached: set[str]) -> set[str]:
+    """Name those of our nodes that were cached, along with all that get their output and lead somewhere.
+
+    A node may get it at first hand, or within something else.
+    """
     needed, waiting = dict[str, Any](), list(outputs)
     while waiting:
         if (key := waiting.pop()) not in needed:
             needed[key] = prompt[key]
             waiting += [value[0] for value in prompt[key]["inputs"].values() if type(value) is list]
-    kind = (graph := _Graph(needed)).output_type(node_id, 0)
-    return graph.downstream(node_id, 0, kind, "GUIDER", *["CONDITIONING"] * (kind == "CONTROL_NET"))
+    graph, ran = _Graph(needed), needed.keys() - cached
+    carriers = {"MODEL": ["GUIDER"], "VAE": ["GUIDER"], "CONTROL_NET": ["GUIDER", "CONDITIONING"]}
+    used = {kind: graph.leading_to(ran, kind, *others) for kind, others in carriers.items()}
+    ours = [key for key in cached & needed.keys() if needed[key]["class_type"] in OURS]
+    return {key for key in ours if (key, 0) not in used[graph.output_type(key, 0)]}
 
 
 class _Graph:
     def __init__(self, prompt: dict[str, Any]) -> None:
-        self._prompt, known = prompt, sys.modules["nodes"].NODE_CLASS_MAPPINGS
-        self._classes = {
+        self._prompt, known = prompt, node_classes()
+        self.classes = {
             key: known[node["class_type"]] for key, node in prompt.items() if node.get("class_type") in known
         }
-        self._links = {
-            key: {name: link for name, link in prompt[key]["inputs"].items() if self._is_link(link)}
-            for key in self._classes
+        self._links: dict[str, dict[str, Output]] = {
+            key: {name: (link[0], link[1]) for name, link in prompt[key]["inputs"].items() if self._is_link(link)}
+            for key in self.classes
         }
-        self.users: dict[tuple[str, int], list[tuple[str, str]]] = defaultdict(list)
+        self.users: dict[Output, list[tuple[str, str]]] = defaultdict(list)
         for node_id, links in self._links.items():
-            for name, (origin, slot) in links.items():
-                self.users[origin, slot].append((node_id, name))
+            for name, output in links.items():
+                self.users[output].append((node_id, name))
         origins = {node_id: [origin for origin, _ in links.values()] for node_id, links in self._links.items()}
         graphlib.TopologicalSorter(origins).prepare()
+        self._declared = functools.cache(_declared_inputs)  # a loader lists its folder for each answer
 
     def _is_link(self, value: Any) -> bool:
-        is_pair = type(value) is list and list(map(type, value)) == [str, int] and value[0] in self._classes
-        return is_pair and 0 <= value[1] < len(self._classes[value[0]].RETURN_TYPES)
+        is_pair = type(value) is list and list(map(type, value)) == [str, int] and value[0] in self.classes
+        return is_pair and 0 <= value[1] < len(self.classes[value[0]].RETURN_TYPES)
 
     def output_type(self, node_id: str, slot: int) -> Any:
-        return self._classes[node_id].RETURN_TYPES[slot]
+        return self.classes[node_id].RETURN_TYPES[slot]
 
     def _input_type(self, node_id: str, name: str) -> Any:
-        declared = self._classes[node_id].INPUT_TYPES()
-        return {**declared.get("optional", {}), **declared.get("required", {})}.get(name, ["*"])[0]
+        return self._declared(self.classes[node_id]).get(name, ["*"])[0]
 
     def takes(self, node_id: str, name: str, kind: str) -> bool:
         return _may_be(self._input_type(node_id, name), kind)
@@ -93,15 +112,23 @@ class _Graph:
         received = [self.output_type(*link) for link in self._links[node_id].values()]
         return kind in map(str, received + [self._input_type(node_id, name) for name in linked])
 
-    def downstream(self, node_id: str, slot: int, *kinds: str) -> set[str]:
-        """Follow an output through patches, switches and reroutes."""
-        found, waiting = set[str](), [(node_id, slot)]
+    def leading_to(self, targets: Iterable[str], *kinds: str) -> set[Output]:
+        """Find the outputs of these kinds that reach a target, through patches, switches and reroutes."""
+        found, waiting = set[Output](), list(targets)
+        met = set(waiting)
         while waiting:
-            for user in {user for user, _ in self.users.get(waiting.pop(), [])} - found:
-                found.add(user)
-                outputs = enumerate(self._classes[user].RETURN_TYPES)
-                waiting += [(user, index) for index, output in outputs if any(_may_be(output, kind) for kind in kinds)]
+            for output in self._links.get(waiting.pop(), {}).values():
+                if any(_may_be(self.output_type(*output), kind) for kind in kinds):
+                    found.add(output)
+                    if output[0] not in met:
+                        met.add(output[0])
+                        waiting.append(output[0])
         return found
+
+
+def _declared_inputs(node_class: Any) -> dict[str, Any]:
+    declared = node_class.INPUT_TYPES()
+    return {**declared.get("optional", {}), **declared.get("required", {})}
 
 
 def _may_be(declared: Any, kind: str) -> bool:

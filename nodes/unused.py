@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from ..compilers.runtime.status import STATUS
-from .everywhere import is_implicit
-from .jobs import passed_on, running_job
-from .serving import server
+from .boundary.net import entry_point
+from .jobs import job_queue, passed_on, running_job
 
 #: The prompt in which each node has run, until something goes through it.
 _waiting: dict[str, str] = {}
@@ -15,12 +14,12 @@ _waiting: dict[str, str] = {}
 
 def expect_use(node_id: str | None, subject: str) -> None:
     """ComfyUI has no hook for the end of a prompt, so a thread waits for it."""
-    if node_id is None or is_implicit(node_id) or server() is None:
+    if node_id is None or (queue := job_queue()) is None:
         return
-    queue = server().prompt_queue
     passed_on.pop(node_id, None)
     prompt_id = _waiting[node_id] = running_job() or ""
 
+    @entry_point("The page")
     def wait() -> None:
         while running_job() == prompt_id:
             time.sleep(0.05)

@@ -106,6 +106,16 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def own_headers(tmp_path_factory, monkeypatch):
+    """Keep a test that prunes its cache in this process from the headers that other tests' workers share."""
+    from quickstep.compilers.cache import upkeep
+    from quickstep.compilers.support import headers
+
+    monkeypatch.setattr(upkeep, "scratch_parent", tmp_path_factory.getbasetemp)
+    return headers.folder_in(tmp_path_factory.getbasetemp(), may_create=True)
+
+
 @pytest.fixture
 def interpreter(monkeypatch, tmp_path):
     from support import use_interpreter

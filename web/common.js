@@ -20,6 +20,7 @@ export const milliseconds = (seconds) => `${(seconds * 1000).toFixed(seconds < 0
 export const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
 export const toast = (severity, detail) => app.extensionManager.toast.add({ severity, summary: "Quickstep", detail, life: 8000 });
 export const confirm = (title, message) => app.extensionManager.dialog.confirm({ title, message });
+export const prompt = (title, message) => app.extensionManager.dialog.prompt({ title, message });
 
 export async function ask(route, body) {
   const post = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };

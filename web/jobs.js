@@ -34,7 +34,7 @@ export function followJobs() {
 let isAsking = false, isOutdated = false;
 
 // One request at a time, so that a slow answer can't replace a later one.
-async function update() {
+export async function update() {
   isOutdated = true;
   if (isAsking) return;
   for (isAsking = true; isOutdated;) {

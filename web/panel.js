@@ -1,6 +1,6 @@
 // The sidebar panel.
-import { ask, button, confirm, copy, counted, h, hint, size, toast } from "./common.js";
-import { recent } from "./jobs.js";
+import { ask, button, confirm, copy, counted, h, hint, prompt, size, toast } from "./common.js";
+import { recent, update } from "./jobs.js";
 import { chart, computer, kernels, lastRun } from "./sections.js";
 import { isOptedOut, optOut, speedUp } from "./workflow.js";
 
@@ -22,7 +22,7 @@ export class Panel {
       heading("Trusted repositories"), parts.trusted, parts.grant,
       heading("Measurements"), h("details", {}, h("summary", {}, "All since ComfyUI started"),
         hint("A block is a layer that the model repeats. These are the times of one call."), parts.speed, parts.kernels),
-      heading("Reporting a problem"), hint("The diagnostics hold no names, home folders or passwords."),
+      heading("Reporting a problem"), hint("The diagnostics hold no names of people, repositories or folders, and no passwords."),
       button("Copy diagnostics", () => this.copyDiagnostics()));
     recent.addEventListener("change", () => this.showRun());
     this.showRun();
@@ -47,6 +47,7 @@ export class Panel {
       if (!this.computer || status.builds !== this.builds) this.computer = await ask("computer");
       this.builds = status.builds;
       this.show("computer", this.computer, computer);
+      if (recent.jobs.some((job) => !job.is_final)) update();  // the switch sends no events
       this.show("silence", null, () => []);
       this.showRun();
     } catch (error) {
@@ -95,7 +96,7 @@ export class Panel {
     this.showWorkflow();
   }
 
-  showOverview({ cache, downloads, trusted, trust_problems: problems, may_trust: mayTrust, switch: settings, missing_kernels: advice }) {
+  showOverview({ cache, downloads, trusted, trust_problems: problems, switch: settings, missing_kernels: advice }) {
     this.showSwitch(settings);
     this.show("advice", advice, () => advice.map((text) => h("p", {}, text)));
     const line = (text, ...controls) => h("div", { className: "quickstep-row spread" }, h("span", {}, text), ...controls);
@@ -104,12 +105,11 @@ export class Panel {
       hint(`Downloads of “Load AOTI Blocks” are not counted or cleared here. They are in ${downloads}.`),
     ]);
     this.show("trusted", [trusted, problems], () => [
-      ...trusted.map((name) => line(name, mayTrust ? button("Remove", () => this.setTrust(name, false)) : [])),
+      ...trusted.map((name) => line(name, button("Remove", () => this.changeTrust(name, false)))),
       ...problems.map((text) => h("p", {}, text)),
       ...(trusted.length + problems.length ? [] : [hint("None. Only “Load AOTI Blocks” needs them.")]),
     ]);
-    this.show("grant", mayTrust, () => {
-      if (!mayTrust) return [hint("Trust can be granted only on the machine that runs ComfyUI, with the command quickstep trust.")];
+    this.show("grant", null, () => {
       const submit = button("Trust", () => this.grant(input));
       const onkeydown = (event) => {
         if (event.key !== "Enter" || event.isComposing) return;
@@ -128,18 +128,21 @@ export class Panel {
   }
 
   async grant(input) {
-    if (!input.value.trim()) return;
-    const { name, warning } = await ask("trust/check", { name: input.value, trusted: true });
-    const risk = `${name} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
-      "Go on only if you trust its owner.";
-    if (await confirm("Trust this repository?", warning ? `${warning} ${risk}` : risk)) {
-      await this.setTrust(name, true);
-      input.value = "";
-    }
+    if (input.value.trim() && await this.changeTrust(input.value, true)) input.value = "";
   }
 
-  async setTrust(name, trusted) {
-    this.showOverview(await ask("trust", { name, trusted }));
+  // The server's console shows a code for the change, which proves that its owner asks. Says whether it was made.
+  async changeTrust(typed, trusted) {
+    const { name } = await ask("trust/check", { name: typed, trusted });
+    const risk = `${name} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
+      "Go on only if you trust its owner.";
+    const request = "Paste the code that has just appeared in the window in which ComfyUI was started.";
+    const code = await prompt(trusted ? "Trust this repository?" : `Stop trusting ${name}?`, trusted ? `${risk} ${request}` : request);
+    if (!code) return false;
+    const { warning, ...overview } = await ask("trust", { name, trusted, code });
+    this.showOverview(overview);
+    if (warning) toast("warn", warning);
+    return true;
   }
 
   async copyDiagnostics() {

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import shutil
 import sys
 import threading
@@ -54,6 +55,7 @@ class Aoti(Backend):
         with rounding_as_eager(job.program):
             inductor.aoti_compile_and_package(exported, package_path=package, inductor_configs=settings | job.options)
         folders = [Path(torch.__file__).parents[1], Path.cwd(), sys.prefix, sys.base_prefix, Path.home()]
+        folders += filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
         return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.shape_guards()
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:

@@ -75,10 +75,19 @@ def made_portable(package: bytes, private_folders: Iterable[str]) -> bytes:
         files = read_model(archive)
     spellings = {form for f in private_folders for form in (f, f.replace("\\", "/"), f.replace("\\", "\\\\"))}
     for name, content in files.items():
+        if name.endswith(".cpp"):  # it ends with the compiler's command line
+            content = content.partition(b"// Compile cmd")[0]
         for folder in sorted((form.encode() for form in spellings if len(form) > 8), key=len, reverse=True):
             content = content.replace(folder, b"/".ljust(len(folder), b"_"))
         files[name] = _without_executable_stack(content) if name.endswith(".so") else content
     return pack({"model": files})
+
+
+def without_sources(file: Path) -> bytes:
+    """Return a package with its C++ source emptied. torch's loader needs only the files' names."""
+    with opened(file) as archive:
+        files = read_model(archive)
+    return pack({"model": {name: b"" if name.endswith(".cpp") else content for name, content in files.items()}})
 
 
 def _without_executable_stack(library: bytes) -> bytes:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import nn
 
 Handler = Callable[["Router", tuple[Any, ...], dict[str, Any]], Any]
@@ -30,7 +31,7 @@ class Router:
         self.users = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        handler = _handler.get()
+        handler = None if torch.compiler.is_dynamo_compiling() else _handler.get()
         return self.plain(args, kwargs) if handler is None else handler(self, args, kwargs)
 
     def plain(self, args: Any, kwargs: dict[str, Any]) -> Any:

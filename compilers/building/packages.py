@@ -104,7 +104,7 @@ class _NeedsWorker(Exception):
 
 
 class Packages:
-    def __init__(self, store: Store, after_build: Callable[[], None]) -> None:
+    def __init__(self, store: Store, after_build: Callable[[Manifest, Path], None]) -> None:
         self._store, self._reporter, self._after_build = store, store.reporter, after_build
         self.builder = Builder(store.reporter)
         self.probes = Probes(store, self.builder)
@@ -230,8 +230,8 @@ class Packages:
             self._reporter.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, as_document(manifest))
         prune(self._store, keep=key)
-        if backend.name == "aoti":
-            self._after_build()
+        if backend.name == "aoti" and (path := self._store.file("packages", key, file)):
+            self._after_build(manifest, path)
 
     def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, ShapeGuards]:
         def require_probe() -> None:
@@ -240,8 +240,9 @@ class Packages:
                 raise BuildError(fault)
 
         details = as_document(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
+        workers = _room_for_workers(job.device, self._reporter)
         try:
-            reply, content = self.builder.ask(details, poll, _room_for_workers(job.device), request.in_background)
+            reply, content = self.builder.ask(details, poll, workers, request.in_background)
         except BuildError as error:
             if isinstance(error, TransientBuildError) and not error.is_crash:
                 raise
@@ -251,10 +252,12 @@ class Packages:
         return content, ShapeGuards(**reply["shape_guards"])
 
 
-def _room_for_workers(device: torch.device) -> int:
+def _room_for_workers(device: torch.device, reporter: Reporter) -> int:
     """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
-    chosen = variable("QUICKSTEP_WORKERS")
-    limits = [int(chosen) if chosen.isdecimal() else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
+    chosen = variable("QUICKSTEP_WORKERS") or str(_MOST_WORKERS)
+    if not (is_number := chosen.isdecimal()):
+        reporter.note(f"QUICKSTEP_WORKERS is {chosen[:40]!r}, not a whole number such as 2, and is passed over.")
+    limits = [int(chosen) if is_number else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
     limits.append(psutil.virtual_memory().available // WORKER_BYTES)
     if device_for(device).is_card:
         limits.append(device_for(device).free_memory() // WORKER_BYTES - 1)  # sampling needs some too

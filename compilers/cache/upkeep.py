@@ -2,18 +2,23 @@
 
 import contextlib
 import math
+import os
 import shutil
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..support import headers
 from ..support.environment import variable
 from ..support.reporter import Reporter
+from ..support.scratch import scratch_parent
 from .store import KINDS, Store
 
 _DEFAULT_GB = 5.0
 _ABANDONED_SECONDS = 5
+#: The usual file systems give out room in such blocks, and a folder takes one too.
+_BLOCK_BYTES = 4096
 
 
 def limit(reporter: Reporter) -> int:
@@ -28,13 +33,17 @@ def limit(reporter: Reporter) -> int:
 def survey(store: Store) -> dict[str, Any]:
     def row(key: str, manifest: Any) -> dict[str, Any]:
         names = {"block": manifest["block"], "backend": manifest["backend"], "torch": manifest["machine"]["torch"]}
-        size = _measure(store.root / "packages" / key / Path(manifest["file"]).name)[1]
+        size = 0
+        with contextlib.suppress(OSError):
+            size = (store.root / "packages" / key / Path(manifest["file"]).name).stat().st_size
         return {field: str(name) for field, name in names.items()} | {"bytes": size}
 
     rows = [each for key in store.keys("packages") for each in store.documents("packages", key, partial(row, key))]
     packages = [package for package in rows if package["bytes"]]
-    size, most = _measure(store.root)[1], limit(store.reporter)
-    return {"folder": str(store.root.parent), "bytes": size, "limit": most, "packages": packages}
+    header_bytes = sum(_measure(file)[1] for _, file in _headers())
+    size = header_bytes + sum(_measure(folder)[1] for kind in (*KINDS, "listings") for folder in _entries(store, kind))
+    sizes = {"bytes": size, "header_bytes": header_bytes, "limit": limit(store.reporter)}
+    return {"folder": str(store.root.parent), **sizes, "packages": packages}
 
 
 def _remove_partial_files(store: Store) -> None:
@@ -47,10 +56,20 @@ def _remove_partial_files(store: Store) -> None:
 
 
 def prune(store: Store, size: int | None = None, keep: str = "") -> None:
-    """Remove what was used longest ago until the rest fits, sparing the key `keep`."""
+    """Remove entries until the rest fits, sparing the key `keep`.
+
+    Headers go first: one takes the room of a hundred packages, and the time of one. Then go the least recently used.
+    """
     _remove_partial_files(store)
-    entries = sorted((*_measure(folder), folder) for kind in KINDS for folder in (store.root / kind).glob("*"))
-    excess = sum(size for _, size, _ in entries) - (limit(store.reporter) if size is None else size)
+    entries = sorted((*_measure(folder), folder) for kind in KINDS for folder in _entries(store, kind))
+    precompiled = [(_measure(file)[1], folder, file) for folder, file in reversed(_headers())]
+    excess = sum(taken for _, taken, _ in entries) + sum(taken for taken, _, _ in precompiled)
+    excess -= limit(store.reporter) if size is None else size
+    for freed, parent, file in precompiled:
+        if excess > 0:
+            excess -= freed  # even if it is being written, since that is no reason to remove packages
+            with contextlib.suppress(OSError), headers.locked(parent, file):
+                file.unlink()
     for _, freed, folder in entries:
         if excess > 0 and folder.name != keep:
             shutil.rmtree(folder, ignore_errors=True)
@@ -62,12 +81,22 @@ def clear(store: Store) -> None:
     prune(store, -1)
 
 
+def _entries(store: Store, kind: str) -> list[Path]:
+    return list((store.root / kind).glob("*"))
+
+
+def _headers() -> list[tuple[Path, Path]]:
+    """List the precompiled headers, the newest first, each with their folder."""
+    folder = headers.folder_in(scratch_parent())
+    return [] if folder is None else [(folder, file) for file in headers.newest_first(folder)]
+
+
 def _measure(path: Path) -> tuple[float, int]:
-    """Return the time of the last use, and the size."""
-    used, size = 0.0, 0
-    with contextlib.suppress(OSError):  # another process may be pruning it
-        for member in [path, *path.rglob("*")]:
-            with contextlib.suppress(OSError):
-                used = max(used, member.stat().st_mtime)
-                size += member.stat().st_size if member.is_file() else 0
-    return used, size
+    """Return the time of the last use of a file or of an entry's folder, and the room that it takes on the disk."""
+    found: list[os.stat_result] = []
+    with contextlib.suppress(OSError):  # it is a file, or another process is pruning it
+        found.append(path.stat())
+        with os.scandir(path) as members:
+            found.extend(member.stat() for member in members)
+    blocks = sum(max(1, math.ceil(each.st_size / _BLOCK_BYTES)) for each in found)
+    return max((each.st_mtime for each in found), default=0.0), blocks * _BLOCK_BYTES

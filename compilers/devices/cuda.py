@@ -18,6 +18,11 @@ from . import toolchain
 from .base import Device, T
 
 
+def is_capturing() -> bool:
+    """Say whether this thread's work goes into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class CudaDriver:
     """Captures the graphs of one model."""
 

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from ..support.environment import variable
 from ..support.errors import UserError
+from ..support.privacy import keep_private
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,95}"
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
@@ -21,6 +22,9 @@ class Address:
     is_folder: bool = False
     revision: str = ""
 
+    def __post_init__(self) -> None:
+        keep_private(self.name, self.revision)
+
     @property
     def identity(self) -> str:
         """The same for every spelling of one place."""
@@ -32,6 +36,7 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
     text, revision = text.strip().strip("\"'").strip(), revision.strip()
     if len(text) > _LONGEST or len(revision) > _LONGEST:
         raise UserError(f"A repository or revision may have at most {_LONGEST} characters.")
+    keep_private(text, revision)
     if not text.isprintable():
         raise UserError(f"{text!r} holds a line break or another character that can't be seen.")
     if _FOLDER.match(text):

@@ -20,6 +20,10 @@ _LONGEST_TEXT = 2000
 class IndexEntry(Description):
     sha256: str
 
+    @classmethod
+    def of(cls, package: Description, sha256: str) -> "IndexEntry":
+        return cls.read(as_document(package) | {"sha256": sha256})
+
     @property
     def file(self) -> str:
         return f"packages/{self.sha256}.pt2"

@@ -1,15 +1,17 @@
-"""Upload the cache's AOTI packages."""
+"""Upload chosen AOTI packages of the cache."""
 
+import hashlib
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
-from ..cache.manifest import Manifest
+from ..backends import pt2
+from ..cache.manifest import Description, Manifest
 from ..cache.store import Store, write_whole
-from ..support.digests import as_document, file_hash
+from ..support.digests import as_document, digest
 from ..support.environment import variable
 from ..support.errors import BuildError, UserError
 from ..support.reporter import counted, log
@@ -20,84 +22,103 @@ from .repository import clean_variant
 
 _CARD_MARK = "<!-- Quickstep rewrites this card. Remove this line to keep your own. -->"
 _ATTEMPTS = 8
-_publishing = threading.Lock()
-
-Shelf = dict[str, tuple[IndexEntry, Path]]
 
 
-def cached_packages(store: Store, programs: Container[str] | None = None) -> Shelf:
-    """Return the whole AOTI packages in the cache, by their hashes."""
-    shelf: Shelf = {}
+class CachedPackage(NamedTuple):
+    manifest: Manifest
+    file: Path
+
+
+def cached_packages(store: Store, programs: Container[str] | None = None) -> list[CachedPackage]:
+    """Return the whole AOTI packages in the cache, or those of some programs."""
+    found = []
     for key in store.keys("packages"):
         for manifest in store.documents("packages", key, Manifest.read):
             is_wanted = manifest.backend == "aoti" and (programs is None or manifest.program in programs)
             if is_wanted and (file := store.file("packages", key, manifest.file)):
-                sha256 = file_hash(file)
-                shelf[sha256] = IndexEntry.read(as_document(manifest) | {"sha256": sha256}), file
-    return shelf
+                found.append(CachedPackage(manifest, file))
+    return found
 
 
 def publish(
-    address: Address, store: Store, variant: str = "", private: bool = True, programs: Container[str] | None = None
+    address: Address, store: Store, packages: Sequence[CachedPackage], variant: str = "", private: bool = True
 ) -> int:
-    """Add what the repository or folder lacks, and return how many packages that was."""
-    if not (shelf := cached_packages(store, programs)):
-        raise UserError(
-            f"{store.root.parent} has no AOTI packages to publish. Run a workflow with the backend aoti first."
-        )
+    """Add those of the packages that the repository or folder lacks, and return how many that was."""
     name = index_name(clean_variant(variant))
     try:
         if address.is_folder:
-            return _publish_to_folder(Path(address.name), name, shelf)
+            return _publish_to_folder(Path(address.name), name, packages)
         with explained():
-            return _publish_to_hub(Hub(address, store).api, address, name, shelf, private)
+            return _publish_to_hub(Hub(address, store).api, address, name, packages, private)
     except (BuildError, OSError) as error:
         raise UserError(f"Could not publish to {address.name}: {error}.") from error
 
 
-def publish_if_asked(store: Store) -> None:
-    """After a build, fill the repository that QUICKSTEP_PUBLISH names. Sampling doesn't wait for it."""
+class Publisher:
+    """Sends what this process builds to the repository that QUICKSTEP_PUBLISH names. Sampling doesn't wait for it."""
 
-    def work(target: str) -> None:
-        with _publishing:
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        #: After a failure, these go along with the next build.
+        self._unsent: list[CachedPackage] = []
+
+    def add(self, manifest: Manifest, file: Path) -> None:
+        if target := variable("QUICKSTEP_PUBLISH"):
+            work = (target, CachedPackage(manifest, file))
+            threading.Thread(target=self._send, args=work, name="quickstep-publish", daemon=False).start()
+
+    def _send(self, target: str, package: CachedPackage) -> None:
+        with self._lock:
+            self._unsent = [each for each in (*self._unsent, package) if each.file.exists()]
             try:
-                if count := publish(parse_address(target), store):
-                    log.info("Quickstep: published %d packages to %s", count, target)
+                if count := publish(parse_address(target), self._store, self._unsent):
+                    log.info("Quickstep: published %s to %s", counted(count, "package"), target)
+                self._unsent = []
             except UserError as error:
-                store.reporter.note(str(error))
-
-    if target := variable("QUICKSTEP_PUBLISH"):
-        threading.Thread(target=work, args=(target,), name="quickstep-publish", daemon=False).start()
+                self._store.reporter.note(str(error))
 
 
-def _additions(name: str, shelf: Shelf, fetch: Callable[[str], Path | None], repo: str) -> dict[str, Path | bytes]:
+def _additions(
+    name: str, packages: Sequence[CachedPackage], fetch: Callable[[str], Path | None], repo: str
+) -> dict[str, bytes]:
     """Two machines that built the same block make different bytes, so compare what the packages are for."""
     index, card = (None if file is None else file.read_bytes() for file in map(fetch, (name, "README.md")))
     entries = [] if index is None else read_index(index)
+    present = set(map(_purpose, entries))
     new: list[IndexEntry] = []
-    for entry, _ in shelf.values():
-        if _purpose(entry) not in map(_purpose, entries + new):
-            new.append(entry)
-    files: dict[str, Path | bytes] = {entry.file: shelf[entry.sha256][1] for entry in new}
+    files: dict[str, bytes] = {}
+    for manifest, file in packages:
+        if _purpose(manifest) not in present:
+            present.add(_purpose(manifest))
+            content = pt2.without_sources(file)
+            new.append(IndexEntry.of(manifest, hashlib.sha256(content).hexdigest()))
+            files[new[-1].file] = content
     if new and (card is None or _CARD_MARK.encode() in card):
         files["README.md"] = _card(repo, entries + new).encode()
     return files | {name: write_index(new, onto=index)} if new else {}
 
 
-def _purpose(entry: IndexEntry) -> object:
-    return entry.program, entry.machine, entry.options, entry.shape_guards
+def _purpose(package: Description) -> str:
+    settings = [sorted(package.machine.items()), sorted(package.options.items())]
+    return digest([package.program, *settings, as_document(package.shape_guards)])
 
 
-def _publish_to_folder(folder: Path, name: str, shelf: Shelf) -> int:
+def _count_packages(files: dict[str, bytes]) -> int:
+    return sum(path.endswith(".pt2") for path in files)
+
+
+def _publish_to_folder(folder: Path, name: str, packages: Sequence[CachedPackage]) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"):
-        files = _additions(name, shelf, lambda file: folder / file if (folder / file).exists() else None, folder.name)
+        files = _additions(
+            name, packages, lambda file: folder / file if (folder / file).exists() else None, folder.name
+        )
         for path, content in files.items():  # the index comes last
-            write_whole(folder / path, content if isinstance(content, bytes) else content.read_bytes())
-    return sum(isinstance(content, Path) for content in files.values())
+            write_whole(folder / path, content)
+    return _count_packages(files)
 
 
-def _publish_to_hub(api: Any, address: Address, name: str, shelf: Shelf, private: bool) -> int:
+def _publish_to_hub(api: Any, address: Address, name: str, packages: Sequence[CachedPackage], private: bool) -> int:
     from huggingface_hub import CommitOperationAdd
     from huggingface_hub.errors import HfHubHTTPError
 
@@ -107,8 +128,8 @@ def _publish_to_hub(api: Any, address: Address, name: str, shelf: Shelf, private
         parent = api.repo_info(repo, revision=branch).sha
         present = {entry.path for entry in api.list_repo_tree(repo, revision=parent)} & {name, "README.md"}
         fetched = {file: Path(api.hf_hub_download(repo, file, revision=parent)) for file in present}
-        files = _additions(name, shelf, fetched.get, repo)
-        count = sum(isinstance(content, Path) for content in files.values())
+        files = _additions(name, packages, fetched.get, repo)
+        count = _count_packages(files)
         try:
             if count:
                 operations = [CommitOperationAdd(path, content) for path, content in files.items()]

@@ -12,6 +12,7 @@ from ..cache.store import Store
 from ..devices import device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
+from ..support.privacy import keep_private
 from ..support.reporter import Reporter
 from ..support.tasks import Poll, in_task
 from . import index
@@ -31,6 +32,7 @@ _loaded: dict[Any, Package] = {}
 
 
 def clean_variant(variant: str) -> str:
+    keep_private(variant.strip())
     if not re.fullmatch(r"[\w.-]{0,64}", variant := variant.strip(), re.ASCII):
         raise UserError(f"{variant[:80]!r} is not a variant's name, which has only letters, digits, dots and dashes.")
     return variant

@@ -27,7 +27,7 @@ class UntrustedError(UserError):
 
 def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
     """`note` hears of each entry that is ignored."""
-    entries = [_entry(word, note, "QUICKSTEP_TRUST") for word in variable("QUICKSTEP_TRUST").split(",")]
+    entries = _in_variable(note)
     entries += [_entry(line, note, f"line {n} of {_file()}") for n, line in enumerate(_saved_lines(), 1)]
     return list({entry.identity: entry for entry in entries if entry}.values())
 
@@ -72,6 +72,30 @@ def _saved_lines() -> list[str]:
         raise UserError(f"The trust list {_file()} is not UTF-8 text. {remedy}.") from error
     except OSError as error:
         raise UserError(f"The trust list {_file()} can't be read ({error.strerror}).") from error
+
+
+def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
+    """Read QUICKSTEP_TRUST. Its commas may lie within a path, whose end could then pass for a repository."""
+    pieces, entries, follows_path = variable("QUICKSTEP_TRUST").split(","), list[Address | None](), False
+    while pieces:
+        ends = range(len(pieces), 1, -1)
+        count = next((end for end in ends if os.path.isdir(_as_path(",".join(pieces[:end])))), 1)
+        text, pieces = ",".join(pieces[:count]), pieces[count:]
+        entry = _entry(text, note, "QUICKSTEP_TRUST")
+        if entry is None or entry.is_folder:
+            follows_path = follows_path or bool(text.strip())
+        elif follows_path and "://" not in text:
+            note(
+                f"In QUICKSTEP_TRUST, {entry.name} is ignored, because it could be the end of a path with a comma. "
+                "If it is a repository, put it first. If it is a folder, make that, or name it to `quickstep trust`."
+            )
+            continue
+        entries.append(entry)
+    return entries
+
+
+def _as_path(text: str) -> str:
+    return os.path.expanduser(text.strip(" \t\"'"))
 
 
 def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ from ..building.packages import Packages
 from ..cache.store import Store
 from ..cache.upkeep import prune
 from ..devices import device_for
-from ..hub.publish import publish_if_asked
+from ..hub.publish import Publisher
 from ..ir.sizes import FreeAxes, Shapes
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
@@ -53,7 +52,7 @@ class Catalogue:
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder, STATUS)
         prune(self.store)
-        self.packages = Packages(self.store, after_build=lambda: publish_if_asked(self.store))
+        self.packages = Packages(self.store, after_build=Publisher(self.store).add)
         self._traces: dict[str, list[Trace | Refusal]] = {}
         self._traced_here: Counter[str] = Counter()
         self._variants: dict[str, set[Hashable]] = {}
@@ -83,7 +82,7 @@ class Catalogue:
 
         self._count_trace(variants := self._variants.setdefault(block.key, set()), host.blocks.kind(block.module))
         free = named or _free_axes(block, call)
-        if not known and (grown := self._grown(block, shapes, named)) != shapes:
+        if not known and (grown := _grown(shapes, named, self._known(key))) != shapes:
             trace = _trace(block, call, host, grown, free)
             if isinstance(trace, Trace) and (match := fit(trace)):
                 self._remember(key, trace, variants)
@@ -119,28 +118,6 @@ class Catalogue:
     def store_verdict(self, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
         self.store.add_document("verdicts", key, as_document(verdict))
-
-    def _grown(self, block: Block, shapes: Shapes, named: FreeAxes | None) -> Shapes:
-        """A size of 1 would be built in, so a first call with batch 1 is traced as batch 2.
-
-        The program depends on which inputs stay at 1. Following an outdated trace in that keeps its packages in use.
-        """
-        batch = 2 if named else max([2, *[shape[0] for shape in shapes[:1] if shape]])
-        if earlier := self._earlier_examples.get(_outline(shapes, [weight.shape for weight in block.weights])):
-            free = named or [[0] if sizes[:1] != [1] else [] for sizes in earlier]
-        else:
-            free = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
-        pairs = zip(shapes, free, strict=True)
-        return [tuple(batch if n == 1 and axis in axes else n for axis, n in enumerate(shape)) for shape, axes in pairs]
-
-    @functools.cached_property
-    def _earlier_examples(self) -> dict[str, list[list[int]]]:
-        def read(document: dict[str, Any]) -> tuple[str, list[list[int]]]:
-            example, inputs = document["example"], document["program"]["inputs"]
-            return _outline(example, [shape for _, shape in inputs[len(example) :]]), example
-
-        found = [each for key in self.store.keys("traces") for each in self.store.documents("traces", key, read)]
-        return {outline: example for outline, example in found if example and example[0][:1] > [1]}
 
     def _count_trace(self, variants: set[Hashable], name: str) -> None:
         """A monkey patch can change a block's key itself, so there is a limit for its class too."""
@@ -179,8 +156,19 @@ def _free_axes(block: Block, call: Call) -> FreeAxes:
     return [list(range(tensor.ndim - is_width(tensor))) for tensor in call.tensors]
 
 
-def _outline(inputs: Shapes, weights: Shapes) -> str:
-    return digest([list(map(len, inputs)), weights])
+def _grown(shapes: Shapes, named: FreeAxes | None, outdated: list[Trace | Refusal]) -> Shapes:
+    """Return the shapes to trace with. A size of 1 would be built in, so batch 1 becomes 2.
+
+    The program depends on which inputs stay at 1. Following this block's outdated trace in that keeps its packages.
+    """
+    batch = 2 if named else max([2, *[shape[0] for shape in shapes[:1] if shape]])
+    examples = [trace.example for trace in outdated if isinstance(trace, Trace) and trace.example]
+    if earlier := next((example for example in examples if list(example[0][:1]) > [1]), None):
+        free = named or [[0] if list(sizes[:1]) != [1] else [] for sizes in earlier]
+    else:
+        free = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
+    pairs = zip(shapes, free, strict=True)
+    return [tuple(batch if n == 1 and axis in axes else n for axis, n in enumerate(shape)) for shape, axes in pairs]
 
 
 def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) -> Match | None:

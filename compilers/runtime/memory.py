@@ -8,6 +8,8 @@ class Memory:
     def __init__(self) -> None:
         self.derived = DerivedWeights()
         self.graphs = Graphs()
+        #: Someone else has captured a CUDA graph of the model, or of a part of it.
+        self.is_captured_by_another = False
 
     def __bool__(self) -> bool:
         return bool(self.derived or self.graphs)

@@ -49,6 +49,8 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
             seconds = verdict.eager_seconds, verdict.compiled_seconds
             plan.saving = (seconds[0] - seconds[1]) * call.amount / max(1, verdict.amount)
             STATUS.time_block(f"{supply.host.blocks.kind(block.module)} {verdict.sizes}", *seconds)
+        if not verdict.fault:
+            STATUS.use_package(package.name)
         reason = verdict.fault or (verdict.slowness if supply.settings.backend == "auto" else None)
         if reason:
             return Eager(reason)

@@ -10,22 +10,27 @@ from torch import nn
 from ..blocks.arguments import Call
 from ..blocks.block import Block, matrix_size
 from ..blocks.discovery import find_pieces
-from ..blocks.host import Host, Restated
+from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
 from ..blocks.values import NeedsPython
 from ..devices import device_for
+from ..devices.cuda import is_capturing
 from ..settings import Settings
+from ..support.containment import or_plainly, reason_for
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
+from ..support.reporter import log
 from .catalogue import Catalogue
 from .lookahead import look_ahead, rehearsed
 from .memory import Memory
-from .outcomes import Building, Compiled, Eager, Outcome, Split
+from .outcomes import Compiled, Eager, Outcome, Split
 from .planner import decide
 from .progress import Progress
 from .replays import Replays
 from .sites import Decision, Site
 from .supply import Supply
 from .tally import Tally
+
+FOREIGN_CAPTURE = "ComfyUI or another node records it in a CUDA graph of its own"
 
 
 class Session:
@@ -79,30 +84,70 @@ class Session:
             self.replays.let_go()
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_foreign_capture():
+            with handled_by(None):
+                return router.plain(args, kwargs)
         if (site := self._sites.get(router.module)) is None:
             return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
         self._host.user.poll()
-        outcome, call, result = self._try_compiled(
-            site, stated := self._host.blocks.restate(router.module, args, kwargs)
+        outcome: Outcome = Eager("Quickstep met an error of its own")
+        call = result = None
+        with self._contained():
+            outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
+            if not self._is_capturing:
+                self.tally.count(outcome, self._positions, site.size)
+        if isinstance(outcome, Compiled):
+            return result
+        return or_plainly(
+            lambda plain: self._run_uncompiled(plain, site, router.module, outcome, call),
+            lambda: router.plain(args, kwargs),
+            self._on_error,
         )
-        if self.replays is None or not self.replays.is_capturing:
-            self.tally.count(outcome, self._positions, site.size)
+
+    def _run_uncompiled(
+        self, plain: Callable[[], Any], site: Site, module: nn.Module, outcome: Outcome, call: Call | None
+    ) -> Any:
+        routing = handled_by(None)
         match outcome:
-            case Compiled():
-                return stated.finish(result)
-            case Building():
-                routing = handled_by(None)
             case Split(reason):
                 self.tally.fall_back(site.label, f"{reason}; its parts are compiled where they can be")
-                routing = routed(self._pieces(site, router.module), self._call)
+                routing = routed(self._pieces(site, module), self._call)
             case Eager(reason):
                 self.tally.fall_back(site.label, reason)
-                routing = handled_by(None)
         with routing, self._host.options.choosing(call.options if call else {}):
-            return router.plain(args, kwargs)
+            return plain()
 
-    def _try_compiled(self, site: Site, stated: Restated) -> tuple[Outcome, Call | None, Any]:
+    @property
+    def _is_capturing(self) -> bool:
+        return self.replays is not None and self.replays.is_capturing
+
+    def _is_in_foreign_capture(self) -> bool:
+        """Say whether someone else captures a CUDA graph. Their graph would outlive our memory, and forbids waiting."""
+        if self._is_capturing or not is_capturing():
+            return False
+        self._memory.is_captured_by_another = True
+        self.tally.fall_back(type(self._model).__name__, FOREIGN_CAPTURE)
+        return True
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._on_error(error)
+
+    def _on_error(self, error: Exception) -> None:
+        """Report an error of ours that lies outside any one block's compiled code, unless someone else must see it."""
+        if self._is_capturing or self._host.user.must_propagate(error):
+            raise error
+        log.debug("Quickstep met an error of its own.", exc_info=error)
+        self.tally.fall_back(type(self._model).__name__, reason_for(error))
+
+    def _try_compiled(
+        self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Outcome, Call | None, Any]:
         """Return the outcome, the call if it could be read, and its result if the outcome is Compiled."""
+        stated = self._host.blocks.restate(module, args, kwargs)
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
         rewind = None
         try:
@@ -127,13 +172,15 @@ class Session:
                     if is_choosing:
                         plan.checked = None  # the check ran with the host's usual kernel
                     result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
+                result = stated.finish(result)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, call)
             (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
         if site.size and decision.positions:
             self._positions = decision.positions
         if self.replays is not None:
-            self.replays.observe(decision)
+            with self._contained():  # a compiled block may have written into its inputs, and must not run again
+                self.replays.observe(decision)
         assert decision.outcome is not None
         return decision.outcome, call, result
 
@@ -152,7 +199,7 @@ class Session:
         if isinstance(error, Fallback):
             self.tally.may_do_better |= isinstance(error, BuildError)
             return Split(str(error)) if isinstance(error, Untraceable) else Eager(str(error))
-        if call is None or (self.replays is not None and self.replays.is_capturing):  # it is the capture's failure
+        if call is None or self._is_capturing:  # in a capture, it is the capture's failure
             raise
         if device_for(call.device).is_card and is_out_of_memory(error):
             self.tally.may_do_better = True
@@ -161,6 +208,9 @@ class Session:
             return Eager("the card has too little free memory to run it compiled at this size")
         if self._host.user.must_propagate(error):
             raise
+        if is_out_of_memory(error):
+            self.tally.may_do_better = True
+            return Eager("there is too little memory to run it compiled at this size")
         return Eager(f"it failed when compiled ({summary(error)})")
 
     def _pieces(self, site: Site, module: nn.Module) -> list[Router]:
@@ -173,14 +223,19 @@ class Session:
         return site.pieces
 
     def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return or_plainly(
+            lambda plain: self._run_step(plain, args, kwargs), lambda: router.plain(args, kwargs), self._on_error
+        )
+
+    def _run_step(self, plain: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call = self._step = Call(self._model, args, kwargs, self._host.options.name, depth=0)
         except Fallback:
             call = None
         try:
             if call is None or self.replays is None or torch.is_grad_enabled():
-                return router.plain(args, kwargs)
-            return self.replays.model(call, lambda: router.plain(args, kwargs))
+                return plain()
+            return self.replays.model(call, plain)
         finally:
             self._step = None
 

@@ -22,6 +22,7 @@ class Status(Reporter):
         self._fallbacks: dict[tuple[str, str], None] = {}
         self._timings: dict[str, dict[str, Any]] = {}
         self._attention: dict[tuple[str, str], dict[str, Any]] = {}
+        self._packages: dict[str, None] = {}
         #: When each was last said.
         self._notes: dict[str, float] = {}
 
@@ -51,6 +52,10 @@ class Status(Reporter):
         with self._lock:
             _add(self._timings, kind, {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled})
 
+    def use_package(self, name: str) -> None:
+        with self._lock:
+            _add(self._packages, name)
+
     def show_kernels(self, model: str, call: str, kernels: list[dict[str, Any]]) -> None:
         with self._lock:
             _add(self._attention, (model, call), {"model": model, "call": call, "kernels": kernels})
@@ -79,6 +84,7 @@ class Status(Reporter):
                 **self._counts,
                 **lists,
                 "attention": list(self._attention.values()),
+                "packages": list(self._packages),
                 "seconds": dict(self._seconds),
             }
 

@@ -103,8 +103,10 @@ class Supply:
             except TransientBuildError as error:
                 # The host may free some memory. If that isn't enough, later runs go without the build.
                 may_ask = not (self.settings.background or need.is_on_card)  # a card has been cleared already
+                shortage = torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.")
+                may_ask = may_ask and self.host.user.must_propagate(shortage)
                 if may_ask and NO_MEMORY.search(str(error)) and not self.catalogue.ran_short_before("build"):
-                    raise torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.") from None
+                    raise shortage from None
                 raise
             try:
                 self._builder.resume()

@@ -1,23 +1,44 @@
 """Settings that belong to the machine, and never to a workflow."""
 
+import difflib
 import os
 from pathlib import Path
 
-import platformdirs
-
 VERSION = "0.1.0"
+_VARIABLES = "CACHE CACHE_GB CONFIG EVERYWHERE ATTENTION TRUST PUBLISH WORKERS DEBUG".split()
+
+
+def unquoted(text: str) -> str:
+    """Take off spaces, and the quotes that survive in a Windows batch file or in Docker's list of variables."""
+    text = text.strip().strip('"').strip()
+    return text[1:-1].strip() if text[:1] + text[-1:] in ("''", "“”", "‘’") else text
 
 
 def variable(name: str) -> str:
-    """Quotes survive `set NAME="..."` in a Windows batch file."""
-    return os.environ.get(name, "").strip().strip('"').strip()
+    return unquoted(os.environ.get(name, ""))
+
+
+def misspelt_variables() -> list[str]:
+    """Return a message for each variable that is nearly one of ours."""
+    messages = []
+    for name in os.environ:
+        prefix, _, rest = name.strip().upper().partition("_")
+        if prefix == "QUICKSTEP" and (close := difflib.get_close_matches(rest, _VARIABLES, 1, 0.75)):
+            meant = f"QUICKSTEP_{close[0]}"
+            if name != meant:
+                messages.append(f"The variable {name!r} is passed over. Did you mean {meant}?")
+    return messages
 
 
 def cache_folder() -> Path:
+    import platformdirs  # only now, so that the nodes load without it
+
     return _folder("QUICKSTEP_CACHE") or platformdirs.user_cache_path("quickstep", False)
 
 
 def config_folder() -> Path:
+    import platformdirs
+
     return _folder("QUICKSTEP_CONFIG") or platformdirs.user_config_path("quickstep", False, roaming=True)
 
 

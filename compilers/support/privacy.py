@@ -3,11 +3,12 @@
 import contextlib
 import getpass
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .environment import variable
+from .environment import cache_folder, config_folder, variable
 
 _HIDDEN = "***"
 _SECRETS = re.compile(
@@ -19,25 +20,55 @@ _SECRETS = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _EMAIL = re.compile(r"[\w.+-]{1,64}@[A-Za-z][\w-]*\.[\w.-]+")
-_HOME = re.compile(r"""([A-Z]:)?[\\/]{1,2}(Users|home)[\\/]{1,2}[^\\/'",\n]+""", re.IGNORECASE)
+#: Stands for a known name while the rest of its path is found.
+_MARK = "_KNOWN_NAME_"
+_SLASH = r"[\\/]+"
+#: A full path. Each folder's name may hold spaces, and so may the last name, if a quote ends it.
+_PATH = re.compile(
+    rf"""(?<![\w:/.*~-])(?:[A-Z]:|~|{_MARK}|\.\.?)?{_SLASH}(?=[^\s\\/])
+    (?:[^\\/\n"`:]{{1,255}}{_SLASH})*
+    (?P<last>[^\\/\n'"`:]{{1,255}}(?=['"`](?!\w))|[^\s\\/'"`:,;)]*)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+#: A link, a repository's name, or a part of a path.
+_REPOSITORY = re.compile(r"(?<=://)[^\s'\"`]+|(?<![\w./\\*-])[\w-][\w.-]{0,95}[/\\][\w*][^\s'\"`:,;)]*")
+_CODE_FILE = re.compile(r"[\w.+-]+\.(py|pyd|so|dll|exe|h|cpp|lib)\b.*", re.IGNORECASE)
+_MOST_NAMES = 1000
+#: What users have typed as repositories and folders, the oldest first.
+_private: dict[str, None] = {}
+
+
+def keep_private(*names: str) -> None:
+    """Have these names left out of the diagnostics. No pattern could find them all, as they may hold any letter."""
+    _private.update(dict.fromkeys(name[:1000] for name in names if len(name) > 2 and name != "main"))
+    for oldest in list(_private)[:-_MOST_NAMES] if len(_private) > _MOST_NAMES else ():
+        _private.pop(oldest, None)
 
 
 def without_secrets(text: str) -> str:
     return _SECRETS.sub(_HIDDEN, text.replace(token, _HIDDEN) if len(token := variable("HF_TOKEN")) > 7 else text)
 
 
-def anonymous(text: str) -> str:
-    """Also take out who the user is."""
-    home = r"[\\/]{1,2}".join(map(re.escape, re.split(r"[\\/]", str(Path.home()))))
-    text = _HOME.sub(
-        "~", re.sub(rf"{home}(?!\w)", "~", _EMAIL.sub(_HIDDEN, without_secrets(text)), flags=re.IGNORECASE)
-    )
-    names = [Path.home().name]
+def anonymiser() -> Callable[[str], str]:
+    """Return a function that also takes out who the user is, and the owners and names of repositories and folders."""
+    places = [*_private, *map(str, (cache_folder(), config_folder(), Path.home(), Path.cwd(), sys.prefix))]
+    spellings = {form for place in places if len(place) > 2 for form in (place, repr(place)[1:-1])}
+    known = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    users = [Path.home().name]
     with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
-        names.append(getpass.getuser())
-    for name in filter(None, names):
-        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "USER", text, flags=re.IGNORECASE)
-    return text
+        users.append(getpass.getuser())
+    named = re.compile(rf"(?<!\w)(?:{known})(?!\w)", re.IGNORECASE)
+    user = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, filter(None, users))) or 'USER'})(?![^\W_])", re.I)
+
+    def hide_path(path: re.Match[str]) -> str:
+        return f"{_HIDDEN}/{path['last']}" if _CODE_FILE.fullmatch(path["last"]) else _HIDDEN
+
+    def anonymous(text: str) -> str:
+        text = named.sub(_MARK, _EMAIL.sub(_HIDDEN, without_secrets(text)))
+        text = _REPOSITORY.sub(_HIDDEN, _PATH.sub(hide_path, text))
+        return user.sub("USER", text.replace(_MARK, _HIDDEN))
+
+    return anonymous
 
 
 def with_texts(change: Callable[[str], str], item: Any) -> Any:

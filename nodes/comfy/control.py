@@ -4,6 +4,7 @@ ComfyUI offers no wrappers around one, and other nodes build ControlNets of thei
 network that changes: the copy gets another face of it, which shares all its attributes and compiles when it is called.
 """
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +13,17 @@ from typing import Any
 
 import comfy.controlnet
 import comfy.model_management
+import comfy.patcher_extension
+import torch
 from comfy.ldm.modules.diffusionmodules import openaimodel
-from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
 from ...compilers.settings import Settings
+from ..boundary.names import Feature, has
+from ..boundary.net import around, entry_point
 from ..jobs import running_job
 from ..unused import pass_on
 from .host import ComfyBlocks, ComfyUser, is_stock
-from .neighbours import is_compiled
 from .run import KEY, CompiledRun
 
 _runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
@@ -35,6 +38,8 @@ class ControlBlocks(ComfyBlocks):
         The network passes none, so its transformers write into a default argument that outlasts the call. A CUDA graph
         of the whole step could not repeat that write.
         """
+        if not has(Feature.UNET_LAYOUT):
+            return {}
         stage, function = openaimodel.TimestepEmbedSequential, openaimodel.forward_timestep_embed
         if not (is_stock(stage.forward) and is_stock(function)):
             return {}
@@ -50,31 +55,49 @@ def _with_own_options(stage: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(stage).forward(stage, *args, **kwargs)
 
 
-def is_taken(control: Any) -> bool:
-    """Say whether one of our nodes, or another compile node, has been at it."""
+def base_class() -> Any:
+    return comfy.controlnet.ControlBase
+
+
+def network_of(control: Any) -> nn.Module | None:
+    """Return the network of a ControlNet, if it is of a kind that gains from compiling."""
+    if not isinstance(control, base_class()) or isinstance(control, comfy.controlnet.ControlLora):
+        return None
     network = getattr(control, "control_model", None)
-    return isinstance(network, nn.Module) and (hasattr(type(network), "_uncompiled") or is_compiled(network))
+    return network if isinstance(network, nn.Module) else None
+
+
+def has_our_node(network: nn.Module) -> bool:
+    return hasattr(type(network), "_uncompiled")
+
+
+def new_run(network: nn.Module, settings: Settings, node_ids: Sequence[str]) -> CompiledRun:
+    return CompiledRun(settings, ComfyUser(network, node_ids, "ControlNet"), ControlBlocks())
+
+
+def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    return next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    network = getattr(control, "control_model", None) if isinstance(control, comfy.controlnet.ControlBase) else None
-    if isinstance(control, comfy.controlnet.ControlLora) or not isinstance(network, nn.Module):
+    if (original := network_of(control)) is None:
         pass_on(node_ids, f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
         return control
     copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it
-    kind = getattr(type(control.control_model), "_uncompiled", type(control.control_model))
-
-    def call(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        patcher = _patcher_of(network)
-        run = _open_run(network) or CompiledRun(settings, ComfyUser(node_ids, "ControlNet"), ControlBlocks())
-        with _lasting(run, network, patcher), run.running(network, device, patcher):
-            return kind.__call__(network, *args, **kwargs)
-
+    kind = getattr(type(original), "_uncompiled", type(original))
+    call = around("The ControlNet", kind.__call__, functools.partial(_call, settings, node_ids))
     copy.control_model = object.__new__(type(kind.__name__, (kind,), {"__call__": call, "_uncompiled": kind}))
-    copy.control_model.__dict__ = vars(control.control_model)
+    copy.control_model.__dict__ = vars(original)
     return copy
+
+
+def _call(
+    settings: Settings, node_ids: Sequence[str], plain: Callable[[], Any], network: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    run, patcher = _open_run(network) or new_run(network, settings, node_ids), patcher_of(network)
+    with _lasting(run, network, patcher), run.running(network, device_of(args, kwargs), patcher):
+        return plain()
 
 
 def _open_run(network: nn.Module) -> CompiledRun | None:
@@ -86,7 +109,7 @@ def _open_run(network: nn.Module) -> CompiledRun | None:
     return run
 
 
-def _patcher_of(network: nn.Module) -> Any:
+def patcher_of(network: nn.Module) -> Any:
     patchers = comfy.model_management.loaded_models()
     return next((each for each in patchers if each is not None and vars(each.model) is vars(network)), None)
 
@@ -94,10 +117,11 @@ def _patcher_of(network: nn.Module) -> Any:
 @contextmanager
 def _lasting(run: CompiledRun, network: nn.Module, patcher: Any) -> Iterator[None]:
     """The patcher holds the run until its clean-up. Without one, the run ends with this call."""
-    key = f"{KEY}-{id(run)}"
+    key, event = f"{KEY}-{id(run)}", comfy.patcher_extension.CallbacksMP.ON_CLEANUP
 
+    @entry_point("The ControlNet")
     def end(patcher: Any) -> None:
-        patcher.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, key)
+        patcher.remove_callbacks_with_key(event, key)
         run.close()
 
     try:
@@ -105,6 +129,6 @@ def _lasting(run: CompiledRun, network: nn.Module, patcher: Any) -> Iterator[Non
     finally:
         if patcher is None:
             run.close()
-        elif not patcher.get_callbacks(CallbacksMP.ON_CLEANUP, key):
-            patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, key, end)
+        elif not patcher.get_callbacks(event, key):
+            patcher.add_callback_with_key(event, key, end)
             _runs[network] = weakref.ref(run)

@@ -6,6 +6,7 @@ import comfy.model_management
 from torch import nn
 
 from ...compilers.blocks.host import HostBlocks, HostUser
+from ..boundary.names import is_cancel
 from ..jobs import network_for
 from ..unused import note_use
 from . import frames, packed
@@ -40,8 +41,8 @@ class ComfyBlocks(HostBlocks):
 
 
 class ComfyUser(HostUser):
-    def __init__(self, node_ids: Sequence[str] = (), subject: str = "Model") -> None:
-        self.network = network_for(subject, node_ids)
+    def __init__(self, network: nn.Module, node_ids: Sequence[str] = (), subject: str = "Model") -> None:
+        self.network = network_for(subject, node_ids, type(network).__name__)
         note_use(node_ids)
 
     def poll(self) -> None:
@@ -51,4 +52,5 @@ class ComfyUser(HostUser):
         self.network.progress(text)
 
     def must_propagate(self, error: Exception) -> bool:
-        return isinstance(error, comfy.model_management.InterruptProcessingException) or super().must_propagate(error)
+        """A shortage of memory would fail the job, or make a VAE use tiles. The eager block may still fit."""
+        return is_cancel(error)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ...compilers.blocks.host import Layer
 from ...compilers.support.errors import Fallback
+from ..boundary.names import Feature, require
 from . import frames, packed, vram
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
@@ -65,6 +66,7 @@ def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, F
 
 def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
     """ComfyUI multiplies in the weight's own format where the card can, unless it patches the weight at each call."""
+    require(Feature.EIGHT_BITS)
     linear, is_patched = comfy.ops.disable_weight_init.Linear, bool(module.weight_function or module.bias_function)
     if hasattr(module, "_full_precision_mm"):
         is_emulated = module._full_precision_mm and "INT8" not in str(getattr(module, "layout_type", ""))

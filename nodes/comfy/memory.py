@@ -1,16 +1,19 @@
 """Memory that Quickstep keeps for a model between runs, and its place in ComfyUI's memory management."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import comfy.model_management
+import comfy.model_patcher
+import comfy.patcher_extension
 import torch
-from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP
 
 from ...compilers.runtime.memory import Memory
 from ...compilers.runtime.session import Session
 from ...compilers.support.machine import return_free_pages
+from ..boundary.names import Feature, has
+from ..boundary.net import entry_point
 from .vram import move_small_weights
 
 
@@ -40,16 +43,21 @@ class ModelMemory(Memory):
 
         A callback on the real model would not do: a clone without our node may be the one that is unloaded.
         """
-        if self._token is not None or not (self or self._small_weights):
+        if self._token is not None or not (self or self._small_weights) or not has(Feature.UNLOADING):
             return
-        self._token = ModelPatcher(QuickstepMemory(), device, device)
-        release = weakref.WeakMethod(self.release)
-        self._token.add_callback(CallbacksMP.ON_DETACH, lambda *_: alive() if (alive := release()) else None)
-        entry = comfy.model_management.LoadedModel(self._token)
-        entry.real_model = weakref.ref(self._token.model)
-        entry.model_finalizer = weakref.finalize(self._token.model, comfy.model_management.cleanup_models)
+        token = comfy.model_patcher.ModelPatcher(QuickstepMemory(), device, device)
+        token.add_callback(comfy.patcher_extension.CallbacksMP.ON_DETACH, partial(_on_detach, weakref.ref(self)))
+        entry = comfy.model_management.LoadedModel(token)
+        entry.real_model = weakref.ref(token.model)
+        entry.model_finalizer = weakref.finalize(token.model, comfy.model_management.cleanup_models)
         entry.model_finalizer.atexit = False
         comfy.model_management.current_loaded_models.append(entry)
+        self._token = token
+
+    def release_unless_listed(self) -> None:
+        """Keep nothing past a run that ComfyUI could not take back."""
+        if self._token is None and (self or self._small_weights):
+            self.release()
 
     def release(self) -> None:
         super().release()
@@ -60,6 +68,12 @@ class ModelMemory(Memory):
         if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
             self._token.callbacks.clear()
         self._retired, self._token = self._token, None  # ComfyUI is still walking its list, so keep the entry alive
+
+
+@entry_point("Unloading")
+def _on_detach(memory: "weakref.ref[ModelMemory]", *details: Any) -> None:
+    if (alive := memory()) is not None:
+        alive.release()
 
 
 class QuickstepMemory(torch.nn.Module):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...compilers.runtime.status import STATUS
+from ..boundary.names import node_classes
 
 _SHARED_ID = "ApplyStableFastUnet"
 
@@ -22,30 +23,25 @@ def is_compiled(network: Any) -> bool:
     return any("_torchdynamo_orig_callable" in getattr(value, "__dict__", ()) for value in held)
 
 
-def holds_our_node(node_id: str) -> bool:
-    return str(sys.modules["nodes"].NODE_CLASS_MAPPINGS[node_id].__module__).startswith(__name__.rsplit(".", 2)[0])
-
-
 def note_repeated_node() -> None:
     STATUS.note('"Apply Stable Fast UNet" is applied twice to one model. The later node\'s settings count.')
 
 
 def note_shared_id(ours: type, is_loading: bool) -> None:
     """ComfyUI_stable_fast registers the same id, and whichever pack loads last gets it."""
-    holder = getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get(_SHARED_ID, ours)
+    holder = node_classes().get(_SHARED_ID, ours)
     if holder is not ours:
         pack = getattr(holder, "RELATIVE_PYTHON_MODULE", holder.__module__).removeprefix("custom_nodes.")
         outcome = "Workflows get Quickstep's" if is_loading else "Workflows get that one, so Quickstep does nothing"
-        STATUS.note(f"{pack} also has a node {_SHARED_ID}. {outcome}. Remove or disable {pack}.")
+        STATUS.note_for_good(f"{pack} also has a node {_SHARED_ID}. {outcome}. Remove or disable {pack}.")
 
 
 def yields_to_another_copy() -> bool:
     """Two copies would register the same nodes, routes and operators, so only the first to load does."""
-    if (holder := getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {}).get("ApplyStableFastVAE")) is None:
+    if (holder := node_classes().get("ApplyStableFastVAE")) is None:
         return False
     module = sys.modules[holder.__module__]
     first, ours = Path(str(module.__file__)).parents[1], Path(__file__).parents[2]
     text = f"Quickstep is installed twice. {first} is in use. Remove it or {ours}."
-    theirs = getattr(module, "STATUS", STATUS)
-    getattr(theirs, "note_for_good", theirs.note)(text)  # that copy may be an earlier release
+    getattr(module, "STATUS", STATUS).note_for_good(text)  # the panel shows the first copy's messages
     return True

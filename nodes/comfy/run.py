@@ -1,24 +1,29 @@
 """The one way to run a network compiled in ComfyUI: a diffusion model, a ControlNet, a VAE, or a pack's own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import comfy.cli_args
 import torch
 from torch import nn
 
 from ...compilers.blocks.host import Host
+from ...compilers.devices.cuda import is_capturing
 from ...compilers.runtime.catalogue import shared_catalogue
-from ...compilers.runtime.session import Session
+from ...compilers.runtime.session import FOREIGN_CAPTURE, Session
+from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ...compilers.support.containment import reason_for
 from ...compilers.support.switch import AS_CHOSEN
+from ..boundary.names import Feature, has, require
 from ..jobs import running_job
 from ..network import Run
 from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
-from .memory import memory_of
+from .memory import ModelMemory, memory_of
 from .options import ComfyOptions
-from .vram import ComfyMemory
+from .vram import ComfyMemory, may_page
 from .weights import ComfyWeights
 
 #: Our wrappers, callbacks and attachments are kept under this.
@@ -29,38 +34,71 @@ _GRAPHS = {"model": "CUDA graphs on", "blocks": "CUDA graphs on, block by block"
 class CompiledRun:
     """A run of one network starts with the first use of `running`. It holds the weights until `close`."""
 
-    def __init__(self, settings: Settings, user: ComfyUser | None = None, blocks: ComfyBlocks | None = None) -> None:
+    def __init__(self, settings: Settings, user: ComfyUser, blocks: ComfyBlocks | None = None) -> None:
         self._settings, self._weights, self._options = settings, ComfyWeights(), ComfyOptions()
-        self._user, self.job = user or ComfyUser(), running_job()
+        self._user, self.job = user, running_job()
         self.host = Host(blocks or ComfyBlocks(), self._weights, self._options, ComfyMemory(), self._user, UNFOLLOWED)
         self._session: Session | None = None
+        self._memory: ModelMemory | None = None
 
     @contextmanager
-    def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session]:
-        """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any."""
-        memory = memory_of(network)
-        if self._session is None:
-            self._user.network.begin(type(network).__name__, self._settings.background, self._settings.backend is None)
-            if self._settings.attention != AS_CHOSEN:
-                self._options.chooser = Chooser(self._settings.attention, self.host, network, patcher)
-            self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
-            memory.sessions.add(self._session)
-            if self._settings.cuda_graph:
-                memory.keep_addresses(patcher)
-        memory.notice_hooks(patcher)
+    def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session | None]:
+        """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any.
+
+        It yields None, and does nothing, while someone else captures a CUDA graph.
+        """
+        memory = self._memory = memory_of(network)
+        if is_capturing():
+            memory.is_captured_by_another = True
+            self._user.network.pass_over(FOREIGN_CAPTURE)
+            STATUS.fall_back(type(network).__name__, FOREIGN_CAPTURE)
+            yield None
+            return
         try:
-            with self._session.routing():
-                yield self._session
+            session = self._session or self._start(network, device, patcher, memory)
+            memory.notice_hooks(patcher)
+        except Exception as error:
+            self._user.network.pass_over(reason_for(error))
+            raise
+        try:
+            with session.routing():
+                yield session
         finally:
             memory.list_as_loaded(device)
 
+    def _start(self, network: nn.Module, device: torch.device, patcher: Any, memory: ModelMemory) -> Session:
+        self._user.network.begin(type(network).__name__, self._settings.background, self._settings.backend is None)
+        if may_page(device):
+            require(Feature.DYNAMIC_VRAM)
+        if self._settings.attention != AS_CHOSEN and has(Feature.KERNELS):
+            self._options.chooser = Chooser(self._settings.attention, self.host, network, patcher)
+        self._weights.may_rearrange = lambda: not memory.is_captured_by_another
+        session = self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
+        memory.sessions.add(session)
+        if self._settings.cuda_graph:
+            memory.keep_addresses(patcher)
+        return session
+
     def close(self) -> None:
         session, self._session = self._session, None
-        if session is not None:
+        if session is None or self._memory is None:
+            return
+        with ExitStack() as stack:  # each is tried, even if another fails
+            stack.callback(self._memory.release_unless_listed)
+            stack.callback(self._report, session)
+            stack.callback(self._weights.restore_layouts)
             session.close()
-            self._weights.restore_layouts()
-            chooser, self._options.chooser = self._options.chooser, None
-            self._user.network.end(_summary(session, chooser.close() if chooser else []))
+
+    def _report(self, session: Session) -> None:
+        chooser, self._options.chooser = self._options.chooser, None
+        self._user.network.end(_summary(session, chooser.close() if chooser else []))
+
+
+def wants_graphs(is_ticked: bool) -> bool:
+    if is_ticked and getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
+        STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
+        return False
+    return is_ticked
 
 
 def _summary(session: Session, attention: list[str]) -> Run:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from comfy.ldm.modules.attention import SpatialTransformer
+from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
-from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from torch import Tensor, nn
 
 from ...compilers.devices import device_for
@@ -14,7 +13,7 @@ from ...compilers.passes.tuning import ChannelsLastTuner
 from .host import ComfyBlocks, is_patched, is_stock
 from .options import has_wrappers
 
-_HOMES = (UNetModel.__module__, SpatialTransformer.__module__, "comfy.ops")
+_HOMES = (openaimodel.__name__, attention.__name__, "comfy.ops")
 #: All that the `forward` which `_around_blocks` stands for refers to. With other names, it does something else.
 _NAMES = frozenset(
     "isinstance list len transformer_blocks shape norm use_linear proj_in movedim flatten contiguous enumerate "
@@ -24,7 +23,7 @@ _NAMES = frozenset(
 
 class UnetBlocks(ComfyBlocks):
     def __init__(self, patcher: Any) -> None:
-        between = (UNetModel._forward, openaimodel.forward_timestep_embed, openaimodel.apply_control)
+        between = (openaimodel.UNetModel._forward, openaimodel.forward_timestep_embed, openaimodel.apply_control)
         self._is_patched = is_patched(patcher.model.diffusion_model) or not all(map(is_stock, between))
         self._is_patched |= "model_function_wrapper" in patcher.model_options
         #: The options of the call at hand.
@@ -33,7 +32,7 @@ class UnetBlocks(ComfyBlocks):
     @staticmethod
     def suits(patcher: Any, device: torch.device) -> bool:
         model = patcher and patcher.model.diffusion_model
-        is_unet = type(model) is UNetModel and isinstance(model.input_blocks[0][0], nn.Conv2d)
+        is_unet = type(model) is openaimodel.UNetModel and isinstance(model.input_blocks[0][0], nn.Conv2d)
         return is_unet and device_for(device).tuner is ChannelsLastTuner
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
@@ -54,10 +53,11 @@ class UnetBlocks(ComfyBlocks):
         return self._is_patched or has_patches or has_wrappers(self.options)
 
     def _deep_transformers(self, model: nn.Module) -> list[Any]:
-        code, blocks = getattr(SpatialTransformer.forward, "__code__", None), set(super().find(model).values())
-        if code is None or set(code.co_names) != _NAMES or not is_stock(SpatialTransformer.forward):
+        kind = attention.SpatialTransformer
+        code, blocks = getattr(kind.forward, "__code__", None), set(super().find(model).values())
+        if code is None or set(code.co_names) != _NAMES or not is_stock(kind.forward):
             return []
-        stacks = [each for each in model.modules() if type(each) is SpatialTransformer and each not in blocks]
+        stacks = [each for each in model.modules() if type(each) is kind and each not in blocks]
         return [stack for stack in stacks if stack.use_linear]
 
     def _first_convolution(self, layer: nn.Module, x: Tensor) -> Any:

@@ -14,13 +14,12 @@ from ...compilers.blocks.arguments import Call
 from ...compilers.blocks.discovery import find_blocks, is_flat
 from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
-from ...compilers.support.errors import is_out_of_memory
+from ..boundary.net import around
 from .frames import Window, keeps_frames, window_for
 from .host import ComfyBlocks, ComfyUser, is_patched
-from .neighbours import is_compiled
 from .run import CompiledRun
 
-_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 #: The VAEs whose code between blocks is tested on channels-last tensors.
 _TAKE_ANY_LAYOUT = tuple(
     f"comfy.ldm.{name}"
@@ -34,43 +33,42 @@ _TAKE_ANY_LAYOUT = tuple(
 )
 
 
+def base_class() -> Any:
+    return comfy.sd.VAE
+
+
 def is_usual(vae: Any) -> bool:
     network = getattr(vae, "first_stage_model", None)
-    return isinstance(vae, comfy.sd.VAE) and isinstance(network, nn.Module) and hasattr(vae, "device")
+    return isinstance(vae, base_class()) and isinstance(network, nn.Module) and hasattr(vae, "device")
 
 
-def is_taken(vae: Any) -> bool:
-    """Say whether one of our nodes, or another compile node, has been at it."""
-    return hasattr(vae, "quickstep") or is_compiled(vae.first_stage_model)
+def has_our_node(vae: Any) -> bool:
+    return hasattr(vae, "quickstep")
 
 
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     """ComfyUI offers no wrappers around a VAE, so a copy gets a subclass."""
     vae = copy.copy(vae)
-    if not hasattr(vae, "quickstep"):
+    if not has_our_node(vae):
         vae.__class__ = _subclass(vae.__class__)
     vae.quickstep = (settings, node_ids)
     return vae
 
 
+def run_compiled(plain: Callable[[], Any], vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
+    """Make one use of a VAE, which `plain` does, with its blocks compiled."""
+    run = CompiledRun(settings, ComfyUser(vae.first_stage_model, node_ids, "VAE"), VaeBlocks())
+    with closing(run), run.running(vae.first_stage_model, vae.device) as session:
+        return plain() if session is None else session.rehearsed(plain, vae.device)
+
+
 @functools.cache
 def _subclass(base: Any) -> type:
-    def compiled(name: str) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            settings, node_ids = self.quickstep
-            run = CompiledRun(settings, VaeUser(node_ids, "VAE"), VaeBlocks())
-            with closing(run), run.running(self.first_stage_model, self.device) as session:
-                return session.rehearsed(lambda: getattr(base, name)(self, *args, **kwargs), self.device)
-
-        return method
-
-    return type(base.__name__, (base,), {name: compiled(name) for name in _METHODS})
+    return type(base.__name__, (base,), {name: around("The VAE", getattr(base, name), _use) for name in METHODS})
 
 
-class VaeUser(ComfyUser):
-    def must_propagate(self, error: Exception) -> bool:
-        """ComfyUI would answer a shortage with tiles, which change the picture. The eager block may still fit."""
-        return super().must_propagate(error) and not is_out_of_memory(error)
+def _use(plain: Callable[[], Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return run_compiled(plain, vae, *vae.quickstep)
 
 
 class VaeBlocks(ComfyBlocks):

@@ -62,6 +62,11 @@ class ComfyMemory(HostMemory):
         return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 
 
+def may_page(device: torch.device) -> bool:
+    """Say whether this ComfyUI has dynamic VRAM for a device, whatever it now calls the parts."""
+    return device.type == "cuda" and "comfy_aimdo" in sys.modules
+
+
 def _pages(entry: Any) -> list[Any]:
     return list(getattr(getattr(entry.model, "model", None), "dynamic_vbars", {}).values())
 

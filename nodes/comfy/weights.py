@@ -27,6 +27,8 @@ class ComfyWeights(HostWeights):
 
     def __init__(self) -> None:
         self._turned: dict[Any, torch.device] = {}
+        #: Another's CUDA graph goes on reading a weight in the layout that it had when it was captured.
+        self.may_rearrange: Callable[[], bool] = lambda: True
 
     def ignores(self, attribute: str) -> bool:
         return attribute in _BOOKKEEPING
@@ -68,7 +70,7 @@ class ComfyWeights(HostWeights):
 
     def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
         """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
-        if type(block.module).__module__ != _UNET:
+        if type(block.module).__module__ != _UNET or not self.may_rearrange():
             return current
         layer: Any = weight.owner
         stored = getattr(layer, "_v_weight", None) if is_paged(layer, current.device) else layer.weight
@@ -78,7 +80,7 @@ class ComfyWeights(HostWeights):
         return _rearrange(stored, torch.channels_last)
 
     def restore_layouts(self) -> None:
-        while self._turned:
+        while self._turned and self.may_rearrange():
             layer, device = self._turned.popitem()
             with ExitStack() as stack, suppress(torch.OutOfMemoryError):  # the values are right in either layout
                 weight, _ = pinned(layer, device, stack) or (None, None)

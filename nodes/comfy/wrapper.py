@@ -3,19 +3,20 @@
 import dataclasses
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+import comfy.model_patcher
+import comfy.patcher_extension
 from torch import nn
 
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
-from ..everywhere import is_implicit
-from ..jobs import network_for
-from ..unused import note_use, tell_unused
+from ..boundary.names import Feature, has
+from ..boundary.net import around, contained, entry_point
+from ..jobs import running_job
+from ..unused import tell_unused
 from . import neighbours
 from .host import ComfyUser
 from .run import KEY, CompiledRun
@@ -23,12 +24,20 @@ from .unet import UnetBlocks
 
 
 def is_usual(patcher: Any) -> bool:
-    network = getattr(patcher.model, "diffusion_model", None) if isinstance(patcher, ModelPatcher) else None
-    return isinstance(network, nn.Module)
+    is_patcher = isinstance(patcher, comfy.model_patcher.ModelPatcher)
+    return is_patcher and isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module)
+
+
+def _call_next_wrapper(wrapper: "Wrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return executor(*args, **kwargs)
+
+
+def _call_compiled(plain: Callable[[], Any], wrapper: "Wrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.apply_model(plain, executor.class_obj, args, kwargs)
 
 
 class Wrapper:
-    """Shared by all clones downstream of one node. Between runs it holds nothing of any model."""
+    """Shared by all clones downstream of one node, or by all models of a job. Between runs it holds nothing of them."""
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
         self.settings, self.node_ids = settings, node_ids
@@ -40,71 +49,71 @@ class Wrapper:
 
     @staticmethod
     def is_on(patcher: Any) -> bool:
-        return bool(patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY))
+        return bool(_attached(patcher))
 
     @classmethod
     def of(cls, patcher: Any) -> "Wrapper":
-        """Return what our nodes upstream have asked for, which may be nothing. The switch gives way to them."""
-        asked = [each for each in patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY) if not each.is_from_switch]
-        return asked[0] if asked else cls(Settings(backend=None), ())
+        """Return what our nodes upstream have asked for, which may be nothing."""
+        return next(iter(_attached(patcher)), None) or cls(Settings(backend=None), ())
 
     @property
-    def is_from_switch(self) -> bool:
-        return any(map(is_implicit, self.node_ids))
+    def is_running(self) -> bool:
+        return bool(self._runs)
 
     def changed(self, node_id: str | None, **changes: Any) -> "Wrapper":
         return Wrapper(dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id])))
 
     def attach(self, patcher: Any) -> None:
-        patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self)
+        kind, events = comfy.patcher_extension.WrappersMP.APPLY_MODEL, comfy.patcher_extension.CallbacksMP
+        patcher.remove_wrappers_with_key(kind, KEY)
+        patcher.add_wrapper_with_key(kind, KEY, self)
         patcher.set_attachments(KEY, self)
-        # A run may never reach its clean-up, so the next one ends it too.
-        for event, callback in ((CallbacksMP.ON_PRE_RUN, self._start_run), (CallbacksMP.ON_CLEANUP, self._clean_up)):
+        for event, callback in ((events.ON_PRE_RUN, self.start_run), (events.ON_CLEANUP, self.clean_up)):
             patcher.remove_callbacks_with_key(event, KEY)
             patcher.add_callback_with_key(event, KEY, callback)
 
     @contextmanager
     def running(self, patcher: Any, network: Any = None) -> Iterator[None]:
         """For packs that call a network themselves: within this, it runs compiled. See docs/packs.md."""
-        run = CompiledRun(self.settings, ComfyUser(self.node_ids))
-        self._unused.discard(patcher.model)
-        with (
-            closing(run),
-            run.running(patcher.model.diffusion_model if network is None else network, patcher.load_device, patcher),
-        ):
+        stack = ExitStack()
+        with contained("The model"):
+            self._unused.discard(patcher.model)
+            network = patcher.model.diffusion_model if network is None else network
+            run = stack.enter_context(closing(CompiledRun(self.settings, ComfyUser(network, self.node_ids))))
+            stack.enter_context(run.running(network, patcher.load_device, patcher))
+        try:
             yield
+        finally:
+            with contained("The model"):
+                stack.close()
 
-    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        model = executor.class_obj
+    __call__ = around("The model", _call_next_wrapper, _call_compiled)
+
+    def apply_model(self, plain: Callable[[], Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make one call of `apply_model`, which `plain` does, with the blocks compiled."""
         self._unused.discard(model)
-        if self._gives_way(model):
-            note_use(self.node_ids)
-            return executor(*args, **kwargs)
-        if model not in self._runs:
+        patcher, device = model.current_patcher, (args[0] if args else kwargs["x"]).device
+        if reason := neighbours.core_compile(patcher):
+            STATUS.fall_back("the whole model", reason)
+            ComfyUser(model.diffusion_model, self.node_ids).network.pass_over(reason)
+            return plain()
+        if model not in self._runs or self._runs[model].job != running_job():
             # Repositories may hold none of the few more blocks that a UNet has on a card.
-            is_unet = UnetBlocks.suits(model.current_patcher, args[0].device) and not self.settings.repositories
-            chosen = UnetBlocks(model.current_patcher) if is_unet else None
-            self._runs[model] = CompiledRun(self.settings, ComfyUser(self.node_ids), chosen)
+            is_unet = not self.settings.repositories and has(Feature.UNET_LAYOUT) and UnetBlocks.suits(patcher, device)
+            chosen = UnetBlocks(patcher) if is_unet else None
+            self._runs[model] = CompiledRun(self.settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
-        with self._runs[model].running(model.diffusion_model, args[0].device, model.current_patcher):
-            return executor(*args, **kwargs)
+        with self._runs[model].running(model.diffusion_model, device, patcher):
+            return plain()
 
-    def _gives_way(self, model: Any) -> bool:
-        if self.is_from_switch and model not in self._runs and neighbours.is_compiled(model.diffusion_model):
-            STATUS.note("The switch leaves a model to another compile node.")
-            return True
-        if reason := neighbours.core_compile(model.current_patcher):
-            STATUS.fall_back("the whole model", reason)
-            network_for("Model", self.node_ids).pass_over(reason)
-        return reason is not None
-
-    def _start_run(self, patcher: Any) -> None:
-        self._end_run(patcher)
+    @entry_point("The model")
+    def start_run(self, patcher: Any) -> None:
         self._unused.add(patcher.model)
+        self._end_run(patcher)  # a run may never reach its clean-up
 
-    def _clean_up(self, patcher: Any) -> None:
+    @entry_point("The model")
+    def clean_up(self, patcher: Any) -> None:
         self._end_run(patcher)
         if patcher.model in self._unused and sys.exc_info()[0] is None:
             tell_unused(self.node_ids, "model")
@@ -113,3 +122,7 @@ class Wrapper:
     def _end_run(self, patcher: Any) -> None:
         if (run := self._runs.pop(patcher.model, None)) is not None:
             run.close()
+
+
+def _attached(patcher: Any) -> list[Wrapper]:
+    return list(patcher.get_wrappers(comfy.patcher_extension.WrappersMP.APPLY_MODEL, KEY))

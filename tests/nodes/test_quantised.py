@@ -14,7 +14,7 @@ from harness.quantised import FORMATS, quantised_model
 from harness.server import distance
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.hub.address import parse_address
-from quickstep.compilers.hub.publish import publish
+from quickstep.compilers.hub.publish import cached_packages, publish
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.nodes import LoadAOTIBlocks
@@ -96,7 +96,7 @@ def test_a_partly_loaded_model(name):
 def test_a_published_package_serves_another_cache(name, tmp_path, monkeypatch):
     model = quantised_model(WAN, name)
     compiled(model, "aoti", apart=STEPS_APART.get(name, 0.05))
-    publish(parse_address(str(tmp_path / "repository")), shared_catalogue().store)
+    publish(parse_address(str(tmp_path / "repository")), store := shared_catalogue().store, cached_packages(store))
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("QUICKSTEP_TRUST", str(tmp_path / "repository"))
     loaded = LoadAOTIBlocks().load(model, str(tmp_path / "repository"))[0]

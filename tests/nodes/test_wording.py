@@ -1,9 +1,13 @@
 """What the user reads about a run, and what others must not read."""
 
+import contextlib
+
 import pytest
 
 from harness.host import PROJECT
-from quickstep.compilers.support.privacy import anonymous, without_secrets
+from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.support.errors import UserError
+from quickstep.compilers.support.privacy import anonymiser, without_secrets
 from quickstep.nodes.network import Network, Run
 
 pytestmark = pytest.mark.quick
@@ -48,12 +52,21 @@ def test_secrets_go(text, expected):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (r"C:\Users\Zoë Smith\AppData and 'c:\\users\\ZOSMIT~1\\x'", r"~\AppData and '~\\x'"),
-        (r"G:\My Drive (ada@mail.example)\x, C:\Users\Ada Lovelace", r"G:\My Drive (***)\x, ~"),
-        ("/data/zoe/cache, /home/other", "~/cache, ~"),
-        (r"D:\Zoe\torchinductor_zoe, zoetrope", r"D:\USER\torchinductor_USER, zoetrope"),
+        (r"in C:\Users\Zoë Smith\AppData and 'c:\\users\\ZOSMIT~1\\Big Brand'", "in *** and '***'"),
+        (r"G:\My Drive (ada@mail.example)\x: it is gone", "***: it is gone"),
+        ("/data/zoe/cache: full", "***: full"),
+        ("torchinductor_zoe, zoetrope", "torchinductor_USER, zoetrope"),
+        ("someone/client-blocks: it has moved to new-owner/blocks, which", "***: it has moved to ***, which"),
+        ("/data/Smith, John/My blocks: there is no such folder", "***: there is no such folder"),
+        ("'Client Work' is not a repository", "'***' is not a repository"),
+        ("(https://mirror.example/api/models/a/b)", "(https://***"),
+        ('File "/srv/Big Brand/comfy/ops.py", line 3', 'File "***/ops.py", line 3'),
+        ("input_blocks.1.1 (SpatialTransformer), 2.14.1+cu130", "input_blocks.1.1 (SpatialTransformer), 2.14.1+cu130"),
     ],
 )
 def test_names_go(text, expected, monkeypatch):
     monkeypatch.setattr("pathlib.Path.home", lambda: type(PROJECT)("/data/zoe"))
-    assert anonymous(text) == expected
+    for name in ("/data/Smith, John/My blocks", "Client Work"):
+        with contextlib.suppress(UserError):
+            parse_address(name)
+    assert anonymiser()(text) == expected

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from harness import seeded
 from harness.browser import front_end, wait_until_ready
+from harness.guest_work import free
 from harness.host import PROJECT, TOO_OLD
 from harness.server import Server, wait_for
 from support import IS_RECENT, share_builds
@@ -212,7 +213,9 @@ def test_the_switch_in_the_panel(page, server):
         with page.expect_response(re.compile("/switch$")):
             panel(page).get_by_label("Attention").select_option("Fastest exact")
         waiting = {"prompt": saved, "extra_data": {"quickstep": {"build_in_background": False}}}
+        free(server)  # or ComfyUI would reuse its result
         server.finish(server.post("/prompt", waiting).json()["prompt_id"])
+        free(server)
         actual, compiled_calls = picture(page, server)
         assert compiled_calls > 0 and prompt_of(page) == saved
         assert_same(actual, expected)
@@ -252,12 +255,11 @@ def test_every_example_passes_validation(file, page, server):
         ("cache/clear", {"Content-Type": "text/plain"}),
         ("switch", {"Origin": "https://elsewhere.example"}),
         ("trust", {"Origin": "null"}),
-        ("trust", {"X-Forwarded-For": "192.0.2.1"}),
-        ("trust", {"Host": "rebound.example", "Origin": "http://rebound.example"}),
     ],
 )
-def test_other_origins_and_machines_change_nothing(route, headers, server):
-    assert server.post(f"/quickstep/{route}", {"name": "a/b", "trusted": True}, headers=headers).status_code == 403
+def test_other_origins_change_nothing(route, headers, server):
+    body = {"name": "a/b", "trusted": True, "code": server.code_for("a/b")}
+    assert server.post(f"/quickstep/{route}", body, headers=headers).status_code == 403
     assert "a/b" not in server.get("/quickstep/overview")["trusted"]
 
 

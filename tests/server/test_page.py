@@ -49,6 +49,7 @@ def server(tmp_path_factory, loopback):
         "HF_ENDPOINT": loopback.url.replace("://", "://ada:hunter2@"),
         "HF_HUB_CACHE": str(folder / "downloads"),
         "NO_PROXY": "127.0.0.1",
+        "TMPDIR": str(folder),  # clearing the cache also clears the headers there
         "TORCHDYNAMO_DISABLE": "1",  # what TorchCompileModel makes of the model doesn't matter here
     }
     with Server(folder, folder / "cache", env=env, packs={"quickstep (1)": PROJECT}) as server:
@@ -213,6 +214,13 @@ def test_a_cancelled_build_and_builds_that_die(page, server):
     expect(status_of(page, kind)).to_contain_text(re.compile(r"Not compiled.*(\d) of \1 builds failed.*queue again"))
 
 
+def paste_code(page, code):
+    dialog = page.get_by_role("dialog").filter(has_text="Paste the code")
+    dialog.get_by_role("textbox").fill(code)
+    dialog.get_by_role("button", name="Confirm").click()
+    expect(dialog).to_have_count(0)
+
+
 def test_trusting_a_folder_that_is_made_later(page, server):
     folder, kind = server.folder / MARKUP.strip("<>" if sys.platform == "win32" else ""), "LoadAOTIBlocks"
     open_model(page, Node(kind, model=unet(), repo_id=str(folder)))
@@ -233,11 +241,14 @@ def test_trusting_a_folder_that_is_made_later(page, server):
     expect(page.get_by_text("'not a name' is not a repository").last).to_be_visible()
     assert dialog.count() == 0
     box.fill(str(folder))
-    for answer in ("Cancel", "Confirm"):
-        box.press("Enter")
-        expect(dialog).to_contain_text(f"There is no folder {folder} now")
-        dialog.get_by_role("button", name=answer).click()
-        expect(dialog).to_have_count(0)
+    box.press("Enter")
+    paste_code(page, "AAAA-AAAA-AAAA")
+    expect(page.get_by_text("That is not the code").last).to_be_visible()
+    box.press("Enter")
+    expect(dialog).to_contain_text(f"{folder} holds native code")
+    screenshots(page, "code")
+    paste_code(page, server.last_code)
+    expect(page.get_by_text(f"There is no folder {folder} now").last).to_be_visible()
     expect(box).to_have_value("")
 
     run(page, server)
@@ -251,6 +262,8 @@ def test_trusting_a_folder_that_is_made_later(page, server):
     assert page.evaluate("window.injected") is None
 
     panel(page).locator(".quickstep-row", has_text=folder.name).get_by_role("button", name="Remove").click()
+    expect(page.get_by_role("dialog").filter(has_text="Stop trusting")).to_be_visible()
+    paste_code(page, server.last_code)
     expect(panel(page).locator(".quickstep-trusted")).not_to_contain_text(folder.name)
     assert_refused()
 
@@ -269,8 +282,11 @@ def test_a_slow_hub_shows_progress_and_diagnostics_hold_no_secrets(page, server,
     panel(page).get_by_role("button", name="Copy diagnostics").click()
     expect(page.get_by_text("on the clipboard").last).to_be_visible()
     report = json.loads(text := page.evaluate("navigator.clipboard.readText()"))
-    assert "may hold a password" in text and "~" in text and "hunter2" not in panel(page).inner_text()
-    assert not re.search(rf"hunter2|\bada\b|\b{getpass.getuser()}\b|{re.escape(str(Path.home()))}", text)
+    assert "may hold a password" in text and "has no package" in text and "hunter2" not in panel(page).inner_text()
+    assert not re.search(
+        rf"hunter2|fleet|onerror|{server.folder.name}|\bada\b|\b{getpass.getuser()}\b|{re.escape(str(Path.home()))}",
+        text,
+    )
     assert report["quickstep"] == VERSION and re.fullmatch(r"\d+\.\d+\.\d+", report["front_end"])
 
 
@@ -282,7 +298,7 @@ def test_the_trust_list_follows_its_file(page, server):
     (file := server.folder / "config" / "trusted.txt").write_text("studio/blocks\r\n", encoding="utf-16")
     expect(panel(page)).to_contain_text(f"{file} is not UTF-8 text. It may be UTF-16")
     expect(panel(page).get_by_label("Speed up every workflow")).to_be_visible()
-    assert not server.post("/quickstep/trust", {"name": "a/b", "trusted": True}).ok
+    assert not server.post("/quickstep/trust", {"name": "a/b", "trusted": True, "code": server.code_for("a/b")}).ok
     assert file.read_text(encoding="utf-16").split() == ["studio/blocks"]
     file.unlink()
     expect(panel(page)).not_to_contain_text("UTF-16")

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from harness import seeded
-from harness.host import PROJECT
-from harness.server import Server, WorkflowError, distance, wait_for
-from harness.workflows import Node, load_unet, quickstep, sample
+from harness.host import PROJECT, comfyui_path
+from harness.server import Server, WorkflowError, distance, saving, wait_for
+from harness.workflows import Node, load_unet, quickstep, sample, to_prompt
 from quickstep.compilers.support.scratch import Scratch
 
 
@@ -30,9 +30,14 @@ def test_a_server_without_a_compiler_runs_on_published_blocks(hub, cache, tmp_pa
     lora = Node("LoraLoaderModelOnly", model=unet, lora_name=seeded.lora_file("sd15-tiny").name, strength_model=1.0)
     with Server(tmp_path / "first", cache) as first:
         expected = [first.latent(sample(model)) for model in (unet, lora)]
-        first.latent(sample(quickstep(unet, "aoti")))
-    published = subprocess.check_output([sys.executable, PROJECT, "publish", "fleet/sd15", "--json"])
-    assert json.loads(published)["published"] >= 5
+    (tmp_path / "workflow.json").write_text(json.dumps(to_prompt(saving(sample(quickstep(unet, "aoti"))))))
+    chosen = ["--workflow", tmp_path / "workflow.json", "--comfyui", comfyui_path()]
+    flags = ["--cpu", "--disable-api-nodes", "--base-directory", first.folder]
+    flags += ["--extra-model-paths-config", first.folder / "paths.yaml"]
+    published = subprocess.check_output(
+        [sys.executable, PROJECT, "publish", "fleet/sd15", *chosen, "--json", "--", *flags]
+    )
+    assert json.loads(published)["published"] == 5
 
     with Server(tmp_path / "second", tmp_path / "empty", env={"CXX": str(tmp_path / "missing")}) as second:
         hub.requests.clear()

@@ -14,7 +14,7 @@ from harness import seeded
 from harness.server import Server, distance, is_gone, saving, wait_for
 from harness.workflows import Node, load_unet, quickstep, sample
 from quickstep.compilers.hub.address import parse_address
-from quickstep.compilers.hub.publish import publish
+from quickstep.compilers.hub.publish import cached_packages, publish
 from support import copy_without, forget
 
 VICTIMS = ["the server, in a build", "the worker", "the server, in a download"]
@@ -74,7 +74,7 @@ def machine(cache, tmp_path, hub):
         expected = server.latent(sample(unet))
         server.latent(sample(quickstep(unet, "aoti")))
     store, _ = copy_without(cache, tmp_path / "cache")
-    publish(parse_address("fleet/sd15"), store)
+    publish(parse_address("fleet/sd15"), store, cached_packages(store))
     machine = Machine(tmp_path, store, expected)
     machine.built, machine.loaded = quickstep(unet, "aoti"), Node("LoadAOTIBlocks", model=unet, repo_id="fleet/sd15")
     yield machine

@@ -1,6 +1,10 @@
 """One server, with the pack installed twice, under requests and workflows that it has no use for."""
 
+import contextlib
 import shutil
+import socket
+import socketserver
+import threading
 
 import pytest
 import requests
@@ -55,6 +59,47 @@ def test_a_bad_request_is_refused(route, body, kind, code, server):
         http.trust_env = False
         response = http.post(f"{server.url}/quickstep/{route}", body(), headers={"Content-Type": kind}, timeout=60)
     assert response.status_code == code and len(response.json()["error"]) < 200
+
+
+@pytest.fixture
+def proxy(server):
+    """Pass bytes on to the server and back, as a proxy does that adds no header."""
+
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while content := source.recv(2**16):
+                target.sendall(content)
+            target.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as upstream:
+                threading.Thread(target=pump, args=(self.request, upstream), daemon=True).start()
+                pump(upstream, self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay, requests.Session() as http:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        http.trust_env, http.url = False, f"http://127.0.0.1:{relay.server_address[1]}"
+        yield http
+        relay.shutdown()
+
+
+def test_only_the_consoles_code_changes_trust(proxy, server):
+    def change(name, code, trusted=True):
+        return proxy.post(f"{proxy.url}/quickstep/trust", json={"name": name, "trusted": trusted, "code": code})
+
+    answer = proxy.post(f"{proxy.url}/quickstep/trust/check", json={"name": "/no/such/folder", "trusted": True})
+    assert answer.json()["warning"] is None and "There is no folder" in server.log
+    code = server.code_for("team/blocks")
+    routes = ["internal/logs", "internal/logs/raw", *[f"quickstep/{name}" for name in ("status", "jobs", "overview")]]
+    assert not [route for route in routes if code in proxy.get(f"{proxy.url}/{route}").text]
+    assert {change("team/blocks", wrong).status_code for wrong in (None, "", True, ["A"], "AAAA-AAAA-AAAA", "é")} == {
+        403
+    }
+    assert change("stranger/blocks", code).status_code == 403 and not server.get("/quickstep/overview")["trusted"]
+    assert change("Team/Blocks", f"the panel: {code.lower()}\r\n").json()["trusted"] == ["Team/Blocks"]
+    assert change("team/blocks", code).status_code == change("team/blocks", code, False).status_code == 403
+    assert change("team/blocks", server.code_for("team/blocks", False), False).json()["trusted"] == []
 
 
 def test_jobs_tell_why_nothing_ran(server):

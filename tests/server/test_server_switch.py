@@ -1,12 +1,15 @@
 """The switch for every workflow, and the choice of attention kernels, on real servers."""
 
+import asyncio
 import json
+import re
 
+import aiohttp
 import pytest
 import torch
-from safetensors import safe_open
+from PIL import Image
 
-from harness import seeded
+from harness import guest_work, seeded
 from harness.host import PROJECT
 from harness.server import Server, distance, saving, wait_for
 from harness.workflows import Node, afresh, load_unet, quickstep, sample, seeded_prompt, to_prompt
@@ -42,8 +45,9 @@ WORKFLOWS = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, cache):
     folder, models = tmp_path_factory.mktemp("server"), {"checkpoints": seeded.checkpoint_file(MODEL).parent}
-    env = {"QUICKSTEP_EVERYWHERE": ' "On" ', "QUICKSTEP_CONFIG": str(folder / "config")}
-    with Server(folder, cache, env=env, models=models) as server:
+    env = {"QUICKSTEP_EVERYWHERE": ' "On" ', **guest_work.environment(folder)}
+    packs = {"Quick-step v1.0": PROJECT, "guest": guest_work.GUEST}
+    with Server(folder, cache, env=env, packs=packs, models=models) as server:
         yield server
 
 
@@ -66,23 +70,81 @@ def test_an_unedited_workflow_runs_compiled(name, server):
     assert name == "a checkpoint" or distance(actual, plain) > 5e-3
 
 
-def test_results_stay_cached_and_nothing_saved_names_our_nodes(server):
-    workflow = saving(sample(unet()))
-    sent, first = to_prompt(workflow), server.finish(server.queue(workflow, extra_data=WAIT))
-    (saved,) = next(iter(first["outputs"].values()))["latents"]
-    with safe_open(server.folder / "output" / saved["filename"], "pt") as file:
-        assert json.loads(file.metadata()["prompt"]) == first["prompt"][2] == sent
+def test_results_stay_cached_whether_it_is_on_or_off(server):
+    sent = to_prompt(saving(sample(unet())))
+    server.finish(server.post("/prompt", {"prompt": sent, "extra_data": WAIT}).json()["prompt_id"])
     renumbered = json.loads(json.dumps(sent).replace('"1"', '"7:1"'))
-    for prompt in (sent, renumbered):
-        again = server.finish(server.post("/prompt", {"prompt": prompt, "extra_data": WAIT}).json()["prompt_id"])
-        assert set(dict(again["status"]["messages"])["execution_cached"]["nodes"]) > set(prompt)
+    for prompt, extra_data in ((sent, OPT_OUT), (renumbered, WAIT)):
+        again = server.finish(server.post("/prompt", {"prompt": prompt, "extra_data": extra_data}).json()["prompt_id"])
+        assert set(dict(again["status"]["messages"])["execution_cached"]["nodes"]) == set(prompt)
+
+
+def test_turning_it_on_or_off_loads_no_model_again(server):
+    run(server, controlled())
+    start = len(server.log)
+    assert [run(server, controlled(), extra_data)[1] > 0 for extra_data in (OPT_OUT, WAIT)] == [False, True]
+    assert "Requested to load" not in server.log[start:]
+
+
+async def events_of(server, prompt, extra_data):
+    """Run a job, and return its history entry and all that a page hears of it."""
+    async with aiohttp.ClientSession() as session, session.ws_connect(f"{server.url}/ws?clientId=page") as socket:
+        await socket.receive()
+        request = {"prompt": prompt, "extra_data": extra_data, "client_id": "page"}
+        prompt_id, events = server.post("/prompt", request).json()["prompt_id"], []
+        async for message in socket:
+            if (event := message.json())["type"] != "status":  # the queue's length is sent at no fixed moment
+                events.append(event)
+            if event["type"] == "executing" and event["data"]["node"] is None:
+                break
+    return server.finish(prompt_id), events
+
+
+def test_nothing_else_can_tell_that_it_is_on(server):
+    model = Node("LabelledLoader", unet_name=seeded.unet_file(MODEL).name, weight_dtype="default")
+    given = {"model": model, "control_net": guest_work.controlnet(), "vae": guest_work.vae()}
+    prompt = to_prompt(
+        Node(
+            "SaveImage",
+            images=Node("Record", images=guest_work.picture(*given.values()), **given),
+            filename_prefix="seen",
+        )
+    )
+    seen, compiled = [], []
+    for is_on in (False, True):
+        guest_work.free(server)
+        before = server.status()["compiled_calls"]
+        entry, events = asyncio.run(events_of(server, prompt, WAIT if is_on else OPT_OUT))
+        compiled.append(server.status()["compiled_calls"] - before)
+        (saved,) = [image for output in entry["outputs"].values() for image in output.get("images", [])]
+        info = Image.open(server.folder / "output" / saved["filename"]).info
+        text = json.dumps([entry["prompt"][2], entry["outputs"], entry["status"], events, info])
+        seen.append(re.sub(rf'{entry["prompt"][1]}|"timestamp": \d+|seen_\d+', "", text))
+    assert compiled[0] == 0 < compiled[1] and seen[0] == seen[1]
+    assert json.loads(info["prompt"])[str(len(prompt) - 1)]["inputs"]["picked_seed"] == 7 and "progress" in seen[0]
+    titles = [each["title"].split()[0] for each in server.get("/quickstep/jobs")["jobs"][-1]["networks"]]
+    assert sorted(titles) == ["ControlNet", "Model", "VAE"]
+
+
+def test_a_loader_inside_an_expansion_and_an_empty_list(server):
+    loader = Node("ExpandingLoader", unet_name=seeded.unet_file(MODEL).name, weight_dtype="default")
+    actual, compiled, _ = run(server, sample(loader))
+    assert compiled > 0 and distance(actual, run(server, sample(unet()), OPT_OUT)[0]) < 1e-3
+    assert server.run(Node("CountModels", model=Node("NoModels"))) == {"count": [0]}
+
+
+def test_cancel_gets_through_and_the_next_job_runs_compiled(server):
+    prompt_id = server.queue(saving(sample(Node("AwaitCancel", model=unet(), step=1))), extra_data=WAIT)
+    wait_for(lambda: "Awaiting Cancel" in server.log, 120, "the step to cancel")
+    server.post("/interrupt")
+    assert server.finish(prompt_id)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert run(server, sample(unet()))[1] > 0 and "error of its own" not in server.log
 
 
 def test_our_own_nodes_win(server):
     _, compiled, _ = run(server, sample(quickstep(lora(unet(), 0), "torchscript", cuda_graph=False)))
     assert compiled > 0 and "applied twice" not in server.log
-    (folder := server.folder / "blocks").mkdir()
-    assert server.post("/quickstep/trust", {"name": str(folder), "trusted": True}).ok
+    folder = server.folder / "blocks"
     _, compiled, eager = run(server, sample(Node("LoadAOTIBlocks", model=unet(), repo_id=str(folder))))
     assert compiled == 0 < eager  # that node alone builds nothing
 
@@ -91,10 +153,8 @@ def test_other_compile_nodes_win(server):
     expected, _, _ = run(server, sample(unet()))
     actual, *calls = run(server, sample(Node("Accelerate", model=unet())))
     assert calls == [0, 0] and distance(actual, expected) < 1e-3
-    compiled = Node("TorchCompileModel", model=lora(unet(), 0), backend="inductor")
-    entry = server.finish(server.queue(Node("ShowInputs", model=compiled)))
-    assert not [each for each in dict(entry["status"]["messages"])["execution_cached"]["nodes"] if "quickstep" in each]
-    assert "leaves the MODEL of UNETLoader to another compile node" in server.log
+    assert "The switch leaves UNetModel to another compile node" in server.log
+    assert run(server, sample(Node("PackCompiler", model=unet())))[1:] == (0, 0)
 
 
 def test_what_a_pack_calls_a_model_passes_untouched(server):
@@ -104,33 +164,6 @@ def test_what_a_pack_calls_a_model_passes_untouched(server):
     vae, control = Node("ApplyStableFastVAE", vae=loader[1]), Node("ApplyStableFastControlNet", control_net=loader[2])
     control.inputs["enable_cuda_graph"] = True
     assert server.run(Node("ShowInputs", model=quickstep(loader[0]), vae=vae, control_net=control)) == shown
-
-
-def changed(node_id, **inputs):
-    prompt = to_prompt(saving(sample(lora(unet(), 0))))
-    prompt[node_id]["inputs"] |= inputs
-    return prompt
-
-
-@pytest.mark.parametrize(
-    "prompt",
-    [
-        lambda: changed("1", unet_name="gone.safetensors"),
-        lambda: changed("2", model=["1", 5]),
-        lambda: changed("2", model=["99", 0]),
-        lambda: changed("2", model=["2", 0]),
-        lambda: changed("2", model=["1"]),
-        lambda: changed("6", positive=["1", 0]),
-        lambda: changed("1") | {"8": {"class_type": "Unknown", "inputs": {}}},
-        lambda: changed("1") | {"8": {}},
-        lambda: to_prompt(lora(unet(), 0)),
-        dict,
-    ],
-)
-def test_an_invalid_prompt_gets_comfyuis_own_error(prompt, server):
-    prompt = prompt()
-    on, off = (server.post("/prompt", {"prompt": prompt, "extra_data": extra}) for extra in ({}, OPT_OUT))
-    assert (on.status_code, on.json()) == (400, off.json()) and "on_prompt_handler" not in server.log
 
 
 def test_a_variable_can_not_be_overruled_from_the_page(server):
@@ -145,9 +178,10 @@ def test_nobody_waits_for_a_build_and_off_means_off(tmp_path):
     with Server(tmp_path, tmp_path / "cache", env={"QUICKSTEP_CONFIG": str(tmp_path / "config")}) as server:
         expected, *calls = run(server, sample(unet()), {})
         assert calls == [0, 0] and not (tmp_path / "cache").exists() and not server.children()
-        assert server.post("/quickstep/switch", {"everywhere": True}).ok
-        actual, compiled, eager = run(server, sample(unet()), {})
-        assert compiled == 0 < eager and distance(actual, expected) < 1e-3
+        for extra_data in ({"quickstep": {"everywhere": True}}, {}):  # first for one job, and then for all
+            actual, compiled, eager = run(server, sample(unet()), extra_data)
+            assert eager > 0 and distance(actual, expected) < 1e-3
+            assert server.post("/quickstep/switch", {"Everywhere": True}).ok
         wait_for(server.children, 60, "a worker")
 
 

@@ -12,6 +12,7 @@ from soft_gpu import Late
 
 from . import hollow, seeded
 from .families import FAMILIES, RECENT, skeleton
+from .guest_work import free
 from .server import Server, saving, wait_for
 from .workflows import Node, afresh, quickstep, sample, seeded_prompt
 
@@ -191,11 +192,11 @@ def work_through(
     server: Server, model: Model, backend: str | None, chosen: Callable[[Job], bool] = lambda job: True
 ) -> Iterator[Outcome]:
     """Run the model's jobs in order, starting with nothing loaded. Plain ComfyUI's streams are never late."""
-    _unload(server)
+    free(server)
     for job in filter(chosen, model.jobs):
         job = job if backend else replace(job, late="")
         if job.unloads_first:
-            _unload(server, forgets=False)
+            free(server, forgets=False)
         before, start = server.status(), len(server.log)
         prompt_id = server.queue(saving(model.workflow(job, backend)))
         if job.is_cancelled:
@@ -207,10 +208,3 @@ def work_through(
         after = server.status()
         moved = Counter({name: after[name] - before[name] for name in after if type(after[name]) is int})
         yield Outcome(job, result, moved)
-
-
-def _unload(server: Server, forgets: bool = True) -> None:
-    """Take all models off the card. If it `forgets`, ComfyUI also reads their files anew."""
-    server.post("/free", {"unload_models": True, "free_memory": forgets})
-    for _ in range(2):  # the server unloads between two prompts
-        server.run(Node("Discard", samples=afresh("BlankLatent", shape="[1]")))

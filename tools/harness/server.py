@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -128,6 +129,15 @@ class Server:
     def status(self) -> Any:
         return self.get("/quickstep/status")
 
+    def code_for(self, name: str, is_trusted: bool = True) -> str:
+        """Ask for the code that allows a change of trust, and read it from the console, as the owner would."""
+        assert self.post("/quickstep/trust/check", {"name": name, "trusted": is_trusted}).ok
+        return self.last_code
+
+    @property
+    def last_code(self) -> str:
+        return str(re.findall(r"into the panel: (\S+)", self.log)[-1])
+
     def queue(self, output: Node, **more: Any) -> str:
         response = self.post("/prompt", {"prompt": to_prompt(output), **more})
         if not response.ok:
@@ -142,8 +152,8 @@ class Server:
         """Run a workflow and return what its output node shows."""
         return self._shown(self.queue(output))
 
-    def _shown(self, prompt_id: str) -> Any:
-        entry = self.finish(prompt_id)
+    def _shown(self, prompt_id: str, seconds: float = 3600) -> Any:
+        entry = self.finish(prompt_id, seconds)
         if entry["status"]["status_str"] != "success":
             details = entry["status"]["messages"][-1][1]
             raise WorkflowError(details.get("exception_message", "interrupted") + "".join(details.get("traceback", [])))
@@ -154,9 +164,9 @@ class Server:
     def latent(self, samples: Node) -> torch.Tensor:
         return self._saved(self.run(saving(samples)))
 
-    def latent_of(self, prompt_id: str) -> torch.Tensor:
+    def latent_of(self, prompt_id: str, seconds: float = 3600) -> torch.Tensor:
         """Wait for a queued `saving` workflow."""
-        return self._saved(self._shown(prompt_id))
+        return self._saved(self._shown(prompt_id, seconds))
 
     def _saved(self, shown: Any) -> torch.Tensor:
         (saved,) = shown["latents"]

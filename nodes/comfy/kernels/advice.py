@@ -4,6 +4,8 @@ import sys
 
 import torch
 
+from ...boundary.names import Feature, has
+
 _FROM_AMPERE = 8
 
 
@@ -11,6 +13,8 @@ def missing_kernels() -> list[str]:
     """This rests on what the kernels' authors have published, and not on a timing here."""
     device = sys.modules["comfy.model_management"].get_torch_device()
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < _FROM_AMPERE:
+        return []
+    if not has(Feature.KERNELS):
         return []
     present, advice = sys.modules["comfy.ldm.modules.attention"].REGISTERED_ATTENTION_FUNCTIONS, []
     if "sage" not in present:

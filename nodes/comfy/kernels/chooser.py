@@ -1,5 +1,6 @@
 """One run's attention: each kind of call gets the fastest kernel that has not failed on this model."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Hashable
@@ -15,9 +16,11 @@ from ....compilers.blocks.host import Host
 from ....compilers.blocks.values import qualified_name
 from ....compilers.runtime.catalogue import shared_catalogue
 from ....compilers.runtime.status import STATUS
+from ....compilers.support.containment import or_plainly
 from ....compilers.support.digests import digest
 from ....compilers.support.errors import NoGraph
 from ....compilers.support.switch import FASTEST
+from ...boundary.net import report
 from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
 from .contest import Run, fault_of, find_out
 from .exact import MOST_ERROR, Exact, is_finite, rounding_error
@@ -77,12 +80,19 @@ class Chooser:
             if callable(own := getattr(wish, "function", None)):
                 self.note("the model's file names a kernel for some layers")
                 return own(*args, **kwargs)  # type: ignore[no-any-return]
+        return or_plainly(
+            lambda plain: self._attend(plain, default, args, kwargs),
+            lambda: default(*args, **kwargs),
+            functools.partial(report, "The choice of attention"),
+        )
+
+    def _attend(self, plain: Callable[[], Tensor], default: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
         passed_on = {name: kwargs[name] for name in ("transformer_options", "_inside_attn_wrapper")}
         call = Attention(*args, **{name: value for name, value in kwargs.items() if name not in passed_on})
         if obstacle := _obstacle(call, default):
             self.note(obstacle)
             self._ran_uncapturable |= not is_capturable(qualified_name(default))
-            return default(*args, **kwargs)
+            return plain()
 
         def run(kernel: Kernel, given: Attention) -> Tensor:
             result = kernel.function(given.q, given.k, given.v, given.heads, **passed_on, **given.keywords())
@@ -95,7 +105,7 @@ class Chooser:
         while not self._is_last_resort(kind):
             if (result := self._attempt(kind, call, run)) is not None:
                 return result
-        return default(*args, **kwargs)
+        return plain()
 
     def for_graph(self) -> Hashable:
         kinds = self._kinds.values()

@@ -16,6 +16,7 @@ from harness.host import PROJECT
 from harness.portable import link_folder, write_program
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.cache import upkeep
+from quickstep.compilers.cache.store import Store
 from quickstep.compilers.devices import device_for
 from quickstep.compilers.runtime import catalogue
 from quickstep.compilers.support.digests import digest_bytes
@@ -177,14 +178,30 @@ class Scaled(nn.Module):
 @quick
 @pytest.mark.parametrize("changing", ["argument", "attribute"])
 def test_ever_new_keys_reach_a_limit_and_the_cache_stays_within_its_own(changing, interpreter, monkeypatch):
-    monkeypatch.setenv("QUICKSTEP_CACHE_GB", "0.00002")
+    monkeypatch.setenv("QUICKSTEP_CACHE_GB", "0.00006")
     model, builds = Compiled(Stack(Scaled())), 0
     for number in range(catalogue.MOST_VARIANTS + 3):
         model.model.blocks[0].gain += changing == "attribute"
         moved = model.check(X, 0.5 + number * (changing == "argument"))
         builds += moved["builds"]
-        assert upkeep.survey(model.catalogue.store)["bytes"] < 20_000 + 200  # a verdict follows each build
+        assert upkeep.survey(model.catalogue.store)["bytes"] < 60_000 + 4 * 4096  # two verdicts follow each build
     assert builds == catalogue.MOST_VARIANTS and "limit of 32 variants" in moved.fallbacks
+
+
+@quick
+@pytest.mark.skipif(sys.platform == "win32", reason="Inductor precompiles no headers on Windows")
+def test_the_cache_counts_the_room_that_it_takes_and_headers_go_first(folder, own_headers):
+    for number in range(100):
+        (store := Store(folder)).add_document("verdicts", f"key{number}", {"fault": None})
+    assert upkeep.survey(store)["bytes"] == 100 * 2 * 4096
+    for age, name in enumerate(("new.h.gch", "old.h.gch")):
+        (own_headers / name).write_bytes(bytes(2**20))
+        os.utime(own_headers / name, (10 - age, 10 - age))
+    assert upkeep.survey(store)["bytes"] == 100 * 2 * 4096 + 2**21
+    upkeep.prune(store, 2**21)
+    assert [file.name for file in own_headers.glob("*.gch")] == ["new.h.gch"] and len(store.keys("verdicts")) == 100
+    upkeep.clear(store)
+    assert upkeep.survey(store)["bytes"] == 0
 
 
 BUILD = """

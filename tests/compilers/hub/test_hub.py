@@ -4,7 +4,9 @@ import hashlib
 import io
 import json
 import os
+import re
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 from host_support import all_compiled, quickstep, same_picture
 from huggingface_hub import constants
+from plain_models import Net
 
 from harness.families import FAMILIES, make_model, sample, with_lora
 from harness.host import PROJECT
@@ -27,7 +30,7 @@ from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.nodes import LoadAOTIBlocks
-from support import counting
+from support import Compiled, copy_without, counting
 
 pytestmark = pytest.mark.compiler
 WAN = FAMILIES["Wan"]
@@ -40,10 +43,8 @@ def files(tmp_path_factory):
     for family in (WAN, FAMILIES["Flux"]):
         all_compiled(make_model(family), "aoti")
     store = shared_catalogue().store
-    programs = {
-        e.program for e, _ in publish.cached_packages(store).values() if "Wan" in e.block or "Stream" in e.block
-    }
-    publish.publish(parse_address(str(folder)), store, programs=programs)
+    chosen = [each for each in publish.cached_packages(store) if re.search("Wan|Stream", each.manifest.block)]
+    publish.publish(parse_address(str(folder)), store, chosen)
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("[!.]*.*")}
 
 
@@ -217,7 +218,7 @@ def test_an_unreadable_index_is_reported_and_never_overwritten(index, message, f
     fresh.commit({"quickstep.json": index})
     assert message in refusal()
     monkeypatch.setenv("QUICKSTEP_CACHE", str(cache))
-    assert main(["publish", "fleet/blocks"]) == 1 and message in capsys.readouterr().err
+    assert main(["publish", "fleet/blocks", "--all"]) == 1 and message in capsys.readouterr().err
     assert fresh.files["quickstep.json"] == index
 
 
@@ -231,7 +232,7 @@ def test_publishers_do_not_erase_each_other(files, hub):
         hub.repos["fleet/new"].commit({"quickstep.json": json.dumps(theirs).encode()})
 
     hub.before_commit = another_publisher
-    assert main(["publish", "fleet/new"]) == main(["publish", "fleet/new"]) == 0
+    assert main(["publish", "fleet/new", "--all"]) == main(["publish", "fleet/new", "--all"]) == 0
     repo = hub.repos["fleet/new"]
     entries = json.loads(repo.files["quickstep.json"])["packages"]
     assert entries[: len(theirs["packages"])] == theirs["packages"] and len(entries) >= 2 * len(theirs["packages"])
@@ -241,7 +242,7 @@ def test_publishers_do_not_erase_each_other(files, hub):
 
 def test_a_users_own_card_stays(files, hub):
     repo = hub.add("fleet/new", {"README.md": b"Mine"})
-    assert main(["publish", "fleet/new"]) == main(["publish", "fleet/open", "--public"]) == 0
+    assert main(["publish", "fleet/new", "--all"]) == main(["publish", "fleet/open", "--public", "--all"]) == 0
     assert repo.files["README.md"] == b"Mine" and "quickstep.json" in repo.files
     assert not hub.repos["fleet/open"].private
 
@@ -256,6 +257,38 @@ def test_nothing_published_holds_weights_or_paths(files, cache):
     ]
     secrets += [w.detach().numpy().tobytes()[:32] for w in make_model(WAN).model.diffusion_model.blocks[0].parameters()]
     assert not [secret for secret in secrets if any(secret in content for content in contents)]
+    assert not [
+        path for content in contents for path in re.findall(rb"[\0 ]/(?:tmp|home|root|usr|opt|var)/\S{1,80}", content)
+    ]
+    assert not [content for content in contents if b"#include" in content]
+
+
+def test_only_the_chosen_blocks_are_sent(files, hub, capsys):
+    def published(*words, code=0):
+        assert main(["publish", "fleet/new", *words, "--json"]) == code
+        return json.loads(capsys.readouterr().out)
+
+    assert re.search("Nothing was sent.*--all.*WanAttentionBlock", published(code=1)["error"], re.DOTALL)
+    assert "no block 'Wan'" in published("--block", "SingleStreamBlock, Wan", code=1)["error"]
+    shown = published("--block", " singlestreamblock", "--dry-run")
+    assert {each["block"] for each in shown["packages"]} == {"SingleStreamBlock"} and not hub.requests
+    assert published("--block", shown["packages"][0]["id"])["published"] == 1
+    sent = b"".join(hub.repos["fleet/new"].files[name] for name in ("README.md", "quickstep.json"))
+    assert b"SingleStreamBlock" in sent and b"Wan" not in sent and b"DoubleStream" not in sent
+
+
+def test_a_server_publishes_only_what_it_has_built(files, hub, cache, tmp_path, monkeypatch):
+    copy_without(cache, tmp_path / "cache")
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("QUICKSTEP_PUBLISH", "fleet/new")
+    Compiled(Net(), "aoti", options={"cpp.min_chunk_size": 2}).check_compiled(torch.randn(2, 5, 8), builds=1)
+    for thread in [each for each in threading.enumerate() if each.name == "quickstep-publish"]:
+        thread.join()
+    shared_catalogue().packages.builder.stop()
+    assert len(publish.cached_packages(shared_catalogue().store)) > 3
+    assert [entry["block"] for entry in json.loads(hub.repos["fleet/new"].files["quickstep.json"])["packages"]] == [
+        "Block"
+    ]
 
 
 def test_a_new_commit_that_does_not_arrive_leaves_the_old_one_working_offline(fresh, hub, monkeypatch):

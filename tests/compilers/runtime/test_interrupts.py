@@ -1,4 +1,4 @@
-"""Cancel and a shortage of memory reach ComfyUI as themselves, and are not held against a block."""
+"""Cancel reaches ComfyUI as itself, a shortage of memory fails no job, and neither is held against a block."""
 
 import itertools
 
@@ -45,9 +45,12 @@ def test_in_each_phase(phase, kind, interpreter, monkeypatch):
     places = {"trace": (tracer.Tracer, "_record"), "prepack": (recipes.Recipe, "prepare")}
     places |= {"build": (interpreter, "build"), "load": (interpreter, "load")}
     fail_on(monkeypatch, *places.get(phase, (interpreter, "spoil")), error := kind(), [2 * (phase == "call")])
-    with counting() as moved, pytest.raises(kind) as caught:
-        sample(node)
-    assert caught.value is error and moved.fallbacks == ""
+    if kind is Interrupt:
+        with counting() as moved, pytest.raises(kind) as caught:
+            sample(node)
+        assert caught.value is error and moved.fallbacks == ""
+    else:
+        assert "too little memory" in same_picture(model, compiled=node).fallbacks
     assert not any("forward" in vars(module) for module in network.modules())
     moved = same_picture(model, compiled=node)
     assert (moved["eager_calls"], moved.fallbacks) == (0, "")
@@ -64,13 +67,11 @@ def test_cancel_stops_a_step_at_the_next_block(interpreter):
 
 
 @pytest.mark.quick
-def test_a_check_that_never_fits_in_memory_stops_only_one_run(interpreter, monkeypatch):
+def test_a_check_that_never_fits_in_memory_stops_no_run(interpreter, monkeypatch):
     model = make_model(FAMILIES["Wan"])
     node = quickstep(model, "interpreter")
     with monkeypatch.context() as patch:
         fail_on(patch, interpreter, "spoil", torch.OutOfMemoryError(), range(100))
-        with pytest.raises(torch.OutOfMemoryError):
-            sample(node)
         with counting() as moved:
             assert torch.equal(sample(node), sample(model))
     assert "too little memory to check" in moved.fallbacks

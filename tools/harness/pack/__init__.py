@@ -73,6 +73,13 @@ def ImagesAsLatent(images: Any) -> Any:
     return ({"samples": images},)
 
 
+@_node(("LATENT",), samples="LATENT", nonce="INT")
+def AsVideoLatent(samples: Any, nonce: int) -> Any:
+    """Turn SD's latent into one frame of Wan's, whose VAE can be made small."""
+    latent = samples["samples"][:, :, None, :4, :4]
+    return ({"samples": (latent / latent.std()).repeat(1, 4, 1, 1, 1)},)
+
+
 @_node(("LATENT",), samples="LATENT", streams="STRING")
 def LateStreams(samples: Any, streams: str) -> Any:
     """Choose which of the soft GPU's streams run late from here on. A real card chooses for itself."""

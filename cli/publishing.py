@@ -1,0 +1,54 @@
+"""Choose which of the cache's packages `quickstep publish` sends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..compilers.cache.store import Store
+from ..compilers.hub.publish import CachedPackage, cached_packages
+from ..compilers.support.errors import UserError
+from .warm import warm
+
+_ID_LETTERS = 8
+
+
+def choose(
+    store: Store, blocks: Sequence[str], workflows: Sequence[str], is_all: bool, comfyui: str, flags: Sequence[str]
+) -> list[CachedPackage]:
+    """Return the packages of these blocks, and those that these workflows run on."""
+    used: set[str] = set()
+    for file in workflows:
+        used.update(warm(file, comfyui, flags, only_check=False)["packages"])
+    if not (cached := cached_packages(store)):
+        raise UserError(
+            f"{store.root.parent} has no AOTI packages to publish. Run a workflow with the backend aoti first."
+        )
+    if not (blocks or workflows or is_all):
+        how = "Choose with --workflow FILE, --block NAME or --all, and add --dry-run to see the choice first"
+        raise UserError(f"Nothing was sent. {how}. The cache holds:\n{listing(cached)}")
+    if workflows and not any(package.file.name in used for package in cached):
+        raise UserError("The workflow ran on none of the cache's AOTI packages. Set its nodes' backend to aoti.")
+    for name in filter(None, [word.strip() for block in blocks for word in block.split(",")]):
+        if not (named := [each for each in cached if name.lower() in (each.manifest.block.lower(), _id(each))]):
+            raise UserError(f"The cache has no block {name[:80]!r}, so nothing was sent. It holds:\n{listing(cached)}")
+        used.update(package.file.name for package in named)
+    if not (chosen := [package for package in cached if is_all or package.file.name in used]):
+        raise UserError("--block needs a block's name or id.")
+    return chosen
+
+
+def describe(package: CachedPackage) -> dict[str, Any]:
+    machine = package.manifest.machine
+    where = {"torch": machine.get("torch"), "device": machine.get("gpu") or machine.get("device")}
+    return {"id": _id(package), "block": package.manifest.block, **where, "bytes": package.file.stat().st_size}
+
+
+def listing(packages: Sequence[CachedPackage]) -> str:
+    rows = sorted(map(describe, packages), key=lambda row: row["block"])
+    return "\n".join(
+        f"  {row['id']}  {row['bytes'] / 1e6:5.1f} MB  torch {row['torch']}  {row['device']}  {row['block']}"
+        for row in rows
+    )
+
+
+def _id(package: CachedPackage) -> str:
+    return package.file.name[:_ID_LETTERS]

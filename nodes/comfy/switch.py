@@ -1,0 +1,146 @@
+"""Run a job's models, VAEs and ControlNets compiled, from wraps around the methods through which ComfyUI uses them.
+
+The wraps go in at the first job that has the switch on. In any other job, they only call the original.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_base
+import comfy.model_patcher
+from torch import nn
+
+from ...compilers.runtime.status import STATUS
+from ...compilers.settings import Settings
+from ...compilers.support.switch import AS_CHOSEN
+from ..boundary.names import Feature, has, require
+from ..boundary.net import contained, wrap
+from . import control, neighbours, vae
+from .run import KEY, CompiledRun, wants_graphs
+from .wrapper import Wrapper, is_usual
+
+Plain = Callable[[], Any]
+
+
+class _Job:
+    def __init__(self, settings: Settings, left_out: set[str]) -> None:
+        self.left_out = left_out
+        self.wrapper = Wrapper(dataclasses.replace(settings, cuda_graph=wants_graphs(True)), ())
+        self.control_settings = dataclasses.replace(self.wrapper.settings, attention=AS_CHOSEN)
+        self.vae_settings = dataclasses.replace(settings, attention=AS_CHOSEN)
+        #: The patchers that are sampling through our wrapper, by their models.
+        self.patchers: dict[nn.Module, Any] = {}
+        #: The ControlNets' networks that are in use. Each has a run from its first call on.
+        self.controls: dict[nn.Module, CompiledRun | None] = {}
+
+    def takes(self, kind: str, network: nn.Module) -> bool:
+        if kind in self.left_out or neighbours.is_compiled(network):
+            STATUS.note(f"The switch leaves {type(network).__name__} to another compile node.")
+            return False
+        return True
+
+    def end_runs_of(self, model: nn.Module) -> None:
+        """End the run of a patcher's model, which is a diffusion model or a ControlNet's network."""
+        if (patcher := self.patchers.pop(model, None)) is not None:
+            self.wrapper.clean_up(patcher)
+        if (run := self.controls.pop(model, None)) is not None:
+            run.close()
+
+
+_job: _Job | None = None
+
+
+@contextmanager
+def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
+    """Within this, networks run compiled, except for the kinds that are `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
+    global _job
+    require(Feature.BLOCKS)
+    _wrap_methods()
+    _job = job = _Job(settings, left_out)
+    try:
+        yield
+    finally:
+        _job = None
+        for model in [*job.patchers, *job.controls]:  # ComfyUI skips some clean-ups after an error or Cancel
+            with contained("The next job"):
+                job.end_runs_of(model)
+
+
+def _wrap_methods() -> None:
+    patcher = comfy.model_patcher.ModelPatcher
+    wrap("The model", patcher, "cleanup", _clean_up)
+    if has(Feature.MODELS):
+        wrap("The model", patcher, "pre_run", _start_model)
+        wrap("The model", patcher, "get_attachment", _get_attachment)
+        wrap("The model", comfy.model_base.BaseModel, "apply_model", _apply_model)
+    if has(Feature.VAES):
+        for name in vae.METHODS:
+            wrap("The VAE", vae.base_class(), name, _use_vae)
+    if has(Feature.CONTROLNETS):
+        wrap("The ControlNet", control.base_class(), "pre_run", _start_control)
+
+
+def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    if (job := _job) is not None:
+        job.end_runs_of(patcher.model)
+        if is_usual(patcher) and not Wrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
+            job.wrapper.start_run(patcher)
+            job.patchers[patcher.model] = patcher
+    return plain()
+
+
+def _apply_model(plain: Plain, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (job := _job) is None or model not in job.patchers:
+        return plain()
+    return job.wrapper.apply_model(plain, model, args, kwargs)
+
+
+def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return plain()
+    finally:
+        if (job := _job) is not None:
+            job.end_runs_of(patcher.model)
+
+
+def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
+    """Answer a pack that asks for Quickstep by name, as docs/packs.md describes."""
+    if (job := _job) is None or key != KEY or not is_usual(patcher):
+        return plain()
+    return plain() or (job.wrapper if job.takes("MODEL", patcher.model.diffusion_model) else None)
+
+
+def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A VAE that runs between two steps makes previews, and is left alone."""
+    if (
+        (job := _job) is None
+        or job.wrapper.is_running
+        or not vae.is_usual(autoencoder)
+        or vae.has_our_node(autoencoder)
+    ):
+        return plain()
+    if not job.takes("VAE", autoencoder.first_stage_model):
+        return plain()
+    return vae.run_compiled(plain, autoencoder, job.vae_settings, ())
+
+
+def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> Any:
+    """Packs build ControlNets of their own around the network, so it is the network's class that gets a wrap."""
+    if (job := _job) is not None and (network := control.network_of(controlnet)) is not None:
+        job.end_runs_of(network)
+        kind: Any = type(network)
+        is_torchs = kind.__module__.startswith("torch.")
+        if not is_torchs and not control.has_our_node(network) and job.takes("CONTROL_NET", network):
+            wrap("The ControlNet", kind, "__call__", _call_control)
+            job.controls[network] = None
+    return plain()
+
+
+def _call_control(plain: Plain, network: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (job := _job) is None or network not in job.controls:
+        return plain()
+    run = job.controls[network] = job.controls[network] or control.new_run(network, job.control_settings, ())
+    with run.running(network, control.device_of(args, kwargs), control.patcher_of(network)):
+        return plain()

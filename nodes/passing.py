@@ -1,0 +1,50 @@
+"""A node that can't do its work passes its input on, and says why."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, cast
+
+from ..compilers.support.containment import reason_for
+from ..compilers.support.errors import Fallback
+from .boundary.names import Feature, require
+from .boundary.net import F, contained, report
+from .old_torch import is_too_old
+
+
+def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
+    """Decorate the method of a node whose first input is the `subject` that it speeds up."""
+
+    def decorate(method: F) -> F:
+        signature = inspect.signature(method)
+
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            inputs = signature.bind(*args, **kwargs).arguments
+            _, given, *_ = inputs.values()
+            node_id = inputs.get("unique_id")
+            try:
+                if is_too_old():
+                    return (given,)
+                require(Feature.BLOCKS, feature)
+                from .unused import expect_use
+
+                expect_use(node_id, subject)
+                return method(*args, **kwargs)
+            except Exception as error:
+                report(f"The {subject}", error)
+                with contained("The page"):
+                    from .unused import pass_on
+
+                    pass_on([str(node_id)], f"The {subject} goes on without Quickstep, because {reason_for(error)}.")
+            return (given,)
+
+        return cast(F, run)
+
+    return decorate
+
+
+def refuse_unless(is_usual: bool, subject: str) -> None:
+    """Packs call things of their own a MODEL or a VAE, and the page's command can't tell."""
+    if not is_usual:
+        raise Fallback(f"it is not of ComfyUI's own kind of {subject}")

@@ -1,0 +1,28 @@
+"""What Quickstep does once all packs have loaded, and before the first job."""
+
+import sys
+from typing import Any
+
+from ..compilers.runtime.status import STATUS
+from ..compilers.support.environment import misspelt_variables
+from .boundary.names import Feature, require, server
+from .boundary.net import contained, wrap
+from .comfy import neighbours
+
+
+def register(shared_node: type) -> None:
+    async def on_startup(app: Any) -> None:
+        with contained("Each workflow that has none of our nodes"):
+            from .everywhere import execute
+
+            require(Feature.SWITCH)
+            wrap("The job", sys.modules["execution"].PromptExecutor, "execute", execute)
+        with contained("ComfyUI's start"):
+            neighbours.note_shared_id(shared_node, is_loading=False)
+            for message in misspelt_variables():
+                STATUS.note_for_good(message)
+
+    if server() is not None:
+        server().app.on_startup.append(on_startup)
+    elif "server" in sys.modules:  # it runs, but we can't find it
+        require(Feature.ROUTES)
