@@ -142,6 +142,7 @@ def _publish(options: Any) -> Result:
 
     address, store = parse_address(options.repo_id), Store(cache_folder())
     chosen = choose(store, options.block, options.workflow, options.all, options.comfyui, options.flags)
+    print(f"Chosen:\n{listing(chosen)}", file=sys.stderr if options.json else sys.stdout, flush=True)
     count = 0 if options.dry_run else publish(address, store, chosen, options.variant, private=not options.public)
     if options.dry_run:
         outcome = f"Nothing was sent. Without --dry-run, {address.name} would get those that it lacks."
@@ -150,7 +151,7 @@ def _publish(options: Any) -> Result:
     else:
         outcome = f"{address.name} already has them all."
     report = {"repository": address.name, "published": count, "packages": list(map(describe, chosen))}
-    return report, f"Chosen:\n{listing(chosen)}\n{outcome}", True
+    return report, outcome, True
 
 
 def _warm(options: Any) -> Result:

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from harness.host import PROJECT
 from quickstep.compilers.building.packages import _room_for_workers
 from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
@@ -55,16 +56,32 @@ def test_variables_that_are_passed_over(monkeypatch):
 
 @pytest.mark.parametrize(
     "path",
-    ["/data/Smith, John/blocks", r"D:\Smith,John\blocks", "./a,b/*", "~/x, y, z/w", "clients/a/Smith, John/blocks"],
+    [
+        "/data/Smith, John/blocks",
+        r"D:\Smith,John\blocks",
+        "./a,b/*",
+        "~/x, y, z/w",
+        "clients/a/Smith, John/blocks",
+        r"models\Smith, John\blocks",
+        "tests/Smith, John/blocks",
+    ],
 )
 @pytest.mark.parametrize("form", ["{}", '"{}"', "team/first, '{}'", "{}, https://huggingface.co/team/first"])
 def test_a_path_with_a_comma_trusts_no_repository(path, form, monkeypatch):
+    monkeypatch.chdir(PROJECT)
     monkeypatch.setenv("QUICKSTEP_TRUST", form.format(path))
     notes = []
     assert [each.name for each in trust.trusted(notes.append) if not each.is_folder] == ["team/first"] * (
         "team" in form
     )
-    assert "could be the end of a path with a comma" in notes[-1]
+    assert "could be part of a path with a comma" in notes[-1]
+
+
+@pytest.mark.parametrize("text", ["/data/a;/data/b", "/data/a:/data/b"])
+def test_folders_that_are_separated_as_in_path(text, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_TRUST", text)
+    trust.trusted((notes := []).append)
+    assert "Put commas between entries" in notes[0]
 
 
 def test_a_folder_with_a_comma_is_trusted_whole(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from ..support.digests import digest
 from .arguments import dtype_name
 from .discovery import is_leaf
 from .host import HostWeights, Layer
-from .routing import CompiledMethod, Router
+from .routing import CompiledMethod, Router, Trigger
 from .values import qualified_name
 from .watch import Watch
 
@@ -178,7 +178,9 @@ class Block:
         return part
 
     def _is_state(self, name: str, value: Any) -> bool:
-        return name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod)
+        return (
+            name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod | Trigger)
+        )
 
     def _knows(self, name: str) -> bool:
         """A tensor that a pack has parked on a block is no input. If code does use it, the trace stops there."""

@@ -13,6 +13,7 @@ Handler = Callable[["Router", tuple[Any, ...], dict[str, Any]], Any]
 
 _handler: ContextVar[Handler | None] = ContextVar("quickstep_handler", default=None)
 _lock = threading.Lock()
+_REDIRECTION = "_compiled_call_impl"
 
 #: True while a block's twin runs.
 IS_IN_TWIN: ContextVar[bool] = ContextVar("quickstep_is_in_twin", default=False)
@@ -23,16 +24,21 @@ class CompiledMethod:
 
 
 class Router:
-    """Stands in a module's `forward` attribute. The module itself must stay, since hosts dispatch on its class."""
+    """Stands in a module's `forward` attribute while that module is being called.
+
+    The module itself must stay, since hosts dispatch on its class.
+    """
 
     def __init__(self, module: nn.Module, rewritten: Callable[..., Any] | None = None) -> None:
         self.module, self._rewritten = module, rewritten
         self.replaced: Callable[..., Any] | None = None  # a `forward` that someone else had set on the instance
         self.users = 0
+        #: Takes over once someone has put their own `forward` in this one's place, since theirs may call this one.
+        self._successor: Router | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        handler = None if torch.compiler.is_dynamo_compiling() else _handler.get()
-        return self.plain(args, kwargs) if handler is None else handler(self, args, kwargs)
+        handler = _handler.get()
+        return self.plain(args, kwargs) if handler is None or self._successor else handler(self, args, kwargs)
 
     def plain(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.replaced is not None:
@@ -41,9 +47,11 @@ class Router:
 
     def install(self) -> "Router":
         """Return the router now in place, which is another thread's if that came first."""
+        if self._successor is not None:
+            return self._successor.install()
         present = vars(self.module).get("forward")
-        if type(present) is not Router:
-            self.replaced = present
+        if type(present) is not Router or present._successor is not None:
+            self.replaced = present.replaced if type(present) is Router else present
             present = vars(self.module)["forward"] = self
         present.users += 1
         return present
@@ -51,11 +59,37 @@ class Router:
     def remove(self) -> None:
         self.users -= 1
         attributes = vars(self.module)
-        if self.users == 0 and attributes.get("forward") is self:
-            if self.replaced is None:
-                del attributes["forward"]
-            else:
-                attributes["forward"] = self.replaced
+        if self.users:
+            return
+        if attributes.get("forward") is not self:
+            self._successor, self._rewritten = Router(self.module, self._rewritten), None
+        elif self.replaced is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = self.replaced
+
+
+class Trigger:
+    """Puts a router in place for the length of each call of its module.
+
+    Between those calls, patches that inspect, wrap or copy the module find its `forward` as it always was. A trigger
+    takes the attribute through which `nn.Module.compile` redirects calls, which torch leaves out of copies.
+    """
+
+    def __init__(self, router: Router) -> None:
+        self._router, self.users = router, 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call: Callable[..., Any] = self._router.module._call_impl
+        if torch.compiler.is_dynamo_compiling() or _handler.get() is None:
+            return call(*args, **kwargs)
+        with _lock:
+            router = self._router.install()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            with _lock:
+                router.remove()
 
 
 @contextmanager
@@ -69,12 +103,20 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 
 @contextmanager
 def routed(routers: Iterable[Router], handler: Handler) -> Iterator[None]:
+    """A module that someone else has compiled is left to them."""
     with _lock:
-        installed = [router.install() for router in routers]
+        places = [(vars(router.module), router) for router in routers]
+        found = [(place, place.get(_REDIRECTION) or Trigger(router)) for place, router in places]
+        triggers = [(place, trigger) for place, trigger in found if type(trigger) is Trigger]
+        for place, trigger in triggers:
+            place[_REDIRECTION] = trigger
+            trigger.users += 1
     try:
         with handled_by(handler):
             yield
     finally:
         with _lock:
-            for router in installed:
-                router.remove()
+            for place, trigger in triggers:
+                trigger.users -= 1
+                if trigger.users == 0 and place.get(_REDIRECTION) is trigger:
+                    del place[_REDIRECTION]

@@ -36,7 +36,7 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
     text, revision = text.strip().strip("\"'").strip(), revision.strip()
     if len(text) > _LONGEST or len(revision) > _LONGEST:
         raise UserError(f"A repository or revision may have at most {_LONGEST} characters.")
-    keep_private(text, revision)
+    keep_private(repr(text), text if re.search(r"[/\\]", text) else "")
     if not text.isprintable():
         raise UserError(f"{text!r} holds a line break or another character that can't be seen.")
     if _FOLDER.match(text):

@@ -75,8 +75,9 @@ def _saved_lines() -> list[str]:
 
 
 def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
-    """Read QUICKSTEP_TRUST. Its commas may lie within a path, whose end could then pass for a repository."""
-    pieces, entries, follows_path = variable("QUICKSTEP_TRUST").split(","), list[Address | None](), False
+    """Read QUICKSTEP_TRUST. Its commas may lie within a path, whose parts could then pass for repositories."""
+    pieces = variable("QUICKSTEP_TRUST").split(",")
+    entries, has_commas, follows_path = list[Address | None](), len(pieces) > 1, False
     while pieces:
         ends = range(len(pieces), 1, -1)
         count = next((end for end in ends if os.path.isdir(_as_path(",".join(pieces[:end])))), 1)
@@ -84,14 +85,22 @@ def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
         entry = _entry(text, note, "QUICKSTEP_TRUST")
         if entry is None or entry.is_folder:
             follows_path = follows_path or bool(text.strip())
-        elif follows_path and "://" not in text:
+            if entry is not None and re.search(";|.:/", entry.name[2:]) and not os.path.isdir(entry.name):
+                note(f"In QUICKSTEP_TRUST, all of {text.strip()!r} is read as one folder. Put commas between entries.")
+        elif has_commas and "://" not in text and (follows_path or _starts_like_a_path(text)):
             note(
-                f"In QUICKSTEP_TRUST, {entry.name} is ignored, because it could be the end of a path with a comma. "
-                "If it is a repository, put it first. If it is a folder, make that, or name it to `quickstep trust`."
+                f"In QUICKSTEP_TRUST, {entry.name} is ignored, because it could be part of a path with a comma. "
+                "If it is a repository, put it first, or give its link. If it is a folder, give its full path."
             )
+            follows_path = True
             continue
+        follows_path = follows_path or "#" in text  # the rest belongs to a remark
         entries.append(entry)
     return entries
+
+
+def _starts_like_a_path(text: str) -> bool:
+    return "\\" in text or os.path.isdir(_as_path(text).partition("/")[0])
 
 
 def _as_path(text: str) -> str:

@@ -25,7 +25,7 @@ _MARK = "_KNOWN_NAME_"
 _SLASH = r"[\\/]+"
 #: A full path. Each folder's name may hold spaces, and so may the last name, if a quote ends it.
 _PATH = re.compile(
-    rf"""(?<![\w:/.*~-])(?:[A-Z]:|~|{_MARK}|\.\.?)?{_SLASH}(?=[^\s\\/])
+    rf"""(?<![\w/.*~-])(?!(?<=:)//)(?:[A-Z]:|~|{_MARK}|\.\.?)?{_SLASH}(?=[^\s\\/])
     (?:[^\\/\n"`:]{{1,255}}{_SLASH})*
     (?P<last>[^\\/\n'"`:]{{1,255}}(?=['"`](?!\w))|[^\s\\/'"`:,;)]*)""",
     re.IGNORECASE | re.VERBOSE,
@@ -33,6 +33,7 @@ _PATH = re.compile(
 #: A link, a repository's name, or a part of a path.
 _REPOSITORY = re.compile(r"(?<=://)[^\s'\"`]+|(?<![\w./\\*-])[\w-][\w.-]{0,95}[/\\][\w*][^\s'\"`:,;)]*")
 _CODE_FILE = re.compile(r"[\w.+-]+\.(py|pyd|so|dll|exe|h|cpp|lib)\b.*", re.IGNORECASE)
+_FOLDER_VARIABLES = "CXX CC CUDA_HOME CUDA_PATH TMPDIR TEMP HF_HOME HF_HUB_CACHE QUICKSTEP_DEBUG".split()
 _MOST_NAMES = 1000
 #: What users have typed as repositories and folders, the oldest first.
 _private: dict[str, None] = {}
@@ -52,6 +53,7 @@ def without_secrets(text: str) -> str:
 def anonymiser() -> Callable[[str], str]:
     """Return a function that also takes out who the user is, and the owners and names of repositories and folders."""
     places = [*_private, *map(str, (cache_folder(), config_folder(), Path.home(), Path.cwd(), sys.prefix))]
+    places += [value for name in _FOLDER_VARIABLES if re.search(_SLASH, value := variable(name))]
     spellings = {form for place in places if len(place) > 2 for form in (place, repr(place)[1:-1])}
     known = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     users = [Path.home().name]

@@ -6,6 +6,7 @@ Cancel gets through, and so do the workflow's own errors, and a `UserError` abou
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -76,10 +77,36 @@ def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any])
             functools.partial(report, subject),
         )
 
+    stand_in.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     return stand_in
 
 
-@functools.cache
-def wrap(subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-    """Put `around` a method of ComfyUI's, once and for good. Taking it out could undo a pack's later wrap."""
-    setattr(owner, name, around(subject, getattr(owner, name), ours))
+class Wrap:
+    """Lies `around` a method of ComfyUI's, for calls through an instance.
+
+    Read from the class, it gives the original. So a pack that patches the same method never holds it, and replaces it.
+    """
+
+    def __init__(self, subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+        self._owner, self._name, self._own = owner, name, vars(owner).get(name)
+        self._original = getattr(owner, name)
+        self._stand_in = around(subject, self._original, ours)
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        return self._original if instance is None else types.MethodType(self._stand_in, instance)
+
+    def remove(self) -> None:
+        if vars(self._owner).get(self._name) is not self:
+            return
+        if self._own is None:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._own)
+
+
+def wrap(subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> Wrap | None:
+    """Put a wrap on a method, unless it has one, or is not a plain function."""
+    if not inspect.isfunction(inspect.getattr_static(owner, name)):
+        return None
+    setattr(owner, name, new := Wrap(subject, owner, name, ours))
+    return new

@@ -1,6 +1,6 @@
 """Run a job's models, VAEs and ControlNets compiled, from wraps around the methods through which ComfyUI uses them.
 
-The wraps go in at the first job that has the switch on. In any other job, they only call the original.
+The wraps are there only during a job that has the switch on.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
 from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
-from ..boundary.net import contained, wrap
+from ..boundary.net import Wrap, contained, wrap
 from . import control, neighbours, vae
 from .run import KEY, CompiledRun, wants_graphs
 from .wrapper import Wrapper, is_usual
@@ -34,6 +34,10 @@ class _Job:
         self.patchers: dict[nn.Module, Any] = {}
         #: The ControlNets' networks that are in use. Each has a run from its first call on.
         self.controls: dict[nn.Module, CompiledRun | None] = {}
+        self.wraps: list[Wrap] = []
+
+    def wrap(self, subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> None:
+        self.wraps += filter(None, [wrap(subject, owner, name, ours)])
 
     def takes(self, kind: str, network: nn.Module) -> bool:
         if kind in self.left_out or neighbours.is_compiled(network):
@@ -57,34 +61,38 @@ def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
     """Within this, networks run compiled, except for the kinds that are `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
     global _job
     require(Feature.BLOCKS)
-    _wrap_methods()
     _job = job = _Job(settings, left_out)
     try:
+        _wrap_methods(job)
         yield
     finally:
         _job = None
+        for each in job.wraps:
+            each.remove()
         for model in [*job.patchers, *job.controls]:  # ComfyUI skips some clean-ups after an error or Cancel
             with contained("The next job"):
                 job.end_runs_of(model)
 
 
-def _wrap_methods() -> None:
+def _wrap_methods(job: _Job) -> None:
+    """This is done again before and after each sampling, since a node may have replaced a method."""
     patcher = comfy.model_patcher.ModelPatcher
-    wrap("The model", patcher, "cleanup", _clean_up)
+    job.wrap("The model", patcher, "cleanup", _clean_up)
     if has(Feature.MODELS):
-        wrap("The model", patcher, "pre_run", _start_model)
-        wrap("The model", patcher, "get_attachment", _get_attachment)
-        wrap("The model", comfy.model_base.BaseModel, "apply_model", _apply_model)
+        job.wrap("The model", patcher, "pre_run", _start_model)
+        job.wrap("The model", patcher, "get_attachment", _get_attachment)
+        job.wrap("The model", comfy.model_base.BaseModel, "apply_model", _apply_model)
     if has(Feature.VAES):
         for name in vae.METHODS:
-            wrap("The VAE", vae.base_class(), name, _use_vae)
+            job.wrap("The VAE", vae.base_class(), name, _use_vae)
     if has(Feature.CONTROLNETS):
-        wrap("The ControlNet", control.base_class(), "pre_run", _start_control)
+        job.wrap("The ControlNet", control.base_class(), "pre_run", _start_control)
 
 
 def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     if (job := _job) is not None:
         job.end_runs_of(patcher.model)
+        _wrap_methods(job)
         if is_usual(patcher) and not Wrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
             job.wrapper.start_run(patcher)
             job.patchers[patcher.model] = patcher
@@ -103,6 +111,7 @@ def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         if (job := _job) is not None:
             job.end_runs_of(patcher.model)
+            _wrap_methods(job)
 
 
 def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
@@ -133,7 +142,7 @@ def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> 
         kind: Any = type(network)
         is_torchs = kind.__module__.startswith("torch.")
         if not is_torchs and not control.has_our_node(network) and job.takes("CONTROL_NET", network):
-            wrap("The ControlNet", kind, "__call__", _call_control)
+            job.wrap("The ControlNet", kind, "__call__", _call_control)
             job.controls[network] = None
     return plain()
 

@@ -16,7 +16,7 @@ from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
 from ..boundary.net import around
 from .frames import Window, keeps_frames, window_for
-from .host import ComfyBlocks, ComfyUser, is_patched
+from .host import ComfyBlocks, ComfyUser, is_patched, is_stock
 from .run import CompiledRun
 
 METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -59,7 +59,13 @@ def run_compiled(plain: Callable[[], Any], vae: Any, settings: Settings, node_id
     """Make one use of a VAE, which `plain` does, with its blocks compiled."""
     run = CompiledRun(settings, ComfyUser(vae.first_stage_model, node_ids, "VAE"), VaeBlocks())
     with closing(run), run.running(vae.first_stage_model, vae.device) as session:
-        return plain() if session is None else session.rehearsed(plain, vae.device)
+        return session.rehearsed(plain, vae.device) if session and _may_run_twice(vae) else plain()
+
+
+def _may_run_twice(vae: Any) -> bool:
+    """Say whether its methods are ComfyUI's own. A pack's could count its calls, or write into its input."""
+    kind = type(vae).__base__ if has_our_node(vae) else type(vae)
+    return all(name not in vars(vae) and is_stock(getattr(kind, name)) for name in METHODS)
 
 
 @functools.cache

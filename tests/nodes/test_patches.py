@@ -1,10 +1,14 @@
 """Patches that reach inside blocks."""
 
+import copy
+import inspect
+
 import comfy.gligen
 import comfy.ldm.modules.attention as attention
 import comfy.model_management
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 from host_support import all_compiled, assert_differs, quickstep, same_picture
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -109,6 +113,42 @@ def test_a_hook_on_a_child_splits_only_its_block():
     moved = same_picture(model)
     assert_differs(moved.result, plain)
     assert "middle_block.1 " in moved.fallbacks and "input_blocks" not in moved.fallbacks
+
+
+def wraps_until_the_end(network, kept):
+    for module in () if kept else (network, network.blocks[0]):
+        kept.append(module.forward)
+        module.forward = lambda *args, original=kept[-1], **kwargs: original(*args, **kwargs) * 1.3
+
+
+def inspects(network, kept):
+    block = network.blocks[0]
+    assert "context" in inspect.signature(block.forward).parameters and "forward" not in vars(block)
+    assert block.forward.__func__ is type(block).forward
+
+
+def copies(network, kept):
+    if not kept:
+        kept.append(twin := copy.copy(network.blocks[0]))
+        twin._modules = twin._modules | {"ffn": torch.nn.Identity()}
+        network.blocks.append(twin)
+
+
+@pytest.mark.parametrize("meddle", [wraps_until_the_end, inspects, copies])
+def test_a_wrapper_that_meddles_with_blocks_within_a_step(meddle):
+    def meddled(model):
+        def wrapper(executor, *args, **kwargs):
+            meddle(executor.class_obj, kept)
+            return executor(*args, **kwargs)
+
+        kept = []
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, wrapper)
+        return model
+
+    theirs, ours, plain = (make_model(FAMILIES["Wan"]) for _ in range(3))
+    moved = same_picture(meddled(theirs), compiled=quickstep(meddled(ours)), steps=3)
+    if meddle is not inspects:
+        assert_differs(moved.result, sample(plain, steps=3))
 
 
 def test_gligen():

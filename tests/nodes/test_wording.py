@@ -58,7 +58,8 @@ def test_secrets_go(text, expected):
         ("torchinductor_zoe, zoetrope", "torchinductor_USER, zoetrope"),
         ("someone/client-blocks: it has moved to new-owner/blocks, which", "***: it has moved to ***, which"),
         ("/data/Smith, John/My blocks: there is no such folder", "***: there is no such folder"),
-        ("'Client Work' is not a repository", "'***' is not a repository"),
+        ("'Client Work' is not a repository", "*** is not a repository"),
+        ("/opt/Acme Compiler was not found at path:/srv/acme/x", "*** was not found at path:***"),
         ("(https://mirror.example/api/models/a/b)", "(https://***"),
         ('File "/srv/Big Brand/comfy/ops.py", line 3', 'File "***/ops.py", line 3'),
         ("input_blocks.1.1 (SpatialTransformer), 2.14.1+cu130", "input_blocks.1.1 (SpatialTransformer), 2.14.1+cu130"),
@@ -66,7 +67,8 @@ def test_secrets_go(text, expected):
 )
 def test_names_go(text, expected, monkeypatch):
     monkeypatch.setattr("pathlib.Path.home", lambda: type(PROJECT)("/data/zoe"))
-    for name in ("/data/Smith, John/My blocks", "Client Work"):
+    monkeypatch.setenv("CXX", "/opt/Acme Compiler")
+    for name in ("/data/Smith, John/My blocks", "Client Work", "gone"):
         with contextlib.suppress(UserError):
             parse_address(name)
     assert anonymiser()(text) == expected

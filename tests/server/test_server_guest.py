@@ -155,9 +155,9 @@ def test_an_error_at_an_entry_point_leaves_the_job_as_it_is(function, breakable)
 @pytest.mark.sweep
 @pytest.mark.parametrize("share", range(2))
 def test_an_error_in_any_function_of_ours_leaves_the_job_as_it_is(share, breakable):
-    """Left out are the boundary itself, the nodes' declarations, and the shims that only pass a call on to it."""
+    """Left out are the boundary, the shims that lead to it, the nodes' declarations, and a stand-in for a `forward`."""
     spared = re.compile(
-        r"boundary\.net|is_cancel|INPUT_TYPES|:_inputs|_call_next_wrapper|Chooser.__call__|Session._call"
+        r"boundary\.net|is_cancel|INPUT_TYPES|:_inputs|_call_next_wrapper|_with_own_options|Chooser.__call__|Session._call"
     )
     spared_too = ("Session._is_in_foreign_capture", "Session._is_capturing", "Session._contained", "Session._on_error")
     chosen = [

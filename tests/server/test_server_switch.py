@@ -133,6 +133,12 @@ def test_a_loader_inside_an_expansion_and_an_empty_list(server):
     assert server.run(Node("CountModels", model=Node("NoModels"))) == {"count": [0]}
 
 
+def test_a_pack_that_patches_the_same_method(server):
+    patched = Node("ClassPatcher", model=unet())
+    (actual, compiled, _), (expected, *_) = (run(server, sample(patched), each) for each in (WAIT, OPT_OUT))
+    assert compiled > 0 and distance(actual, expected) < 1e-3 < distance(actual, run(server, sample(unet()))[0]) / 10
+
+
 def test_cancel_gets_through_and_the_next_job_runs_compiled(server):
     prompt_id = server.queue(saving(sample(Node("AwaitCancel", model=unet(), step=1))), extra_data=WAIT)
     wait_for(lambda: "Awaiting Cancel" in server.log, 120, "the step to cancel")

@@ -20,7 +20,7 @@ from ....compilers.support.containment import or_plainly
 from ....compilers.support.digests import digest
 from ....compilers.support.errors import NoGraph
 from ....compilers.support.switch import FASTEST
-from ...boundary.net import report
+from ...boundary.net import contained, report
 from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
 from .contest import Run, fault_of, find_out
 from .exact import MOST_ERROR, Exact, is_finite, rounding_error
@@ -76,7 +76,10 @@ class Chooser:
             self._sigmas, self._sigma = sigmas, sigma
 
     def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        for wish in preferences(taken_by_caller(TAKEN_FOR_OVERRIDES)).values():
+        wishes = {}
+        with contained("The choice of attention"):
+            wishes = preferences(taken_by_caller(TAKEN_FOR_OVERRIDES))
+        for wish in wishes.values():
             if callable(own := getattr(wish, "function", None)):
                 self.note("the model's file names a kernel for some layers")
                 return own(*args, **kwargs)  # type: ignore[no-any-return]

@@ -51,7 +51,7 @@ def test_in_each_phase(phase, kind, interpreter, monkeypatch):
         assert caught.value is error and moved.fallbacks == ""
     else:
         assert "too little memory" in same_picture(model, compiled=node).fallbacks
-    assert not any("forward" in vars(module) for module in network.modules())
+    assert not any({"forward", "_compiled_call_impl"} & vars(module).keys() for module in network.modules())
     moved = same_picture(model, compiled=node)
     assert (moved["eager_calls"], moved.fallbacks) == (0, "")
 

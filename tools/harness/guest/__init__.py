@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiohttp import web
+from comfy.model_base import BaseModel
 from comfy_execution.graph_utils import GraphBuilder
 from server import PromptServer
 
@@ -40,6 +41,28 @@ class PackCompiler:
     INPUT_TYPES = staticmethod(lambda: {"required": {"model": ("MODEL",)}})
 
     def run(self, model: Any) -> Any:
+        return (model,)
+
+
+_originals: dict[str, Any] = {}
+
+
+def _doubled(*args: Any, **kwargs: Any) -> Any:
+    return _originals["apply_model"](*args, **kwargs) * (2 if hasattr(args[0].current_patcher, "is_doubled") else 1)
+
+
+def _patch_class() -> None:
+    if BaseModel.apply_model is not _doubled:
+        _originals["apply_model"], BaseModel.apply_model = BaseModel.apply_model, _doubled
+
+
+class ClassPatcher(PackCompiler):
+    """Patches the method that the switch wraps, at import and again whenever it finds another's there."""
+
+    def run(self, model: Any) -> Any:
+        _patch_class()
+        model = model.clone()
+        model.is_doubled = True
         return (model,)
 
 
@@ -146,7 +169,9 @@ async def _break(request: web.Request) -> web.Response:
     return web.json_response({})
 
 
+_patch_class()
 PromptServer.instance.app.on_startup.append(_add_last_handler)
 NODE_CLASS_MAPPINGS = {
-    each.__name__: each for each in (LabelledLoader, ExpandingLoader, PackCompiler, NoModels, CountModels, Record)
+    each.__name__: each
+    for each in (LabelledLoader, ExpandingLoader, PackCompiler, ClassPatcher, NoModels, CountModels, Record)
 }
