@@ -12,6 +12,8 @@ import torch
 from ..support.digests import digest
 
 UNKNOWN = "<?>"
+#: ComfyUI names our package after its folder's full path. Traces have a fixed name for it, and so hold after a move.
+_PACKAGE, _STORED_PACKAGE = __name__.removesuffix("compilers.blocks.values"), "quickstep."
 SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType, types.NotImplementedType}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -49,13 +51,19 @@ def refuse_sealed(values: Iterable[Any]) -> None:
 
 
 def qualified_name(thing: Any) -> str:
-    return f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
+    return f"{_stored_name(getattr(thing, '__module__', ''))}:{getattr(thing, '__qualname__', '')}"
 
 
 def resolve(name: str) -> Any:
     """Find a class or function by its `qualified_name`, among the modules already imported."""
     module, _, path = name.rpartition(":")
+    module = _PACKAGE + module.removeprefix(_STORED_PACKAGE) if module.startswith(_STORED_PACKAGE) else module
     return functools.reduce(getattr, path.split("."), sys.modules[module])
+
+
+def _stored_name(module: object) -> str:
+    name = str(module)
+    return _STORED_PACKAGE + name.removeprefix(_PACKAGE) if name.startswith(_PACKAGE) else name
 
 
 def is_constant(value: Any) -> bool:
@@ -80,9 +88,9 @@ def describe(value: Any) -> str:
     if is_constant(value):
         return _without_text(repr(value))
     if kind is types.FunctionType:
-        return f"{value.__globals__.get('__name__')}:{_fingerprint(value.__code__)}"
+        return f"{_stored_name(value.__globals__.get('__name__'))}:{_fingerprint(value.__code__)}"
     if kind is types.ModuleType:
-        return f"module {value.__name__}"
+        return f"module {_stored_name(value.__name__)}"
     if issubclass(kind, type):
         return " ".join(map(qualified_name, value.__mro__[:-1]))
     if issubclass(kind, torch.Tensor):  # a CUDA graph reads it by its address

@@ -89,10 +89,10 @@ class Session:
                 return router.plain(args, kwargs)
         if (site := self._sites.get(router.module)) is None:
             return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
-        self._host.user.poll()
         outcome: Outcome = Eager("Quickstep met an error of its own")
         call = result = None
         with self._contained():
+            self._host.user.poll()
             outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
             if not self._is_capturing:
                 self.tally.count(outcome, self._positions, site.size)

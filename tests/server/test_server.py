@@ -190,7 +190,7 @@ def test_unloading_gives_memory_back(server, backend):
 
 
 def test_restart_builds_nothing(expected, server, backend, cache, tmp_path):
-    """The cache has moved, the home and temporary folders are new, and there is no compiler."""
+    """The cache and the pack have moved, the home and temporary folders are new, and there is no compiler."""
     moved = tmp_path / "my módels 模型"
     shutil.copytree(cache, moved / "cache")
     env = {"HOME": str(moved), "TMPDIR": str(moved), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
@@ -200,5 +200,5 @@ def test_restart_builds_nothing(expected, server, backend, cache, tmp_path):
         seconds = [restarted.last_seconds, restarted.status()["seconds"]]
     print(f"{backend}: the first run after a restart took {seconds}")
     assert distance(latent, expected["lora after"]) < TOLERANCE
-    assert counts["compiled_calls"] > 0
+    assert counts["compiled_calls"] > 0 == seconds[1]["export"]
     assert (counts["builds"], counts["eager_calls"]) == (0, 0)
