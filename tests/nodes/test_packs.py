@@ -140,7 +140,7 @@ def test_a_number_on_each_of_forty_blocks_splits_nothing(interpreter):
     assert len(list(stored_traces())) == 1
 
 
-def test_a_pack_that_swaps_each_forward_within_the_models_call_is_named(monkeypatch):
+def test_a_pack_that_swaps_each_forward_within_the_models_call_has_the_parts_compiled(monkeypatch):
     model, original = make_model(WAN), wan.WanModel.forward_orig
 
     def forward_orig(self, *args, **kwargs):
@@ -159,7 +159,7 @@ def test_a_pack_that_swaps_each_forward_within_the_models_call_is_named(monkeypa
         result = sample(quickstep(model))
     assert_close(result, sample(model))
     assert_differs(result, before)
-    assert "its blocks were never called" in moved.fallbacks
+    assert moved["compiled_calls"] > 0 and "it has a replaced forward()" in moved.fallbacks
 
 
 @pytest.mark.parametrize("uses_the_way_in", [False, True])

@@ -139,6 +139,8 @@ WITHIN_A_RUN = [
     "nodes.comfy.kernels.chooser:Chooser._attend",
     *[f"compilers.runtime.session:Session.{name}" for name in ("_run_step", "_try_compiled")],
     "compilers.runtime.tally:Tally.count",
+    "nodes.comfy.attention:preferences",
+    "nodes.comfy.host:ComfyUser.poll",
 ]
 
 
