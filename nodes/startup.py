@@ -16,7 +16,10 @@ def register(shared_node: type) -> None:
             from .everywhere import execute
 
             require(Feature.SWITCH)
-            wrap("The job", sys.modules["execution"].PromptExecutor, "execute", execute)
+            if wrap("The job", sys.modules["execution"].PromptExecutor, "execute", execute) is None:
+                STATUS.note_for_good(
+                    "The switch does nothing, because another pack runs ComfyUI's jobs in its own way."
+                )
         with contained("ComfyUI's start"):
             neighbours.note_shared_id(shared_node, is_loading=False)
             for message in misspelt_variables():

@@ -81,6 +81,16 @@ def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any])
     return stand_in
 
 
+def overriding(subject: str, base: Any, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method for a subclass, which lies `around` whatever the base class has at the time of each call."""
+
+    @functools.wraps(getattr(base, name))
+    def inherited(*args: Any, **kwargs: Any) -> Any:
+        return getattr(base, name)(*args, **kwargs)
+
+    return around(subject, inherited, ours)
+
+
 class Wrap:
     """Lies `around` a method of ComfyUI's, for calls through an instance.
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ...compilers.settings import Settings
 from ..boundary.names import Feature, has
-from ..boundary.net import around, entry_point
+from ..boundary.net import entry_point, overriding
 from ..jobs import running_job
 from ..unused import pass_on
 from .host import ComfyBlocks, ComfyUser, is_stock
@@ -86,7 +86,7 @@ def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) 
     copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it
     kind = getattr(type(original), "_uncompiled", type(original))
-    call = around("The ControlNet", kind.__call__, functools.partial(_call, settings, node_ids))
+    call = overriding("The ControlNet", kind, "__call__", functools.partial(_call, settings, node_ids))
     copy.control_model = object.__new__(type(kind.__name__, (kind,), {"__call__": call, "_uncompiled": kind}))
     copy.control_model.__dict__ = vars(original)
     return copy

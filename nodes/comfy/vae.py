@@ -14,7 +14,7 @@ from ...compilers.blocks.arguments import Call
 from ...compilers.blocks.discovery import find_blocks, is_flat
 from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
-from ..boundary.net import around
+from ..boundary.net import overriding
 from .frames import Window, keeps_frames, window_for
 from .host import ComfyBlocks, ComfyUser, is_patched, is_stock
 from .run import CompiledRun
@@ -70,7 +70,7 @@ def _may_run_twice(vae: Any) -> bool:
 
 @functools.cache
 def _subclass(base: Any) -> type:
-    return type(base.__name__, (base,), {name: around("The VAE", getattr(base, name), _use) for name in METHODS})
+    return type(base.__name__, (base,), {name: overriding("The VAE", base, name, _use) for name in METHODS})
 
 
 def _use(plain: Callable[[], Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:

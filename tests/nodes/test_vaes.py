@@ -5,6 +5,7 @@ import torch
 from host_support import ON_GPU, same_decoding
 
 from harness.vaes import VAES, make_vae, seeded_latent, seeded_pixels
+from quickstep.nodes import ApplyStableFastVAE
 from support import case
 
 IN_CI = ("LTX-2",) if ON_GPU else ("Wan", "HunyuanVideo 1.5", "LTX-2")  # a card has Wan's in the afternoon's work
@@ -32,8 +33,8 @@ def test_longer_videos_and_encoding(name):
     same_decoding(vae, "encode", seeded_pixels(vae))
 
 
-@pytest.mark.parametrize("is_hooked", [False, True])
-def test_builds_run_side_by_side_unless_a_patch_would_run_twice(is_hooked, interpreter, monkeypatch):
+@pytest.mark.parametrize("patch", [None, "a hook", "a method"])
+def test_builds_run_side_by_side_unless_a_patch_would_run_twice(patch, interpreter, monkeypatch):
     vae, calls = make_vae("Flux 2"), []
     network, decode = vae.first_stage_model, type(vae.first_stage_model).decode
 
@@ -42,9 +43,12 @@ def test_builds_run_side_by_side_unless_a_patch_would_run_twice(is_hooked, inter
         "quickstep.compilers.building.packages.Packages._in_worker", lambda _, backend, job, *rest: backend.build(job)
     )
     monkeypatch.setattr(type(network), "decode", lambda *args: calls.append(torch.rand(())) or decode(*args))
-    if is_hooked:
+    if patch == "a hook":
         network.decoder.conv_in.register_forward_hook(lambda *_: None)
+    elif patch == "a method":
+        ApplyStableFastVAE().apply(vae)  # a patch that comes after the node's first use counts too
+        monkeypatch.setattr(type(vae), "decode", lambda self, x, stock=type(vae).decode: stock(self, 2 * x))
     assert same_decoding(vae, "decode", seeded_latent(vae), backend="interpreter")["builds"] > 1
-    assert len(calls) == (2 if is_hooked else 3) and len(set(map(float, calls))) == 1
+    assert len(calls) == (2 if patch else 3) and len(set(map(float, calls))) == 1
     same_decoding(vae, "decode", seeded_latent(vae), backend="interpreter", builds=0)
-    assert len(calls) == (4 if is_hooked else 5)
+    assert len(calls) == (4 if patch else 5)

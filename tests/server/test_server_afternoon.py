@@ -9,8 +9,9 @@ import shutil
 import pytest
 from host_support import ON_GPU
 
-from harness.afternoon import MODELS, work_through
-from harness.server import Server, distance
+from harness.afternoon import MODELS, Job, work_through
+from harness.guest_work import ON, free
+from harness.server import Server, distance, saving
 from support import needs_recent, swept
 
 pytestmark = [
@@ -88,3 +89,18 @@ def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with,
     assert all(evictions) and len(evictions) == sum(bool(each.job.eviction) for each in expected)
     assert not re.findall(r".*(?:Traceback|soft GPU:|pin_count).*", server.log[start:])
     print(f"{name} on {backend}: at most {farthest:.1e} from plain ComfyUI")
+
+
+@pytest.mark.parametrize(("vram", "name"), [("static", "fp16"), swept("dynamic", "UNet")])
+def test_the_switch_replays_whole_steps_from_job_to_job(vram, name, server_with):
+    server, job = server_with(vram), Job("", has_controlnet=name == "UNet", late="side")
+    free(server)
+    expected = server.latent(MODELS[name].workflow(job, None))
+    for captures in (1 + job.has_controlnet, 0):
+        before = server.status()
+        actual = server.latent_of(server.queue(saving(MODELS[name].workflow(job, None)), extra_data=ON))
+        moved = {key: server.status()[key] - before[key] for key in ("captures", "replays", "eager_calls")}
+        assert distance(actual, expected) < LIMITS[name]
+        assert list(moved.values()) == [captures, (job.steps - 1) * (1 + job.has_controlnet), 0], server.status()[
+            "notes"
+        ]
