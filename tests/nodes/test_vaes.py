@@ -47,7 +47,8 @@ def test_builds_run_side_by_side_unless_a_patch_would_run_twice(patch, interpret
         network.decoder.conv_in.register_forward_hook(lambda *_: None)
     elif patch == "a method":
         ApplyStableFastVAE().apply(vae)  # a patch that comes after the node's first use counts too
-        monkeypatch.setattr(type(vae), "decode", lambda self, x, stock=type(vae).decode: stock(self, 2 * x))
+        stock = type(vae).decode
+        monkeypatch.setattr(type(vae), "decode", lambda self, x: stock(self, 2 * x))
     assert same_decoding(vae, "decode", seeded_latent(vae), backend="interpreter")["builds"] > 1
     assert len(calls) == (2 if patch else 3) and len(set(map(float, calls))) == 1
     same_decoding(vae, "decode", seeded_latent(vae), backend="interpreter", builds=0)

@@ -149,6 +149,7 @@ def test_weights_stored_in_another_dtype(stored, backend):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow_to_build
 @pytest.mark.parametrize("form", ["scaled_fp8", "quantization metadata"])
 def test_scaled_fp8_checkpoint(form, backend):
     family = type(WAN)(WAN.config_class, WAN.config | {"text_dim": 4096}, 4096)

@@ -23,7 +23,7 @@ class Block(nn.Module):
         return x + self.linear(self.norm(self.conv(x)).movedim(1, -1)).movedim(-1, 1)
 
 
-@pytest.fixture(params=[pytest.param(backend, marks=pytest.mark.oldest) for backend in BACKENDS])
+@pytest.fixture(params=BACKENDS)
 def model(request):
     return Compiled(Stack(Block(), Block()), request.param)
 
@@ -32,6 +32,7 @@ def image(batch=2, height=6, width=7):
     return torch.randn(batch, 32, height, width)
 
 
+@pytest.mark.oldest
 def test_any_layout_and_size(model):
     model.check_compiled(image(2, 12, 14)[:, :, 1::2, :7])
     views = [
@@ -44,6 +45,7 @@ def test_any_layout_and_size(model):
         model.check_compiled(x, builds=0)
 
 
+@pytest.mark.oldest
 def test_prepacked_weights_follow_their_sources(model):
     x = image()
     results = [model.check_compiled(x)]
