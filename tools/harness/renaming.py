@@ -43,7 +43,8 @@ def names_used(files: Iterable[Path] | None = None) -> list[str]:
 
 def renamed_copy(source: Path, target: Path, name: str) -> Path:
     """Copy a folder, with a name replaced throughout its Python. The other files are links, so this is quick."""
-    pattern = re.compile(rf"\b{name}\b".encode())
+    is_link_type = name.isalpha() and name.isupper()  # as a text, "VAE" is part of every saved workflow
+    pattern = re.compile((rf'(?<!")\b{name}\b' if is_link_type else rf"\b{name}\b").encode())
 
     link = os.link if source.stat().st_dev == target.parent.stat().st_dev else shutil.copy2
 
