@@ -184,10 +184,11 @@ def test_nobody_waits_for_a_build_and_off_means_off(tmp_path):
     with Server(tmp_path, tmp_path / "cache", env={"QUICKSTEP_CONFIG": str(tmp_path / "config")}) as server:
         expected, *calls = run(server, sample(unet()), {})
         assert calls == [0, 0] and not (tmp_path / "cache").exists() and not server.children()
-        for extra_data in ({"quickstep": {"everywhere": True}}, {}):  # first for one job, and then for all
-            actual, compiled, eager = run(server, sample(unet()), extra_data)
-            assert eager > 0 and distance(actual, expected) < 1e-3
-            assert server.post("/quickstep/switch", {"Everywhere": True}).ok
+        actual, compiled, eager = run(server, sample(unet()), {"quickstep": {"everywhere": True}})
+        assert compiled == 0 < eager and distance(actual, expected) < 1e-3
+        assert server.post("/quickstep/switch", {"Everywhere": True}).ok
+        actual, _, eager = run(server, sample(unet()), {})  # the first builds may be done by now
+        assert eager > 0 and distance(actual, expected) < 1e-3
         wait_for(server.children, 60, "a worker")
 
 
