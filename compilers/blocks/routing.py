@@ -103,7 +103,7 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 
 @contextmanager
 def routed(routers: Iterable[Router], handler: Handler) -> Iterator[None]:
-    """A module that someone else has compiled is left to them."""
+    """Send the modules' calls to the handler within this context, unless someone else has compiled them."""
     with _lock:
         places = [(vars(router.module), router) for router in routers]
         found = [(place, place.get(_REDIRECTION) or Trigger(router)) for place, router in places]

@@ -52,5 +52,5 @@ class ComfyUser(HostUser):
         self.network.progress(text)
 
     def must_propagate(self, error: Exception) -> bool:
-        """A shortage of memory would fail the job, or make a VAE use tiles. The eager block may still fit."""
+        """Pass on Cancel alone. A shortage of memory would fail the job, though the eager block may still fit."""
         return is_cancel(error)

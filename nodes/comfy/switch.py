@@ -75,7 +75,7 @@ def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
 
 
 def _wrap_methods(job: _Job) -> None:
-    """This is done again before and after each sampling, since a node may have replaced a method."""
+    """Wrap ComfyUI's methods. This is repeated around each sampling, since a node may have replaced one."""
     patcher = comfy.model_patcher.ModelPatcher
     job.wrap("The model", patcher, "cleanup", _clean_up)
     if has(Feature.MODELS):
@@ -122,7 +122,7 @@ def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
 
 
 def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A VAE that runs between two steps makes previews, and is left alone."""
+    """Encode or decode compiled, except between two steps, where a VAE makes previews."""
     if (
         (job := _job) is None
         or job.wrapper.is_running
@@ -136,7 +136,7 @@ def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> Any:
-    """Packs build ControlNets of their own around the network, so it is the network's class that gets a wrap."""
+    """Wrap the class of a ControlNet's network, since packs build ControlNets of their own around that."""
     if (job := _job) is not None and (network := control.network_of(controlnet)) is not None:
         job.end_runs_of(network)
         kind: Any = type(network)
