@@ -59,7 +59,7 @@ def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
 
 
 def build(module: nn.Module, example: Example) -> nn.Module:
-    """Build and check the module's blocks now, from a capture, a tuple or dict of arguments, or a tensor."""
+    """Build and compare the module's blocks now, from a capture, a tuple or dict of arguments, or a tensor."""
     example = as_captured(example)
     if runner_of(module, example.method) is None:
         compile(module, method=example.method)

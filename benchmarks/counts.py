@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help="; ".join(CASES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--differ", action="store_true", help="make each first-use check doubt its result")
+    parser.add_argument("--differ", action="store_true", help="make each comparison doubt its result")
     options = parser.parse_args()
     print(f"{comfyui_path().name}, on the null GPU", heading(COLUMNS), sep="\n", flush=True)
     cache, notes, blocks = Path(os.environ["QUICKSTEP_CACHE"]), {}, []

@@ -26,8 +26,13 @@ EXPLANATIONS = {
     "slower compiled": ("Some parts are faster as they were, so they stay so.", _NOTHING),
     "result differs": (
         "Some parts gave another result when compiled, so they run as before.",
-        "Your picture is right. To check them again, clear the cache in the panel.",
+        "Your picture is right. Please report it with Copy diagnostics in the panel.",
     ),
+    "differed from the eager block only after": (
+        "A part gave another result when compiled, and this was found only in mid-run. It now runs as before.",
+        "Make the picture of that run again, and please report it with Copy diagnostics in the panel.",
+    ),
+    "fused kernels of its own": ("ComfyUI already runs this VAE in a faster way, so it stays so.", _NOTHING),
     "too little free memory|too little memory": (
         "There was too little memory to run some parts compiled.",
         "Close other programs, or use a smaller size.",

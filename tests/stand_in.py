@@ -11,6 +11,8 @@ from quickstep.compilers.ir.program import tensors_in
 
 
 class Recording(TorchDispatchMode):
+    is_observer = True
+
     def __init__(self):
         super().__init__()
         self.kernels = []

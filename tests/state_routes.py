@@ -1,8 +1,10 @@
-"""Write small modules whose block reads a number by a random route, with ways to change what it finds."""
+"""Write small modules whose block reads a number by a random route, with changes to that and to all around it."""
 
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from hazards import HAZARDS, HELPERS, Hazard
 
 PRELUDE = """
 import collections, contextlib, contextvars, dataclasses, functools, itertools, operator, os, threading, types, weakref
@@ -218,13 +220,14 @@ class Base(nn.Module):
     calls = 0
     def __init__(self):
         super().__init__()
-        self.inner = nn.PReLU()
+        self.inner, self.gate, self.stash = nn.PReLU(), nn.Parameter(torch.ones(())), torch.zeros(())
 
 def define(captured=None):
     class Block(Base):
-        def forward(self, x, transformer_options={{}}, *, given=None):
+        def forward(self, x, other, transformer_options={{}}, *, given=None):
+            returned = None; {hazard}
             {body}
-            return self.inner(x) * (gain * {effect})
+            return self.inner(x) * (gain * {effect}), returned
     def set_captured(value):
         nonlocal captured
         captured = value
@@ -236,10 +239,10 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = nn.ModuleList([Block(), Block()])
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x, transformer_options=OPTIONS)
-        return x
+        self.blocks[0].gate.data.fill_({first_gate})
+    def forward(self, x, other):
+        results = [block(x, other, transformer_options=OPTIONS) for block in self.blocks]
+        return [tensor for pair in results for tensor in pair if tensor is not None]
 
 model = Model()
 {start}
@@ -257,9 +260,12 @@ class Case:
     changes: list[str]
     #: Guards can follow all of it, so it must run compiled whole.
     is_plain: bool
+    #: Each change affects all blocks alike, and the blocks keep no state.
+    is_uniform: bool
+    hazard: str | None
 
 
-def make_case(seed):
+def make_case(seed, first_gate=0):
     rng = random.Random(seed)
     name, root = rng.choice(list(ROOTS.items()))
     hops = rng.choices(DATA * 4 + OBJECTS, k=rng.randint(0, 3) if root.outside else 0)
@@ -295,4 +301,10 @@ def make_case(seed):
     for call, number in zip(sorted(rng.sample(range(1, 4), 2)), (3.0, 1.5), strict=True):
         changes[call] = change(number)
     body = "; ".join([*lines, f"gain = {text}"])
-    return Case(PRELUDE + MODULE.format(body=body, effect=effect, start=start), changes, is_plain and effect == "1")
+    kind = rng.choice([None, None, *HAZARDS])
+    hazard = rng.choice(HAZARDS[kind]) if kind else Hazard(is_plain=True)
+    for call, statement in zip(sorted(rng.sample(range(4), 2)), (hazard.on, hazard.off), strict=True):
+        changes[call] += f"\n{statement}"
+    source = MODULE.format(body=body, effect=effect, start=start, hazard=hazard.body, first_gate=first_gate)
+    is_uniform = effect == "1" and "blocks[1]" not in "".join(changes)
+    return Case(PRELUDE + HELPERS + source, changes, is_plain and hazard.is_plain and effect == "1", is_uniform, kind)

@@ -16,6 +16,7 @@ from harness.server import distance
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.backends.base import Backend
 from quickstep.compilers.blocks.host import Host
+from quickstep.compilers.blocks.watch import Watch
 from quickstep.compilers.cache.store import Store
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.ir.sizes import ShapeGuards
@@ -24,6 +25,7 @@ from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
+from quickstep.compilers.tracing.guards import Guards
 
 COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
 IS_RECENT = is_recent(comfyui_path())
@@ -81,6 +83,12 @@ def counting():
         moved.update({name: after[name] - before[name] for name in after if type(after[name]) is int})
         moved.notes = " | ".join(after["notes"])
         moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
+
+
+def switch_guards_off(monkeypatch):
+    """Let every stored trace of a block hold, whatever has changed since."""
+    monkeypatch.setattr(Guards, "watch", lambda *args: Watch())
+    monkeypatch.setattr(Guards, "options_hold", lambda *args: True)
 
 
 def copy_without(cache, folder, *blocks):

@@ -9,6 +9,7 @@ python tools/run.py test-pythons [pytest's arguments]   (the tracer on each othe
 python tools/run.py test-windows [pytest's arguments]   (Windows' Python and torch 2.9.1, under Wine)
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
+python tools/run.py benchmark-comparison [--help]       (what comparing with eager costs)
 python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
 python tools/run.py benchmark-counts [--help]           (launches, copies and memory, always on the null GPU)
@@ -54,6 +55,7 @@ SCRIPTS = {
     "gpu": "tools/gpu.py",
     "benchmark": "benchmarks/sampling.py",
     "benchmark-step": "benchmarks/step.py",
+    "benchmark-comparison": "benchmarks/comparison.py",
     "benchmark-overhead": "benchmarks/overhead.py",
     "benchmark-api": "benchmarks/models.py",
     "benchmark-counts": "benchmarks/counts.py",

@@ -122,7 +122,7 @@ export class Panel {
   }
 
   async clearCache() {
-    if (await confirm("Clear Quickstep's cache?", "Each model will be compiled and checked again, which takes a few minutes.")) {
+    if (await confirm("Clear Quickstep's cache?", "Each model will be compiled and timed again, which takes a few minutes.")) {
       this.showOverview(await ask("cache/clear", {}));
     }
   }

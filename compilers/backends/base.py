@@ -1,9 +1,10 @@
 """What a backend promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ class Backend(ABC):
     suffix: str
     #: Builds run a compiler, and so belong in the worker.
     uses_worker = True
-    #: Its code reorders operators and reuses their buffers, so a patch that it calls out to must be given copies.
-    reuses_buffers = True
+    #: Its packages hold the attention kernel that torch picked at the build, whatever is switched off later.
+    has_fixed_kernels = True
+    #: The options under which its code never writes into a tensor that a call-out has seen. Empty if it never does.
+    without_buffer_reuse: Mapping[str, Any] = MappingProxyType({"allow_buffer_reuse": False, "inplace_buffers": False})
     #: What the user should know about the packages that it has loaded.
     caveat: str | None = None
 

@@ -18,6 +18,7 @@ from .numerics import replacements
 def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
     """Also return the inputs' symbolic sizes, which go on collecting what a compiler assumes about them."""
     program, symbols = job.program, []
+    written_out = {name: each for name, each in device_for(job.device).written_out.items() if name not in program.kept}
 
     class Root(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
@@ -27,7 +28,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
                 for size, expr in zip(tensor.shape, shape, strict=True):
                     if isinstance(expr, list) and expr[0] == "dim":
                         torch._check(size == inputs[expr[1]].shape[expr[2]])
-            return program.run(inputs, {**device_for(job.device).written_out, **replacements(program)})
+            return program.run(inputs, written_out | replacements(program))
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]

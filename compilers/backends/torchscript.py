@@ -11,6 +11,7 @@ import typing
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -34,8 +35,8 @@ _LAID_OUT = "# channels-last\n"
 class TorchScript(Backend):
     name = "torchscript"
     suffix = ".txt"
-    uses_worker = False
-    reuses_buffers = False
+    uses_worker = has_fixed_kernels = False
+    without_buffer_reuse = MappingProxyType({})
 
     def flavour(self, device: torch.device) -> str:
         return "stable-fast" if _stable_fast() else _FUSED if device.type == "cuda" and not fault_on(device) else ""
@@ -65,7 +66,7 @@ class TorchScript(Backend):
         keeps_layout = source.endswith(_LAID_OUT)
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
-            # The optimising executor compiles again for each size, after the check and inside a CUDA graph's capture.
+            # The optimising executor compiles again for each size, after the comparison and even in a capture.
             with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 return [each if keeps_layout else each.contiguous() for each in function(*inputs)]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ir.sizes import evaluate
 from ..support.errors import Fallback
+from ..support.torch_state import torch_state
 from .objects import put_together, taken_apart
 from .values import Sealed, qualified_name, resolve
 
@@ -194,8 +195,10 @@ class Call:
         self.device = self.tensors[0].device
         kind = _autocast_kind(self.device)
         self.is_autocast = kind is not None and torch.is_autocast_enabled(kind)
+        self.torch_state = torch_state()
         self.signature = (
             self.spec,
+            self.torch_state,
             self.is_autocast,
             torch.get_default_dtype(),
             *[(t.shape, t.dtype, t.device, type(t), t.is_contiguous()) for t in self.tensors],

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from ..ir.program import Program
 from ..support.digests import digest
+from ..support.writes import storage_address
 from .arguments import dtype_name
+from .callouts import SIZED_LAYERS
 from .discovery import is_leaf
 from .host import HostWeights, Layer
 from .routing import CompiledMethod, Router, Trigger
@@ -48,11 +50,9 @@ class Part:
     tensors: dict[str, Any]
     #: Why its Python must run, if it must.
     patch: str | None = None
+    #: The program calls out to that Python, which is known to share no state with the block.
+    called_out: bool = False
     weights: list[int] = field(default_factory=list)
-
-    @property
-    def called_out(self) -> bool:
-        return self.patch is not None
 
 
 class Block:
@@ -78,11 +78,13 @@ class Block:
             self._watch.length(hooks)
         self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
-        self._addresses = list(map(Tensor.data_ptr, self._resident))
+        self._addresses = list(map(storage_address, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self.parts)
-        #: How far the coarsest of its layers rounds its input.
-        self.rounding = max(part.layer.rounding for part in self.parts)
+        for kind, names in {type(part.module): part.layer.methods for part in self.parts}.items():
+            for name in names:
+                self._watch.lookup(getattr, kind, name)
+        self.rounds_inputs = self.calls_out or any(part.layer.rounds_input for part in self.parts)
         parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
         weights = [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights]
         self.key = digest([parts, weights])
@@ -93,7 +95,7 @@ class Block:
         return matrix_size(p.module for p in self.parts if not p.called_out and not p.layer.multiplies_in_python)
 
     def unchanged(self) -> bool:
-        return self._watch.unchanged() and list(map(Tensor.data_ptr, self._resident)) == self._addresses
+        return self._watch.unchanged() and list(map(storage_address, self._resident)) == self._addresses
 
     def in_compute_dtypes(self, program: Program) -> "Block":
         """Read the block again if its program shows that some layers' weights are fetched in the wrong dtype.
@@ -166,7 +168,8 @@ class Block:
 
         if patch := _patch_on(part):
             part.patch = patch
-            if not path or not is_leaf(module):
+            part.called_out = bool(path) and _may_call_out(part, self._source)
+            if not part.called_out:
                 self.obstacle = f"{path or 'it'} has {patch}"
         elif layer.fetch is not None:
             for name, shape in layer.shapes.items():
@@ -230,9 +233,28 @@ def is_own_method(module: nn.Module, value: Any) -> bool:
     return type(value) is types.MethodType and value.__self__ is module
 
 
+def _may_call_out(part: Part, source: HostWeights) -> bool:
+    """Say whether calling out to a layer is sure to give what eager gives. Its result's size must be known too."""
+    module = part.module
+    has_known_size = isinstance(module, SIZED_LAYERS) or type(getattr(module, "out_features", None)) is int
+    has_other_patches = module._forward_hooks or module._forward_pre_hooks or _replaced_methods(part) - {"forward"}
+    return has_known_size and is_leaf(module) and not has_other_patches and source.is_self_contained(module)
+
+
 def _patch_on(part: Part) -> str | None:
     """Say what makes a module run Python that a graph can't hold."""
     module = part.module
+    if replaced := _replaced_methods(part):
+        return f"a replaced {min(replaced)}()"
+    # Hooks on the block itself run around its router, as usual.
+    if part.path and (module._forward_hooks or module._forward_pre_hooks):
+        return "a forward hook"
+    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in part.tensors.values())
+    return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None
+
+
+def _replaced_methods(part: Part) -> set[str]:
+    module, replaced = part.module, set()
     forward = vars(module).get("forward")
     if type(forward) is Router:
         forward = forward.replaced
@@ -243,9 +265,5 @@ def _patch_on(part: Part) -> str | None:
         method = getattr(type(module), name, None)
         is_restored = is_own_method(module, value) and getattr(value, "__func__", None) is method
         if isinstance(method, types.FunctionType | CompiledMethod) and not is_restored:
-            return f"a replaced {name}()"
-    # Hooks on the block itself run around its router, as usual.
-    if part.path and (module._forward_hooks or module._forward_pre_hooks):
-        return "a forward hook"
-    is_wrapped = part.layer.fetch is None and any(hasattr(t, "__tensor_flatten__") for t in part.tensors.values())
-    return "weights that only its own code can use" if part.layer.opaque or is_wrapped else None
+            replaced.add(name)
+    return replaced

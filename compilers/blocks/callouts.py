@@ -1,7 +1,7 @@
-"""Python that runs in the middle of a compiled block: a hooked layer, an attention kernel, an override.
+"""Python that runs in the middle of a compiled block: an attention kernel, an override, a self-contained layer.
 
 In the graph such a call is one operator that carries only a slot number. What fills the slot is
-looked up at each call, so one build serves every hook and every kernel.
+looked up at each call, so one build serves every kernel.
 """
 
 import sys
@@ -20,6 +20,24 @@ from .values import resolve
 
 #: Takes the slot, the call's tensors, and the size that the graph expects back.
 Answer = Callable[[int, list[Tensor], Sequence[int]], Tensor]
+
+
+#: Beside linear layers, these are the layers whose result's size is known.
+SIZED_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class CallOutSite(NamedTuple):
+    """All that it takes to repeat one call out of a program."""
+
+    #: A "layer" or a "kernel" computes from its arguments alone. A "patch" may do anything, and must run just once.
+    kind: str
+    #: The layer's path, or the qualified name of the function to call.
+    name: str
+    arguments: Spec
+    #: The options that the block has set by then.
+    option_writes: Spec
+    #: The qualified name of the attention kernel that will do the work, where that is known.
+    kernel: str
 
 
 class PartAt(NamedTuple):
@@ -94,16 +112,27 @@ class CallOut:
     """Numbers the calls out of one run of a twin, and keeps what is needed to repeat them."""
 
     def __init__(self) -> None:
-        self.entries: list[tuple[str, str, Spec]] = []
+        self.sites: list[CallOutSite] = []
+        #: The options that the block is given.
+        self.options: dict[str, Any] = {}
+        #: Describes the options that the block has set so far.
+        self.option_writes: Callable[[], Spec] = lambda: ("dict",)
         self._turn: Tensor | None = None
         #: The paths of the twin's modules, by their ids. A call may be given one.
         self.paths: dict[int, str] = {}
 
-    def __call__(self, kind: str, name: str, args: Any, kwargs: dict[str, Any], size: Sequence[int]) -> Tensor:
-        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument.
+    @property
+    def has_called_a_patch(self) -> bool:
+        return any(site.kind == "patch" for site in self.sites)
 
-        A "layer" is named by its path, and a "patch" or a "kernel" by its function's qualified name.
-        """
+    def has_options(self, options: dict[str, Any]) -> bool:
+        """Say whether these are the block's own options, for which a call-out gets the real ones."""
+        return options is self.options
+
+    def __call__(
+        self, kind: str, name: str, args: Any, kwargs: dict[str, Any], size: Sequence[int], kernel: str = ""
+    ) -> Tensor:
+        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument."""
         tensors: list[Tensor] = []
         named = {key: PartAt(self.paths[id(each)]) if id(each) in self.paths else each for key, each in kwargs.items()}
         spec = flatten((args, named), tensors, literal)
@@ -111,23 +140,31 @@ class CallOut:
             raise Untraceable(f"{name} takes an argument that a graph can't pass on")
         if self._turn is None:
             self._turn = tensors[0].new_zeros(1)
-        self._turn, result = torch.ops.quickstep.call_out(self._turn, len(self.entries), tensors, list(size))
-        self.entries.append((kind, name, spec))
+        self._turn, result = torch.ops.quickstep.call_out(self._turn, len(self.sites), tensors, list(size))
+        self.sites.append(CallOutSite(kind, name, spec, self.option_writes(), kernel))
         return result  # type: ignore[no-any-return]
 
 
-def live_answer(entries: Sequence[Any], block: nn.Module, options: dict[str, Any], shielded: Container[int]) -> Answer:
-    """Answer with the real block's layers and the real options. The `shielded` slots work on copies."""
+def live_answer(
+    sites: Sequence[CallOutSite],
+    block: nn.Module,
+    inputs: Sequence[Tensor],
+    options: dict[str, Any],
+    copies_for_patches: bool,
+) -> Answer:
+    """Answer with the real block's layers and the real options."""
 
     def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
-        kind, name, spec = entries[slot]
-        function = block.get_submodule(name) if kind == "layer" else resolve(name)
-        args, kwargs = unflatten(spec, list(map(_own_copy, tensors)) if slot in shielded else tensors, options)
+        site = sites[slot]
+        function = block.get_submodule(site.name) if site.kind == "layer" else resolve(site.name)
+        is_copied = copies_for_patches and site.kind == "patch"
+        options.update(unflatten(site.option_writes, inputs))
+        args, kwargs = unflatten(site.arguments, list(map(_own_copy, tensors)) if is_copied else tensors, options)
         kwargs |= {key: block.get_submodule(each.path) for key, each in kwargs.items() if type(each) is PartAt}
         with handled_by(None):
             result = function(*args, **kwargs)
         del args, kwargs  # so that the result's copy can take the place of theirs
-        return _own_copy(result) if slot in shielded and isinstance(result, Tensor) else result
+        return _own_copy(result) if is_copied and isinstance(result, Tensor) else result
 
     return answer
 
@@ -149,10 +186,9 @@ def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *a
 
 
 def _expected_size(layer: Any, size: Sequence[int]) -> list[int]:
-    """Predict a leaf's output size. The operator catches a wrong guess, and the block is then split."""
-    if hasattr(layer, "out_features"):
+    if not isinstance(layer, SIZED_LAYERS):
         return [*size[:-1], layer.out_features]
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and not isinstance(layer.padding, str):
-        geometry = zip(size[2:], layer.padding, layer.dilation, layer.kernel_size, layer.stride, strict=True)
-        return [size[0], layer.out_channels, *[(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, p, d, k, s in geometry]]
-    return list(size)
+    if isinstance(layer.padding, str):
+        raise Untraceable(f'a layer with code of its own has the padding "{layer.padding}"')
+    geometry = zip(size[2:], layer.padding, layer.dilation, layer.kernel_size, layer.stride, strict=True)
+    return [size[0], layer.out_channels, *[(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, p, d, k, s in geometry]]

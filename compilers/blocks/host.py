@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .block import Block, Weight
     from .callouts import CallOut
 
+#: A view of empty options that has entries of its own also has this one.
+STANDS_FOR_EMPTY = "quickstep_stands_for_empty"
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -36,12 +39,14 @@ class Layer:
     pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
     # The types of those weights that don't have the block's.
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    # If it rounds its input to 8 bits or fewer: how far that moves the input, as a share of its size.
-    rounding: float = 0.0
+    # It rounds its input to 8 bits or fewer, which turns a last digit into a whole step.
+    rounds_input: bool = False
     # Its product is an operator of the program, but one that runs the host's Python.
     multiplies_in_python: bool = False
     # The layer's own Python must run on every call.
     opaque: bool = False
+    # The methods of its class on which this reading rests.
+    methods: tuple[str, ...] = ()
 
 
 class Restated(NamedTuple):
@@ -92,6 +97,8 @@ class HostBlocks:
     allows_own_operators = True
     #: How many programs one block may need for one kind of call in a run, as the values that it reads change.
     most_builds = 32
+    #: A run calls each block once or a few times, as a VAE does.
+    makes_one_pass = False
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the modules to compile, by path."""
@@ -130,12 +137,25 @@ class HostBlocks:
 class HostWeights:
     """Where a layer's weights come from."""
 
+    #: How the names of the Python modules begin that `layer` answers for. They may ask what a weight is stored as.
+    layer_modules: tuple[str, ...] = ("torch.",)
+
     def ignores(self, attribute: str) -> bool:
         """Say whether a module attribute is the host's bookkeeping, with no effect on results."""
         return False
 
     def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
         return Layer(type(module))
+
+    def is_self_contained(self, layer: nn.Module) -> bool:
+        """Say whether a layer that can't be traced runs only code that is known to share no state with its block."""
+        return (
+            "forward" not in vars(layer) and type(layer).forward is nn.Linear.forward and is_torchs(nn.Linear.forward)
+        )
+
+    def without_patches(self, block: "Block") -> AbstractContextManager[bool]:
+        """Return a context in which no patch that may keep state changes the block's weights. It says if one would."""
+        return nullcontext(False)
 
     def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
         """Return a context for fetching those of a block's weights that are stored on another device.
@@ -148,7 +168,7 @@ class HostWeights:
         """Return a function that undoes the effects of fetching the module's weights from now on.
 
         A host may give a weight's first use other values than its later ones. A run that the workflow didn't ask for,
-        such as a check, must not use that first one up. The function says whether it had anything to undo.
+        such as a comparison, must not use that first one up. The function says whether it had anything to undo.
         """
         return lambda: False
 
@@ -162,6 +182,8 @@ class HostOptions:
 
     #: The argument through which blocks receive them, if there is one.
     name: str | None = None
+    #: How the names of the host's own Python modules begin. Their code shares no state with patches but the options.
+    own_modules: tuple[str, ...] = ("torch.",)
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
         """Return the options as a trace of this block sees them, and as its guards do."""
@@ -191,9 +213,9 @@ class HostOptions:
         """Tell apart the kernels that it would pick now from any others. Raise NoGraph if none may hold them."""
         return None
 
-    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
-        """Say whether the patches that these options put around attention neither keep nor edit their tensors."""
-        return False
+    def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
+        """Copy the options for a run that the user didn't ask for. With `has_patches`, no attention patch may run."""
+        return dict(options)
 
 
 class HostMemory:
@@ -205,6 +227,10 @@ class HostMemory:
 
     def lasting_allocations(self) -> AbstractContextManager[Any]:
         """Return a context for allocating memory that outlives the call."""
+        return nullcontext()
+
+    def extra_work(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Return a context for a run of a block that later steps won't repeat, and that may allocate workspaces."""
         return nullcontext()
 
     def has_room(self, size: int, device: torch.device) -> bool:
@@ -242,3 +268,9 @@ class Host:
     #: Its functions, by module and name, that manage memory or look for Cancel. They have no part in a result, and
     #: must not be stopped half way, so a trace doesn't follow them.
     unfollowed: frozenset[tuple[str, str]] = frozenset()
+    #: Names the substitutions whose original code has changed. An operator's substitution has the operator's name.
+    unknown_originals: Callable[[], tuple[str, ...]] = tuple
+
+
+def is_torchs(function: object) -> bool:
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")

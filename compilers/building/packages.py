@@ -42,6 +42,8 @@ class Package:
     device: torch.device
     shape_guards: ShapeGuards
     recipes: list[Recipe]
+    #: It was built to leave alone the tensors that it has passed to a call-out.
+    spares_buffers: bool = False
 
     tolerance = None
 
@@ -52,6 +54,11 @@ class Package:
     @property
     def backend_name(self) -> str:
         return self.backend.name
+
+    @property
+    def reuses_buffers(self) -> bool:
+        """Say whether a patch must be given copies, because the package would overwrite what the patch keeps."""
+        return bool(self.backend.without_buffer_reuse) and not self.spares_buffers
 
     def load(self, reporter: Reporter) -> None:
         with reporter.timing("load"):
@@ -84,6 +91,8 @@ class Request:
     in_background: bool
     #: The code between blocks takes channels-last tensors. A package that was built without this is right too.
     keeps_layout: bool = False
+    #: The program calls out to a patch, which may keep the tensors that it gets or gives.
+    has_patches: bool = False
 
     @property
     def is_auto(self) -> bool:
@@ -92,9 +101,12 @@ class Request:
     def names(self, backend: Backend) -> list[str]:
         return backend.package_names(self.program, self.device)
 
+    def options_for(self, backend: Backend) -> dict[str, Any]:
+        return self.options | dict(backend.without_buffer_reuse) if self.has_patches else self.options
+
     def keys(self, backend: Backend) -> list[str]:
         """Return the cache's key for each revision of a backend. The last is the current one."""
-        machine, options = device_for(self.device).description, sorted(self.options.items())
+        machine, options = device_for(self.device).description, sorted(self.options_for(backend).items())
         flavour = backend.flavour(self.device)
         return [digest([name, backend.name, flavour, machine, options]) for name in self.names(backend)]
 
@@ -116,7 +128,7 @@ class Packages:
 
     def get(self, request: Request) -> Package | Task[Package]:
         """Return a loaded package, or else its build. Ask again when that is done."""
-        name = repr((request.program.digest, request.device, request.backend, request.options))
+        name = repr((request.program.digest, request.device, request.backend, request.options, request.has_patches))
         with self._lock:
             if task := self._tasks.get(name):
                 if not task.done():
@@ -171,11 +183,11 @@ class Packages:
         return package
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
-        candidates = self._candidates(key, backend, request.device)
+        candidates = self._candidates(key, backend, request)
         return next((package for package in candidates if package.shape_guards.accept(request.shapes)), None)
 
-    def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
-        known = self._known.setdefault((key, device), {})
+    def _candidates(self, key: str, backend: Backend, request: Request) -> Iterator[Package]:
+        known = self._known.setdefault((key, device := request.device), {})
         for name, package in list(known.items()):
             if package.file.exists():
                 yield package
@@ -183,7 +195,8 @@ class Packages:
                 known.pop(name, None)
         for manifest in self._store.documents("packages", key, Manifest.read):
             if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
-                yield known.setdefault(name, Package(backend, file, device, manifest.shape_guards, manifest.recipes))
+                package = Package(backend, file, device, manifest.shape_guards, manifest.recipes, request.has_patches)
+                yield known.setdefault(name, package)
 
     def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
@@ -207,14 +220,14 @@ class Packages:
             raise BuildError(self._failures[key]) from error
         if package := self._find(key, backend, request):
             return package
-        if not any(self._candidates(key, backend, request.device)):
+        if not any(self._candidates(key, backend, request)):
             raise TransientBuildError("its build was removed from the cache before it could be used")
         self._failures[attempt] = "its build does not accept these sizes"
         raise BuildError(self._failures[attempt])
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
         program, recipes = device_for(request.device).tuner(request.program, request.keeps_layout).tune()
-        job = Job(program, request.example, request.device, request.options)
+        job = Job(program, request.example, request.device, request.options_for(backend))
         if poll is None or not backend.uses_worker:
             with self._reporter.timing("build"):
                 content, shape_guards = backend.build(job)
@@ -222,7 +235,7 @@ class Packages:
             content, shape_guards = self._in_worker(backend, job, request, poll)
         self._reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        purpose = request.names(backend)[-1], device_for(request.device).description, request.options
+        purpose = request.names(backend)[-1], device_for(request.device).description, job.options
         manifest = Manifest(request.block, *purpose, shape_guards, recipes, file, backend.name)
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)

@@ -24,6 +24,8 @@ class Capturable(TorchDispatchMode):
     frequencies of a timestep embedding, is uploaded in the warm-up and kept.
     """
 
+    is_observer = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
@@ -87,6 +89,8 @@ class Capturable(TorchDispatchMode):
 
 class _MadeOnTheCpu(TorchFunctionMode):
     """`torch.tensor` uploads unseen by a dispatch mode, so split it into two steps that show."""
+
+    is_observer = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -32,11 +32,11 @@ class Device:
     tuner: type[Tuner] = Tuner
     #: What Inductor is given in place of some operators.
     written_out: Mapping[str, Any] = MappingProxyType({})
-    #: The error that the check allows. Cards run fp32 convolutions with 10 bits of mantissa.
+    #: The error that a comparison allows. Cards run fp32 convolutions with 10 bits of mantissa.
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
     graph_driver: Any = None
-    #: A program that comes with the driver. Verdicts and probes are made again when it changes.
+    #: A program that comes with the driver. Timings and probes are made again when it changes.
     driver_program = ""
     #: Probes are also made again when one of these programs or variables changes.
     tools: tuple[str, ...] = ()
@@ -106,7 +106,7 @@ class Device:
 
 class Cpu(Device):
     is_card, tuner, tolerance = False, OneDnnTuner, 1e-3
-    # These are part of the keys of stored verdicts and probes.
+    # These are part of the keys of stored timings and probes.
     driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
 
     def without_aoti(self) -> str | None:

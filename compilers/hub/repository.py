@@ -95,7 +95,11 @@ class Repository:
         if entries and not fitting:
             closest = max(entries, key=lambda entry: entry.machine.get("device") == request.device.type)
             raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine)}")
-        if not (ours := [entry for entry in fitting if (entry.program, entry.options) == (name, request.options)]):
+        # A package is right with or without a patch, whichever it was built for. The one that was meant is faster.
+        sparing = request.options | dict(BACKENDS["aoti"].without_buffer_reuse)
+        ours = [entry for entry in fitting if entry.program == name and entry.options in (request.options, sparing)]
+        ours.sort(key=lambda entry: entry.options != request.options_for(BACKENDS["aoti"]))
+        if not ours:
             if any(entry.program in outdated for entry in fitting):
                 raise self.lacking(f"its packages for this block are passed over, because {OUTDATED}. {_REPUBLISH}")
             blocks = ", ".join(sorted({entry.block for entry in fitting}))
@@ -105,7 +109,8 @@ class Repository:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:
-            package = Package(BACKENDS["aoti"], file, request.device, entry.shape_guards, entry.recipes)
+            details = entry.shape_guards, entry.recipes, entry.options == sparing
+            package = Package(BACKENDS["aoti"], file, request.device, *details)
             self.once(key, lambda: package.load(reporter))
             _loaded[key] = package
         return _loaded[key]

@@ -40,10 +40,17 @@ class Program:
     shapes: list[list[Expr]]
     #: The inputs and outputs that are channels-last. All others are contiguous.
     channels_last: list[int] = field(default_factory=list)
+    #: The host's operators that must run as they are, because their code is not the one that our passes know.
+    kept: list[str] = field(default_factory=list)
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written])
+        return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written, *self.kept])
+
+    @functools.cached_property
+    def operators_digest(self) -> str:
+        """Tell apart programs that differ in more than their sizes and constants."""
+        return digest([name for name, *_ in self.steps])
 
     @functools.cached_property
     def takes_any_width(self) -> bool:

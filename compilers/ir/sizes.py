@@ -88,6 +88,13 @@ def is_expression(expr: Any) -> bool:
     return len(expr) > 1 and expr[0] in _OPERATORS and all(map(is_expression, expr[1:]))
 
 
+def mentions_axis(expr: Expr, axis: int) -> bool:
+    """Say whether an expression depends on this axis of any input."""
+    if not isinstance(expr, list | tuple):
+        return False
+    return bool(expr[2] == axis) if expr[0] == "dim" else any(mentions_axis(operand, axis) for operand in expr[1:])
+
+
 def evaluate(expr: Expr, shapes: Shapes) -> Any:
     if not isinstance(expr, list | tuple):
         return expr
@@ -100,7 +107,7 @@ def evaluate(expr: Expr, shapes: Shapes) -> Any:
 class ShapeGuards:
     required: list[Expr]
     # Symbolic tracing takes every free size to be at least 2. A graph is usually right at 1 as
-    # well, so a call that breaks only these conditions may run once it has passed the check.
+    # well, so a call that breaks only these conditions may run, unless the block's own Python asked about them.
     assumed: list[Expr]
 
     def accept(self, shapes: Shapes) -> bool:

@@ -11,6 +11,8 @@ _SWIGLU = ["aten.chunk", "aten.silu", "aten.mul"]
 
 def with_activations_folded(program: Program, uses: Counter[int]) -> list[Operation]:
     """Only the steps just before a product are looked at, so nothing can have written into their tensors since."""
+    if _INT8 in program.kept:
+        return program.steps
     steps: list[Operation] = []
     for step in program.steps:
         name, args, kwargs, results = step

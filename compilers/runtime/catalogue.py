@@ -1,10 +1,10 @@
-"""The traces, verdicts and packages that this process knows, in memory or in the cache folder."""
+"""The traces, timings and packages that this process knows, in memory or in the cache folder."""
 
 import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,15 +20,17 @@ from ..cache.store import Store
 from ..cache.upkeep import prune
 from ..devices import device_for
 from ..hub.publish import Publisher
-from ..ir.sizes import FreeAxes, Shapes
+from ..ir.sizes import FreeAxes, Shapes, mentions_axis
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
 from ..support.errors import Untraceable
+from ..support.torch_state import USUAL
 from ..tracing.guards import SharedWatches
-from ..tracing.trace import Refusal, Trace, trace_call
+from ..tracing.trace import REVISION, Refusal, Trace, trace_call
 from ..tracing.twin import Twin
-from .check import Verdict
 from .status import STATUS
+from .timing import Timing
+from .verifier import Covered
 
 MOST_VARIANTS = 32
 _MOST_OF_ONE_NAME = 512
@@ -44,7 +46,7 @@ class Match:
     watch: Watch
     #: The sizes at which to pass the call's tensors.
     shapes: Shapes = ()
-    #: The ways in which the call departs from what was traced. Each combination is checked on first sight.
+    #: The ways in which the call departs from what was traced. The block's own Python has asked about none.
     broken_assumptions: tuple[int, ...] = ()
 
 
@@ -58,41 +60,53 @@ class Catalogue:
         self._variants: dict[str, set[Hashable]] = {}
         self._opened: dict[Hashable, set[Spec]] = {}
         self._shortages: set[Hashable] = set()
-        self._verdicts: dict[str, Verdict] = {}
+        self._timings: dict[str, Timing] = {}
+        self._wrong_at_size_one: set[Hashable] = set()
+        self.covered = Covered()
         self._lock = threading.RLock()
 
-    def matches(self, block: Block, call: Call, host: Host, watches: SharedWatches) -> Iterator[Match]:
-        """Yield ways to run the call, known ones first. The last fits exactly, and is traced only if reached."""
+    def match(self, block: Block, call: Call, host: Host, watches: SharedWatches) -> Match | None:
+        """Find the trace that fits the call best, or make one. None means that not even a new trace's guards hold."""
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.blocks.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
         # The choice of attention kernel depends on the card.
         device = device_for(call.device).description.get("gpu", call.device.type)
         process = [device, str(torch.get_default_dtype()), str(torch.__version__), sys.version_info[:2]]
+        if (unknown := host.unknown_originals()) or call.torch_state != USUAL:
+            process += [unknown, call.torch_state]
         key = digest([block.key, call.spec, kinds, named, process])
         twin = Twin(block, [object() for _ in block.weights], CallOut())
         options = host.options.view(block.module, call.options)
 
         def fit(trace: Trace | Refusal) -> Match | None:
-            watch = trace.guards.watch(twin.roots, watches) if trace.guards.options_hold(options) else None
-            return None if watch is None else _match(trace, watch, shapes)
+            if (isinstance(trace, Trace) and trace.revision != REVISION) or not trace.guards.options_hold(options):
+                return None
+            watch = trace.guards.watch(twin.roots, watches)
+            match = None if watch is None else _match(trace, watch, shapes)
+            is_wrong = match and isinstance(trace, Trace) and (trace.digest, *match.broken_assumptions) in wrong
+            return None if is_wrong else match
 
-        known = [match for trace in self._known(key) if (match := fit(trace))]
-        yield from sorted(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
+        wrong = self._wrong_at_size_one
+        if known := [match for trace in self._known(key) if (match := fit(trace))]:
+            return min(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
         self._count_trace(variants := self._variants.setdefault(block.key, set()), host.blocks.kind(block.module))
         free = named or _free_axes(block, call)
-        if not known and (grown := _grown(shapes, named, self._known(key))) != shapes:
+        if (grown := _grown(shapes, named, self._known(key))) != shapes:
             trace = _trace(block, call, host, grown, free)
             if isinstance(trace, Trace) and (match := fit(trace)):
                 self._remember(key, trace, variants)
-                yield match
+                return match
         trace = _trace(block, call, host, shapes, free)
         if isinstance(trace, Refusal):
             trace = _trace(block, call, host, shapes, [[] for _ in shapes])
         self._remember(key, trace, variants)
-        if match := fit(trace):
-            yield match
+        return fit(trace)
+
+    def distrust(self, trace: Trace, broken_assumptions: tuple[int, ...]) -> None:
+        """Stop using a trace for the calls that depart from it in this way."""
+        self._wrong_at_size_one.add((trace.digest, *broken_assumptions))
 
     def may_open(self, kind: type, call: Call, most: int) -> bool:
         """Each value of a number within an object needs a trace. One that keeps changing gets its object sealed."""
@@ -101,23 +115,23 @@ class Catalogue:
         return call.spec in known
 
     def ran_short_before(self, work: Hashable) -> bool:
-        """Note that a check or a build ran out of memory, and say whether it has done so before."""
+        """Note that a timing or a build ran out of memory, and say whether it has done so before."""
         is_known = work in self._shortages
         self._shortages.add(work)
         return is_known
 
     def new_run(self) -> None:
-        """Verdicts are read again, so that those of a cleared cache are gone."""
-        self._verdicts = {}
+        """Timings are read again, so that those of a cleared cache are gone."""
+        self._timings = {}
 
-    def verdict(self, key: str) -> Verdict | None:
-        if key not in self._verdicts and (found := self.store.documents("verdicts", key, lambda d: Verdict(**d))):
-            self._verdicts[key] = found[0]
-        return self._verdicts.get(key)
+    def timing(self, key: str) -> Timing | None:
+        if key not in self._timings and (found := self.store.documents("verdicts", key, lambda d: Timing(**d))):
+            self._timings[key] = found[0]
+        return self._timings.get(key)
 
-    def store_verdict(self, key: str, verdict: Verdict) -> None:
-        self._verdicts[key] = verdict
-        self.store.add_document("verdicts", key, as_document(verdict))
+    def store_timing(self, key: str, timing: Timing) -> None:
+        self._timings[key] = timing
+        self.store.add_document("verdicts", key, as_document(timing))
 
     def _count_trace(self, variants: set[Hashable], name: str) -> None:
         """A monkey patch can change a block's key itself, so there is a limit for its class too."""
@@ -174,9 +188,15 @@ def _grown(shapes: Shapes, named: FreeAxes | None, outdated: list[Trace | Refusa
 def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) -> Match | None:
     if isinstance(trace, Refusal):
         return Match(trace, watch)
+    if not trace.takes_same_branches(shapes):
+        return None
     if (broken := trace.shape_guards.broken_assumptions(shapes)) is not None:
-        return Match(trace, watch, shapes, tuple(broken))
-    # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch.
+        # Along an axis of size 1, strides are not what the trace saw.
+        return None if broken and trace.reads_strides else Match(trace, watch, shapes, tuple(broken))
+    # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch, unless the
+    # block's Python may have asked about that.
+    if trace.reads_strides or any(branch is True or mentions_axis(branch, 0) for branch in trace.branches):
+        return None
     shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
     spread = [(*shapes[0][:1], *shape[1:]) if i in shared else shape for i, shape in enumerate(shapes)]
     if shapes[0] and (broken := trace.shape_guards.broken_assumptions(spread)) is not None:

@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from ..blocks.block import Weight
 from ..blocks.host import HostMemory
 from ..passes.recipes import Recipe
 from ..support.machine import return_free_pages
+from ..support.writes import write_stamp
 from .status import STATUS
 
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
@@ -22,41 +23,30 @@ _MOST_LAYOUTS = 10_000
 _MOST_REWRITES = 3
 
 
-class WeightSample:
-    """A few values of some weights, which are nearly free to compare on every call."""
-
-    def __init__(self, weights: Sequence[Tensor | None]) -> None:
-        self._views = [_spread(weight) for weight in weights if weight is not None]
-        self._versioned = [view for view in self._views if not view.is_inference()]
-        self.values = self._look()
-
-    def is_same(self) -> bool:
-        return self._look() == self.values
-
-    def _look(self) -> list[int]:
-        return torch.cat(self._views).tolist() + [view._version for view in self._versioned] if self._views else []
-
-
-def _spread(weight: Tensor) -> Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    step = span // 8 | 1
-    return weight.detach().as_strided([(span - 1) // step + 1], [step]).view(torch.int32)
-
-
 @dataclass
-class _Copy:
+class Copy:
     tensor: Tensor
     layout: bytes
+    #: The generation in which it was last handed out.
+    generation: int
     fingerprint: Tensor
-    #: The generation, and the source's address and a sample of it, when the copy was last found current.
-    seen: object
+    stamp: Hashable | None
+
+    def is_of(self, source: Tensor) -> bool:
+        """Say whether it has the source's present values. They are read only if they may have been written."""
+        stamp = write_stamp(source)
+        if stamp is None or stamp != self.stamp:
+            if not torch.equal(self.fingerprint, _fingerprint(source)):
+                return False
+            self.stamp = stamp
+        return True
 
 
 class DerivedWeights:
     """Holds at most one copy of each weight."""
 
     def __init__(self) -> None:
-        self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, _Copy]] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, Copy]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
         #: A result of `get` is good while this number stays the same.
         self.generation = 0
@@ -67,7 +57,7 @@ class DerivedWeights:
         return any(self._copies.values())
 
     def verify_again(self, mid_run: bool = False) -> None:
-        """Compare each copy with its source before its next use. Tensors give no sign of being written."""
+        """Have each plan ask for its copies again, as the weights or the sizes may have changed."""
         self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
 
@@ -85,32 +75,28 @@ class DerivedWeights:
             self._has_left_gaps = False
             return_free_pages()
 
-    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> Tensor | None:
-        """Return the weight's fast form, or None where the caller must use the recipe's stand-in."""
+    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> Copy | None:
+        """Return a resident weight's fast form, or None where the caller must use the recipe's stand-in."""
         source = weight.resident
-        if source is None:
-            return None
-        if recipe.takes_as_it_is(source):
-            return source
+        assert source is not None
         with self._lock:
             copies = self._copies.setdefault(weight.owner, {})
-            held = copies.get(weight.name)
             use = repr((weight.shape, recipe.geometry, recipe.is_folded, recipe.is_adaptive, size))
-            seen = (self.generation, source.data_ptr(), WeightSample([source]).values)
-            if held is not None and held.seen == seen:
-                # Two sizes alternate in this run. Repacking for each would cost more than it gains.
-                layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
-                return held.tensor if layout == held.layout else None
-            fingerprint = _fingerprint(source)
-            if held is not None and held.layout == _layouts.get(use) and torch.equal(held.fingerprint, fingerprint):
-                held.seen = seen
-                return held.tensor
+            if (held := copies.get(weight.name)) is not None and held.is_of(source):
+                if held.generation == self.generation:
+                    # Two sizes alternate in this run. Repacking for each would cost more than it gains.
+                    layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
+                    return held if layout == held.layout else None
+                if held.layout == _layouts.get(use):
+                    held.generation = self.generation
+                    return held
             has_room = copies.pop(weight.name, None) is not None or memory.has_room(source.nbytes, source.device)
             if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
-            made = copies[weight.name] = _Copy(*_prepare(use, recipe, source, size), fingerprint, seen)
+            tensor, layout = _prepare(use, recipe, source, size)
+            copies[weight.name] = Copy(tensor, layout, self.generation, _fingerprint(source), write_stamp(source))
             self._has_left_gaps = True
-            return made.tensor
+            return copies[weight.name]
 
 
 def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
@@ -126,9 +112,9 @@ def _fingerprint(weight: Tensor) -> Tensor:
     if weight.ndim == 4 and not weight.is_contiguous():
         weight = weight.permute(0, 2, 3, 1)
     rows = weight.reshape(weight.shape[0], -1)
-    return rows @ _probe(rows.shape[1])
+    return (rows.detach() @ _probe(rows.shape[1])).view(torch.int32)  # so that NaN equals itself
 
 
 @functools.lru_cache(maxsize=64)
 def _probe(length: int) -> Tensor:
-    return torch.randn(length, generator=torch.Generator().manual_seed(0))
+    return torch.randn(length, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -38,11 +38,12 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
             supply.progress.meet(router.module)
             inner = Call(router.module, args, kwargs, host.options.name)
             block = Block(router.module, host.weights, inner.dtype, inner.device)
-            match = next(supply.matches(block, inner))
-            if isinstance(match.trace, Trace) and (recast := block.in_compute_dtypes(match.trace.program)) is not block:
-                block, match = recast, next(supply.matches(recast, inner))
-            if not isinstance(trace := match.trace, Trace):
-                raise NeedsPython(trace.reason)
+            match = supply.match(block, inner)
+            recast = block.in_compute_dtypes(match.trace.program) if match and isinstance(match.trace, Trace) else block
+            if recast is not block:
+                block, match = recast, supply.match(recast, inner)
+            if match is None or not isinstance(trace := match.trace, Trace):
+                raise NeedsPython("has a block that can't be traced")
             supply.order(Need(site.path, block, inner, match, trace))
             sizes = [[evaluate(size, match.shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]

@@ -11,23 +11,33 @@ from ..blocks.arguments import Call, unflatten
 from ..blocks.block import Block
 from ..blocks.callouts import Answer, answering, live_answer
 from ..blocks.host import Host
+from ..blocks.values import qualified_name
 from ..building.packages import Package
 from ..hub.spaces.foreign import ForeignPackage
 from ..ir.program import CHANNELS_LAST
 from ..ir.sizes import Shapes, evaluate
+from ..support.digests import digest
 from ..support.errors import is_out_of_memory
+from ..support.strides import may_overlap
 from ..tracing.trace import Trace
-from .derived import DerivedWeights, WeightSample
+from .derived import Copy, DerivedWeights
 
 AnyPackage = Package | ForeignPackage
-_ALWAYS_VIEWS = ("aten.slice.", "aten.select.", "aten.narrow.", "aten.split.", "aten.split_with_sizes.", "aten.chunk.")
 
 
 class Plan:
     def __init__(
-        self, block: Block, trace: Trace, package: AnyPackage, shapes: Shapes, host: Host, derived: DerivedWeights
+        self,
+        block: Block,
+        trace: Trace,
+        package: AnyPackage,
+        shapes: Shapes,
+        broken_assumptions: tuple[int, ...],
+        host: Host,
+        derived: DerivedWeights,
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
+        self.broken_assumptions = broken_assumptions
         self._host, self._derived = host, derived
         first = trace.program.first_weight
         for_weights = [recipe for recipe in package.recipes if recipe.input >= first]
@@ -43,33 +53,38 @@ class Plan:
         self._generation = -1
         self._ready: list[Tensor] | None = None
         self._derived_addresses: tuple[int, ...] = ()
-        self._sample = WeightSample([])
+        #: The copies in `_prepared` with their sources, and the weights in `_ready` that are passed as they are.
+        self._copies: list[tuple[Copy, Tensor]] = []
+        self._unconverted: list[Tensor] = []
+        #: The outputs that the package leaves in another tensor's memory, once it has run.
+        self._aliased_outputs: list[int] | None = None
         self.is_foreign = isinstance(package, ForeignPackage)
-        #: The call-outs that can run twice, and that keep none of their tensors.
-        self.pure_slots = {slot for slot, (kind, *_) in enumerate(trace.call_outs) if kind == "kernel"}
+        self.has_patches = trace.has_patches
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
-        if not all(host.options.may_capture(name) for _, name, _ in trace.call_outs):
+        if not all(host.options.may_capture(site.kernel) for site in trace.call_outs):
             self.unreplayable = "the chosen attention kernel is not known to be safe in one"
-        if any(kind != "kernel" for kind, *_ in trace.call_outs):
+        if any(site.kind != "kernel" for site in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
-        #: The seconds that one call saves, where the check has timed one of about this size.
+        #: The seconds that one call saves, where one of about this size has been timed.
         self.saving: float | None = None
         self.identity = (package.name, trace.digest)
-        #: The outputs that a check has just got for the call at hand, which then need not run again.
-        self.checked: Sequence[Tensor] | None = None
+        #: Blocks are of one kind if the same classes run the same operators in the same way, whatever their widths.
+        classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
+        self.kind = digest([classes, trace.program.operators_digest, package.backend_name, block.is_resident])
+        #: A comparison in this run vouches for it.
+        self.is_verified = False
 
     def __call__(self, call: Call) -> Any:
-        self.write_options(call)
-        if (checked := self.checked) is not None:
-            self.checked = None
-            return self.finish(call, checked)
-        self._prepare()
-        if self._ready is not None:  # the usual case
-            return self.finish(call, self.execute(call.tensors, self._ready, self.answer(call)))
         with ExitStack() as stack:
-            outputs = self.execute(call.tensors, self.weights(stack), self.answer(call))
+            outputs = self.execute(call.tensors, self.weights(stack), self.answer(call.tensors, call.options))
         return self.finish(call, outputs)
+
+    @property
+    def has_attention_built_in(self) -> bool:
+        """Say whether a compiler has picked one of torch's attention kernels for good."""
+        is_native = not isinstance(self.package, Package) or self.package.backend.has_fixed_kernels
+        return is_native and any("scaled_dot_product" in name for name, *_ in self.trace.program.steps)
 
     @property
     def is_fully_tuned(self) -> bool:
@@ -82,52 +97,66 @@ class Plan:
         self._prepare()
         return self._derived_addresses
 
+    def accepts(self, shapes: Shapes) -> bool:
+        """Say whether the trace and the package hold for other sizes as far as they do for the plan's own."""
+        own, others = ([*each, *[weight.shape for weight in self.block.weights]] for each in (self.shapes, shapes))
+        guards = (self.trace.shape_guards, self.package.shape_guards)
+        is_alike = all(each.broken_assumptions(others) == each.broken_assumptions(own) for each in guards)
+        return is_alike and self.trace.takes_same_branches(shapes)
+
     def hazard(self, call: Call) -> str | None:
-        """A package takes its inputs as separate and contiguous. Say how that would show in this call, if it would."""
+        """A package takes its inputs as separate. Say how that would show in this call, if it would."""
         tensors = call.tensors
         for index in self.trace.program.written:
-            if any(_may_overlap(tensors[index], other) for i, other in enumerate(tensors) if i != index):
+            if any(may_overlap(tensors[index], other) for i, other in enumerate(tensors) if i != index):
                 return "it writes into an input that shares its memory with another"
-        for _, source, steps in self.trace.views:
-            depends_on_strides = any(not name.startswith(_ALWAYS_VIEWS) for name, *_ in steps)
-            if depends_on_strides and source < len(tensors) and not tensors[source].is_contiguous():
-                return "it may return a view of an input that is not contiguous"
         return None
 
-    def answer(self, call: Call) -> Answer:
-        entries, shielded = self.trace.call_outs, set[int]()
-        has_patches = len(self.pure_slots) < len(entries)
-        if has_patches and isinstance(self.package, Package) and self.package.backend.reuses_buffers:
-            kinds = ("layer",) if self._host.options.overrides_are_pure(call.options) else ("layer", "patch")
-            shielded = {slot for slot, (kind, *_) in enumerate(entries) if kind in kinds}
-        return live_answer(entries, self.block.module, call.options, shielded)
-
-    def write_options(self, call: Call) -> None:
-        if len(self.trace.option_writes) > 1:
-            call.options.update(unflatten(self.trace.option_writes, call.tensors))
+    def answer(self, tensors: Sequence[Tensor], options: dict[str, Any]) -> Answer:
+        """Return what answers the call-outs of a call with these tensors and options."""
+        copies_for_patches = isinstance(self.package, Package) and self.package.reuses_buffers
+        return live_answer(self.trace.call_outs, self.block.module, tensors, options, copies_for_patches)
 
     def weights(self, stack: ExitStack) -> list[Tensor]:
         """Return the block's current weights in the forms that the package takes."""
         self._prepare()
-        if self._ready is not None:
+        if self._ready is not None and all(map(Tensor.is_contiguous, self._unconverted)):  # the usual case
             return self._ready
+        self._ready = None
         sources = self.block.current_weights(stack)
         weights = [self._form(index, source) for index, source in enumerate(sources)]
         is_lasting = all(form is sources[i] or form is self._prepared.get(i) for i, form in enumerate(weights))
         if self.block.is_resident and is_lasting and len(self._packed) == len(self._recipes):
             self._ready = weights
+            self._unconverted = [source for index, source in enumerate(sources) if index not in self._recipes]
         return weights
 
-    def execute(self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer) -> Sequence[Tensor]:
-        """Run the package, and leave the tensors as they are."""
-        wanted = zip(tensors, self.shapes, self._layouts, strict=True)
-        inputs = [_dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted]
-        if self.trace.call_outs:
-            return answering(answer, lambda: self._run(inputs + weights))  # type: ignore[no-any-return]
-        return self._run(inputs + weights)
+    def weights_for_any_size(self, stack: ExitStack) -> list[Tensor]:
+        """Return them without the prepacked copies, which oneDNN takes very long to convert for another size."""
+        self._prepare()
+        sources = self.block.current_weights(stack)
+        return [
+            self._packed[index][0].stand_in(source) if index in self._packed else self._form(index, source)
+            for index, source in enumerate(sources)
+        ]
+
+    def execute(
+        self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer, shapes: Shapes | None = None
+    ) -> Sequence[Tensor]:
+        """Run the package, and leave the tensors as they are. Each output has memory of its own."""
+        wanted = zip(tensors, shapes or self.shapes, self._layouts, strict=True)
+        inputs = [_dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted] + weights
+        outputs = list(answering(answer, lambda: self._run(inputs)) if self.trace.call_outs else self._run(inputs))
+        if self._aliased_outputs is None:
+            self._aliased_outputs = self._find_aliased(inputs, outputs)
+        for index in self._aliased_outputs:
+            outputs[index] = outputs[index].clone()
+        return outputs
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
-        """Write into the inputs that the block writes into, and build its result."""
+        """Write into the options and inputs that the block writes into, and build its result."""
+        if len(self.trace.option_writes) > 1:
+            call.options.update(unflatten(self.trace.option_writes, call.tensors))
         program, blocks, module = self.trace.program, self._host.blocks, self.block.module
         if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
             outputs = [output.contiguous() for output in outputs]
@@ -140,6 +169,16 @@ class Plan:
             call.tensors[index].copy_(value)  # last, since a failure would run the block again
         return unflatten(self.trace.result, tensors)
 
+    def _find_aliased(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:
+        """A compiler drops work that changes no value, such as `table * 1.0`, and computes equal results once."""
+        program, views = self.trace.program, {place for place, *_ in self.trace.views}
+        own = [index for index in range(len(program.outputs)) if program.first_weight + index not in views]
+        return [
+            index
+            for count, index in enumerate(own)
+            if any(may_overlap(outputs[index], other) for other in [*inputs, *[outputs[i] for i in own[:count]]])
+        ]
+
     def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         try:
             return self.package.run(inputs)
@@ -149,14 +188,22 @@ class Plan:
             raise
 
     def _prepare(self) -> None:
-        if self._generation == self._derived.generation and not self._sample.is_same():
+        if self._generation == self._derived.generation and not all(
+            copy.is_of(source) for copy, source in self._copies
+        ):
             self._derived.verify_again(mid_run=True)
         if self._generation != self._derived.generation:
             generation = self._derived.generation
-            self._sample = WeightSample([self.block.weights[index].resident for index in self._packed])
-            self._generation, self._ready, self._prepared = -1, None, {}
+            self._generation, self._ready, self._prepared, self._copies = -1, None, {}, []
             for index, (recipe, size) in self._packed.items():
-                self._prepared[index] = self._derived.get(self.block.weights[index], recipe, size, self._host.memory)
+                weight = self.block.weights[index]
+                if weight.resident is None or recipe.takes_as_it_is(weight.resident):
+                    self._prepared[index] = weight.resident
+                elif (copy := self._derived.get(weight, recipe, size, self._host.memory)) is None:
+                    self._prepared[index] = None
+                else:
+                    self._prepared[index] = copy.tensor
+                    self._copies.append((copy, weight.resident))
             self._derived_addresses = tuple(map(_address, self._prepared.values()))
             self._generation = generation  # only now, as making a copy may run out of memory
 
@@ -168,15 +215,6 @@ class Plan:
             source = self._host.weights.channels_last(self.block, self.block.weights[index], source)
         prepared = self._prepared.get(index)
         return recipe.stand_in(source) if prepared is None else prepared
-
-
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    def end(t: Tensor) -> int:
-        last = sum((n - 1) * step for n, step in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + t.element_size() * (last + 1)
-
-    is_shared = a.untyped_storage() is b.untyped_storage() and a.numel() > 0 < b.numel()
-    return is_shared and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
 def _address(tensor: Tensor | None) -> int:

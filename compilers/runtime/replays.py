@@ -23,6 +23,7 @@ from .plan import Plan
 from .sites import Decision
 from .status import STATUS
 from .tally import Tally
+from .verifier import Compared, Verifier
 
 _TOO_LONG = "the blocks run so long that graphs would gain nothing"
 
@@ -39,10 +40,10 @@ class _ObservedStep(NamedTuple):
 
 
 class Replays:
-    """Lasts for one run. Each kind of call first runs without a graph, which builds and checks its blocks."""
+    """Lasts for one run. Each kind of call first runs without a graph, which builds and compares its blocks."""
 
-    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, tally: Tally) -> None:
-        self._model, self._host, self._graphs, self._tally = model, host, graphs, tally
+    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, tally: Tally, verifier: Verifier) -> None:
+        self._model, self._host, self._graphs, self._tally, self._verifier = model, host, graphs, tally, verifier
         self._reading: Block | None = None
         self._readings = 0
         self._steps: dict[Hashable, _ObservedStep | str] = {}
@@ -65,24 +66,27 @@ class Replays:
         if self._seen is not None:
             self._seen.append(decision)
 
-    def block(self, label: str, plan: Plan, call: Call) -> Any:
+    def block(self, label: str, plan: Plan, call: Call, compared: Compared | None) -> Any:
+        """Run one block's call, unless a comparison has just done so."""
         if self.is_capturing or not device_for(call.device).graph_driver:
-            return plan(call)
+            return plan(call) if compared is None else plan.finish(call, compared.outputs)
         key = (plan.identity, call.signature)
         were_long = self._timings.setdefault(key, [])
         is_ordinary = self._seen is not None or plan not in self._used
         self._used.add(plan)
         # A package's first call also loads its kernels, so one long call proves nothing.
         is_timed = all(were_long) and len(were_long) < 2 and not plan.unreplayable
-        if is_ordinary or is_timed:
-            result = self._timed(plan, call, were_long) if is_timed else plan(call)
+        if is_ordinary or is_timed or compared is not None:
+            if is_timed:
+                compared = self._timed(plan, call, compared, were_long)
+            result = plan(call) if compared is None else plan.finish(call, compared.outputs)
             if self._seen is not None:
                 self._seen_long.append(all(were_long))
             return result
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
-                return list(plan.execute(tensors, plan.weights(stack), plan.answer(call))), None
+                return list(plan.execute(tensors, plan.weights(stack), plan.answer(tensors, call.options))), None
 
         try:
             if plan.unreplayable or all(were_long):
@@ -93,7 +97,6 @@ class Replays:
             STATUS.note(f"Some blocks run without a CUDA graph, because {refusal}.")
             return plan(call)
         self.level = self.level or "blocks"
-        plan.write_options(call)
         return plan.finish(call, outputs)
 
     def model(self, call: Call, plain: Callable[[], Any]) -> Any:
@@ -106,10 +109,12 @@ class Replays:
             if not is_complete(call.spec) or any(tensor.device != call.device for tensor in call.tensors):
                 raise NoGraph("the model is given an object of its own, or a tensor that is not on the card")
             reading = self._read(call)
-            kind = (call.signature, describe_data(options))
+            kind = (call.signature, describe_data(options), self._host.unknown_originals())
             if isinstance(step := self._steps.get(kind), str):
                 raise NoGraph(step)
-            if step is not None and all(watch.unchanged() for watch in step.watches):
+            # A replay runs no Python, so a step with a call to compare is an ordinary one.
+            may_replay = step is not None and not self._verifier.is_due_within(len(step.plans))
+            if step is not None and may_replay and all(watch.unchanged() for watch in step.watches):
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
             STATUS.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
@@ -117,15 +122,14 @@ class Replays:
             return self._observe_step(kind, reading, plain)
         return plain()
 
-    def _timed(self, plan: Plan, call: Call, were_long: list[bool]) -> Any:
-        plan.checked = None  # only a run can be timed
-        plan.write_options(call)
+    def _timed(self, plan: Plan, call: Call, compared: Compared | None, were_long: list[bool]) -> Compared:
         device = device_for(call.device)
-        with ExitStack() as stack:
-            weights = plan.weights(stack)
-            outputs, seconds = device.timed(lambda: plan.execute(call.tensors, weights, plan.answer(call)))
-        were_long.append(seconds > device.graph_driver.longest_block_seconds)
-        return plan.finish(call, outputs)
+        if compared is None or compared.seconds is None:
+            with ExitStack() as stack:
+                weights, answer = plan.weights(stack), plan.answer(call.tensors, call.options)
+                compared = Compared(*device.timed(lambda: plan.execute(call.tensors, weights, answer)))
+        were_long.append(compared.seconds > device.graph_driver.longest_block_seconds)
+        return compared
 
     def _read(self, call: Call) -> Block:
         if self._readings > 3:
@@ -139,7 +143,7 @@ class Replays:
             self._steps.clear()
             self._watches.clear()
         if self._reading.obstacle or self._reading.calls_out:
-            raise NoGraph(self._reading.obstacle or "a layer is hooked, or has code of its own")
+            raise NoGraph(self._reading.obstacle or "a layer has code of its own")
         return self._reading
 
     def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
@@ -187,6 +191,7 @@ class Replays:
             self.is_capturing = False
         self.level = "model"
         self._readings = 0
+        self._verifier.count(len(step.plans))
         for plan, positions in zip(step.plans, step.positions, strict=True):
             self._tally.count(Compiled(plan), positions, plan.block.traced_size)
         return result

@@ -23,12 +23,14 @@ from .catalogue import Catalogue
 from .lookahead import look_ahead, rehearsed
 from .memory import Memory
 from .outcomes import Compiled, Eager, Outcome, Split
+from .plan import Plan
 from .planner import decide
 from .progress import Progress
 from .replays import Replays
 from .sites import Decision, Site
 from .supply import Supply
 from .tally import Tally
+from .verifier import Verifier, WrongAtSizeOne
 
 FOREIGN_CAPTURE = "ComfyUI or another node records it in a CUDA graph of its own"
 
@@ -46,8 +48,10 @@ class Session:
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
         self._routers += [Router(*entry) for entry in host.blocks.rewritten(model).items()]
         self.progress, self.tally = Progress(blocks.values(), host.user), Tally()
-        self.replays = Replays(model, host, memory.graphs, self.tally) if settings.cuda_graph else None
+        self._verifier = Verifier(host, catalogue.covered, memory.history, self.tally, len(blocks))
+        self.replays = Replays(model, host, memory.graphs, self.tally, self._verifier) if settings.cuda_graph else None
         self._supply = Supply(host, settings, catalogue, memory, self.progress, self.tally)
+        self._unknown_originals = host.unknown_originals()
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
         self._has_looked_ahead = self._has_run = False
@@ -96,6 +100,8 @@ class Session:
             outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
             if not self._is_capturing:
                 self.tally.count(outcome, self._positions, site.size)
+            if isinstance(outcome, Compiled) and (reason := site.passing_split()):
+                self.tally.withdraw(site.label, reason)
         if isinstance(outcome, Compiled):
             return result
         return or_plainly(
@@ -110,7 +116,7 @@ class Session:
         routing = handled_by(None)
         match outcome:
             case Split(reason):
-                self.tally.fall_back(site.label, f"{reason}; its parts are compiled where they can be")
+                self.tally.fall_back(site.label, site.note_split(f"{reason}; its parts are compiled where they can be"))
                 routing = routed(self._pieces(site, module), self._call)
             case Eager(reason):
                 self.tally.fall_back(site.label, reason)
@@ -147,7 +153,10 @@ class Session:
         self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Outcome, Call | None, Any]:
         """Return the outcome, the call if it could be read, and its result if the outcome is Compiled."""
-        stated = self._host.blocks.restate(module, args, kwargs)
+        if (unknown := self._host.unknown_originals()) != self._unknown_originals:
+            self._unknown_originals = unknown
+            self.let_go()
+        stated, original = self._host.blocks.restate(module, args, kwargs), module
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
         rewind = None
         try:
@@ -161,18 +170,17 @@ class Session:
             )
             if decision.outcome is None:
                 rewind = host.weights.rewind_point(module)
-                # A package allocates its workspaces on first use.
                 with host.memory.lasting_allocations(), self.tally.preparing():
                     decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
             if isinstance(decision.outcome, Compiled):
                 if hazard := (plan := decision.outcome.plan).hazard(call):
-                    plan.checked, decision = None, Decision()  # for this call alone
+                    decision = Decision()  # for this call alone
                     raise Fallback(hazard)
-                with host.options.choosing(call.options) as is_choosing:
-                    if is_choosing:
-                        plan.checked = None  # the check ran with the host's usual kernel
-                    result = plan(call) if self.replays is None else self.replays.block(site.label, plan, call)
-                result = stated.finish(result)
+                result = stated.finish(self._run_plan(site, plan, call))
+        except WrongAtSizeOne:
+            self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)
+            self.let_go()
+            return self._try_compiled(site, original, args, kwargs)
         except (Exception, NeedsPython) as error:
             decision.outcome = self._outcome_of(error, call)
             (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
@@ -183,6 +191,15 @@ class Session:
                 self.replays.observe(decision)
         assert decision.outcome is not None
         return decision.outcome, call, result
+
+    def _run_plan(self, site: Site, plan: Plan, call: Call) -> Any:
+        compared = None if self._is_capturing else self._verifier.verify(plan, call)
+        with self._host.options.choosing(call.options) as is_choosing:
+            if is_choosing and plan.trace.call_outs:
+                compared = None  # that ran with the host's usual kernel
+            if self.replays is not None:
+                return self.replays.block(site.label, plan, call, compared)
+            return plan(call) if compared is None else plan.finish(call, compared.outputs)
 
     def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
         """Each decision starts from the block's attributes as they are now."""
@@ -230,6 +247,7 @@ class Session:
     def _run_step(self, plain: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call = self._step = Call(self._model, args, kwargs, self._host.options.name, depth=0)
+            self._verifier.step_sizes = tuple(tensor.shape for tensor in call.tensors)
         except Fallback:
             call = None
         try:

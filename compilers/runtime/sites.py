@@ -15,6 +15,8 @@ from .outcomes import Building, Compiled, Outcome
 from .plan import Plan
 
 _MOST_KINDS_OF_CALL = 64
+#: One for each prompt.
+_CALLS_IN_A_STEP = 2
 
 
 @dataclass
@@ -53,6 +55,18 @@ class Site:
     pieces: list[Router] | None = None
     _decisions: dict[Any, list[Decision]] = field(default_factory=dict)
     _programs: dict[Any, set[str]] = field(default_factory=dict)
+    #: The reason of each call that was split before any ran whole. None once one has.
+    _first_splits: list[str] | None = field(default_factory=list)
+
+    def note_split(self, reason: str) -> str:
+        if self._first_splits is not None and len(self._first_splits) <= _CALLS_IN_A_STEP:
+            self._first_splits.append(reason)
+        return reason
+
+    def passing_split(self) -> str | None:
+        """Note a call that ran whole. Return the reason of a split that lasted one step, as while a cache is filled."""
+        splits, self._first_splits = self._first_splits, None
+        return splits[0] if splits and len(splits) <= _CALLS_IN_A_STEP else None
 
     def keeps_changing(self, call: Call, program: str, most: int) -> bool:
         """Say whether this kind of call has needed too many programs already."""

@@ -17,8 +17,8 @@ class Status(Reporter):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter(builds=0, compiled_calls=0, eager_calls=0, captures=0, replays=0)
-        self._counts["timed_kernels"] = 0
-        self._seconds = dict.fromkeys(("export", "build", "load", "prepack"), 0.0)
+        self._counts.update(timed_kernels=0, comparisons=0)
+        self._seconds = dict.fromkeys(("export", "build", "load", "prepack", "compare"), 0.0)
         self._fallbacks: dict[tuple[str, str], None] = {}
         self._timings: dict[str, dict[str, Any]] = {}
         self._attention: dict[tuple[str, str], dict[str, Any]] = {}
@@ -36,8 +36,11 @@ class Status(Reporter):
         try:
             yield
         finally:
-            with self._lock:
-                self._seconds[name] += time.perf_counter() - started
+            self.add_seconds(name, time.perf_counter() - started)
+
+    def add_seconds(self, name: str, seconds: float) -> None:
+        with self._lock:
+            self._seconds[name] += seconds
 
     def fall_back(self, block: str, reason: str) -> None:
         """List the block. The console hears each reason once, however many blocks share it."""

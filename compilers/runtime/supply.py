@@ -1,7 +1,7 @@
 """One run's packages: from a repository, else from the cache, else from a build that it waits for or not."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -76,8 +76,8 @@ class Supply:
         """Keep workers off the card until the run ends, or waits for one."""
         self._builder.pause(self)
 
-    def matches(self, block: Block, call: Call) -> Iterator[Match]:
-        return self.catalogue.matches(block, call, self.host, self._watches)
+    def match(self, block: Block, call: Call) -> Match | None:
+        return self.catalogue.match(block, call, self.host, self._watches)
 
     def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError):
@@ -115,7 +115,7 @@ class Supply:
                 meanwhile()
                 if need.is_on_card:
                     self.host.memory.make_room(need.card_bytes, need.call.device)
-                self.progress.wait()  # for all: the step needs them anyway, and checks time best on a quiet machine
+                self.progress.wait()  # for all: the step needs them anyway, and blocks time best on a quiet machine
             except BaseException:
                 self.progress.cancel()
                 raise
@@ -131,6 +131,7 @@ class Supply:
             self.settings.options,
             self.settings.background,
             self.host.blocks.keeps_layout(need.block.module),
+            trace.has_patches,
         )
         request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], need.call.device, *chosen)
         reasons = []

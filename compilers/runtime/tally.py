@@ -16,7 +16,7 @@ class Gain(NamedTuple):
 
     #: How many times as fast a whole step was.
     ratio: float
-    #: What tracing, building and checking cost is taken off, so this can be less than nothing.
+    #: What tracing, building and comparing cost is taken off, so this can be less than nothing.
     seconds_saved: float
 
 
@@ -31,6 +31,8 @@ class Tally:
         #: The calls that are made now will be made again, and so don't count.
         self.is_rehearsing = False
         self.work = self._compiled_work = 0
+        #: The calls that agreed with the eager block, and the largest error among them, as a share of what it adds.
+        self.comparisons, self.largest_difference = 0, 0.0
         self._started, self._preparing = time.perf_counter(), 0.0
         self._saved: float | None = 0.0
 
@@ -51,6 +53,10 @@ class Tally:
             self.eager_calls += 1
         STATUS.count("compiled_calls" if isinstance(outcome, Compiled) else "eager_calls")
 
+    def agree(self, difference: float) -> None:
+        self.comparisons += 1
+        self.largest_difference = max(self.largest_difference, difference)
+
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Time the work that a run without Quickstep would not have done."""
@@ -60,6 +66,10 @@ class Tally:
         finally:
             self._preparing += time.perf_counter() - started
 
+    def count_as_running(self, seconds: float) -> None:
+        """Some of the time spent on preparing has done the run's own work."""
+        self._preparing -= seconds
+
     def start_again(self) -> None:
         """All the time so far was spent on preparing."""
         self.is_rehearsing, self._preparing, self._saved = False, time.perf_counter() - self._started, 0.0
@@ -68,6 +78,12 @@ class Tally:
     def fall_back(self, label: str, reason: str) -> None:
         self.reasons.setdefault(reason, {})[label] = None
         STATUS.fall_back(label, reason)
+
+    def withdraw(self, label: str, reason: str) -> None:
+        """Take back a reason that has not lasted."""
+        self.reasons.get(reason, {}).pop(label, None)
+        if not self.reasons.get(reason):
+            self.reasons.pop(reason, None)
 
     def forget(self, plans: list[Plan]) -> None:
         """A plan holds its block's weights, so let go of those that are out of date."""

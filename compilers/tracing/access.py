@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from ..blocks.objects import is_copy
 from ..blocks.routing import CompiledMethod
-from ..blocks.values import NeedsPython, is_constant, refuse_sealed
+from ..blocks.values import NeedsPython, Sealed, is_constant, refuse_sealed
 from ..blocks.watch import ABSENT, is_same
 from . import natives
 from .guards import class_attribute, own_attribute
 from .natives import CONTAINERS, MAPPINGS, native_base
-from .reads import Reads, is_key
+from .reads import Reads, is_code, is_key
 from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
 
 #: These reach a tensor's numbers without an operator, which the tracer would see.
@@ -69,6 +69,7 @@ class Access:
         if owner.is_exact:
             return self._attribute_of(owner.values[0], name)
         self._of_tensors(name)
+        self.reads.tensor_uses.attribute(None, name)
         found = [self._attribute_of(each, name) for each in owner.values if type(each) is not Holder]
         return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
 
@@ -107,7 +108,9 @@ class Access:
     def test(self, slot: Slot) -> None:
         for value in filter(self.reads.is_outside, slot.values):
             has_truth = hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
-            if has_truth and value is not self.reads.options:  # a host's are never empty
+            if value is self.reads.options:
+                self.reads.truth_of_options()
+            elif has_truth:
                 self.reads.use([value], is_deep=False)
 
     def members(self, container: Slot, with_values: bool = False) -> list[Any]:
@@ -131,6 +134,10 @@ class Access:
         known = [value for value in callee.values if callable(value)]
         results = [self._call(value, args, False, frame)[0] for value in known]
         return maybe(value for slot in [*results, self.compute([callee, *args])] for value in slot.values), False
+
+    def load_cell(self, name: str, value: Any) -> None:
+        if name in self._cells and type(value) is not Sealed and not is_code(value):
+            self.reads.on_data(name)
 
     def store_cell(self, name: str) -> None:
         if cells := self._cells.get(name):
@@ -179,6 +186,7 @@ class Access:
             self._of_tensors(name)
             if not hasattr(Tensor, name) or (name in _RAW_ACCESS and reads.is_outside(owner)):
                 raise NeedsPython(f"uses a tensor's {name}")
+            reads.tensor_uses.attribute(owner, name)
             return exactly(getattr(owner, name)) if name in ("device", "dtype") else ANYTHING_NEW
         if kind is torch.device and name in ("type", "index"):
             return exactly(getattr(owner, name))
@@ -263,7 +271,8 @@ class Access:
         if self.reads.is_outside(module) and not self.reads.is_part(module):
             for name in ("_forward_hooks", "_forward_pre_hooks"):
                 self.test(self._attribute_of(module, name))
-        return self.call(self._attribute_of(module, "forward"), args, False, frame)[0], False
+        result, is_returned = self.call(self._attribute_of(module, "forward"), args, False, frame)
+        return result, is_returned and self.reads.is_part(module) and not self.reads.is_real  # a twin has no hooks
 
     def _call_native(self, function: Any, args: list[Slot], is_plain: bool, frame: types.FrameType) -> Slot:
         reads, name, owner = self.reads, getattr(function, "__name__", ""), getattr(function, "__self__", None)
@@ -309,6 +318,8 @@ class Access:
             return self.superclass(args, frame)
         if any(function is each for each in (isinstance, callable, type)) and len(args) == 1 + (function is isinstance):
             refuse_sealed(args[0].values)
+            if function is not callable:
+                self.reads.tensor_uses.class_test(args[0], args[1] if function is isinstance else None)
             kinds = [self.reads.class_of(value) for value in args[0].values if self.reads.is_outside(value)]
             if function is not type:
                 self.members(args[-1] if function is isinstance else ANYTHING_NEW)

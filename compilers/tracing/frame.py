@@ -82,6 +82,8 @@ class Frame:
     def _local(self, instruction: Instruction, frame: types.FrameType) -> None:
         names, values = instruction.argument, frame.f_locals
         self._stack += [exactly(values.get(name)) for name in (names if type(names) is tuple else [names])]
+        if names in frame.f_code.co_freevars:
+            self._access.load_cell(names, values.get(names))
 
     def _load_global(self, instruction: Instruction, frame: types.FrameType) -> None:
         name = instruction.argument
@@ -172,6 +174,7 @@ class Frame:
         if not any(slot.is_exact and slot.values[0] is None for slot in operands):
             refuse_sealed(values := [value for slot in operands for value in slot.values])
             self._reads.refuse_copies(values)
+            self._reads.tensor_uses.identity_test(values)
         self._give(instruction, ANYTHING_NEW)
 
     def _test(self, instruction: Instruction, frame: types.FrameType) -> None:

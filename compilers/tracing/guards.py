@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..blocks.arguments import unflatten
 from ..blocks.block import MACHINERY
+from ..blocks.host import STANDS_FOR_EMPTY
 from ..blocks.values import UNKNOWN, describe, is_constant, resolve
 from ..blocks.watch import ABSENT, Getter, Listing, Watch, is_same
 from ..support.digests import digest
@@ -27,6 +28,8 @@ Lookup = tuple[int, str, Any, str | None]
 #: By guards and kind of block: the attributes of one for which they held, and a watch on all else that they read.
 SharedWatches = dict[Any, tuple[Listing, Watch]]
 ROOT = -1
+#: An attribute of each twin that says what its real weights are like. Code that asks about them is guarded on it.
+STORED_AS = "__stored_as__"
 _TABLES = ("_parameters", "_buffers", "_modules")
 #: These make, list or export an object, and so have no part in what a block computes from one.
 _NO_SPECIALS = re.compile(r"__(init.*|new|[gs]etstate|reduce.*|deepcopy|annotate_func|dir|dlpack.*)__")
@@ -111,6 +114,7 @@ _STEPS: dict[str, Getter] = {
     "item": _item,
     "members": _members,
     "call": _call,
+    "truth": lambda options, *_: bool(options) and STANDS_FOR_EMPTY not in options,
     "number": lambda tensor, *_: tensor.item(),
     "context": lambda variable, _, default: _call(variable.get, (), default),
 }
@@ -125,6 +129,8 @@ class Roots(NamedTuple):
     originals: Collection[int] = ()
     #: The attributes of those modules, by the ids of their twins and of the twins' attributes.
     attributes: Mapping[int, dict[str, Any]] = types.MappingProxyType({})
+    #: For each tensor that stands for a weight, by its id: the twin that holds it, and the weight as it is stored.
+    stored: Mapping[int, tuple[nn.Module, Tensor]] = types.MappingProxyType({})
 
 
 class Walk:

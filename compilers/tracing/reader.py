@@ -25,6 +25,7 @@ from .guards import special_names
 from .natives import Code
 from .reads import Reads
 from .slots import exactly
+from .tensor_uses import SIZE_METHODS
 
 _EVERYDAY = (LookupError, AttributeError, NameError, ImportError, StopIteration, GeneratorExit)
 
@@ -57,8 +58,9 @@ _collector = _Collector()
 class Reader:
     """Runs a function, and records in `reads` all that it reads. It raises NeedsPython at anything else."""
 
-    def __init__(self, reads: Reads, host: Host) -> None:
+    def __init__(self, reads: Reads, host: Host, has_called_a_patch: Callable[[], bool] = bool) -> None:
         self._reads, self._access, self._host = reads, Access(reads, host.unfollowed), host
+        self._has_called_a_patch = has_called_a_patch
         #: The followed calls that are under way, the innermost last.
         self._running: list[tuple[types.FrameType, Frame]] = []
         self._frames: dict[int, Frame] = {}
@@ -73,7 +75,7 @@ class Reader:
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
         previous, context = sys.gettrace(), contextvars.copy_context()
         with ONE_WATCHER, _collector.watched(), instructions.reporting_to(self._on_event) as self._subscribe:
-            self._reads.on_option = self._on_option
+            self._reads.on_option, self._reads.on_data = self._on_option, self._on_data
             sys.settrace(self._on_event)
             try:
                 result = context.run(type(module).forward, module, *args, **kwargs)
@@ -83,7 +85,9 @@ class Reader:
             finally:
                 sys.settrace(previous)
                 # A cycle would keep the model alive.
-                self._reads.on_option, self._resumer, self._subscribe = bool, None, _ignore
+                self._reads.on_option = self._reads.on_data = bool
+                self._reads.tensor_uses.close()
+                self._resumer, self._subscribe = None, _ignore
         if self._refusal or self._caught:
             raise NeedsPython(self._refusal or f"catches an error ({self._caught})")
         if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
@@ -106,11 +110,13 @@ class Reader:
 
     def _on_call(self, frame: types.FrameType) -> Any:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        is_direct = not self._running or frame.f_back is self._running[-1][0]
+        if is_direct and id(code) in SIZE_METHODS:
+            self._reads.tensor_uses.size_method(code.co_name, frame.f_locals["self"])
         kind = natives.kind_of_code(module, code.co_name)
         if kind is Code.OPAQUE or (module, code.co_name) in self._host.unfollowed:
             self._is_blind, frame.f_trace_lines = True, False
             return self._on_blind_event
-        is_direct = not self._running or frame.f_back is self._running[-1][0]
         if kind is Code.LIBRARY or (not is_direct and natives.is_standard(module)):
             for function in self._reads.functions(code):
                 self._access.enter(function, is_followed=False)
@@ -145,6 +151,7 @@ class Reader:
         shadow = self._running[-1][1]
         previous, self._last_event = self._last_event, event
         if event == "opcode":
+            self._reads.tensor_uses.is_layer_code = _module_of(frame).startswith(self._host.weights.layer_modules)
             shadow.step(frame)
         elif event == "exception":
             shadow.unwind()
@@ -163,8 +170,15 @@ class Reader:
                 )
 
     def _on_option(self, key: Any) -> None:
-        if not self._host.options.may_read(key, self._running[-1][0].f_globals.get("__name__") or ""):
+        if not self._host.options.may_read(key, _module_of(self._running[-1][0])):
             raise NeedsPython("looks through the options")
+
+    def _on_data(self, label: str) -> None:
+        """A patch may have changed what other packs' code reads after it. Guards are tested only before the call."""
+        if self._last_event != "opcode" or not self._running or not self._has_called_a_patch():
+            return
+        if not _module_of(self._running[-1][0]).startswith(self._host.options.own_modules):
+            raise NeedsPython(f"reads {label} after another node's attention has run")
 
     def _refuse(self, frame: types.FrameType, refusal: NeedsPython) -> None:
         """Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on
@@ -178,6 +192,10 @@ class Reader:
         frame.f_trace = functools.partial(self._on_event)
         self._resumer = weakref.ref(frame.f_trace, resume)
         raise refusal
+
+
+def _module_of(frame: types.FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
 def _ignore(frame: types.FrameType) -> None:

@@ -16,6 +16,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -27,6 +28,7 @@ from . import natives
 from .guards import ROOT, Guards, Lookup, Roots, Walk
 from .natives import CONTAINERS, MAPPINGS, native_base
 from .slots import Holder
+from .tensor_uses import TensorUses
 
 _MOST_MEMBERS = 1024
 #: What these hold is read as soon as they are met, since Python calls it without a look-up that we could see.
@@ -51,7 +53,14 @@ class _Record(Walk):
 
 
 class Reads:
-    def __init__(self, roots: Roots, options: Any = None, copies: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, roots: Roots, options: Any = None, copies: Iterable[Any] = (), is_symbolic: bool = False
+    ) -> None:
+        self.tensor_uses = TensorUses(self, roots, is_symbolic)
+        #: Is told of each value that a patch could change, as it is read, and may refuse.
+        self.on_data: Callable[[str], object] = bool
+        #: The code runs on the real modules, and not on a twin.
+        self.is_real = not roots.originals
         self._copies = set(map(id, copies))
         self._state, self._options = _Record(roots), _Record(Roots({"options": options}), is_data=True)
         self.options = options
@@ -105,7 +114,15 @@ class Reads:
 
     def read(self, owner: Any, step: str, key: Any, label: str = "") -> Any:
         record = self._options if id(owner) in self._options.numbers else self._state
-        return self._step(record, record.numbers[id(owner)], step, key, label or self.label(owner))
+        value = self._step(record, record.numbers[id(owner)], step, key, label := label or self.label(owner))
+        if _is_data(owner, step, key, value):
+            self.on_data(label)
+        return value
+
+    def truth_of_options(self) -> None:
+        """Guard whether the options are empty. A trace's own may have entries that the real ones lack."""
+        if not self.written and self.read(self.options, "truth", "") != bool(self.options):
+            raise NeedsPython("finds that the options are empty")
 
     def attribute(self, owner: Any, name: str) -> Any:
         return self.read(owner, "attribute", name, f"{self.label(owner)}.{name}")
@@ -113,6 +130,7 @@ class Reads:
     def item(self, owner: Any, key: Any, label: str = "") -> Any:
         if owner is self.options:
             if key in self.written:
+                self.on_data(f"the option {key!r}")
                 return owner[key]
             self.on_option(key)
         return self.read(owner, "item", key, label or f"{self.label(owner)}[{key!r:.40}]")
@@ -264,6 +282,19 @@ class Reads:
             self._wrapped(value)
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType) and natives.is_instance(value.__self__):
             self.read(value, "attribute", "__self__")
+
+
+def is_code(value: Any) -> bool:
+    return callable(value) or issubclass(type(value), types.ModuleType | torch.dtype)
+
+
+def _is_data(owner: Any, step: str, key: Any, value: Any) -> bool:
+    """Say whether a look-up asked for a value, as opposed to code or the machinery that leads to it."""
+    if step not in ("attribute", "item", "members", "context") or issubclass(type(owner), type) and owner is Tensor:
+        return False
+    is_machinery = step == "attribute" and key.startswith("__") and key != "__dict__"
+    is_builtin = value is ABSENT and type(owner) is dict and "__builtins__" in owner
+    return not (is_machinery or is_builtin or (type(value) is not Sealed and is_code(value)))
 
 
 def is_key(value: Any) -> bool:

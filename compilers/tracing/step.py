@@ -36,6 +36,8 @@ def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tu
 class _WithoutWrites(TorchDispatchMode):
     """A view of a tensor is a new object, so only its memory shows that a write would outlast the call."""
 
+    is_observer = True
+
     def __init__(self, reads: Reads) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._reads = reads

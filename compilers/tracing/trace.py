@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from ..blocks.arguments import DEPTH, Call, Spec, flatten, is_complete, unflatten
 from ..blocks.block import Block
-from ..blocks.callouts import CallOut
-from ..blocks.host import Host, HostOptions
+from ..blocks.callouts import CallOut, CallOutSite
+from ..blocks.host import Host
 from ..blocks.routing import IS_IN_TWIN
 from ..blocks.values import NeedsPython, seal
 from ..ir.program import Program, View
-from ..ir.sizes import FreeAxes, ShapeGuards, Shapes
+from ..ir.sizes import Expr, FreeAxes, ShapeGuards, Shapes, evaluate
 from ..passes.onednn import for_any_width
 from ..support.digests import STORED_NAMES, as_document, digest
-from ..support.errors import Untraceable, is_out_of_memory, summary
+from ..support.errors import MALFORMED, Untraceable, is_out_of_memory, summary
 from .guards import Guards
 from .reader import Reader
 from .reads import Reads
@@ -26,6 +26,8 @@ from .twin import Twin
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+#: Raise this when stored traces may lack a condition. They are then made again, and find their packages.
+REVISION = 1
 _ON_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 
 
@@ -47,9 +49,29 @@ class Trace:
     result: Spec
     #: Entries that the block sets in the host's options.
     option_writes: Spec
-    call_outs: list[tuple[str, str, Spec]]
+    call_outs: list[CallOutSite]
     #: The outputs that are views of other tensors. See `Tracer.views`.
     views: list[View]
+    #: The conditions on sizes that the block's own Python tested. Unlike a shape guard, none is ever forgiven.
+    branches: list[Expr] = field(default_factory=list)
+    #: The inputs and weights that must be contiguous, as they were in the trace, for the block to do the same.
+    contiguous: list[int] = field(default_factory=list)
+    reads_strides: bool = False
+    revision: int = 0
+
+    @property
+    def has_patches(self) -> bool:
+        return any(site.kind == "patch" for site in self.call_outs)
+
+    def takes_same_branches(self, shapes: Shapes) -> bool:
+        try:
+            return all(evaluate(branch, shapes) for branch in self.branches)
+        except (ArithmeticError, *MALFORMED):
+            return False
+
+    def suits_layouts(self, tensors: Sequence[Tensor | None]) -> bool:
+        """`tensors` are the inputs and the weights, with None for one that is made for each call."""
+        return all(tensor is None or tensor.is_contiguous() for tensor in map(tensors.__getitem__, self.contiguous))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -64,27 +86,27 @@ class Trace:
     def read(cls, document: dict[str, Any]) -> "Trace":
         fields: Any = dict(document) | {"program": Program(**document["program"])}
         guards, shape_guards = fields.pop(STORED_NAMES["guards"]), fields.pop(STORED_NAMES["shape_guards"])
+        fields["call_outs"] = [CallOutSite(*site) for site in fields["call_outs"] if fields.get("revision")]
         return cls(Guards(**guards), ShapeGuards(**shape_guards), **fields)
 
 
 class TwinRun:
-    """One run of a block's twin, on fake tensors for a trace or on real ones for a check."""
+    """One run of a block's twin on fake tensors."""
 
     def __init__(
-        self, block: Block, call: Call, options: HostOptions, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self, block: Block, call: Call, host: Host, inputs: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> None:
         self.call_out = CallOut()
         self.twin = Twin(block, weights, self.call_out)
-        self.options = options.traced(seal(options.view(block.module, call.options), "an option"), self.call_out)
+        view = seal(host.options.view(block.module, call.options), "an option")
+        self.options = self.call_out.options = host.options.traced(view, self.call_out)
         self.copies: list[Any] = []
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options, self.copies)
 
-    def run(self, reader: Reader | None = None) -> Any:
-        token, module = IS_IN_TWIN.set(True), self.twin.module
+    def run(self, reader: Reader) -> Any:
+        token = IS_IN_TWIN.set(True)
         try:
-            if reader is None:
-                return module.forward(*self.args, **self.kwargs)
-            return reader.run(module, self.args, self.kwargs)
+            return reader.run(self.twin.module, self.args, self.kwargs)
         finally:
             IS_IN_TWIN.reset(token)
 
@@ -95,8 +117,8 @@ def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: Free
 
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
     tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
-    twin_run = TwinRun(block, call, host.options, tracer.inputs, tracer.weights)
-    reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies)
+    twin_run = TwinRun(block, call, host, tracer.inputs, tracer.weights)
+    reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies, is_symbolic=any(free))
     try:
         return _trace(tracer, twin_run, reads, host, example)
     except NeedsPython as needed:
@@ -120,19 +142,44 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, exampl
         given = (twin_run.args, twin_run.kwargs)
         return flatten(given, list(tracer.inputs), lambda n: ("int", id(n)), DEPTH, twin_run.options)
 
-    before = arguments()
-    with tracer.recording():
-        output = twin_run.run(Reader(reads, host))
+    def option_writes() -> Spec:
+        writes, tensors = {name: twin_run.options[name] for name in reads.written}, list[Tensor]()
+        reads.use(reads.within([writes]))
+        if not is_complete(spec := flatten(writes, tensors, size)) or tensors:
+            raise Untraceable("it stores something that a graph can't produce")
+        return spec
+
+    before, call_out = arguments(), twin_run.call_out
+    call_out.option_writes = option_writes
+    try:
+        with tracer.recording():
+            output = twin_run.run(Reader(reads, host, lambda: call_out.has_called_a_patch))
+    finally:
+        call_out.option_writes, call_out.options = tuple, {}  # a cycle would keep the model alive
     if arguments() != before:
         raise Untraceable("it changes a list, dictionary or object that it is given")
 
-    tensors, written = list(tracer.inputs), list[Tensor]()
-    writes = {name: twin_run.options[name] for name in reads.written}
-    reads.use(reads.within([output, writes]))
-    result, option_writes = flatten(output, tensors, size), flatten(writes, written, size)
-    if written or not is_complete(option_writes) or not is_complete(result):
-        raise Untraceable("it returns or stores something that a graph can't produce")
+    tensors, seen = list(tracer.inputs), reads.tensor_uses
+    reads.use(reads.within([output]))
+    if not is_complete(result := flatten(output, tensors, size)):
+        raise Untraceable("it returns something that a graph can't produce")
+    flatten(output, returned := list[Tensor](), size)
     outputs = tensors[len(tracer.inputs) :]
-    program, views = tracer.program(outputs), tracer.views(outputs)
-    sizes, call_outs = [list(shape) for shape in example], twin_run.call_out.entries
-    return Trace(reads.guards(), tracer.symbols.shape_guards(), program, sizes, result, option_writes, call_outs, views)
+    program = tracer.program(outputs)
+    program = replace(program, kept=sorted({name for name, *_ in program.steps} & {*host.unknown_originals()}))
+    reads_strides = seen.reads_strides or any(name.startswith("aten.as_strided") for name, *_ in program.steps)
+    contiguous = tracer.aliases.layout_dependent(returned, seen.made_contiguous, program.written)
+    return Trace(
+        guards=reads.guards(),
+        shape_guards=tracer.symbols.shape_guards(),
+        program=program,
+        example=[list(shape) for shape in example],
+        result=result,
+        option_writes=option_writes(),
+        call_outs=call_out.sites,
+        views=tracer.views(outputs),
+        branches=tracer.conditions(seen.branches),
+        contiguous=list(range(len(program.inputs))) if reads_strides else contiguous,
+        reads_strides=reads_strides,
+        revision=REVISION,
+    )

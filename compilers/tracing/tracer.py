@@ -21,9 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..blocks.arguments import dtype_name
 from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in, written_by
-from ..ir.sizes import FreeAxes, Symbols
+from ..ir.sizes import Expr, FreeAxes, Symbols
 from ..support.errors import Untraceable
+from ..support.torch_state import disabled_attention
 from ..support.watching import ONE_WATCHER
+from .aliases import Aliases
 from .reader import unwatched
 
 Examples = Sequence[tuple[Sequence[int], torch.dtype]]
@@ -58,6 +60,10 @@ class Tracer(TorchDispatchMode):
         self._steps: list[Operation] = []
         self._written: set[int] = set()
         self._imports: set[str] = set()
+        self.aliases = Aliases(self.inputs)
+        self._disabled_attention = disabled_attention()
+        #: Sizes that `squeeze` found not to be 1.
+        self._unsqueezed: list[torch.SymBool] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -74,6 +80,15 @@ class Tracer(TorchDispatchMode):
         steps = list(map(self._encode_step, self._steps))
         numbers = [self._refer(tensor)["value"] for tensor in outputs]
         return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports), shapes)
+
+    def conditions(self, branches: Sequence[torch.SymBool]) -> list[Expr]:
+        """State the way that each of these tests went, and that no axis was squeezed out.
+
+        True stands for a test whose outcome followed from earlier guards, such as one between sizes found to be equal.
+        """
+        tests = [(self.symbols.expr(test), test.node.hint) for test in (*branches, *self._unsqueezed)]
+        stated = [(expr if outcome else ["Not", expr]) if isinstance(expr, list) else True for expr, outcome in tests]
+        return list({repr(expr): expr for expr in stated}.values())
 
     def views(self, outputs: Sequence[Tensor]) -> list[View]:
         """A package returns new tensors. So say how to take each output again that is a view of a tensor in sight."""
@@ -112,7 +127,12 @@ class Tracer(TorchDispatchMode):
             step = self._constant(args[0])
         else:
             step = (name, self._refer(args), {key: self._refer(value) for key, value in kwargs.items()})
+        if "scaled_dot_product" in name and disabled_attention() != self._disabled_attention:
+            raise Untraceable("it chooses among torch's attention kernels")
+        if name.startswith(("aten.squeeze.", "aten.squeeze_.")):
+            self._note_squeeze(args[0], args[1] if len(args) > 1 else kwargs.get("dim"))
         result = operator(*args, **kwargs)
+        self.aliases.note(operator, args, kwargs, result)
         is_writing = self._note_writes(operator, args, kwargs)
         if not is_writing and (not tensors_in(result) or (args and result is args[0])):
             return result  # a question about metadata, or a cast with nothing to do
@@ -147,6 +167,11 @@ class Tracer(TorchDispatchMode):
             raise Untraceable("it builds a large tensor from Python data")
         with torch.utils._python_dispatch._disable_current_modes():
             return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
+
+    def _note_squeeze(self, tensor: Tensor, axes: Any) -> None:
+        axes = range(tensor.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+        sizes = [tensor.shape[axis] for axis in axes if tensor.ndim]
+        self._unsqueezed += [test for size in sizes if isinstance(test := size != 1, torch.SymBool)]
 
     def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         for target in (targets := written_by(operator, args, kwargs)):

@@ -1,4 +1,4 @@
-"""A copy of a block to trace, to check, or to test guards on."""
+"""A copy of a block to trace, or to test guards on."""
 
 import types
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import nn
 
 from ..blocks.block import Block, Part, is_own_method
 from ..blocks.callouts import CallOut, layer_stand_in
-from .guards import Roots
+from .guards import STORED_AS, Roots, own_attribute
 
 _EMPTY_MODULE = vars(nn.Module())  # no twin writes into these tables
 
@@ -26,7 +26,14 @@ class Twin:
         self.module = parts[""]
         pairs = [(parts[part.path], vars(part.module)) for part in block.parts]
         attributes = {id(each): real for twin, real in pairs for each in (twin, vars(twin))}
-        self.roots = Roots(parts, set(map(id, weights)), {id(part.module) for part in block.parts}, attributes)
+        stored = {
+            id(own_attribute(parts[part.path], name)): (parts[part.path], tensor)
+            for part in block.parts
+            for name, tensor in part.tensors.items()
+            if tensor is not None
+        }
+        originals = {id(part.module) for part in block.parts}
+        self.roots = Roots(parts, set(map(id, weights)), originals, attributes, stored)
         call_out.paths = {id(twin): path for path, twin in parts.items()}
 
     @staticmethod
@@ -45,6 +52,8 @@ class Twin:
                 given[name] = tensor if is_kept else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for name, weight in given.items():
             tables["_parameters" if name in module._parameters else "_buffers"][name] = weight
+        forms = [(type(tensor).__qualname__, tensor.dtype) for tensor in part.tensors.values() if tensor is not None]
+        vars(twin)[STORED_AS] = tuple(forms)
         if part.called_out:
             vars(twin)["forward"] = lambda *args, **kwargs: layer_stand_in(call_out, part.path, module, *args, **kwargs)
         return twin

@@ -55,7 +55,7 @@ NAMES: dict[Feature, dict[str, str]] = {
         "comfy.patcher_extension": "APPLY_MODEL CallbacksMP ON_PRE_RUN ON_CLEANUP class_obj",
         "comfy.model_base": "diffusion_model current_patcher",
     },
-    Feature.VAES: {"comfy.sd": "VAE first_stage_model decode decode_tiled encode encode_tiled"},
+    Feature.VAES: {"comfy.sd": "VAE first_stage_model vae_dtype decode decode_tiled encode encode_tiled"},
     Feature.CONTROLNETS: {
         "comfy.controlnet": "ControlBase ControlLora control_model previous_controlnet pre_run",
         "comfy.model_management": "loaded_models",

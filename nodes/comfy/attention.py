@@ -1,5 +1,7 @@
 """Attention inside a trace: SDPA in the graph where that is what ComfyUI would run, else a call-out to its kernel."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,29 +16,60 @@ from ...compilers.blocks.arguments import OPTIONS
 from ...compilers.blocks.callouts import CallOut, taken_by_caller
 from ...compilers.blocks.values import qualified_name
 from ...compilers.support.errors import Untraceable
+from ...compilers.support.torch_state import disabled_attention
+from .substitutions import is_known, is_stock
 
 OVERRIDE = "optimized_attention_override"
-#: True where a patch has set the override, and CHOSEN where it will be our own, which only picks a kernel.
-IS_OVERRIDDEN, CHOSEN = "quickstep_is_overridden", 2
+#: This entry of a trace's options says who attends: DEFAULT, PATCH, CHOOSER, or the name of one of ComfyUI's kernels.
+ATTENDER = "quickstep_attender"
+DEFAULT, PATCH, CHOOSER = "", "patch", "chooser"
 TAKEN_FOR_OVERRIDES = ("transformer_options", OVERRIDE)
-_PREFIX = "comfy.ldm.modules.attention:attention_"
-_SLICING = ("basic", "sub_quad", "split")
+_MODULE = "comfy.ldm.modules.attention"
+_SLICING = ("attention_basic", "attention_sub_quad", "attention_split")
 _HALF = (torch.float16, torch.bfloat16)
 
 
 def traced(call_out: CallOut, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Installed as the trace's own attention override, which spares ComfyUI's globals."""
     del kwargs["_inside_attn_wrapper"]
-    is_overridden = kwargs.pop("transformer_options")[IS_OVERRIDDEN]
+    options = kwargs.pop("transformer_options")
+    attender = options[ATTENDER]
     if getattr(kernel.__globals__.get(kernel.__name__), "__wrapped__", None) is not kernel:
         raise Untraceable(f"its attention, {kernel.__name__}(), has been replaced or can't be found by its name")
     taken = preferences(taken_by_caller(TAKEN_FOR_OVERRIDES))
     name, attention = qualified_name(kernel), Attention(*args, **kwargs)
-    is_stock = not is_overridden and not taken and not attention.has_unknown_arguments and not is_sdpa_replaced()
-    if is_stock and attention.is_sdpa(name.removeprefix(_PREFIX)):
+    if attender in (DEFAULT, CHOOSER) and taken:
+        attender = kernel_name(getattr(next(iter(taken.values())), "function", None)) if len(taken) == 1 else PATCH
+    if is_sdpa_replaced() or (attender in (DEFAULT, CHOOSER) and not is_stock(kernel)):
+        attender = PATCH
+    if attender == DEFAULT and attention.is_sdpa(kernel):
         return attention.sdpa()
-    kind = "kernel" if is_overridden is not True and not taken and not is_sdpa_replaced() else "patch"
-    return call_out(kind, name, args, kwargs | taken | {"transformer_options": OPTIONS}, attention.result_size())
+    if attender == PATCH and not call_out.has_options(options):
+        raise Untraceable("it gives another node's attention a copy of the options")
+    kind, keywords = "patch" if attender == PATCH else "kernel", kwargs | taken | {"transformer_options": OPTIONS}
+    return call_out(kind, name, args, keywords, attention.result_size(), attender or name)
+
+
+def kernel_name(function: Any) -> str:
+    """Return the qualified name of one of ComfyUI's own kernels, or PATCH for any other function."""
+    function = function.func if type(function) is functools.partial else function
+    kernel = getattr(function, "__wrapped__", function)
+    return qualified_name(kernel) if is_stock(function) and is_stock(kernel) else PATCH
+
+
+def selected_by(override: Any) -> str:
+    """Name the kernel that an override stands for, if all it does is pick one, as ComfyUI's own does."""
+    if getattr(override, "__module__", None) != "comfy.model_patcher" or not inspect.isfunction(override):
+        return PATCH
+    cells = override.__closure__ or ()
+    return kernel_name(cells[0].cell_contents) if len(cells) == 1 else PATCH
+
+
+def without_patch(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """An override that runs no code of another pack's, for a run that the user didn't ask for."""
+    if is_stock(kernel) and not is_sdpa_replaced():
+        return kernel(*args, **kwargs)
+    return Attention(*args, **kwargs).sdpa()
 
 
 def preferences(taken: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +111,12 @@ class Attention:
         usual |= {"skip_reshape": self.has_heads, "skip_output_reshape": self.keeps_heads}
         return usual if self.allows_approximation else usual | {"low_precision_attention": False}
 
-    def is_sdpa(self, kernel: str) -> bool:
-        if kernel == "pytorch":
+    def is_sdpa(self, function: Callable[..., Tensor]) -> bool:
+        """Say whether torch's function, built into a package, computes what this kernel of ComfyUI's would."""
+        kernel = function.__name__
+        if function.__module__ != _MODULE or not is_known(kernel) or self.has_unknown_arguments or disabled_attention():
+            return False
+        if kernel == "attention_pytorch":
             return not self.q.is_cuda or self._ranks_kernels_as_torch_does()
         was_chosen = flags.use_split_cross_attention or flags.use_quad_cross_attention
         if kernel not in _SLICING or not self.q.is_cpu or was_chosen:
@@ -109,7 +146,7 @@ class Attention:
         return q, k, v, mask
 
     def sdpa(self) -> Tensor:
-        result = torch.nn.functional.scaled_dot_product_attention(*self.by_heads(), **self.extras)
+        result = torch._C._nn.scaled_dot_product_attention(*self.by_heads(), **self.extras)
         return result if self.keeps_heads else result.transpose(1, 2).flatten(2)
 
     def result_size(self) -> list[int]:

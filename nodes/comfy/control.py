@@ -23,8 +23,9 @@ from ..boundary.names import Feature, has
 from ..boundary.net import entry_point, overriding
 from ..jobs import running_job
 from ..unused import pass_on
-from .host import ComfyBlocks, ComfyUser, is_stock
+from .host import ComfyBlocks, ComfyUser
 from .run import KEY, CompiledRun
+from .substitutions import CONTROL_STAGE, is_known
 
 _runs: weakref.WeakKeyDictionary[nn.Module, weakref.ref[CompiledRun]] = weakref.WeakKeyDictionary()
 #: What ComfyUI's transformers write into their options before they read it.
@@ -38,11 +39,9 @@ class ControlBlocks(ComfyBlocks):
         The network passes none, so its transformers write into a default argument that outlasts the call. A CUDA graph
         of the whole step could not repeat that write.
         """
-        if not has(Feature.UNET_LAYOUT):
+        if not has(Feature.UNET_LAYOUT) or not is_known(CONTROL_STAGE):
             return {}
         stage, function = openaimodel.TimestepEmbedSequential, openaimodel.forward_timestep_embed
-        if not (is_stock(stage.forward) and is_stock(function)):
-            return {}
         default = getattr(inspect.signature(function).parameters.get("transformer_options"), "default", None)
         if type(default) is not dict or default.keys() - _SCRATCH_OPTIONS:  # a pack passes its patches this way
             return {}
@@ -50,7 +49,8 @@ class ControlBlocks(ComfyBlocks):
 
 
 def _with_own_options(stage: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if len(args) <= 3 and "transformer_options" not in kwargs:  # they come after x, emb and context
+    is_without = len(args) <= 3 and "transformer_options" not in kwargs  # they come after x, emb and context
+    if is_without and is_known(CONTROL_STAGE):
         kwargs["transformer_options"] = {}
     return type(stage).forward(stage, *args, **kwargs)
 

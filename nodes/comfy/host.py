@@ -9,8 +9,9 @@ from ...compilers.blocks.host import HostBlocks, HostUser
 from ..boundary.names import is_cancel
 from ..jobs import network_for
 from ..unused import note_use
-from . import frames, packed
+from . import frames, packed, substitutions
 from .adapters import adapter_for
+from .substitutions import is_stock
 
 _UNFOLLOWED = {
     "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
@@ -18,6 +19,7 @@ _UNFOLLOWED = {
     packed.__name__: "multiply",
     "comfy_kitchen.tensor.base": "from_float __new__ __init__ __torch_dispatch__",  # for 8-bit layers outside blocks
     frames.__name__: "exchange get pop __setitem__",
+    substitutions.__name__: "is_known is_stock",  # a trace's key says which originals are known
     "_thread": "get_ident",  # by which LTX's VAE finds its `frames.State`
     "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation
 }
@@ -29,10 +31,6 @@ def is_patched(network: nn.Module) -> bool:
     modules = list(network.modules())
     has_hooks = any("forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
     return has_hooks or not all(map(is_stock, {type(each).forward for each in modules}))
-
-
-def is_stock(function: object) -> bool:
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("comfy.", "torch."))
 
 
 class ComfyBlocks(HostBlocks):

@@ -19,6 +19,7 @@ from ...compilers.blocks.host import Layer
 from ...compilers.support.errors import Fallback
 from ..boundary.names import Feature, require
 from . import frames, packed, vram
+from .substitutions import CAST, CAST_PATH, is_known
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
 
@@ -26,27 +27,31 @@ Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
 _TRACED = {"comfy_cast_weights": True, "weight_function": [], "bias_function": [], "comfy_force_forward": True}
 _REQUANTISES = "want_requant" in inspect.signature(comfy.ops.cast_bias_weight).parameters
 _COMPUTING = ("forward", "_conv_forward", "forward_comfy_cast_weights")
+METHODS = (*_COMPUTING, "_forward")
 
 
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
         return Layer(type(module), {frames.STATE: frames.State()} if frames.STATE in vars(module) else {})
+    casts = bool(module.comfy_cast_weights or module.weight_function or module.bias_function)
     base, fetch = _route(module, device)
-    if base is None:
-        return Layer(type(module), opaque=True)
+    if base is None or not (is_known(CAST) or (fetch is _cast and base is not packed.PackedLinear and not casts)):
+        return Layer(type(module), opaque=True, methods=METHODS)
     pin = functools.partial(_pin, module, device)
     if base is packed.PackedLinear:
         stored = packed.tensors_of(module, module.weight, module.bias)
         shapes = {name: tensor.shape for name, tensor in stored.items()}
         dtypes = {name: tensor.dtype for name, tensor in stored.items() if name != "bias"}
-        get = functools.partial(_cast_packed, module, shapes, dtypes, dtype, device)
         attributes: dict[str, Any] = _TRACED | packed.twin_attributes(module)
-        is_python = not attributes["format"].is_traceable
-        return Layer(base, attributes, shapes, get, pin, dtypes, packed.rounding(module), is_python)
+        form = attributes["format"]
+        get = functools.partial(_cast_packed, module, form, shapes, dtypes, dtype, device)
+        how = {"rounds_input": True, "multiplies_in_python": not form.is_traceable}
+        return Layer(base, attributes, shapes, get, pin, dtypes, methods=METHODS, **how)
+    attributes = _TRACED if is_known(CAST) and is_known(CAST_PATH) else _TRACED | {"comfy_cast_weights": casts}
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
-        return Layer(base, _TRACED)
+        return Layer(base, attributes, methods=METHODS)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
-    return Layer(base, _TRACED, shapes, functools.partial(fetch, module, dtype, device), pin)
+    return Layer(base, attributes, shapes, functools.partial(fetch, module, dtype, device), pin, methods=METHODS)
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
@@ -107,6 +112,7 @@ def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStac
 
 def _cast_packed(
     module: Any,
+    form: packed.Format,
     shapes: dict[str, torch.Size],
     dtypes: dict[str, torch.dtype],
     dtype: torch.dtype,
@@ -115,7 +121,8 @@ def _cast_packed(
 ) -> Sequence[Tensor]:
     def plain(weight: Tensor, bias: Tensor | None) -> list[Tensor]:
         found = packed.tensors_of(module, weight, bias)
-        if found.keys() != shapes.keys() or any(found[name].dtype != each for name, each in dtypes.items()):
+        has_parts = found.keys() == shapes.keys() and all(found[name].dtype == each for name, each in dtypes.items())
+        if not has_parts or packed.wrapper_of(weight) != form.wrapper:
             raise Fallback("a quantised weight changes its format when it is loaded")
         return [_as_declared(found[name], shape, device) for name, shape in shapes.items()]
 

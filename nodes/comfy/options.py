@@ -9,7 +9,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ...compilers.blocks.callouts import CallOut
-from ...compilers.blocks.host import HostOptions
+from ...compilers.blocks.host import STANDS_FOR_EMPTY, HostOptions
 from ...compilers.blocks.values import UNKNOWN, Sealed, describe_data
 from . import attention
 from .kernels.chooser import Chooser
@@ -30,6 +30,7 @@ _POSITION = ("block", 0)
 
 class ComfyOptions(HostOptions):
     name = "transformer_options"
+    own_modules = ("torch.", "comfy.", "comfy_kitchen", f"{__package__}.")
     #: Set for a run whose attention kernels we choose.
     chooser: Chooser | None = None
 
@@ -40,7 +41,9 @@ class ComfyOptions(HostOptions):
             view |= {"block": _POSITION, "block_index": 0}  # the position can't be sealed, since it is hashed
             if tables := options.get("patches_replace"):
                 view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in tables.items()}
-        view[attention.IS_OVERRIDDEN] = attention.CHOSEN if self._may_choose(options) else attention.OVERRIDE in options
+        if not options:
+            view[STANDS_FOR_EMPTY] = True
+        view[attention.ATTENDER] = self._attender(options)
         view[attention.OVERRIDE] = _sealed("wrappers")
         return view
 
@@ -63,7 +66,7 @@ class ComfyOptions(HostOptions):
         return {name: _sealed(name) for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}
 
     def may_capture(self, kernel: str) -> bool:
-        return self.chooser is not None or is_capturable(kernel)
+        return kernel == attention.CHOOSER or is_capturable(kernel)
 
     @contextlib.contextmanager
     def choosing(self, options: dict[str, Any]) -> Iterator[bool]:
@@ -90,9 +93,17 @@ class ComfyOptions(HostOptions):
     def _may_choose(self, options: dict[str, Any]) -> bool:
         return self.chooser is not None and options.get(attention.OVERRIDE, self.chooser) is self.chooser
 
-    def overrides_are_pure(self, options: dict[str, Any]) -> bool:
-        """ComfyUI's own override only picks a kernel."""
-        return getattr(options.get(attention.OVERRIDE), "__module__", None) == "comfy.model_patcher"
+    def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
+        """The chooser stays out too, since it counts its calls."""
+        copy = {name: value for name, value in options.items() if value is None or value is not self.chooser}
+        return copy | {attention.OVERRIDE: attention.without_patch} if has_patches else copy
+
+    def _attender(self, options: dict[str, Any]) -> str:
+        if self._may_choose(options):
+            return attention.CHOOSER
+        return (
+            attention.selected_by(options[attention.OVERRIDE]) if attention.OVERRIDE in options else attention.DEFAULT
+        )
 
 
 def has_wrappers(options: dict[str, Any]) -> bool:

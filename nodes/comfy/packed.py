@@ -18,15 +18,13 @@ from torch import Tensor, nn
 from ...compilers.blocks.callouts import PRODUCTS
 from ...compilers.blocks.values import describe, is_constant
 from ...compilers.support.digests import digest
+from ...compilers.support.errors import Untraceable
 
 #: All of these formats' kernels are operators. The others' also keep tables, in which a trace would leave fake tensors.
 _TRACEABLE = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4", "TensorWiseINT8")
 _PADDED, _PADDING = ("TensorCoreMXFP8", "TensorCoreNVFP4"), 32
 _METHODS = ("forward", "forward_comfy_cast_weights", "_forward")
 _SETTINGS = ("layout_type", "quant_format", "_full_precision_mm", "comfy_force_cast_weights")
-#: How far, on average, rounding to a format moves a layer's input, as a share of its size.
-_ROUNDING = {torch.float8_e4m3fn: 0.03, torch.float8_e5m2: 0.06, torch.int8: 0.012}
-_FOUR_BIT_ROUNDING = 0.12
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,7 @@ class Format:
         if hasattr(layer, "_full_precision_mm") and "comfy_cast_weights" in type(layer).forward.__code__.co_names:
             names.append("comfy_cast_weights")  # in older releases, a layer that casts doesn't multiply in 8 bits
         settings = {name: getattr(layer, name) for name in names if is_constant(getattr(layer, name, layer))}
-        weight = layer.weight
-        wrapper = (type(weight), weight.__tensor_flatten__()[1]) if is_wrapper(weight) else None
-        return cls(type(layer), settings, wrapper, tuple(tensors_of(layer, weight, layer.bias)))
+        return cls(type(layer), settings, wrapper_of(layer.weight), tuple(tensors_of(layer, layer.weight, layer.bias)))
 
     @functools.cached_property
     def name(self) -> str:
@@ -58,7 +54,7 @@ class Format:
         """On AMD's cards the fp8 product is a kernel of ComfyUI's own, too."""
         return str(self.settings.get("layout_type", _TRACEABLE[0])).startswith(_TRACEABLE) and not torch.version.hip
 
-    def multiply(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    def multiply(self, x: Tensor, tensors: Sequence[Tensor], **keywords: Any) -> Tensor:
         layer, given = object.__new__(self.kind), dict(zip(self.names, tensors, strict=True))
         inner = {name.removeprefix("weight:"): given.pop(name) for name in self.names if name.startswith("weight:")}
         if self.wrapper is None:
@@ -67,11 +63,11 @@ class Format:
             given["weight"] = self.wrapper[0].__tensor_unflatten__(inner, self.wrapper[1], None, None)
         vars(layer).update({"comfy_cast_weights": True} | self.settings, **given)
         if not str(self.settings.get("layout_type")).startswith(_PADDED):
-            return layer.forward(x)  # type: ignore[no-any-return]
+            return layer.forward(x, **keywords)  # type: ignore[no-any-return]
         # These formats pad the rows only where they must, and a trace would hold for only one of the two cases.
         count = (rows := x.reshape(-1, x.shape[-1])).shape[0]
         padded = nn.functional.pad(rows, (0, 0, 0, (count // _PADDING + 1) * _PADDING - count))
-        return layer.forward(padded)[:count].reshape(*x.shape[:-1], -1)  # type: ignore[no-any-return]
+        return layer.forward(padded, **keywords)[:count].reshape(*x.shape[:-1], -1)  # type: ignore[no-any-return]
 
 
 class PackedLinear(nn.Module):
@@ -81,14 +77,19 @@ class PackedLinear(nn.Module):
     #: A guard on this stands for the code and settings that `multiply` reads unseen.
     identity: str
 
-    def forward(self, x: Tensor) -> Tensor:
-        return multiply(self, self.identity, x)
+    def forward(self, x: Tensor, **keywords: Any) -> Tensor:
+        return multiply(self, self.identity, x, keywords)
 
 
-def multiply(twin: PackedLinear, identity: str, x: Tensor) -> Tensor:
+def multiply(twin: PackedLinear, identity: str, x: Tensor, keywords: dict[str, Any]) -> Tensor:
     form, tensors = twin.format, [getattr(twin, name) for name in twin.format.names]
+    # What code does with an object here is in no guard, and a tensor would not be padded with the rows.
+    takes_tensors = not str(form.settings.get("layout_type")).startswith(_PADDED)
+    are_plain = all(is_constant(each) or (takes_tensors and isinstance(each, Tensor)) for each in keywords.values())
+    if keywords and not (form.is_traceable and are_plain):
+        raise Untraceable(f"it passes {' and '.join(keywords)} to a quantised layer")
     if form.is_traceable:
-        return form.multiply(x, tensors)
+        return form.multiply(x, tensors, **keywords)
     return torch.ops.quickstep.product(x, tensors, form.name, twin.out_features)  # type: ignore[no-any-return]
 
 
@@ -116,15 +117,14 @@ def is_wrapper(tensor: Any) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
+def wrapper_of(weight: Any) -> tuple[Any, Any] | None:
+    """Return the class of a weight and all its settings, such as the order in which its numbers lie."""
+    return (type(weight), weight.__tensor_flatten__()[1]) if is_wrapper(weight) else None
+
+
 def tensors_of(layer: Any, weight: Any, bias: Tensor | None) -> dict[str, Tensor]:
     """List the plain tensors of a layer that has this weight and bias."""
     inner = {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]} if is_wrapper(weight) else None
     scales = {name: getattr(layer, name, None) for name in (*layer._parameters, "scale_weight", "scale_input")}
     named = {f"weight:{name}": tensor for name, tensor in (inner or {"": weight}).items()} | scales | {"bias": bias}
     return {name: tensor for name, tensor in named.items() if tensor is not None and name != "weight"}
-
-
-def rounding(layer: Any) -> float:
-    stored = getattr(layer.weight, "_qdata", layer.weight)
-    has_four_bits = stored.numel() < layer.weight.numel() and "w4a8" not in str(getattr(layer, "quant_format", ""))
-    return _FOUR_BIT_ROUNDING if has_four_bits else _ROUNDING.get(stored.dtype, _FOUR_BIT_ROUNDING)

@@ -23,6 +23,8 @@ from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .memory import ModelMemory, memory_of
 from .options import ComfyOptions
+from .recorder import counting_pauses
+from .substitutions import unknown_originals
 from .vram import ComfyMemory, may_page
 from .weights import ComfyWeights
 
@@ -37,7 +39,15 @@ class CompiledRun:
     def __init__(self, settings: Settings, user: ComfyUser, blocks: ComfyBlocks | None = None) -> None:
         self._settings, self._weights, self._options = settings, ComfyWeights(), ComfyOptions()
         self._user, self.job = user, running_job()
-        self.host = Host(blocks or ComfyBlocks(), self._weights, self._options, ComfyMemory(), self._user, UNFOLLOWED)
+        self.host = Host(
+            blocks=blocks or ComfyBlocks(),
+            weights=self._weights,
+            options=self._options,
+            memory=ComfyMemory(),
+            user=user,
+            unfollowed=UNFOLLOWED,
+            unknown_originals=unknown_originals,
+        )
         self._session: Session | None = None
         self._memory: ModelMemory | None = None
 
@@ -61,7 +71,7 @@ class CompiledRun:
             self._user.network.pass_over(reason_for(error))
             raise
         try:
-            with session.routing():
+            with counting_pauses(), session.routing():
                 yield session
         finally:
             memory.list_as_loaded(device)
@@ -104,5 +114,8 @@ def wants_graphs(is_ticked: bool) -> bool:
 def _summary(session: Session, attention: list[str]) -> Run:
     tally, graphs = session.tally, _GRAPHS[session.replays.level if session.replays else None]
     how = [f"Backend: {' and '.join(tally.backends)}", graphs] if tally.compiled_calls else []
+    if tally.comparisons:
+        calls = f"{tally.comparisons} call{'s' * (tally.comparisons > 1)}"
+        how.append(f"Compared with ComfyUI's own code: {calls}, at most {tally.largest_difference:.3%} apart")
     reasons = {reason: list(blocks) for reason, blocks in tally.reasons.items()}
     return Run(tally.work, tally.share if tally.compiled_calls else 0, tally.gain(), reasons, how + attention)

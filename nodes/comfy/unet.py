@@ -10,15 +10,11 @@ from torch import Tensor, nn
 
 from ...compilers.devices import device_for
 from ...compilers.passes.tuning import ChannelsLastTuner
-from .host import ComfyBlocks, is_patched, is_stock
+from .host import ComfyBlocks, is_patched
 from .options import has_wrappers
+from .substitutions import SPATIAL_TRANSFORMER, is_known, is_stock
 
 _HOMES = (openaimodel.__name__, attention.__name__, "comfy.ops")
-#: All that the `forward` which `_around_blocks` stands for refers to. With other names, it does something else.
-_NAMES = frozenset(
-    "isinstance list len transformer_blocks shape norm use_linear proj_in movedim flatten contiguous enumerate "
-    "proj_out reshape".split()
-)
 
 
 class UnetBlocks(ComfyBlocks):
@@ -42,7 +38,7 @@ class UnetBlocks(ComfyBlocks):
 
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
         first, last = map(model.get_submodule, ("input_blocks.0.0", "out"))
-        stacks = dict.fromkeys(self._deep_transformers(model), _around_blocks)
+        stacks = dict.fromkeys(self._deep_transformers(model), _transformer)
         return {first: self._first_convolution, **stacks, last: _last_layers}
 
     def keeps_layout(self, module: nn.Module) -> bool:
@@ -50,12 +46,11 @@ class UnetBlocks(ComfyBlocks):
 
     def is_watched(self, module: nn.Module) -> bool:
         has_patches = any(not name.startswith("attn") for name in self.options.get("patches", ()))
-        return self._is_patched or has_patches or has_wrappers(self.options)
+        return self._is_patched or has_patches or has_wrappers(self.options) or not is_known(SPATIAL_TRANSFORMER)
 
     def _deep_transformers(self, model: nn.Module) -> list[Any]:
-        kind = attention.SpatialTransformer
-        code, blocks = getattr(kind.forward, "__code__", None), set(super().find(model).values())
-        if code is None or set(code.co_names) != _NAMES or not is_stock(kind.forward):
+        kind, blocks = attention.SpatialTransformer, set(super().find(model).values())
+        if not is_known(SPATIAL_TRANSFORMER):
             return []
         stacks = [each for each in model.modules() if type(each) is kind and each not in blocks]
         return [stack for stack in stacks if stack.use_linear]
@@ -68,6 +63,10 @@ class UnetBlocks(ComfyBlocks):
 
 def _last_layers(layers: nn.Module, x: Tensor) -> Any:
     return type(layers).forward(layers, x).contiguous()
+
+
+def _transformer(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return (_around_blocks if is_known(SPATIAL_TRANSFORMER) else type(stack).forward)(stack, *args, **kwargs)
 
 
 def _around_blocks(self: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -16,10 +17,12 @@ from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
 from ..boundary.net import overriding
 from .frames import Window, keeps_frames, window_for
-from .host import ComfyBlocks, ComfyUser, is_patched, is_stock
+from .host import ComfyBlocks, ComfyUser, is_patched
 from .run import CompiledRun
+from .substitutions import KEPT_FRAMES, is_known, is_stock
 
 METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+_ALREADY_FUSED = "ComfyUI runs this VAE with fused kernels of its own, which leave nothing to gain"
 #: The VAEs whose code between blocks is tested on channels-last tensors.
 _TAKE_ANY_LAYOUT = tuple(
     f"comfy.ldm.{name}"
@@ -57,9 +60,20 @@ def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
 
 def run_compiled(plain: Callable[[], Any], vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     """Make one use of a VAE, which `plain` does, with its blocks compiled."""
-    run = CompiledRun(settings, ComfyUser(vae.first_stage_model, node_ids, "VAE"), VaeBlocks())
+    user = ComfyUser(vae.first_stage_model, node_ids, "VAE")
+    if _has_fused_path(vae):
+        user.network.pass_over(_ALREADY_FUSED)
+        return plain()
+    run = CompiledRun(settings, user, VaeBlocks())
     with closing(run), run.running(vae.first_stage_model, vae.device) as session:
         return session.rehearsed(plain, vae.device) if session and _may_run_twice(vae) else plain()
+
+
+def _has_fused_path(vae: Any) -> bool:
+    """After 0.33, Flux 2's VAE has kernels of its own on some cards. Each of their bands would need a build."""
+    homes = {type(each).__module__ for each in vae.first_stage_model.modules() if vars(each).get("fused_norm")}
+    tests = [getattr(sys.modules.get(home), "fused_norm_served", None) for home in homes]
+    return any(is_served(vae.device, vae.vae_dtype) for is_served in filter(None, tests))
 
 
 def _may_run_twice(vae: Any) -> bool:
@@ -78,6 +92,8 @@ def _use(plain: Callable[[], Any], vae: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 class VaeBlocks(ComfyBlocks):
+    makes_one_pass = True
+
     def __init__(self) -> None:
         self._windows: dict[nn.Module, Window | None] = {}
         self._is_patched = True
@@ -90,7 +106,7 @@ class VaeBlocks(ComfyBlocks):
             for name, child in parent.named_children():
                 if hasattr(child, "optimized_attention"):
                     continue
-                self._windows[child] = window = window_for(child)
+                self._windows[child] = window = window_for(child) if is_known(KEPT_FRAMES) else None
                 if window is not None or ((child in repeated or is_flat(child)) and not keeps_frames(child)):
                     yield prefix + name, child
                 else:
@@ -115,7 +131,7 @@ class VaeBlocks(ComfyBlocks):
         return [[0, 3, 4] + [2] * (tensor.shape[2] > 2) if tensor.ndim == 5 else [0, 1] for tensor in call.tensors]
 
     def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
-        if (window := self._windows.get(module)) is None:
+        if (window := self._windows.get(module)) is None or not is_known(KEPT_FRAMES):
             return Restated(module, args, kwargs)
         _, (_, x), *others = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments.items()
         return window.restate(x, dict(others)) or Restated(module, args, kwargs)

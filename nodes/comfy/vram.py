@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...compilers.blocks.host import HostMemory
 from ...compilers.devices import device_for
+from . import recorder
 
 _ALL_PAGES = 2**50
 _SMALL_BYTES = 2**20
@@ -58,8 +59,17 @@ class ComfyMemory(HostMemory):
             yield
 
     def lasting_allocations(self) -> AbstractContextManager[Any]:
-        """ComfyUI after 0.33 records a step's allocations and replays them."""
-        return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
+        return recorder.paused()
+
+    @contextmanager
+    def extra_work(self, device: torch.device) -> Iterator[None]:
+        """Recorded allocations can't draw on torch's pool, so what this work leaves there is given back."""
+        with recorder.paused():
+            try:
+                yield
+            finally:
+                if recorder.may_record(device):
+                    device_for(device).empty_cache()
 
 
 def may_page(device: torch.device) -> bool:

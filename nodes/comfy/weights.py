@@ -9,12 +9,15 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ...compilers.blocks.block import Block, Weight
+from ...compilers.blocks.block import Block, Weight, is_own_method
 from ...compilers.blocks.host import HostWeights
-from .layers import read_layer
+from . import packed
+from .layers import METHODS, read_layer
+from .substitutions import CAST, is_known, is_stock
 from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
 
 _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
+_BYPASS = "comfy.weight_adapter.bypass"
 _BOOKKEEPING = frozenset(
     "comfy_patched_weights prev_comfy_cast_weights seed_key weight_comfy_model_dtype bias_comfy_model_dtype "
     "comfy_need_lazy_init_bias weight_lowvram_function bias_lowvram_function _prefetch _pins _pin_state _v "
@@ -24,6 +27,7 @@ _BOOKKEEPING = frozenset(
 
 class ComfyWeights(HostWeights):
     layer = staticmethod(read_layer)
+    layer_modules = ("torch.", "comfy.ops", "comfy_kitchen", packed.__name__)
 
     def __init__(self) -> None:
         self._turned: dict[Any, torch.device] = {}
@@ -32,6 +36,32 @@ class ComfyWeights(HostWeights):
 
     def ignores(self, attribute: str) -> bool:
         return attribute in _BOOKKEEPING
+
+    def is_self_contained(self, layer: torch.nn.Module) -> bool:
+        """ComfyUI's own layers are, and so are its bypass LoRAs around them."""
+        forward: Any = vars(layer).get("forward")
+        while type(hook := getattr(forward, "__self__", None)).__module__ == _BYPASS and is_stock(forward):
+            if not type(hook.adapter).__module__.startswith("comfy."):  # type: ignore[union-attr]
+                return False
+            forward = hook.original_forward  # type: ignore[union-attr]
+        kind = type(layer)
+        is_own = forward is None or (is_own_method(layer, forward) and forward.__func__ is kind.forward)
+        methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
+        has_patches = any(_is_foreign(each) for functions in _weight_functions(layer) for each in functions)
+        return is_own and all(map(is_stock, methods)) and is_known(CAST) and not has_patches
+
+    @contextmanager
+    def without_patches(self, block: Block) -> Iterator[bool]:
+        """Put functions that change nothing in the place of other packs', so that each layer keeps its route."""
+        lists = [] if block.is_resident else [each for part in block.parts for each in _weight_functions(part.module)]
+        swapped = [(each, index, one) for each in lists for index, one in enumerate(each) if _is_foreign(one)]
+        try:
+            for functions, index, _ in swapped:
+                functions[index] = _unchanged
+            yield bool(swapped)
+        finally:
+            for functions, index, function in reversed(swapped):
+                functions[index] = function
 
     def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
         """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.
@@ -88,6 +118,19 @@ class ComfyWeights(HostWeights):
                     _rearrange(weight, torch.contiguous_format)
 
 
+def _weight_functions(layer: Any) -> list[list[Any]]:
+    return [getattr(layer, name, []) for name in ("weight_function", "bias_function")]
+
+
+def _is_foreign(function: object) -> bool:
+    """Say whether a function that changes a weight at each call is another pack's, and not ComfyUI's for a LoRA."""
+    return type(function).__module__ != "comfy.model_patcher"
+
+
+def _unchanged(weight: Tensor) -> Tensor:
+    return weight
+
+
 def _has_paged_lora(layer: Any) -> bool:
     return any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
 
@@ -107,7 +150,7 @@ def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
         return
     computing = torch.cuda.current_stream(block.device)
     functions = [function for part in block.parts for function in getattr(part.module, "weight_function", ())]
-    if any(type(function).__module__ != "comfy.model_patcher" for function in functions):
+    if any(map(_is_foreign, functions)):
         stream.wait_stream(computing)  # unlike a LoRA, another pack's function may read what this step has computed
     stack.callback(stream.wait_stream, computing)  # the weights' memory goes back to this stream
     token = IS_ON_UPLOAD_STREAM.set(True)
@@ -122,7 +165,7 @@ def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
 def _prefetch(block: Block, stack: ExitStack) -> None:
     """Use the queue through which ComfyUI's newest models fetch their own blocks."""
     queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in block.parts if hasattr(p.module, "_v")]
-    # A hooked layer may run twice, and would then add its LoRA to the same upload twice.
+    # A layer that is called out may run twice, and would then add its LoRA to the same upload twice.
     if queues is None or any(hasattr(p.module, "_prefetch") or p.called_out for p in paged):
         return
     queue: list[Any] = [None, block.module, None]

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def kernels(monkeypatch):
     """Collect the attention that compiled blocks do: "sdpa" in their graph, or the kernel that they call out to."""
-    seen, call = set(), Plan.__call__
+    seen, call = set(), Plan.execute
 
     def watched(plan, *arguments):
-        seen.update(name.rpartition(":")[2] for _, name, _ in plan.trace.call_outs)
+        seen.update(site.name.rpartition(":")[2] for site in plan.trace.call_outs)
         seen.update("sdpa" for name, *_ in plan.trace.program.steps if "scaled_dot_product" in name)
         return call(plan, *arguments)
 
-    monkeypatch.setattr(Plan, "__call__", watched)
+    monkeypatch.setattr(Plan, "execute", watched)
     return seen
 
 

@@ -91,6 +91,14 @@ def test_a_kernel_that_is_slightly_off_serves_only_fastest(offer):
 
 
 @on_cpu
+def test_a_kernel_that_writes_into_its_inputs_gets_only_copies_and_is_dropped(offer):
+    offer("scribbling", "xformers")
+    moved = run(model := make_model(WAN), EXACT)
+    assert (moved.chosen, moved.dropped) == ({"xformers"}, {"scribbling": "it writes into its inputs"})
+    assert_close(moved.result, sample(model, steps=STEPS))
+
+
+@on_cpu
 def test_a_nan_late_in_the_run_never_reaches_the_picture(offer):
     offer("xformers", "late_nan")
     model = make_model(WAN)

@@ -12,7 +12,7 @@ from harness.modes import MODES, NEWER_USES
 from harness.other_families import OTHERS
 from harness.quantised import quantised_model
 from harness.server import distance
-from quickstep.compilers.runtime import plan, session
+from quickstep.compilers.runtime import plan, session, verifier
 from quickstep.compilers.runtime.outcomes import Eager
 from support import IS_RECENT, case, counting
 
@@ -55,6 +55,7 @@ def multiplications_in_python(run, is_compiled=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(session.Session, "_call", counted)
         patch.setattr(plan.Plan, "_run", uncounted(plan.Plan._run))
+        patch.setattr(verifier.Verifier, "verify", lambda *args: None)
         patch.setattr(plan, "live_answer", called_out)
         if not is_compiled:
             patch.setattr(session, "decide", lambda *args: Eager("it is being counted"))

@@ -105,7 +105,7 @@ def test_a_published_package_serves_another_cache(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
 @pytest.mark.parametrize("fault", ["last digits", "a scale", "two layers swapped"])
-def test_the_check_bears_rounding_and_catches_a_wrong_block(name, fault, interpreter, monkeypatch):
+def test_the_comparison_bears_rounding_and_catches_a_wrong_block(name, fault, interpreter, monkeypatch):
     load = interpreter.load
 
     def spoiled(inputs):
@@ -113,7 +113,7 @@ def test_the_check_bears_rounding_and_catches_a_wrong_block(name, fault, interpr
         if fault == "last digits":
             inputs[0] = inputs[0] * (1 + 1e-4 * torch.randn_like(inputs[0]))
         elif fault == "a scale":
-            inputs[packed[-1] + 1] = inputs[packed[-1] + 1] * 1.3
+            inputs[packed[-1] + 1] = inputs[packed[-1] + 1] * (1.1 if name == "fp8" else 1.03)
         else:
             inputs[packed[2]], inputs[packed[3]] = inputs[packed[3]], inputs[packed[2]]
         return inputs
@@ -142,7 +142,23 @@ def test_a_patch_of_the_layers_class_is_kept(monkeypatch):
     model.model.diffusion_model.blocks[0].self_attn.o.gain, forward = 3.0, kind.forward
     patch = functools.wraps(forward)(lambda self, x: forward(self, x) * getattr(self, "gain", 1))
     monkeypatch.setattr(kind, "forward", patch)
-    assert distance(compiled(model, apart=0.02).result, plain) > 0.06
+    assert distance(result := sample(quickstep(model)), sample(model)) < 0.02 and distance(result, plain) > 0.06
+
+
+def test_a_format_gets_no_allowance_for_its_name(interpreter):
+    """A 4-bit weight doesn't round the layer's input, so here an error of 3% is more than rounding explains."""
+    interpreter.spoil = lambda outputs: [each + 0.03 * each.std() * torch.randn_like(each) for each in outputs]
+    model = quantised_model(WAN, "w4a8")
+    for layer in model.model.modules():
+        if getattr(layer, "quant_format", None):
+            layer.quant_format = "w6a8_int8"
+    comfy.quant_ops.QUANT_ALGOS["w6a8_int8"] = comfy.quant_ops.QUANT_ALGOS["asym_w4a8_int8"]
+    try:
+        with counting() as moved:
+            assert torch.equal(sample(quickstep(model, "interpreter")), sample(model))
+    finally:
+        del comfy.quant_ops.QUANT_ALGOS["w6a8_int8"]
+    assert "differs" in moved.fallbacks
 
 
 def test_a_changed_format_is_traced_again(monkeypatch, operators):

@@ -15,7 +15,7 @@ import torch
 from host_support import all_compiled, assert_differs, quickstep, same_picture
 
 from harness.families import FAMILIES, NARROW_UNET, RECENT, make_model, sample, with_lora
-from harness.seeded import lora_weights, seeded_weights
+from harness.seeded import lora_weights
 from harness.server import distance
 from quickstep.compilers.blocks.block import Block
 from quickstep.compilers.blocks.host import Host, HostWeights, Layer
@@ -120,21 +120,14 @@ def test_scheduled_hook_lora(backend):
         assert_differs(hooked, all_compiled(model, backend, builds=0, steps=4, cfg=cfg))
 
 
+@needs_recent
 def test_bypass_lora(backend):
     model = make_model(WAN)
     plain = sample(model)
 
     def bypassed(seed):
-        if hasattr(comfy.sd, "load_bypass_lora_for_models"):
-            return comfy.sd.load_bypass_lora_for_models(
-                model, None, lora_weights(model.model.diffusion_model, seed), 1, 0
-            )[0]
-        patched = model.clone()  # ComfyUI 0.3.75 has no bypass, so wrap `forward` in the same way
-        for name, layer in model.model.named_modules():
-            if layer in layers(model):
-                delta = seeded_weights([(name, layer.weight)], seed + 1)[name] / 2
-                patched.add_object_patch(f"{name}.forward", lambda x, f=layer.forward, d=delta: f(x) + x @ d.T)
-        return patched
+        lora = lora_weights(model.model.diffusion_model, seed)
+        return comfy.sd.load_bypass_lora_for_models(model, None, lora, 1, 0)[0]
 
     first, second = bypassed(0), bypassed(1)
     result = all_compiled(first, backend)
@@ -172,13 +165,34 @@ def test_scaled_fp8_checkpoint(form, backend):
     assert_lora_shows(model, backend, builds=None)
 
 
-def test_a_layer_of_unknown_kind_runs_its_own_code_inside_the_compiled_block():
+def test_a_layer_of_unknown_kind_splits_its_block():
     class Operations(comfy.ops.manual_cast):
         class Linear(comfy.ops.manual_cast.Linear):
             def forward_comfy_cast_weights(self, x):
                 return super().forward_comfy_cast_weights(x * 1.2)
 
-    assert_differs(all_compiled(make_model(WAN, operations=Operations)), sample(make_model(WAN)))
+    model = make_model(WAN, operations=Operations)
+    with counting() as moved:
+        assert torch.equal(result := sample(quickstep(model)), sample(model))
+    assert_differs(result, sample(make_model(WAN)))
+    assert "weights that only its own code can use" in moved.fallbacks
+
+
+def test_a_packs_function_on_a_weight_runs_once_for_each_call():
+    def counted(weight):
+        calls.append(None)
+        return weight * (1 + len(calls) / 4)
+
+    model, results = make_model(WAN, operations=comfy.ops.manual_cast), []
+    plain = sample(model)
+    model.add_weight_wrapper("diffusion_model.blocks.0.ffn.0.weight", counted)
+    for patcher in (model, quickstep(model)):
+        calls = []
+        with counting() as moved:
+            results.append(sample(patcher))
+        assert len(calls) == 2
+    assert moved["compiled_calls"] > 0 == moved["eager_calls"] and distance(*results) < 1e-4
+    assert_differs(results[1], plain)
 
 
 def test_fp32_control_tensors_in_a_bf16_model():

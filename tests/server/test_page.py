@@ -304,13 +304,13 @@ def test_the_trust_list_follows_its_file(page, server):
     expect(panel(page)).not_to_contain_text("UTF-16")
 
 
-def test_clearing_the_cache_clears_verdicts(page, server):
+def test_clearing_the_cache_clears_timings(page, server):
     open_model(page)
     run(page, server)
     for key in (store := Store(server.folder / "cache")).keys("verdicts"):
-        store.replace_documents("verdicts", key, {"fault": "its compiled result differs from the eager one"})
+        store.replace_documents("verdicts", key, {"eager_seconds": 1, "compiled_seconds": 9, "sizes": "", "amount": 1})
     run(page, server)
-    expect(status_of(page, UNET)).to_contain_text("clear the cache in the panel")
+    expect(status_of(page, UNET)).to_contain_text("About 0.")
     panel(page).get_by_role("button", name="Clear").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
     expect(panel(page)).to_contain_text("0 builds,")

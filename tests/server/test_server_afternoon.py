@@ -70,7 +70,7 @@ def plain_afternoon(server, name):
 @pytest.mark.parametrize(("vram", "name", "backend"), list(mixes()))
 def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with, cache):
     server = server_with(vram)
-    shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job checks its blocks
+    shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job times its blocks
     expected, start, farthest = plain_afternoon(server, name), len(server.log), 0
     for plain, ours in zip(expected, work_through(server, MODELS[name], backend), strict=True):
         job, moved = ours.job, ours.moved

@@ -142,7 +142,7 @@ def test_a_chosen_attention_kernel_needs_no_copies_and_keeps_the_graph(roomy):
     assert steady(roomy, choosing).step.graph_launches == 1
 
 
-def test_a_check_that_doubts_its_result_fits_too(cache, tmp_path):
+def test_a_comparison_that_doubts_its_result_fits_too(cache, tmp_path):
     with CountedServer(tmp_path, cache, WAN, differ=True) as server:
         for weights in ("fp16", "fp8"):
             server.change(replace(WAN, weights=weights))

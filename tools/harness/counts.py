@@ -52,7 +52,7 @@ class CountedServer(Server):
     def __init__(self, folder: Path, cache: Path, case: Case, differ: bool = False, **more: object) -> None:
         env = mode_variables(Path(os.environ["SOFT_GPU"]), "counts") | {"QUICKSTEP_CACHE": str(cache)}
         env |= {"SOFT_GPU_MIB": str(case.gib << 10), "SOFT_GPU_DIFFER": str(int(differ))}
-        shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that a first run checks its blocks
+        shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that a first run times its blocks
         super().__init__(folder, cache, case.flags, env, **more)
         self.case = case
 

@@ -13,6 +13,7 @@ class Flops(TorchDispatchMode):
     """Use in inference mode, where linear layers and attention arrive whole."""
 
     total = 0
+    is_observer = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

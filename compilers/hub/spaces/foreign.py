@@ -1,7 +1,7 @@
 """Packages made with Hugging Face's `spaces`, or by plain AOTInductor.
 
 They state no platform and check no input. So each is tried in the worker, at each size, before the
-server loads it, and then passes the usual check against the eager block.
+server loads it, and then is compared with the eager block like any other.
 """
 
 import importlib
@@ -46,7 +46,7 @@ class ForeignPackage:
 
     name: str
     run: Callable[[list[Tensor]], Sequence[Tensor]]
-    #: The error that the check allows, if that is more than rounding.
+    #: The error that a comparison allows, if that is more than rounding.
     tolerance: float | None
     backend_name = "spaces"
     shape_guards = ShapeGuards([], [])
@@ -83,7 +83,7 @@ class ForeignFinder:
         self, name: str, block: Block, call: Call, trace: Trace, generation: Callable[[], int]
     ) -> ForeignPackage:
         repository, adapter = self._repository, self._adapter
-        if any(kind != "kernel" for kind, *_ in trace.call_outs):
+        if any(site.kind != "kernel" for site in trace.call_outs):
             raise BuildError("its package has no place for the patch that this block carries")
         if toolchain.is_windows():  # `spaces` runs only on Linux, so spare the download
             raise BuildError(f"its package {LINUX_ONLY}")
@@ -128,7 +128,7 @@ class ForeignFinder:
         return ForeignPackage(digest(identity), run, _LOSSY_TOLERANCE if is_lossy else None)
 
     def _unbound(self, blueprint: Blueprint, block: Block) -> list[float]:
-        """Sum up the weights that the package doesn't take. It may have them built in, so new ones need a check."""
+        """Sum up the weights that the package doesn't take. It may have them built in, so new ones are compared."""
         bound = {source_of(name) for name in blueprint.constants}
         with ExitStack() as stack:
             stack.callback(block.rewind_point())

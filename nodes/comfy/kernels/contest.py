@@ -50,7 +50,7 @@ def find_out(
         _workers.stop(only_idle=True)  # it holds some of the card's memory
     findings |= {name: Finding(fault=fault) for name, fault in faults.items() if fault}
     if timed := [each for each in unknown if each.name not in findings]:
-        findings |= _race(timed, _for_a_race(call, timed), run, host)
+        findings |= _race(timed, _with_hidden_keys(call), run, host)
     for kernel in timed:
         if findings[kernel.name].fault != _NO_ROOM:
             ledger.keep(findings[kernel.name], kernel.identity, kind)
@@ -67,34 +67,52 @@ def fault_of(error: Exception, host: Host) -> str:
     return f"it raised an error ({summary(error, 200)})"
 
 
-def _for_a_race(call: Attention, kernels: list[Kernel]) -> Attention:
-    """SageAttention 3 edits the keys. And today's mask may hide nothing, and so let a kernel that misreads it pass."""
+def _with_hidden_keys(call: Attention) -> Attention:
+    """Today's mask may hide nothing, and so let a kernel that misreads it pass."""
     call = copy.copy(call)
-    if not all(kernel.is_exact for kernel in kernels):
-        call.k = call.k.clone()
     if call.mask is not None:
         call.mask = call.mask.clone(memory_format=torch.contiguous_format)
         call.mask[..., 1::2] = False if call.mask.dtype == torch.bool else -_HIDDEN
     return call
 
 
+def _on_copies(call: Attention) -> Attention:
+    call = copy.copy(call)
+    call.q, call.k, call.v = (tensor.clone() for tensor in (call.q, call.k, call.v))
+    call.mask = None if call.mask is None else call.mask.clone()
+    return call
+
+
+def _edits_inputs(kernel: Kernel, call: Attention, used: Attention) -> bool:
+    """A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention."""
+    names = ("q", "v", "mask") if kernel.is_approximate else ("q", "k", "v", "mask")
+    pairs = [(getattr(call, name), getattr(used, name)) for name in names if getattr(call, name) is not None]
+    return any(not torch.equal(before, after) and not before.isnan().any() for before, after in pairs)
+
+
 def _race(kernels: list[Kernel], call: Attention, run: Run, host: Host) -> dict[str, Finding]:
-    """They take turns, and each one's best time counts. The first round warms them up, and measures their error."""
+    """They take turns, and each one's best time counts. The first round warms them up, and measures their error.
+
+    Each run gets new copies of the call's tensors.
+    """
     device, exact = device_for(call.q.device), Exact(call)
     findings: dict[str, Finding] = {}
     spent = Counter[str]()
 
-    def as_in_use(kernel: Kernel) -> None:
-        result = run(kernel, call)
+    def as_in_use(kernel: Kernel, given: Attention) -> None:
+        result = run(kernel, given)
         if not kernel.is_exact:
             is_finite(result)
 
     def go_on(kernel: Kernel, so_far: Finding | None) -> Finding:
+        given = _on_copies(call)
         if so_far is None:
-            error = exact.error_of(run(kernel, call))
+            error = exact.error_of(run(kernel, given))
+            if not kernel.is_default and _edits_inputs(kernel, call, given):
+                return Finding(fault="it writes into its inputs")
             is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
             return Finding(fault="it does not follow this kind of mask") if is_deaf else Finding(math.inf, None, error)
-        seconds = device.timed(lambda: as_in_use(kernel))[1]
+        seconds = device.timed(lambda: as_in_use(kernel, given))[1]
         spent[kernel.name] += round(seconds * 1000)
         return so_far._replace(seconds=min(so_far.seconds or math.inf, seconds))
 

@@ -14,6 +14,8 @@ from ....compilers.support.digests import digest
 from ....compilers.support.machine import program_stamp
 
 _SAMPLED_WEIGHTS = 8
+#: Raise this when stored findings may have passed a kernel that would now be dropped.
+_REVISION = 1
 
 
 class Finding(NamedTuple):
@@ -45,6 +47,7 @@ class Ledger:
         card = torch.get_device_module(device).get_device_name(device) if device.type == "cuda" else None
         self._machine = [
             "attention",
+            _REVISION,
             here.description,
             card,
             program_stamp(here.driver_program, os.environ.get("PATH")),

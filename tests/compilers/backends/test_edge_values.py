@@ -1,4 +1,4 @@
-"""Compiled operators round, overflow and mask as eager does, at values that the check never saw."""
+"""Compiled operators round, overflow and mask as eager does, at values that no comparison saw."""
 
 import itertools
 
@@ -153,7 +153,7 @@ def edges(dtype):
 
 
 def differences(kind, dtype, backend):
-    """Check the block on ordinary values. Then describe each result that differs from eager's at the edges."""
+    """Compare the block on ordinary values. Then describe each result that differs from eager's at the edges."""
     model, inputs = Compiled(Stack(kind()).to(DEVICE, dtype), backend, Host(OneBlock())), edges(dtype)
     model(*[torch.full_like(each, 0.95) + torch.rand_like(each) / 50 for each in inputs])
     with counting() as moved:
@@ -251,7 +251,7 @@ def test_blocks_in_fp16_are_finite_wherever_eager_is(family, backend, monkeypatc
         return nan_to_num(x, *args, **kwargs)
 
     model, outputs, overflows = make_model(FAMILIES[family], dtype=torch.float16), [], []
-    sample(quickstep(model, backend), steps=1, cfg=1.0)  # the check sees ordinary values
+    sample(quickstep(model, backend), steps=1, cfg=1.0)  # the comparison sees ordinary values
     with torch.inference_mode():
         for block in OVERFLOWS[family](model.model.diffusion_model):
             block.register_forward_hook(lambda *call: outputs.extend(map(torch.clone, tensors_in(call[2]))))

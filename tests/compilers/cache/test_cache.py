@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from harness.portable import link_folder, write_program
 from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.cache import upkeep
 from quickstep.compilers.cache.store import Store
-from quickstep.compilers.devices import device_for
+from quickstep.compilers.devices import Cpu, device_for
 from quickstep.compilers.runtime import catalogue
 from quickstep.compilers.support.digests import digest_bytes
 from quickstep.compilers.support.errors import BuildError
@@ -134,13 +135,15 @@ def test_what_a_killed_writer_left_is_removed_at_the_next_start(folder):
 
 @quick
 @pytest.mark.parametrize("change", ["torch", "driver"])
-def test_a_failure_is_tried_again_after_a_change(change, interpreter, tmp_path, monkeypatch, request):
-    interpreter.spoil = lambda outputs: [output + 1 for output in outputs]
-    model = Compiled(Net())
-    assert "differs" in model.check(X).fallbacks
-    interpreter.spoil = lambda outputs: outputs
+def test_a_slow_build_is_timed_again_after_a_change(change, interpreter, tmp_path, monkeypatch, request):
+    clock = SimpleNamespace(now=0.0, compiled=1.0)
+    interpreter.spoil = lambda outputs: setattr(clock, "now", clock.now + clock.compiled) or outputs
+    monkeypatch.setattr(Cpu, "_clock", lambda self: clock.now)
+    model = Compiled(Net(), "auto")
+    assert "slower" in model.check(X).fallbacks
+    clock.compiled = 0.0
     model.restart()
-    assert "differs" in model.check(X).fallbacks
+    assert "slower" in model.check(X).fallbacks
     if change == "torch":
         monkeypatch.setattr(torch, "__version__", "2.99.0")
         device_for.cache_clear()
@@ -184,7 +187,7 @@ def test_ever_new_keys_reach_a_limit_and_the_cache_stays_within_its_own(changing
         model.model.blocks[0].gain += changing == "attribute"
         moved = model.check(X, 0.5 + number * (changing == "argument"))
         builds += moved["builds"]
-        assert upkeep.survey(model.catalogue.store)["bytes"] < 60_000 + 4 * 4096  # two verdicts follow each build
+        assert upkeep.survey(model.catalogue.store)["bytes"] < 60_000 + 4 * 4096  # a timing follows each build
     assert builds == catalogue.MOST_VARIANTS and "limit of 32 variants" in moved.fallbacks
 
 

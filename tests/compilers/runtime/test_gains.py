@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from quickstep.compilers.blocks.host import Host, HostUser, HostWeights, Layer
+from quickstep.compilers.blocks.host import Host, HostBlocks, HostUser, HostWeights, Layer
 from quickstep.compilers.devices import Cpu
-from quickstep.compilers.runtime import check, tally
+from quickstep.compilers.runtime import tally
 from quickstep.compilers.runtime.progress import Progress
+from quickstep.compilers.runtime.trial import Trial
 from support import Compiled, Stack
 
 pytestmark = pytest.mark.quick
@@ -28,18 +29,18 @@ class Block(nn.Module):
 @pytest.fixture
 def clock(interpreter, monkeypatch):
     """An eager block takes 10 ms a token, and a compiled one `clock.ratio(tokens)` times that."""
-    clock, block = SimpleNamespace(now=0.0, ratio=lambda tokens: 0.5), check.Check._block
+    clock, block = SimpleNamespace(now=0.0, ratio=lambda tokens: 0.5), Trial.eager
 
-    def eager(self, answer):
-        clock.now += 0.01 * self._call.tensors[0].shape[1]
-        return block(self, answer)
+    def eager(self, inputs, options):
+        clock.now += 0.01 * inputs[0].shape[1]
+        return block(self, inputs, options)
 
     def compiled(outputs):
         clock.now += 0.01 * outputs[0].shape[1] * clock.ratio(outputs[0].shape[1])
         return outputs
 
     interpreter.spoil = compiled
-    monkeypatch.setattr(check.Check, "_block", eager)
+    monkeypatch.setattr(Trial, "eager", eager)
     monkeypatch.setattr(Cpu, "_clock", lambda self: clock.now)
     monkeypatch.setattr(tally, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     return clock
@@ -57,7 +58,7 @@ def test_auto_drops_a_build_only_at_the_sizes_where_it_is_slower(sizes, clock):
         for size in sizes:
             moved = model.check(tokens(size))
             assert (moved["compiled_calls"], "slower" in moved.fallbacks) == ((2, False) if size == 8 else (0, True))
-        clock.ratio = lambda tokens: 1 / (tokens == 8)  # the verdicts are stored, so the large size never runs again
+        clock.ratio = lambda tokens: 1 / (tokens == 8)  # the timings are stored, so the large size never runs again
         model.restart()
 
 
@@ -81,19 +82,29 @@ def test_weights_that_must_be_fetched_are_judged_too(clock):
 def test_the_gain_is_that_of_the_whole_step(clock):
     model = Compiled(Stack(Block(), Block()))
     model.check_compiled(tokens(100))
-    assert model.session.tally.gain().seconds_saved < 0  # its check cost more
+    assert model.session.tally.gain().seconds_saved < 0  # its timing cost more
     model.new_run()
     model(tokens(100))
     clock.now += 2  # outside the blocks, which took 1 s in place of 2
-    assert model.session.tally.gain() == pytest.approx((4 / 3, 1.0))
+    assert model.session.tally.gain() == pytest.approx((4 / 3, 1.0 - 2))  # two eager blocks ran for comparison
 
 
 def test_the_share_counts_work_and_leaves_out_what_ran_in_python(interpreter):
     model = Compiled(Stack(Block(16), Block(48)))
     model.model.blocks[1].up.register_forward_hook(lambda *_: None)
     moved = model.check(tokens(5))
-    assert (moved["compiled_calls"], model.session.tally.share) == (2, pytest.approx(5 / 8))
-    assert "up runs as before, because it has a forward hook" in moved.notes
+    assert (moved["compiled_calls"], model.session.tally.share) == (1, pytest.approx(1 / 4))
+
+
+def test_a_network_that_makes_one_pass_is_timed_at_one_size(clock):
+    blocks = HostBlocks()
+    blocks.makes_one_pass = True
+    model = Compiled(Stack(Block(), Block(), Block(), Block()), host=Host(blocks))
+    model.check_compiled(tokens(10))
+    model.new_run()
+    started = clock.now
+    model(tokens(1000))
+    assert clock.now - started == pytest.approx(4 * 5 + 2 * 10)  # the blocks, and two comparisons
 
 
 def test_progress_ends_though_some_blocks_were_never_met():

@@ -33,7 +33,7 @@ def fail_on(monkeypatch, owner, name, error, calls):
 @pytest.mark.parametrize(
     ("phase", "kind"),
     [
-        *itertools.product(["trace", "build", "check", "call"], [Interrupt, torch.OutOfMemoryError, MemoryError]),
+        *itertools.product(["trace", "build", "timing", "call"], [Interrupt, torch.OutOfMemoryError, MemoryError]),
         *itertools.product(["load", "prepack"], [torch.OutOfMemoryError, MemoryError]),
     ],
 )
@@ -67,14 +67,14 @@ def test_cancel_stops_a_step_at_the_next_block(interpreter):
 
 
 @pytest.mark.quick
-def test_a_check_that_never_fits_in_memory_stops_no_run(interpreter, monkeypatch):
+def test_a_timing_that_never_fits_in_memory_stops_no_run(interpreter, monkeypatch):
     model = make_model(FAMILIES["Wan"])
     node = quickstep(model, "interpreter")
     with monkeypatch.context() as patch:
         fail_on(patch, interpreter, "spoil", torch.OutOfMemoryError(), range(100))
         with counting() as moved:
             assert torch.equal(sample(node), sample(model))
-    assert "too little memory to check" in moved.fallbacks
+    assert "too little memory to time" in moved.fallbacks
     all_compiled(model, "interpreter")
 
 

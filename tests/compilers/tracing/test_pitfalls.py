@@ -68,9 +68,6 @@ def test_one_build_serves_all_blocks_and_sizes():
         lambda block, patch: block.mlp.__setitem__(1, nn.Tanh()),
         lambda block, patch: block.mlp.append(nn.Sigmoid()),
         lambda block, patch: block.register_forward_hook(lambda module, args, out: out * 2),
-        lambda block, patch: block.mlp[0].register_forward_hook(lambda module, args, out: out * 2),
-        lambda block, patch: block.norm.register_forward_pre_hook(lambda module, args: args[0].flip(-1)),
-        lambda block, patch: setattr(block.mlp[1], "forward", torch.sin),
         lambda block, patch: patch.setitem(globals(), "GAIN", 2.0),
         lambda block, patch: patch.setattr(Block, "shared_gain", 2.0),
     ],
@@ -80,6 +77,36 @@ def test_a_change_in_the_middle_of_a_run_is_noticed(change, monkeypatch):
     before = model.check_compiled(x)
     change(model.model.blocks[1], monkeypatch)
     assert distance(model.check_compiled(x), before) > 0.02
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda block: block.mlp[0].register_forward_hook(lambda module, args, out: out * 2),
+        lambda block: block.norm.register_forward_pre_hook(lambda module, args: args[0].flip(-1)),
+        lambda block: setattr(block.mlp[1], "forward", torch.sin),
+    ],
+)
+def test_a_patch_on_a_layer_in_the_middle_of_a_run_splits_its_block_alone(patch):
+    model, x = model_of(), tokens()
+    before = model.check_compiled(x)
+    patch(model.model.blocks[1])
+    moved = model.check(x)
+    assert distance(moved.result, before) > 0.02 and moved["compiled_calls"] > 0
+    assert "blocks.1 " in moved.fallbacks and "blocks.0" not in moved.fallbacks
+
+
+def test_a_hook_may_leave_a_tensor_for_its_block():
+    model = model_of(lambda self, x: self.norm(x) + self.mlp(self.stash))
+    for block in model.model.blocks:
+        block.stash = torch.zeros(2, 5, 8)
+        block.norm.register_forward_hook(lambda _, args, out, block=block: setattr(block, "stash", out * 3))
+    for _ in range(2):
+        model.eager(tokens())  # leaves another tensor behind
+        x = tokens()
+        with counting() as moved:
+            assert distance(model(x), model.eager(x)) < 1e-5
+        assert moved["compiled_calls"] == 2
 
 
 def test_an_attribute_that_no_code_reads_costs_no_trace():
@@ -96,7 +123,7 @@ def test_a_branch_on_size_gets_a_trace_for_each_side():
         model.check_compiled(tokens(2, length), builds=builds)
 
 
-def test_a_branch_on_batch_one_is_caught_on_first_sight():
+def test_a_branch_on_batch_one_gets_a_trace_for_each_side():
     model = model_of(lambda self, x: self.mlp(x) * (2 if x.shape[0] == 1 else 3))
     for _ in range(2):
         for batch in (1, 2, 1):
@@ -145,7 +172,7 @@ def test_a_hook_runs_once_for_each_call_and_owns_what_it_keeps():
     with counting() as moved:
         model(x)
         model(x * 2 + 1)
-    assert (len(seen), moved["compiled_calls"]) == (2, 4)
+    assert (len(seen), moved["compiled_calls"]) == (2, 2)
     assert torch.allclose(seen[0], model.model.blocks[0].norm(x), atol=1e-6)
 
 

@@ -10,7 +10,7 @@ from comfy.ldm.modules import attention
 
 #: Each kernel's seconds on the clock. All else takes `USUAL`.
 SECONDS = {"xformers": 0.008, "flash": 0.02, "slightly_off": 0.006, "sage": 0.005, "late_nan": 0.004, "far_off": 0.003}
-SECONDS |= {"raising": 0.002, "crashing": 0.001}
+SECONDS |= {"raising": 0.002, "crashing": 0.001, "scribbling": 0.001}
 USUAL = 0.01
 calls: Counter[str] = Counter()
 #: `late_nan` fails below this noise level.
@@ -47,6 +47,12 @@ def late_nan(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 def far_off(*args: Any, **kwargs: Any) -> torch.Tensor:
     return _exact("far_off", *args, **kwargs) * 1.5
+
+
+def scribbling(q: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    result = _exact("scribbling", q, *args, **kwargs)
+    q.mul_(0.5)
+    return result
 
 
 def raising(*args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,0 +1,68 @@
+"""Run one call of a block eagerly or compiled, and leave no sign of it. Comparisons and timings both do that."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ..blocks.arguments import Call, unflatten
+from ..blocks.host import Host
+from ..blocks.routing import handled_by
+from ..devices import device_for
+from ..ir.sizes import Shapes
+from ..support.strides import copy_with_strides
+from .plan import Plan
+
+
+class Trial:
+    """A patch must not run twice, so both sides of a trial go without the patches that the plan calls out to."""
+
+    def __init__(self, plan: Plan, call: Call, host: Host, crop: Shapes | None = None) -> None:
+        """With `crop`, the tensors are cut down to those sizes."""
+        self.plan, self.call, self._host = plan, call, host
+        self._shapes, self._is_cropped = crop or plan.shapes, crop is not None
+        self.tensors = list(map(_cropped, call.tensors, crop)) if crop else call.tensors
+        #: Whether a compiled run of the trial gives just what the live call would.
+        self.is_as_live = crop is None and not plan.has_patches
+
+    def copied_inputs(self) -> list[Tensor]:
+        return list(map(copy_with_strides, self.tensors))
+
+    def copied_options(self) -> dict[str, Any]:
+        return self._host.options.for_trial(self.call.options, self.plan.has_patches)
+
+    def eager(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> Any:
+        """Run the block's own `forward`, with its own layers and weights, on copies."""
+        module = self.plan.block.module
+        args, kwargs = unflatten(self.call.spec, inputs, options)
+        with self._unnoticed():
+            return type(module).forward(module, *args, **kwargs)
+
+    def compiled(self) -> tuple[Sequence[Tensor], float]:
+        """Return the program's outputs, and the seconds that the package took."""
+        plan, device = self.plan, device_for(self.call.device)
+        answer = plan.answer(self.tensors, self.copied_options())
+        with self._unnoticed(), ExitStack() as stack:
+            weights = plan.weights_for_any_size(stack) if self._is_cropped else plan.weights(stack)
+            return device.timed(lambda: plan.execute(self.tensors, weights, answer, self._shapes))
+
+    @contextmanager
+    def _unnoticed(self) -> Iterator[None]:
+        block = self.plan.block
+        rewind = block.rewind_point()
+        try:
+            with handled_by(None), self._host.weights.without_patches(block) as had_patches:
+                self.is_as_live &= not had_patches
+                yield
+        finally:
+            # After a rewind the live call must fetch the weights itself, or the next step would get their first use.
+            self.is_as_live &= not rewind()
+
+
+def _cropped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Copy the middle of a tensor, in its own memory format."""
+    for axis, (size, wanted) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if wanted < size:
+            tensor = tensor.narrow(axis, (size - wanted) // 2, wanted)
+    return tensor.clone()

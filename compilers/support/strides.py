@@ -1,0 +1,29 @@
+"""Where a tensor's numbers lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def span(tensor: Tensor) -> int:
+    """Count the elements from the tensor's first to its last, with any gaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """Say whether the spans of two tensors meet."""
+    if a.is_mkldnn or b.is_mkldnn or a.untyped_storage() is not b.untyped_storage():
+        return False
+    (start_a, end_a), (start_b, end_b) = _byte_range(a), _byte_range(b)
+    return max(start_a, start_b) < min(end_a, end_b)
+
+
+def copy_with_strides(tensor: Tensor) -> Tensor:
+    """Copy a tensor with its gaps and repeats. The copy counts the writes into it in `_version`."""
+    with torch.inference_mode(False), torch.no_grad():
+        return tensor.as_strided([span(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    start = int(tensor.storage_offset())
+    return start * tensor.element_size(), (start + span(tensor)) * tensor.element_size()
