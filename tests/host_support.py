@@ -52,6 +52,18 @@ def same_decoding(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwar
     return moved
 
 
+class Scaling:
+    """A function on a weight that passes for ComfyUI's own, through which it applies a LoRA at each call."""
+
+    __module__ = "comfy.model_patcher"
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, weight):
+        return weight if self.factor == 1 else weight * self.factor
+
+
 def assert_close(a, b):
     assert a.shape == b.shape and distance(a, b) < TOLERANCE
 

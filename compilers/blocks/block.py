@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -200,9 +200,12 @@ class Block:
         is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
         return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
 
-    def _observe(self, module: nn.Module, attributes: Iterable[str]) -> None:
+    def _observe(self, module: nn.Module, attributes: Collection[str]) -> None:
         watch = self._watch
         watch.entries(vars(module), [*attributes, "forward"])
+        for value in map(vars(module).get, attributes):
+            if type(value) is list:
+                watch.length(value)
         if type(router := vars(module).get("forward")) is Router:
             watch.entries(vars(router), ["replaced"])
         for members in (module._parameters, module._buffers, module._modules):

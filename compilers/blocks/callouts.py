@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..support.errors import Untraceable
+from ..support.errors import Fallback, Untraceable
 from .arguments import Spec, flatten, is_complete, literal, unflatten
 from .routing import handled_by
 from .values import resolve
@@ -34,10 +34,18 @@ class CallOutSite(NamedTuple):
     #: The layer's path, or the qualified name of the function to call.
     name: str
     arguments: Spec
-    #: The options that the block has set by then.
+    #: The options that the block has set since the call-out before.
     option_writes: Spec
     #: The qualified name of the attention kernel that will do the work, where that is known.
     kernel: str
+
+
+class UnexpectedAnswer(Fallback):
+    """A call-out gave something that the program can't go on with. The eager block may."""
+
+    def __init__(self, slot: int, answer: Any) -> None:
+        super().__init__("a patch inside it changes the size or type of a result")
+        self.slot, self.answer = slot, answer
 
 
 class PartAt(NamedTuple):
@@ -69,7 +77,7 @@ def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence
         try:
             result = exchange.answer(slot, list(tensors), size)
             if not isinstance(result, Tensor) or (list(result.shape), result.dtype) != (list(size), tensors[0].dtype):
-                raise Untraceable("a patch inside it changes the size or type of a result")
+                raise UnexpectedAnswer(slot, result)
             is_alias = any(result.untyped_storage() is tensor.untyped_storage() for tensor in tensors)
             return torch.empty_like(turn), _own_copy(result) if is_alias else result.contiguous()
         except BaseException as error:
@@ -115,7 +123,7 @@ class CallOut:
         self.sites: list[CallOutSite] = []
         #: The options that the block is given.
         self.options: dict[str, Any] = {}
-        #: Describes the options that the block has set so far.
+        #: Describes the options that the block has set since it was last asked.
         self.option_writes: Callable[[], Spec] = lambda: ("dict",)
         self._turn: Tensor | None = None
         #: The paths of the twin's modules, by their ids. A call may be given one.

@@ -153,10 +153,6 @@ class HostWeights:
             "forward" not in vars(layer) and type(layer).forward is nn.Linear.forward and is_torchs(nn.Linear.forward)
         )
 
-    def without_patches(self, block: "Block") -> AbstractContextManager[bool]:
-        """Return a context in which no patch that may keep state changes the block's weights. It says if one would."""
-        return nullcontext(False)
-
     def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
         """Return a context for fetching those of a block's weights that are stored on another device.
 
@@ -212,6 +208,10 @@ class HostOptions:
     def chosen_kernels(self, options: dict[str, Any]) -> Hashable:
         """Tell apart the kernels that it would pick now from any others. Raise NoGraph if none may hold them."""
         return None
+
+    def answering_first_attention(self, options: dict[str, Any], answer: Any) -> AbstractContextManager[Any]:
+        """Return a context in which the next attention gives this answer, and runs no patch."""
+        return nullcontext()
 
     def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
         """Copy the options for a run that the user didn't ask for. With `has_patches`, no attention patch may run."""

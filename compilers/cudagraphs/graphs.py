@@ -227,4 +227,4 @@ def _is_close(actual: Sketch, expected: Sketch) -> bool:
     """The kernels are the same, but some of them add in no fixed order."""
     if expected.has_nan:
         return actual.has_nan
-    return actual.distance(expected) <= (1e-2 * expected.size if expected.dtype.is_floating_point else 0)
+    return actual.distance(expected) <= (0 if expected.is_exact else 1e-2 * expected.size)

@@ -154,6 +154,8 @@ class Symbols:
         required = self._fixed + [["GreaterThan", dim, 1] for dim in self._dims.values()]
         assumed = [["GreaterThan", dim, 2] for dim in self._dims.values()]
         if (environment := self._environment) is not None:
+            fixed = {symbol: environment.replace(symbol) for symbol in self._dims}  # as by `size <= 2`
+            required += [["Equality", self._dims[s], int(value)] for s, value in fixed.items() if value.is_Integer]
             guards = [guard.expr for guard in environment.guards]
             guards += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
             for condition in map(self._convert, guards):

@@ -113,12 +113,12 @@ def _added_sizes(trial: Trial, results: Sequence[Sketch]) -> list[float]:
     def added(result: Sketch) -> float:
         return min([result.size, *[result.distance(given) for given in inputs if given.shape == result.shape]])
 
-    return [added(result) if result.dtype.is_floating_point else 0.0 for result in results]
+    return [0.0 if result.is_exact else added(result) for result in results]
 
 
 def _last_digit(result: Sketch) -> float:
     """Return how far storing a result in its dtype can move it."""
-    if not result.dtype.is_floating_point:
+    if result.is_exact:
         return 0.0
     return torch.finfo(result.dtype).eps * (0.5 if result.dtype in _HALF else 4) * result.size
 

@@ -13,7 +13,7 @@ from ..blocks.block import Weight
 from ..blocks.host import HostMemory
 from ..passes.recipes import Recipe
 from ..support.machine import return_free_pages
-from ..support.writes import write_stamp
+from ..support.writes import unmark, write_stamp
 from .status import STATUS
 
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
@@ -31,15 +31,23 @@ class Copy:
     generation: int
     fingerprint: Tensor
     stamp: Hashable | None
+    #: The source's, which the stamp has marked.
+    storage: weakref.ref[torch.UntypedStorage]
 
     def is_of(self, source: Tensor) -> bool:
         """Say whether it has the source's present values. They are read only if they may have been written."""
-        stamp = write_stamp(source)
-        if stamp is None or stamp != self.stamp:
-            if not torch.equal(self.fingerprint, _fingerprint(source)):
-                return False
-            self.stamp = stamp
-        return True
+        if (stamp := write_stamp(source)) is not None and stamp == self.stamp:
+            return True
+        if self.storage() is not source.untyped_storage():
+            self.unmark()
+            self.storage = weakref.ref(source.untyped_storage())
+        is_same = torch.equal(self.fingerprint, _fingerprint(source))
+        self.stamp = stamp if is_same else None
+        return is_same
+
+    def unmark(self) -> None:
+        if (storage := self.storage()) is not None:
+            unmark(storage)
 
 
 class DerivedWeights:
@@ -47,7 +55,7 @@ class DerivedWeights:
 
     def __init__(self) -> None:
         self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, Copy]] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         #: A result of `get` is good while this number stays the same.
         self.generation = 0
         self._rewrites = 0
@@ -65,7 +73,14 @@ class DerivedWeights:
         """A new run starts, with no reason to doubt the copies."""
         self._rewrites = 0
 
+    def unmark(self) -> None:
+        """Leave the weights as they were found. Each is then read again before its copy's next use."""
+        with self._lock:
+            for copy in [copy for copies in list(self._copies.values()) for copy in copies.values()]:
+                copy.unmark()
+
     def release(self) -> None:
+        self.unmark()
         self._copies.clear()
         self.generation += 1
 
@@ -90,11 +105,14 @@ class DerivedWeights:
                 if held.layout == _layouts.get(use):
                     held.generation = self.generation
                     return held
+            if held is not None:
+                held.unmark()
             has_room = copies.pop(weight.name, None) is not None or memory.has_room(source.nbytes, source.device)
             if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
             tensor, layout = _prepare(use, recipe, source, size)
-            copies[weight.name] = Copy(tensor, layout, self.generation, _fingerprint(source), write_stamp(source))
+            of_source = _fingerprint(source), write_stamp(source), weakref.ref(source.untyped_storage())
+            copies[weight.name] = Copy(tensor, layout, self.generation, *of_source)
             self._has_left_gaps = True
             return copies[weight.name]
 

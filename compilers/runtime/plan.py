@@ -60,6 +60,8 @@ class Plan:
         self._aliased_outputs: list[int] | None = None
         self.is_foreign = isinstance(package, ForeignPackage)
         self.has_patches = trace.has_patches
+        #: The slot of the first call-out that is not to a layer.
+        self.first_attention = next((slot for slot, site in enumerate(trace.call_outs) if site.kind != "layer"), None)
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
         if not all(host.options.may_capture(site.kernel) for site in trace.call_outs):
@@ -71,7 +73,8 @@ class Plan:
         self.identity = (package.name, trace.digest)
         #: Blocks are of one kind if the same classes run the same operators in the same way, whatever their widths.
         classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
-        self.kind = digest([classes, trace.program.operators_digest, package.backend_name, block.is_resident])
+        dtypes = sorted({dtype for dtype, _ in trace.program.inputs})
+        self.kind = digest([classes, trace.program.operators_digest, dtypes, package.backend_name, block.is_resident])
         #: A comparison in this run vouches for it.
         self.is_verified = False
 
@@ -155,8 +158,8 @@ class Plan:
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the options and inputs that the block writes into, and build its result."""
-        if len(self.trace.option_writes) > 1:
-            call.options.update(unflatten(self.trace.option_writes, call.tensors))
+        if len(writes := self.trace.last_option_writes if self.has_patches else self.trace.option_writes) > 1:
+            call.options.update(unflatten(writes, call.tensors))
         program, blocks, module = self.trace.program, self._host.blocks, self.block.module
         if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
             outputs = [output.contiguous() for output in outputs]

@@ -1,7 +1,7 @@
 """One run of one model: answer each of its block calls."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 
 from ..blocks.arguments import Call
 from ..blocks.block import Block, matrix_size
+from ..blocks.callouts import UnexpectedAnswer
 from ..blocks.discovery import find_pieces
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
@@ -30,7 +31,7 @@ from .replays import Replays
 from .sites import Decision, Site
 from .supply import Supply
 from .tally import Tally
-from .verifier import Verifier, WrongAtSizeOne
+from .verifier import Compared, Verifier, WrongAtSizeOne
 
 FOREIGN_CAPTURE = "ComfyUI or another node records it in a CUDA graph of its own"
 
@@ -74,6 +75,7 @@ class Session:
         return rehearsed(work, self._model, device, self._supply, self.let_go)
 
     def close(self) -> None:
+        self._memory.derived.unmark()
         self._supply.close()
         if self._has_run and not (self.tally.compiled_calls or self.tally.eager_calls or self.tally.reasons):
             reason = "its blocks were never called. The model or another node runs their parts itself, or skips them"
@@ -105,13 +107,13 @@ class Session:
         if isinstance(outcome, Compiled):
             return result
         return or_plainly(
-            lambda plain: self._run_uncompiled(plain, site, router.module, outcome, call),
+            lambda plain: self._run_uncompiled(plain, site, router.module, outcome, call, result),
             lambda: router.plain(args, kwargs),
             self._on_error,
         )
 
     def _run_uncompiled(
-        self, plain: Callable[[], Any], site: Site, module: nn.Module, outcome: Outcome, call: Call | None
+        self, plain: Callable[[], Any], site: Site, module: nn.Module, outcome: Outcome, call: Call | None, answer: Any
     ) -> Any:
         routing = handled_by(None)
         match outcome:
@@ -120,7 +122,9 @@ class Session:
                 routing = routed(self._pieces(site, module), self._call)
             case Eager(reason):
                 self.tally.fall_back(site.label, reason)
-        with routing, self._host.options.choosing(call.options if call else {}):
+        options = call.options if call else {}
+        answered = nullcontext() if answer is None else self._host.options.answering_first_attention(options, answer)
+        with routing, self._host.options.choosing(options), answered:
             return plain()
 
     @property
@@ -152,13 +156,16 @@ class Session:
     def _try_compiled(
         self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Outcome, Call | None, Any]:
-        """Return the outcome, the call if it could be read, and its result if the outcome is Compiled."""
+        """Return the outcome, the call if it could be read, and its result if the outcome is Compiled.
+
+        With another outcome, the last is None, or what a patch has already given for the block's first attention.
+        """
         if (unknown := self._host.unknown_originals()) != self._unknown_originals:
             self._unknown_originals = unknown
             self.let_go()
         stated, original = self._host.blocks.restate(module, args, kwargs), module
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
-        rewind = None
+        rewind, is_live = None, False
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
@@ -176,12 +183,16 @@ class Session:
                 if hazard := (plan := decision.outcome.plan).hazard(call):
                     decision = Decision()  # for this call alone
                     raise Fallback(hazard)
-                result = stated.finish(self._run_plan(site, plan, call))
+                compared = None if self._is_capturing else self._verifier.verify(plan, call)
+                is_live = True
+                result = stated.finish(self._run_plan(site, plan, call, compared))
         except WrongAtSizeOne:
             self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)
             self.let_go()
             return self._try_compiled(site, original, args, kwargs)
         except (Exception, NeedsPython) as error:
+            if is_live and isinstance(error, UnexpectedAnswer) and error.slot == plan.first_attention:
+                result = error.answer
             decision.outcome = self._outcome_of(error, call)
             (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
         if site.size and decision.positions:
@@ -192,8 +203,7 @@ class Session:
         assert decision.outcome is not None
         return decision.outcome, call, result
 
-    def _run_plan(self, site: Site, plan: Plan, call: Call) -> Any:
-        compared = None if self._is_capturing else self._verifier.verify(plan, call)
+    def _run_plan(self, site: Site, plan: Plan, call: Call, compared: Compared | None) -> Any:
         with self._host.options.choosing(call.options) as is_choosing:
             if is_choosing and plan.trace.call_outs:
                 compared = None  # that ran with the host's usual kernel

@@ -49,11 +49,9 @@ class Trial:
 
     @contextmanager
     def _unnoticed(self) -> Iterator[None]:
-        block = self.plan.block
-        rewind = block.rewind_point()
+        rewind = self.plan.block.rewind_point()
         try:
-            with handled_by(None), self._host.weights.without_patches(block) as had_patches:
-                self.is_as_live &= not had_patches
+            with handled_by(None):
                 yield
         finally:
             # After a rewind the live call must fetch the weights itself, or the next step would get their first use.

@@ -17,8 +17,11 @@ _HUGE = 1e15
 class Sketch:
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
-        if tensor.is_floating_point():
-            self._values, self._huge = _fold(tensor.detach().reshape(-1))
+        #: Its numbers are whole, and so are never rounded.
+        self.is_exact = not (tensor.is_floating_point() or tensor.is_complex())
+        if not self.is_exact:
+            real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            self._values, self._huge = _fold(real.detach().reshape(-1))
         else:
             self._values = tensor.clone()
 
@@ -32,7 +35,7 @@ class Sketch:
 
     def distance(self, other: "Sketch") -> float:
         """Tensors that don't hold floating-point numbers are either equal or infinitely far apart."""
-        if not (self.dtype.is_floating_point and other.dtype.is_floating_point):
+        if self.is_exact or other.is_exact:
             return 0.0 if self.dtype == other.dtype and torch.equal(self._values, other._values) else torch.inf
         if not torch.equal(self._huge, other._huge):
             return torch.inf

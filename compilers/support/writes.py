@@ -19,6 +19,12 @@ _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDi
 _numbers = itertools.count()
 
 
+def unmark(storage: torch.UntypedStorage) -> None:
+    """Leave a storage as it was. Some releases of torch fail on a marked one that has been resized."""
+    if _marks.pop(storage, None) is not None:
+        storage.data_ptr()
+
+
 def write_stamp(tensor: Tensor) -> Hashable | None:
     """Return a value that stays the same only while nothing writes into the tensor.
 

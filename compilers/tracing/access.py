@@ -23,6 +23,7 @@ from .guards import class_attribute, own_attribute
 from .natives import CONTAINERS, MAPPINGS, native_base
 from .reads import Reads, is_code, is_key
 from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
+from .tensor_uses import SIZES
 
 #: These reach a tensor's numbers without an operator, which the tracer would see.
 _RAW_ACCESS = ("tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_version")
@@ -69,7 +70,8 @@ class Access:
         if owner.is_exact:
             return self._attribute_of(owner.values[0], name)
         self._of_tensors(name)
-        self.reads.tensor_uses.attribute(None, name)
+        if name != "__class__" or not owner.values:
+            self.reads.tensor_uses.attribute(None, name)
         found = [self._attribute_of(each, name) for each in owner.values if type(each) is not Holder]
         return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
 
@@ -188,6 +190,8 @@ class Access:
                 raise NeedsPython(f"uses a tensor's {name}")
             reads.tensor_uses.attribute(owner, name)
             return exactly(getattr(owner, name)) if name in ("device", "dtype") else ANYTHING_NEW
+        if owner is Tensor or kind in SIZES:
+            reads.tensor_uses.attribute(None if owner is Tensor else owner, name)
         if kind is torch.device and name in ("type", "index"):
             return exactly(getattr(owner, name))
         if kind is super:

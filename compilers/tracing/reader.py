@@ -146,6 +146,8 @@ class Reader:
 
     def _on_blind_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         self._is_blind = event != "return"
+        if event == "return" and self._running and frame.f_back is self._running[-1][0]:
+            self._reads.tensor_uses.note_test(argument)
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> None:
         shadow = self._running[-1][1]

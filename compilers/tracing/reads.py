@@ -66,6 +66,8 @@ class Reads:
         self.options = options
         #: The options that the code has set.
         self.written: dict[Any, None] = {}
+        #: Those of them that it has set since its last call-out.
+        self.newly_written: dict[Any, None] = {}
         #: Is told of each option before it is read, and may refuse.
         self.on_option: Callable[[Any], object] = lambda key: None
         self._labels: dict[int, str] = {}
@@ -169,10 +171,10 @@ class Reads:
                 self._state.lookups[number] = (*self._state.lookups[number][:3], None)
 
     def write_option(self, key: Any) -> None:
-        """A call that is checked, or that falls back, runs twice. So it must not depend on what it writes."""
+        """A call that is compared, or that falls back, runs twice. So it must not depend on what it writes."""
         if key not in self.written and (0, "item", type(key), key) in self._options.known:
             raise NeedsPython(f"keeps state in the option {key!r}")
-        self.written[key] = None
+        self.written[key] = self.newly_written[key] = None
 
     def within(self, values: Iterable[Any]) -> list[Any]:
         """Find the outside objects among these, and in whatever the call has packed them into."""

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from ..blocks.values import NeedsPython
 from .guards import STORED_AS, Roots
-from .slots import Holder, Slot
+from .slots import ANYTHING_NEW, Holder, Slot, exactly
 
 if TYPE_CHECKING:
     from .reads import Reads
 
-_SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The code through which Python tests a symbolic size, or turns it into text.
-SIZE_METHODS = frozenset(id(getattr(kind, name).__code__) for kind in _SIZES for name in ("__bool__", "__repr__"))
+SIZE_METHODS = frozenset(id(getattr(kind, name).__code__) for kind in SIZES for name in ("__bool__", "__repr__"))
+#: A weight's fake has answers of its own for these.
+_ABOUT_STORAGE = ("dtype", "requires_grad", "is_inference")
 _ABOUT_STRIDES = ("stride", "is_contiguous", "storage_offset", "dim_order", "_base", "_is_view", "is_set_to")
 
 
@@ -39,35 +41,43 @@ class TensorUses:
     def size_method(self, name: str, size: Any) -> None:
         if name == "__repr__":
             raise NeedsPython("turns a size or a whole number into text")
-        if isinstance(test := size if isinstance(size, torch.SymBool) else size != 0, torch.SymBool):
-            self.branches.append(test)
+        self.note_test(size if type(size) is torch.SymBool else size != 0)
 
-    def attribute(self, tensor: Tensor | None, name: str) -> None:
-        """Account for reading an attribute of a tensor, or of an unknown object that may be one."""
+    def note_test(self, outcome: Any) -> None:
+        """Take note of a comparison of sizes, whatever the code goes on to do with it."""
+        if type(outcome) is torch.SymBool:
+            self.branches.append(outcome)
+
+    def attribute(self, owner: Any, name: str) -> None:
+        """Account for reading an attribute of a tensor or a size. None stands for an object that may be one."""
         if name in _ABOUT_STRIDES and not self.is_layer_code:
             self.reads_strides = True
         elif name == "contiguous":
-            self.made_contiguous.append(tensor)
-        elif tensor is not None and name == "__class__":
-            self.class_test(Slot((tensor,), True), None)
-        elif tensor is not None and name == "dtype":
-            stored = self._stored_weight(tensor)
-            if stored is not None and stored.dtype != tensor.dtype:
-                raise NeedsPython("asks for the type in which a weight is stored")
+            self.made_contiguous.append(owner)
+        elif name == "__class__":
+            self.class_test(ANYTHING_NEW if owner is None else exactly(owner), None)
+        elif name in _ABOUT_STORAGE and (stored := self._stored_weight(owner)) is not None:
+            answers = [getattr(each, name) for each in (stored, owner)]
+            if callable(answers[0]) or answers[0] != answers[1]:
+                raise NeedsPython(f"asks for the {name} of a weight as it is stored")
 
     def class_test(self, subject: Slot, classes: Slot | None) -> None:
         """Account for `isinstance`, or with no classes for `type`."""
         if self.is_layer_code or not self._is_twin:
             return
-        kinds = _classes_in(classes.values) if classes else []
-        asks_for_numbers = classes is None or (any(kind in (int, float) for kind in kinds) and _SIZES[0] not in kinds)
-        may_be_a_size = any(type(value) in _SIZES for value in subject.values) or (kinds and not subject.values)
-        if self._is_symbolic and asks_for_numbers and may_be_a_size:
+        tensors = [value for value in subject.values if issubclass(type(value), Tensor)]
+        may_be_a_size = not subject.values or any(type(value) in SIZES for value in subject.values)
+        if classes is None:
+            if tensors or may_be_a_size:
+                raise NeedsPython("asks for the class of a tensor or a size")
+            return
+        kinds = tuple(_classes_in(classes.values))
+        tells_sizes_apart = any(issubclass(real, kinds) for real in (bool, float)) and not issubclass(SIZES[0], kinds)
+        if self._is_symbolic and may_be_a_size and tells_sizes_apart:
             raise NeedsPython("asks for the class of a size")
-        for tensor in [value for value in subject.values if issubclass(type(value), Tensor)]:
-            stored = self._stored_weight(tensor) if any(issubclass(kind, Tensor) for kind in kinds) else None
-            differs = stored is not None and any(isinstance(stored, kind) != isinstance(tensor, kind) for kind in kinds)
-            if classes is None or differs:
+        for tensor in tensors if any(issubclass(kind, Tensor) for kind in kinds) else ():
+            stored = self._stored_weight(tensor)
+            if stored is not None and isinstance(stored, kinds) != isinstance(tensor, kinds):
                 raise NeedsPython("asks for the class of a tensor")
 
     def identity_test(self, values: Sequence[Any]) -> None:

@@ -1,7 +1,7 @@
 """A traced call: its program, and every condition under which the program may stand for the block."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,8 @@ class Trace:
     call_outs: list[CallOutSite]
     #: The outputs that are views of other tensors. See `Tracer.views`.
     views: list[View]
+    #: The entries that it sets after its last call-out. A patch may have changed the others since.
+    last_option_writes: Spec = ("dict",)
     #: The conditions on sizes that the block's own Python tested. Unlike a shape guard, none is ever forgiven.
     branches: list[Expr] = field(default_factory=list)
     #: The inputs and weights that must be contiguous, as they were in the trace, for the block to do the same.
@@ -142,15 +144,19 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, exampl
         given = (twin_run.args, twin_run.kwargs)
         return flatten(given, list(tracer.inputs), lambda n: ("int", id(n)), DEPTH, twin_run.options)
 
-    def option_writes() -> Spec:
-        writes, tensors = {name: twin_run.options[name] for name in reads.written}, list[Tensor]()
+    def new_option_writes() -> Spec:
+        names, reads.newly_written = reads.newly_written, {}
+        return option_writes(names)
+
+    def option_writes(names: Iterable[Any]) -> Spec:
+        writes, tensors = {name: twin_run.options[name] for name in names}, list[Tensor]()
         reads.use(reads.within([writes]))
         if not is_complete(spec := flatten(writes, tensors, size)) or tensors:
             raise Untraceable("it stores something that a graph can't produce")
         return spec
 
     before, call_out = arguments(), twin_run.call_out
-    call_out.option_writes = option_writes
+    call_out.option_writes = new_option_writes
     try:
         with tracer.recording():
             output = twin_run.run(Reader(reads, host, lambda: call_out.has_called_a_patch))
@@ -175,7 +181,8 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, exampl
         program=program,
         example=[list(shape) for shape in example],
         result=result,
-        option_writes=option_writes(),
+        option_writes=option_writes(reads.written),
+        last_option_writes=new_option_writes(),
         call_outs=call_out.sites,
         views=tracer.views(outputs),
         branches=tracer.conditions(seen.branches),

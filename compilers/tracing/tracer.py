@@ -62,8 +62,8 @@ class Tracer(TorchDispatchMode):
         self._imports: set[str] = set()
         self.aliases = Aliases(self.inputs)
         self._disabled_attention = disabled_attention()
-        #: Sizes that `squeeze` found not to be 1.
-        self._unsqueezed: list[torch.SymBool] = []
+        #: That the sizes are not 1 for which an operator's result would then have another form.
+        self._not_one: list[torch.SymBool] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -82,11 +82,11 @@ class Tracer(TorchDispatchMode):
         return Program(inputs, len(self.inputs), steps, numbers, sorted(self._written), sorted(self._imports), shapes)
 
     def conditions(self, branches: Sequence[torch.SymBool]) -> list[Expr]:
-        """State the way that each of these tests went, and that no axis was squeezed out.
+        """State the way that each of these tests went, and the sizes that operators took not to be 1.
 
         True stands for a test whose outcome followed from earlier guards, such as one between sizes found to be equal.
         """
-        tests = [(self.symbols.expr(test), test.node.hint) for test in (*branches, *self._unsqueezed)]
+        tests = [(self.symbols.expr(test), test.node.hint) for test in (*branches, *self._not_one)]
         stated = [(expr if outcome else ["Not", expr]) if isinstance(expr, list) else True for expr, outcome in tests]
         return list({repr(expr): expr for expr in stated}.values())
 
@@ -132,6 +132,9 @@ class Tracer(TorchDispatchMode):
         if name.startswith(("aten.squeeze.", "aten.squeeze_.")):
             self._note_squeeze(args[0], args[1] if len(args) > 1 else kwargs.get("dim"))
         result = operator(*args, **kwargs)
+        if name == "aten.slice.Tensor":  # as in `x[:2]`, which is shorter at a size of 1
+            pairs = zip(args[0].shape, result.shape, strict=True)
+            self._note_not_one([size for size, cut in pairs if self.symbols.expr(cut) == 2])
         self.aliases.note(operator, args, kwargs, result)
         is_writing = self._note_writes(operator, args, kwargs)
         if not is_writing and (not tensors_in(result) or (args and result is args[0])):
@@ -170,8 +173,10 @@ class Tracer(TorchDispatchMode):
 
     def _note_squeeze(self, tensor: Tensor, axes: Any) -> None:
         axes = range(tensor.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
-        sizes = [tensor.shape[axis] for axis in axes if tensor.ndim]
-        self._unsqueezed += [test for size in sizes if isinstance(test := size != 1, torch.SymBool)]
+        self._note_not_one([tensor.shape[axis] for axis in axes if tensor.ndim])
+
+    def _note_not_one(self, sizes: Sequence[Any]) -> None:
+        self._not_one += [test for size in sizes if isinstance(test := size != 1, torch.SymBool)]
 
     def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         for target in (targets := written_by(operator, args, kwargs)):

@@ -52,7 +52,8 @@ class Twin:
                 given[name] = tensor if is_kept else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for name, weight in given.items():
             tables["_parameters" if name in module._parameters else "_buffers"][name] = weight
-        forms = [(type(tensor).__qualname__, tensor.dtype) for tensor in part.tensors.values() if tensor is not None]
+        stored = [tensor for tensor in part.tensors.values() if tensor is not None]
+        forms = [(type(tensor).__qualname__, tensor.dtype, tensor.requires_grad) for tensor in stored]
         vars(twin)[STORED_AS] = tuple(forms)
         if part.called_out:
             vars(twin)["forward"] = lambda *args, **kwargs: layer_stand_in(call_out, part.path, module, *args, **kwargs)

@@ -121,6 +121,8 @@ class Attention:
         was_chosen = flags.use_split_cross_attention or flags.use_quad_cross_attention
         if kernel not in _SLICING or not self.q.is_cpu or was_chosen:
             return False
+        if self.mask is not None and not self.mask.dtype.is_floating_point:  # each of them reads that in its own way
+            return False
         # Nobody chose this: it is ComfyUI's default on a CPU, where SDPA is as exact and needs less memory still.
         return not self.is_upcast()
 

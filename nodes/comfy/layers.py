@@ -35,7 +35,8 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         return Layer(type(module), {frames.STATE: frames.State()} if frames.STATE in vars(module) else {})
     casts = bool(module.comfy_cast_weights or module.weight_function or module.bias_function)
     base, fetch = _route(module, device)
-    if base is None or not (is_known(CAST) or (fetch is _cast and base is not packed.PackedLinear and not casts)):
+    needs_cast = casts or fetch is not _cast or base is packed.PackedLinear
+    if base is None or has_foreign_functions(module) or (needs_cast and not is_known(CAST)):
         return Layer(type(module), opaque=True, methods=METHODS)
     pin = functools.partial(_pin, module, device)
     if base is packed.PackedLinear:
@@ -52,6 +53,12 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         return Layer(base, attributes, methods=METHODS)
     shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
     return Layer(base, attributes, shapes, functools.partial(fetch, module, dtype, device), pin, methods=METHODS)
+
+
+def has_foreign_functions(layer: Any) -> bool:
+    """Say whether another pack changes a layer's weights at each call. Its code may count on the order of the calls."""
+    functions = [*getattr(layer, "weight_function", ()), *getattr(layer, "bias_function", ())]
+    return any(type(function).__module__ != "comfy.model_patcher" for function in functions)
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:

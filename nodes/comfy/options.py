@@ -93,6 +93,24 @@ class ComfyOptions(HostOptions):
     def _may_choose(self, options: dict[str, Any]) -> bool:
         return self.chooser is not None and options.get(attention.OVERRIDE, self.chooser) is self.chooser
 
+    @contextlib.contextmanager
+    def answering_first_attention(self, options: dict[str, Any], answer: Any) -> Iterator[None]:
+        def answer_once(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return answer
+
+        def restore() -> None:
+            if options.get(attention.OVERRIDE) is answer_once:
+                del options[attention.OVERRIDE]
+                options.update(before)
+
+        before = {name: value for name, value in options.items() if name == attention.OVERRIDE}
+        options[attention.OVERRIDE] = answer_once
+        try:
+            yield
+        finally:
+            restore()
+
     def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
         """The chooser stays out too, since it counts its calls."""
         copy = {name: value for name, value in options.items() if value is None or value is not self.chooser}

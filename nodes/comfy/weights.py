@@ -12,7 +12,7 @@ from torch import Tensor
 from ...compilers.blocks.block import Block, Weight, is_own_method
 from ...compilers.blocks.host import HostWeights
 from . import packed
-from .layers import METHODS, read_layer
+from .layers import METHODS, has_foreign_functions, read_layer
 from .substitutions import CAST, is_known, is_stock
 from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
 
@@ -47,21 +47,7 @@ class ComfyWeights(HostWeights):
         kind = type(layer)
         is_own = forward is None or (is_own_method(layer, forward) and forward.__func__ is kind.forward)
         methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
-        has_patches = any(_is_foreign(each) for functions in _weight_functions(layer) for each in functions)
-        return is_own and all(map(is_stock, methods)) and is_known(CAST) and not has_patches
-
-    @contextmanager
-    def without_patches(self, block: Block) -> Iterator[bool]:
-        """Put functions that change nothing in the place of other packs', so that each layer keeps its route."""
-        lists = [] if block.is_resident else [each for part in block.parts for each in _weight_functions(part.module)]
-        swapped = [(each, index, one) for each in lists for index, one in enumerate(each) if _is_foreign(one)]
-        try:
-            for functions, index, _ in swapped:
-                functions[index] = _unchanged
-            yield bool(swapped)
-        finally:
-            for functions, index, function in reversed(swapped):
-                functions[index] = function
+        return is_own and all(map(is_stock, methods)) and is_known(CAST) and not has_foreign_functions(layer)
 
     def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
         """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.
@@ -118,19 +104,6 @@ class ComfyWeights(HostWeights):
                     _rearrange(weight, torch.contiguous_format)
 
 
-def _weight_functions(layer: Any) -> list[list[Any]]:
-    return [getattr(layer, name, []) for name in ("weight_function", "bias_function")]
-
-
-def _is_foreign(function: object) -> bool:
-    """Say whether a function that changes a weight at each call is another pack's, and not ComfyUI's for a LoRA."""
-    return type(function).__module__ != "comfy.model_patcher"
-
-
-def _unchanged(weight: Tensor) -> Tensor:
-    return weight
-
-
 def _has_paged_lora(layer: Any) -> bool:
     return any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
 
@@ -149,9 +122,6 @@ def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
         yield
         return
     computing = torch.cuda.current_stream(block.device)
-    functions = [function for part in block.parts for function in getattr(part.module, "weight_function", ())]
-    if any(map(_is_foreign, functions)):
-        stream.wait_stream(computing)  # unlike a LoRA, another pack's function may read what this step has computed
     stack.callback(stream.wait_stream, computing)  # the weights' memory goes back to this stream
     token = IS_ON_UPLOAD_STREAM.set(True)
     try:

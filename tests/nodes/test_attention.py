@@ -42,6 +42,17 @@ def test_an_upcast_to_fp32_is_honoured(kernels, monkeypatch):
     assert kernels == {"attention_sub_quad"}
 
 
+@pytest.mark.parametrize("kernel", ["attention_sub_quad", "attention_split"])
+def test_a_boolean_mask_reaches_the_kernel_that_reads_it_in_its_own_way(kernel, kernels, monkeypatch):
+    def masked(q, k, *args, **kwargs):
+        mask = (torch.arange(k.shape[1], device=k.device) % 2 == 0).expand(q.shape[1], -1)
+        return getattr(attention, kernel)(q, k, *args, mask=mask, **kwargs)
+
+    monkeypatch.setattr(wan, "optimized_attention", masked)
+    all_compiled(make_model(FAMILIES["Wan"]))
+    assert kernels == {kernel}
+
+
 def test_the_default_kernel_is_part_of_the_graph(kernels):
     all_compiled(make_model(FAMILIES["Wan"]))
     assert kernels == {"sdpa"}

@@ -17,6 +17,7 @@ from harness import kernels as stand_ins
 from harness.families import FAMILIES, make_model, sample
 from quickstep.compilers.devices import Cpu, Cuda, Device
 from quickstep.compilers.runtime.status import STATUS
+from quickstep.compilers.runtime.verifier import Verifier
 from quickstep.nodes import ApplyStableFastUnet
 from quickstep.nodes.comfy.attention import Attention
 from quickstep.nodes.comfy.kernels import advice, contest
@@ -233,6 +234,7 @@ def test_the_chosen_kernel_is_the_one_that_is_launched(winner, offer, monkeypatc
     monkeypatch.setattr(Cuda, "timed", timed)
     model = make_model(WAN, dtype=torch.float16)
     run(model, EXACT, size=(32, 32), cuda_graph=True)
+    monkeypatch.setattr(Verifier, "verify", lambda *args: None)  # a comparison launches the default kernel
     for cuda_graph in (False, True):
         moved, kernels = launched(lambda cuda_graph=cuda_graph: run(model, EXACT, size=(32, 32), cuda_graph=cuda_graph))
         assert kernels == {winner} and moved.chosen <= {winner, "pytorch"} and moved["timed_kernels"] == 0

@@ -43,6 +43,32 @@ def test_an_override_sees_each_option_as_it_is_at_that_point():
     assert_differs(all_compiled(overridden(with_blocks(Labelling), override)), plain)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_override_counts_in_an_option_that_the_block_has_set(dtype):
+    """With another type of result, the compiled block can't go on after the override has run."""
+
+    class Resetting(wan.WanAttentionBlock):
+        def forward(self, x, e, freqs, context, transformer_options={}, **kwargs):  # noqa: B006
+            transformer_options["number"] = 0
+            for _ in range(2):
+                x = x + wan.optimized_attention(x, x, x, 2, transformer_options=transformer_options).float()
+            return x
+
+    def override(kernel, *args, transformer_options, **kwargs):
+        transformer_options["number"] += 1
+        numbers.append(transformer_options["number"])
+        return kernel(*args, **kwargs).to(dtype) * len(numbers)
+
+    model, runs = overridden(with_blocks(Resetting), override), []
+    for patcher in (model, quickstep(model)):
+        numbers = []
+        with counting() as moved:
+            runs.append((sample(patcher), numbers))
+    assert_close(runs[0][0], runs[1][0])
+    assert len(runs[0][1]) == len(numbers) and (moved["eager_calls"] == 0) == (dtype == torch.float32)
+    assert numbers == runs[0][1] or dtype != torch.float32
+
+
 STATE = {}
 
 

@@ -12,7 +12,7 @@ import comfy.ops
 import comfy.sd
 import pytest
 import torch
-from host_support import all_compiled, assert_differs, quickstep, same_picture
+from host_support import Scaling, all_compiled, assert_differs, quickstep, same_picture
 
 from harness.families import FAMILIES, NARROW_UNET, RECENT, make_model, sample, with_lora
 from harness.seeded import lora_weights
@@ -73,7 +73,7 @@ def test_offloading_through_rotating_buffers_holds_one_block(backend, monkeypatc
         return weights
 
     for layer in offloaded:
-        model.add_weight_wrapper(next(f"{n}.weight" for n, m in model.model.named_modules() if m is layer), lambda w: w)
+        model.add_weight_wrapper(next(f"{n}.weight" for n, m in model.model.named_modules() if m is layer), Scaling(1))
     expected = all_compiled(model, backend, builds=0)
     imitation = {"cast_bias_weight": rotating, "uncast_bias_weight": lambda *args: None}
     monkeypatch.setattr(
@@ -178,20 +178,21 @@ def test_a_layer_of_unknown_kind_splits_its_block():
     assert "weights that only its own code can use" in moved.fallbacks
 
 
-def test_a_packs_function_on_a_weight_runs_once_for_each_call():
+def test_a_packs_functions_on_weights_run_once_and_in_eagers_order():
     def counted(weight):
         calls.append(None)
         return weight * (1 + len(calls) / 4)
 
-    model, results = make_model(WAN, operations=comfy.ops.manual_cast), []
+    model, results = make_model(NARROW_UNET, operations=comfy.ops.manual_cast), []
     plain = sample(model)
-    model.add_weight_wrapper("diffusion_model.blocks.0.ffn.0.weight", counted)
+    for layer in ("ff.net.2", "attn2.to_v"):  # registered in this order, and called in the other
+        model.add_weight_wrapper(f"diffusion_model.middle_block.1.transformer_blocks.0.{layer}.weight", counted)
     for patcher in (model, quickstep(model)):
         calls = []
         with counting() as moved:
             results.append(sample(patcher))
-        assert len(calls) == 2
-    assert moved["compiled_calls"] > 0 == moved["eager_calls"] and distance(*results) < 1e-4
+        assert len(calls) == 4
+    assert moved["compiled_calls"] > 0 and distance(*results) < 1e-4
     assert_differs(results[1], plain)
 
 

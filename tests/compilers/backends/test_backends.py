@@ -151,7 +151,7 @@ def test_a_chosen_kernel_stays_inside_the_block_and_in_the_key(backend, monkeypa
         KERNEL_CALLS.clear()
         with counting() as moved:
             sample(quickstep(model, backend, cuda_graph=True), steps=3)
-        assert len(KERNEL_CALLS) == 2 * moved["compiled_calls"] > 0 and "not known to be safe" in moved.notes
+        assert len(KERNEL_CALLS) == 2 * moved["compiled_calls"] > 0 and "runs inside blocks" in moved.notes
     assert torch.equal(all_compiled(model, backend, builds=0), plain)
 
 

@@ -15,7 +15,7 @@ import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.cli_args import args
 from comfy.patcher_extension import WrappersMP
-from host_support import DEVICE, ON_GPU, assert_close, assert_differs, quickstep, same_picture
+from host_support import DEVICE, ON_GPU, Scaling, assert_close, assert_differs, quickstep, same_picture
 from stand_in import StandInDriver
 from torch import nn
 
@@ -257,7 +257,7 @@ def test_patched_or_offloaded_weights_run_without_graphs(graphed):
     model = make_model(WAN)
     plain = graphed(model).result
     for index in range(3):
-        model.add_weight_wrapper(f"diffusion_model.blocks.{index}.ffn.0.weight", lambda weight: weight * 3)
+        model.add_weight_wrapper(f"diffusion_model.blocks.{index}.ffn.0.weight", Scaling(3))
     comfy.model_management.unload_all_models()
     moved = graphed(model)
     assert moved["replays"] == 0 and "offloaded" in moved.notes

@@ -182,6 +182,22 @@ def test_each_run_compares_the_first_block_and_one_that_moves_on(interpreter, co
     assert {each[-1] for each in places} == {0, 1, 2, 3, 4}
 
 
+def test_the_noise_of_half_precision_is_no_excuse_in_fp32(interpreter):
+    interpreter.spoil = lambda outputs: [each + 0.004 * torch.randn_like(each) for each in outputs]
+    network, x = Stack(Layered()), torch.randn(2, 50, 64)
+    half = Compiled(copy.deepcopy(network).bfloat16())
+    half(x.bfloat16())
+    half.catalogue.covered.noise.update({plan.kind: 0.05 for plan in half.session.tally.plans})
+    assert half.session.tally.compiled_calls and "differs" in Compiled(network).check(x).fallbacks
+
+
+def test_a_complex_result_may_differ_in_its_last_digits(interpreter):
+    interpreter.spoil = lambda outputs: [each * (1 + 1e-6) for each in outputs]
+    model = Compiled(Stack(type("Turning", (Layered,), {"forward": lambda self, x: torch.fft.fft(self.norm(x))})()))
+    model(torch.randn(2, 5, 64))
+    assert model.session.tally.compiled_calls == 1
+
+
 def test_a_compared_call_is_not_run_again(interpreter):
     model, x, calls = Compiled(Stack(Layered(), Layered(), Layered())), torch.randn(2, 5, 64), []
     model.check_compiled(x)
@@ -233,7 +249,7 @@ def test_a_transformers_first_call_is_compared_whole_and_a_later_one_on_few_toke
     model, x = Compiled(Stack(Layered(), Layered())), torch.randn(2, 515, 64)
     for _ in range(2):
         run_of(model, 1, x)
-    assert [shape[1] for _, shape in compared] == [515, 515, 67]
+    assert [shape[1] for _, shape in compared] == [515, 67, 515]
 
 
 class Resizing(Convolving):

@@ -74,3 +74,15 @@ def test_a_weight_that_nobody_writes_is_not_read_again(interpreter, monkeypatch)
     model.new_run()
     model.check_compiled(x)
     assert model.memory.derived
+
+
+@pytest.mark.quick
+def test_no_weight_stays_marked_after_its_run(interpreter):
+    model, x = Compiled(Stack(Mixing(), Mixing())), torch.randn(2, 5, 64)
+    before, weights = model.check_compiled(x), [block.linear.weight for block in model.model.blocks]
+    assert all(map(torch._C._is_cow_tensor, weights))
+    model.session.close()
+    assert not any(map(torch._C._is_cow_tensor, weights))
+    weights[0].data[3, 4] = 9.0
+    model.new_run()
+    assert distance(model.check_compiled(x), before) > 0.05

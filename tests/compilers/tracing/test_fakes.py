@@ -1,6 +1,7 @@
 """A trace sees what eager sees, or the block is left to Python. A closed gate hides each case from the comparison."""
 
 import contextlib
+import numbers
 
 import pytest
 import torch
@@ -44,6 +45,10 @@ def model_of(forward):
         lambda self, x: 0 if x.shape[0] > 1 else 1,
         lambda self, x: 0 if x.shape[0] - 1 else 1,
         lambda self, x: x.squeeze().ndim,
+        lambda self, x: 2 * (x.shape[0] > 1),
+        lambda self, x: int(x.shape[0] > 1),
+        lambda self, x: x[:2].shape[0],
+        lambda self, x: 3 if x.shape[0] > 2 else 1,
     ],
 )
 def test_no_branch_on_a_size_of_one_is_forgiven(gain, batches):
@@ -65,6 +70,8 @@ def test_no_branch_on_a_shared_table_is_forgiven():
         lambda self, x, number: GAINS.get("block_" + str(number), 1.0),
         lambda self, x, number: number if isinstance(number, int) else 1.0,
         lambda self, x, number: number if type(number) is int else 1.0,
+        lambda self, x, number: number if number.__class__ is int else 1.0,
+        lambda self, x, number: number if isinstance(number + 1, numbers.Number) else 1.0,
     ],
 )
 def test_a_number_as_text_or_by_its_class(gain):
@@ -77,6 +84,9 @@ def test_a_number_as_text_or_by_its_class(gain):
     [
         lambda self, x: 3 if isinstance(self.linear.weight, nn.Parameter) else 1,
         lambda self, x: 3 if type(x) is torch.Tensor else 1,
+        lambda self, x: 3 if (x + 1).__class__ is torch.Tensor else 1,
+        lambda self, x: 3 if type(x.shape[1]) is int else 1,
+        lambda self, x: 3 if self.linear.weight.requires_grad else 1,
         lambda self, x: 3 if self.linear.weight is self.tied else 1,
     ],
 )
@@ -95,6 +105,11 @@ def test_a_block_that_adds_into_its_input_if_that_is_channels_last():
         with counting() as moved, torch.inference_mode():
             assert distance(model(ours), model.model(theirs)) < 1e-5 and distance(ours, theirs) < 1e-5
         assert (moved["compiled_calls"] > 0) == (layout == torch.contiguous_format)
+
+
+def test_a_write_through_the_unbound_form_of_contiguous():
+    model, x = model_of(lambda self, x: self.linear(torch.Tensor.contiguous(x).mul_(2))), torch.randn(2, 8, 8).mT
+    assert "memory layout" in model.check(x).fallbacks
 
 
 def test_a_branch_on_strides():
