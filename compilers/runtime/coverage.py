@@ -41,7 +41,7 @@ def crop_of(plan: Plan, call: Call, may_drop_tokens: bool) -> Shapes | None:
     first = plan.shapes[0]
     if plan.is_foreign or _rounds_sizes(plan) or not all(t.is_floating_point() and t.numel() for t in call.tensors):
         return None
-    if len(first) > 3:
+    if len(first) > 3 and any(name.startswith("aten.conv") for name, *_ in plan.trace.program.steps):
         crop = _with_fewer_pixels(plan.shapes)
     elif len(first) == 3 and may_drop_tokens:
         crop = _with_fewer_tokens(plan)
@@ -57,12 +57,16 @@ def _with_fewer_pixels(shapes: Shapes) -> Shapes:
 
 
 def _with_fewer_tokens(plan: Plan) -> Shapes:
-    """Drop as many from each axis that could hold the first input's tokens, with or without a prompt's."""
+    """Drop as many from each axis that could hold the first input's tokens, with or without a prompt's.
+
+    Last axes hold channels. An 8-bit product doesn't tell a trace their number, so no guard might keep it.
+    """
     tokens = plan.shapes[0][1]
     dropped = max(0, tokens - _LEAST_TOKENS - tokens % _GROUP)
     crop = []
     for shape, (_, declared) in zip(plan.shapes, plan.trace.program.inputs, strict=False):
         is_long = [fixed is None and size >= tokens for size, fixed in zip(shape, declared, strict=True)]
+        is_long[-1:] = [False] * len(shape[-1:])
         crop.append(tuple(size - dropped if cut else size for size, cut in zip(shape, is_long, strict=True)))
     return crop
 

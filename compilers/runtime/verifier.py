@@ -71,7 +71,7 @@ class History:
         if run == 0:  # it meets all its native code for the first time
             return _CALLS_APART
         rounds, phase = divmod(run, _RUNS_FOR_A_LATER_STEP)
-        step = 1 + rounds % (steps - 1) if phase == 0 and steps > 1 else 0
+        step = 1 + (rounds - 1) % (steps - 1) if phase == 0 and steps > 1 else 0
         return 1 + run % blocks + step * blocks
 
 

@@ -307,15 +307,17 @@ def test_the_trust_list_follows_its_file(page, server):
 def test_clearing_the_cache_clears_timings(page, server):
     open_model(page)
     run(page, server)
+    planted = {"eager_seconds": 9, "compiled_seconds": 1, "sizes": "", "amount": 1}
     for key in (store := Store(server.folder / "cache")).keys("verdicts"):
-        store.replace_documents("verdicts", key, {"eager_seconds": 1, "compiled_seconds": 9, "sizes": "", "amount": 1})
+        store.replace_documents("verdicts", key, planted)
     run(page, server)
-    expect(status_of(page, UNET)).to_contain_text("About 0.")
+    expect(status_of(page, UNET)).to_contain_text(vast := re.compile(r"\d{5}\.\d s saved"))
     panel(page).get_by_role("button", name="Clear").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
     expect(panel(page)).to_contain_text("0 builds,")
     run(page, server)
     expect(status_of(page, UNET)).to_contain_text(ALL)
+    expect(status_of(page, UNET)).not_to_contain_text(vast)
     forget(store, "ResBlock", "SpatialTransformer", "Upsample")
     expect(panel(page)).to_contain_text("1 build,")
 

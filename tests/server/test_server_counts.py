@@ -179,7 +179,7 @@ def test_a_nearly_full_card_survives_run_after_run_with_graphs(cache, tmp_path, 
             assert (moved["compiled_calls"], moved["eager_calls"]) == (32, 0)
             replays.append(moved["replays"])
         assert "too little free memory" in str(server.status()["notes"]) and "soft GPU:" not in server.log
-    assert replays[-8] > 0 == replays[-1]
+    assert replays[-4] > 0 == replays[-1]  # the smallest size, and the largest
 
 
 def test_workers_keep_off_a_card_that_the_model_needs(tmp_path):

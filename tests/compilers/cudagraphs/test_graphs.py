@@ -253,6 +253,13 @@ def test_an_attribute_that_no_code_reads_costs_no_graph(graphed):
     assert_whole(graphed(model), captures=1)
 
 
+def test_one_run_in_eight_compares_a_later_step_and_gives_the_same_bits(graphed):
+    model = make_model(WAN)
+    runs = [graphed(model) for _ in range(9)]
+    assert [runs[0]["replays"] - run["replays"] for run in runs] == [0] * 8 + [1]
+    assert all(torch.equal(run.result, runs[0].result) for run in runs)
+
+
 def test_patched_or_offloaded_weights_run_without_graphs(graphed):
     model = make_model(WAN)
     plain = graphed(model).result
