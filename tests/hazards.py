@@ -43,14 +43,14 @@ _LAYOUTS = [
 ]
 _ON_STRIDES = [
     "x = x.contiguous(memory_format=torch.channels_last).add_(self.gate)",
-    "x = x.contiguous().mul_(1 + self.gate)",
+    "x = x.contiguous().mul_(1 + 6 * self.gate)",
     "x.reshape(x.shape[0], -1).add_(self.gate)",
     "x.flatten(2)[..., 0].add_(self.gate)",
     "x = x + self.gate * x * (1 if x.is_contiguous() else 3)",
     "x = x + self.gate * x * x.stride(2)",
-    "kept = x.contiguous(); x.mul_(1 + self.gate); x = x + kept",
+    "kept = x.contiguous(); x.mul_(1 + 6 * self.gate); x = x + kept",
 ]
-_ALIASES = ["x.add_(self.gate)", "other.mul_(1 + self.gate); x = x + other", "x = x + self.gate * (x is other)"]
+_ALIASES = ["x.add_(self.gate)", "other.mul_(1 + 6 * self.gate); x = x + other", "x = x + self.gate * (x is other)"]
 _RETURNED = ["x", "x[:]", "x.contiguous()", "x.reshape(-1).view(x.shape)", "other.flatten(2).view(x.shape)", "x * 1.0"]
 
 HAZARDS = {
@@ -71,10 +71,10 @@ HAZARDS = {
     + [_setting("layout", layout, f"returned = {value}") for layout in _LAYOUTS for value in _RETURNED],
     "layer method": [
         Hazard(
-            on="nn.PReLU.forward = lambda self, x: PRELU(self, x) * 2", off="nn.PReLU.forward = PRELU", is_plain=True
+            on="nn.PReLU.forward = lambda self, x: PRELU(self, x) * 7", off="nn.PReLU.forward = PRELU", is_plain=True
         ),
         Hazard(on="model.blocks[1].inner.forward = torch.sin", off="del model.blocks[1].inner.forward"),
-        Hazard(on="model.blocks[1].inner.__class__ = Doubled", off="model.blocks[1].inner.__class__ = nn.PReLU"),
+        Hazard(on="model.blocks[1].inner.__class__ = Scaled", off="model.blocks[1].inner.__class__ = nn.PReLU"),
     ],
     "size": [_setting("batch", batch, body) for batch in (1, 3) for body in _BRANCHES],
 }
@@ -86,8 +86,8 @@ PRELU = nn.PReLU.forward
 USUAL = {"batch": 2, "layout": same, "other": torch.cos, "mode": contextlib.nullcontext}
 CALL = dict(USUAL)
 
-class Doubled(nn.PReLU):
-    def forward(self, x): return PRELU(self, x) * 2
+class Scaled(nn.PReLU):
+    def forward(self, x): return PRELU(self, x) * 7
 
 class SwapsFunction(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
