@@ -46,7 +46,7 @@ _ON_STRIDES = [
     "x = x.contiguous().mul_(1 + 6 * self.gate)",
     "x.reshape(x.shape[0], -1).add_(self.gate)",
     "x.flatten(2)[..., 0].add_(self.gate)",
-    "x = x + self.gate * x * (1 if x.is_contiguous() else 3)",
+    "x = x + self.gate * x * (1 if x.is_contiguous() else 9)",
     "x = x + self.gate * x * x.stride(2)",
     "kept = x.contiguous(); x.mul_(1 + 6 * self.gate); x = x + kept",
 ]
