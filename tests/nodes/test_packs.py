@@ -12,9 +12,11 @@ import torch
 from comfy.ldm.modules import attention
 from comfy.ldm.wan import model as wan
 from host_support import QUICK_BACKEND, all_compiled, assert_close, assert_differs, quickstep, same_picture
+from stand_in import StandInDriver
 
 from harness import seeded
 from harness.families import FAMILIES, NARROW_UNET, first_call, make_model, sample
+from quickstep.compilers.devices import Cpu
 from quickstep.compilers.runtime import catalogue
 from quickstep.nodes import ApplyStableFastControlNet
 from support import counting
@@ -238,6 +240,15 @@ def test_a_layers_preferred_attention(monkeypatch):
         -q, *args, **kwargs
     )
     assert_differs(all_compiled(model), before)
+
+
+def test_a_preferred_kernel_of_comfyuis_is_no_patch_and_keeps_its_graph(monkeypatch):
+    model = with_own_attention(monkeypatch, attention.attention_pytorch.__wrapped__)
+    for block in model.model.diffusion_model.blocks:
+        block.self_attn.choice.function = attention.attention_pytorch
+    monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
+    moved = same_picture(model, compiled=quickstep(model, cuda_graph=True), steps=4)
+    assert moved["replays"] > 0 == moved["eager_calls"], moved.notes
 
 
 def test_an_unknown_argument_reaches_the_kernel(monkeypatch):

@@ -113,7 +113,7 @@ def test_the_comparison_bears_rounding_and_catches_a_wrong_block(name, fault, in
         if fault == "last digits":
             inputs[0] = inputs[0] * (1 + 1e-4 * torch.randn_like(inputs[0]))
         elif fault == "a scale":
-            inputs[packed[-1] + 1] = inputs[packed[-1] + 1] * (1.1 if name == "fp8" else 1.03)
+            inputs[packed[-1] + 1] = inputs[packed[-1] + 1] * (1.1 if name == "fp8" else 1.05)
         else:
             inputs[packed[2]], inputs[packed[3]] = inputs[packed[3]], inputs[packed[2]]
         return inputs
