@@ -175,6 +175,7 @@ def test_two_copies_in_one_process_share_the_operator_that_calls_out(tmp_path):
     code = f"""
 import importlib.util, sys, torch
 from plain_models import Net
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 def load(name):
     spec = importlib.util.spec_from_file_location(name, {str(PROJECT / "__init__.py")!r})
@@ -185,11 +186,10 @@ def load(name):
 copies, x = [load("first"), load("second")], torch.randn(2, 5, 8)
 nets = [copy.compile(Net().eval(), backend="torchscript") for copy in copies]
 for copy, net in zip(copies, nets):
-    calls = []
-    layer = next(part for part in net.blocks[0].modules() if isinstance(part, torch.nn.Linear))
-    layer.register_forward_hook(lambda *_: calls.append(0))
+    quantize_(net.blocks[0].up, Int8WeightOnlyConfig())  # so that this layer is called out
     with torch.no_grad():
         net(x)
-    assert (len(calls), copy.status()["compiled_calls"], copy.status()["eager_calls"]) == (1, 2, 0), copy.status()
+    status = copy.status()
+    assert (status["compiled_calls"], status["eager_calls"]) == (2, 0) and "up runs as before" in str(status), status
 """
     subprocess.run([sys.executable, "-c", code], cwd=PROJECT / "tests", check=True)

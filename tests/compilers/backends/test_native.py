@@ -176,6 +176,7 @@ def test_a_size_at_which_the_compiler_errs_and_results_that_are_written_into():
     model = Compiled(Stack(Resizing()), "aoti")
     for size in [(2, 4, 10, 10), (2, 4, 3, 6), (2, 4, 10, 10)]:
         x = torch.randn(size)
+        model.new_run()  # a kind that has differed stays eager for the rest of its run
         with torch.inference_mode(), counting() as moved:
             pairs = [(run(given := x.clone()), given) for run in (model, model.model)]
             for number, tensor in enumerate(pairs[0][0]):
