@@ -263,7 +263,7 @@ def _replaced_methods(part: Part) -> set[str]:
         forward = forward.replaced
     # Undoing an object patch leaves the class's own method behind as an instance attribute.
     for name, value in [("forward", forward), *part.attributes.items()]:
-        if not callable(value) or isinstance(value, CompiledMethod):
+        if not callable(value) or isinstance(value, CompiledMethod) or name == "extra_repr":  # torchao sets that
             continue
         method = getattr(type(module), name, None)
         is_restored = is_own_method(module, value) and getattr(value, "__func__", None) is method
