@@ -19,11 +19,14 @@ from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.memory import Memory
 from ..compilers.runtime.session import Session
-from ..compilers.runtime.status import STATUS
 from ..compilers.support.errors import UserError
+from ..compilers.support.reasons import Code, Reason
 from .dimensions import out_of_range
 from .host import Options, Unit, bound, host_for
 from .offload import Offload
+
+#: A session lasts for many calls. For its races, each of the first few is a run, and then so many together are.
+_FIRST_CALLS, _CALLS_IN_A_RUN = 3, 50
 
 
 def offload_device() -> torch.device | None:
@@ -51,26 +54,29 @@ class Runner:
             raise UserError("An offloaded model reuses its weights' memory, so call it under torch.no_grad().")
         when, session = self.options.when, self._session()
         with self._offload.staging(self._local.blocks) if self._offload else nullcontext():
-            if not (when() if callable(when) else when) or not self._is_in_range(args, kwargs):
+            if not (when() if callable(when) else when) or not self._is_in_range(session, args, kwargs):
                 return self.unit(*args, **kwargs)
             self._review_weights([leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
+            self._local.calls += 1
+            if self._local.calls <= _FIRST_CALLS or self._local.calls % _CALLS_IN_A_RUN == 0:
+                session.referee.new_run()
             with session.routing():
                 result = self.unit(*args, **kwargs)
-        if not session.tally.compiled_calls + session.tally.eager_calls:  # this method runs none of the blocks
+        if not session.report.compiled_calls + session.report.eager_calls:  # this method runs none of the blocks
             self._host = host_for(replace(self.options, paths=("",)))
             del self._local.structure
         return result
 
     def programs(self) -> set[str]:
         """Return the names under which AOTI packages of the programs that have run compiled are kept."""
-        plans = [plan for session in list(self._sessions.values()) for plan in session.tally.plans]
+        plans = [plan for session in list(self._sessions.values()) for plan in list(session.plans)]
         return {BACKENDS["aoti"].package_names(plan.trace.program, plan.block.device)[-1] for plan in plans}
 
-    def _is_in_range(self, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _is_in_range(self, session: Session, args: Any, kwargs: dict[str, Any]) -> bool:
         dimensions = self.options.dimensions
         for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs) if dimensions else ():
             if reason := out_of_range(tensor.shape[axis], limits):
-                STATUS.fall_back(self._host.blocks.label(self.unit, ""), reason)
+                session.report.fall_back(self._host.blocks.label(self.unit, ""), Reason(Code.UNSUPPORTED_CALL, reason))
                 return False
         return True
 
@@ -80,7 +86,7 @@ class Runner:
             local.blocks = list(self._host.blocks.find(self.unit).values())
             local.structure = _structure(self.unit, set(local.blocks) - {self.unit}, Watch())
             local.session = Session(self.unit, self._host, shared_catalogue(), self._memory, self.options.settings)
-            local.started = time.monotonic()
+            local.started, local.calls = time.monotonic(), 0
             alive = {thread.ident for thread in threading.enumerate()}
             self._sessions = {ident: session for ident, session in self._sessions.items() if ident in alive}
             self._sessions[threading.get_ident()] = local.session
@@ -88,7 +94,7 @@ class Runner:
 
     def _is_worth_retrying(self) -> bool:
         """A session keeps its failures, but a Hub that was down, a killed build or a full card may work by now."""
-        return self._local.session.tally.may_do_better and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
+        return self._local.session.may_do_better and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
         """Prepacked copies are sampled on each call, and are repacked for a new size."""

@@ -57,13 +57,13 @@ def main() -> None:
 
     ours(idle := new_session())
     ours(idle)  # the first step adds to the options, and so can have plans of its own
-    assert idle.tally.compiled_calls and not idle.tally.eager_calls
+    assert idle.report.compiled_calls and not idle.report.eager_calls
 
     def idle_after_one_call(run: Callable[[Any], Any]) -> Any:
         outputs = []
         return SimpleNamespace(run=lambda inputs: outputs or outputs.extend(run(inputs)) or outputs)
 
-    for plan in idle.tally.plans:
+    for plan in idle.plans:
         plan.package = idle_after_one_call(plan.package.run)
     results = {}
 

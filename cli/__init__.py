@@ -15,6 +15,7 @@ from ..compilers.hub.address import parse_address
 from ..compilers.support.environment import cache_folder, misspelt_variables
 from ..compilers.support.errors import UserError
 from ..compilers.support.reporter import counted, log
+from ..compilers.support.switch import BACKEND_NAMES
 from .warm import warm
 
 #: What a script reads, what a person reads, and whether all went well.
@@ -71,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     warming.add_argument("workflow", help="a file from ComfyUI's Export (API); flags after -- go to ComfyUI")
     for child in (publishing, warming):
         child.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
+    required = "build with this backend, and fail if a block can't have it"
+    warming.add_argument("--backend", type=lambda name: name.strip().lower(), choices=BACKEND_NAMES[1:], help=required)
     warming.add_argument("--check", action="store_true", help="only read the file, and print what would be queued")
     return parser
 
@@ -156,7 +159,7 @@ def _publish(options: Any) -> Result:
 
 def _warm(options: Any) -> Result:
     """Run a saved workflow once, so that its blocks are built."""
-    report = warm(options.workflow, options.comfyui, options.flags, options.check)
+    report = warm(options.workflow, options.comfyui, options.flags, options.check, options.backend)
     if options.check:
         return report, json.dumps(report, indent=2, sort_keys=True), True
     builds, calls = counted(report["builds"], "build"), counted(report["compiled_calls"], "block call")

@@ -16,25 +16,46 @@ from typing import Any
 
 from ..compilers.support.environment import unquoted, variable
 from ..compilers.support.errors import UserError
+from ..compilers.support.reasons import Code
 from ..compilers.support.reporter import Reporter
 from ..compilers.support.switch import read_switch
 
-_OUR_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE", "LoadAOTIBlocks")
+_BUILDING_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE")
+_OUR_NODES = (*_BUILDING_NODES, "LoadAOTIBlocks")
+#: The reasons that leave a block without a build which it could have had.
+_UNBUILT = {Code.MISSING_TOOLS, Code.BUILD_FAILED, Code.BUILD_DIED, Code.DISK_FULL, Code.NO_MEMORY, Code.NOT_LOADED}
+_UNBUILT |= {Code.DIFFERS, Code.DIFFERED_LATE, Code.OWN_ERROR}
 _MOST_BYTES = 64 * 2**20
 
 
-def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool) -> Any:
+def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool, backend: str | None = None) -> Any:
+    """Run a workflow, and return the server's status. With a `backend`, all its blocks must be built by that one."""
     prompt = read_workflow(Path(unquoted(file)).expanduser())
+    for node in prompt.values() if backend else ():
+        if node["class_type"] in _BUILDING_NODES:
+            node["inputs"]["backend"] = backend
     if only_check:
         return prompt
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        server = _Server(_find_comfyui(comfyui), Path(folder), flags)
+        server = _Server(_find_comfyui(comfyui), Path(folder), flags, backend)
         try:
-            return server.run(prompt)
+            status, job = server.run(prompt)
         finally:
             server.process.kill()
             server.process.wait()
+    if backend is not None:
+        _require_backend(backend, job)
+    return status
+
+
+def _require_backend(backend: str, job: dict[str, Any]) -> None:
+    runs = [run for network in job["networks"] for run in network["runs"]]
+    for reason in [*[reason for run in runs for reason in run["reasons"]], *job["remarks"]]:
+        if Code(reason["code"]) in _UNBUILT:
+            raise UserError(f"Not all blocks were built with {backend}: {reason['details'].removesuffix('.')}.")
+    if others := {name for run in runs for name in run["backends"]} - {backend}:
+        raise UserError(f"Some blocks ran on {' and '.join(sorted(others))} from a repository, and not on {backend}.")
 
 
 def read_workflow(path: Path) -> dict[str, Any]:
@@ -73,7 +94,7 @@ def _find_comfyui(chosen: str) -> Path:
 
 
 class _Server:
-    def __init__(self, comfyui: Path, scratch: Path, flags: Sequence[str]) -> None:
+    def __init__(self, comfyui: Path, scratch: Path, flags: Sequence[str], backend: str | None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
@@ -84,12 +105,15 @@ class _Server:
         ours += ["--database-url", f"sqlite:///{scratch / 'db'}"]
         # The caller publishes when all is built. An upload under way would be cut off.
         env = {name: value for name, value in os.environ.items() if name != "QUICKSTEP_PUBLISH"}
+        env["QUICKSTEP_BUILD_IN_BACKGROUND"] = "0"
+        if backend is not None:
+            env["QUICKSTEP_BACKEND"] = backend
         self.process = subprocess.Popen([sys.executable, str(comfyui / "main.py"), *flags, *ours], stdout=2, env=env)
 
-    def run(self, prompt: dict[str, Any]) -> Any:
+    def run(self, prompt: dict[str, Any]) -> tuple[Any, Any]:
+        """Return the status after the job, and the job's report."""
         self._ask("/quickstep/status")
-        request = {"prompt": prompt, "extra_data": {"quickstep": {"build_in_background": False}}}
-        prompt_id = (queued := self._ask("/prompt", request))["prompt_id"]
+        prompt_id = (queued := self._ask("/prompt", {"prompt": prompt}))["prompt_id"]
         for number, node in queued.get("node_errors", {}).items():  # ComfyUI would run the other branches alone
             faults = "; ".join(f"{error['message']} ({error['details']})" for error in node["errors"])
             raise UserError(f"ComfyUI refused node {number}, {node['class_type']}: {faults}")
@@ -98,7 +122,7 @@ class _Server:
         if entry["status"]["status_str"] != "success":
             details = entry["status"]["messages"][-1][1]
             raise UserError(f"The workflow failed in {details.get('node_type')}: {details.get('exception_message')}")
-        return self._ask("/quickstep/status")
+        return self._ask("/quickstep/status"), self._ask(f"/quickstep/jobs/{prompt_id}")
 
     def _ask(self, path: str, body: Any = None) -> Any:
         content = None if body is None else json.dumps(body).encode()

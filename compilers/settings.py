@@ -14,7 +14,7 @@ class Settings:
     #: None builds nothing.
     backend: str | None = "auto"
     cuda_graph: bool = False
-    #: Run a block eagerly while it is being built.
+    #: Run a block eagerly while it is being traced, built or loaded.
     background: bool = False
     #: Where to look for packages before building.
     repositories: tuple["Repository", ...] = ()
@@ -22,3 +22,9 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     #: One of `switch.ATTENTION`. Only ComfyUI has kernels to choose from.
     attention: str = AS_CHOSEN
+    #: With `background`, still wait for tracing and loading, and leave only the workers' builds for later.
+    waits_for_loads: bool = False
+
+    @property
+    def waits_for_nothing(self) -> bool:
+        return self.background and not self.waits_for_loads

@@ -5,7 +5,7 @@ from typing import Any
 from ..compilers.runtime.status import STATUS  # noqa: F401  (a second copy of the pack looks for it here)
 from ..compilers.settings import Settings
 from ..compilers.support.errors import UserError
-from ..compilers.support.switch import AS_CHOSEN, ATTENTION, parse_attention
+from ..compilers.support.switch import AS_CHOSEN, ATTENTION, BACKEND_NAMES, parse_attention
 from .boundary.names import Feature
 from .boundary.net import entry_point
 from .passing import passes_on_failure, refuse_unless
@@ -24,7 +24,7 @@ def _inputs(**required: Any) -> dict[str, Any]:
     return {
         "required": required,
         "optional": {
-            "backend": (["auto", "aoti", "inductor", "torchscript"], backend),
+            "backend": (list(BACKEND_NAMES), backend),
             "build_in_background": ("BOOLEAN", {"default": False, "tooltip": _BACKGROUND}),
         },
         "hidden": {"unique_id": "UNIQUE_ID"},

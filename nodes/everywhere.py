@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..compilers.runtime.backlog import BACKLOG
 from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from ..compilers.support.errors import MALFORMED, UserError
-from ..compilers.support.switch import parse_answer, plain_name, read_switch
+from ..compilers.support.switch import NO_BACKEND, is_locked, parse_answer, plain_name, read_switch
+from .boundary.net import contained
+from .jobs import recording
 from .old_torch import is_too_old
 from .sources import kinds_with_another_compiler
 
@@ -30,16 +33,48 @@ def execute(
     if not _job_lock.acquire(blocking=False):
         return plain()
     try:
-        switch, wishes = read_switch(STATUS), _wishes(extra_data or {})
-        if not wishes.get("everywhere", switch["everywhere"]) or is_too_old():
-            return plain()
-        from .comfy.switch import switched_on
+        with BACKLOG.busy(), recording(prompt_id):
+            switch = read_switch(STATUS)
+            switch |= _allowed(_wishes(extra_data or {}), switch)
+            if not switch["everywhere"] or is_too_old():
+                return plain()
+            from .comfy.switch import switched_on
 
-        settings = Settings(background=wishes.get("build_in_background", True), attention=switch["attention"])
-        with switched_on(settings, left_out=kinds_with_another_compiler(prompt)):
-            return plain()
+            with switched_on(_settings(switch), left_out=kinds_with_another_compiler(prompt)):
+                return plain()
     finally:
         _job_lock.release()
+
+
+def warm_up() -> None:
+    """If the switch is on, load now what its first job would otherwise wait for."""
+    with contained("The switch's first job"):
+        if (switch := read_switch(STATUS))["everywhere"] and not is_too_old():
+            from .comfy.warm_up import prepare_for_jobs
+
+            prepare_for_jobs(_settings(switch))
+
+
+def _settings(switch: dict[str, Any]) -> Settings:
+    from .repositories import trusted_repositories
+
+    return Settings(
+        backend=None if switch["backend"] == NO_BACKEND else switch["backend"],
+        background=switch["build_in_background"],
+        repositories=trusted_repositories(switch["repositories"]),
+        attention=switch["attention"],
+    )
+
+
+def _allowed(wishes: dict[str, bool], switch: dict[str, Any]) -> dict[str, bool]:
+    """Return the wishes that count. On a locked server, a job can only opt out."""
+    if not is_locked(STATUS):
+        return wishes
+    allowed = {"everywhere": False} if wishes.get("everywhere") is False else {}
+    for name in wishes.keys() - allowed.keys():
+        if wishes[name] != switch[name]:
+            STATUS.note(f'A prompt\'s "{name}" for Quickstep is passed over, because QUICKSTEP_LOCKED is set.')
+    return allowed
 
 
 def _wishes(extra_data: dict[str, Any]) -> dict[str, bool]:

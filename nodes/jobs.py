@@ -6,27 +6,42 @@ for, so it can't be out of date.
 
 import contextlib
 import functools
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.errors import MALFORMED, summary
 from ..compilers.support.machine import unsupported
 from ..compilers.support.privacy import with_texts, without_secrets
+from ..compilers.support.reasons import Code, Reason
+from ..compilers.support.reporter import log
 from .boundary.names import Feature, has, server
-from .boundary.net import entry_point
-from .network import UNUSED, Network
+from .boundary.net import contained, entry_point
+from .network import Network
 from .sources import OURS, with_only_cached_users
+from .words import WORDS
 
-_MOST_JOBS = 30
+#: How many jobs the page is shown, and how many keep their reports.
+_MOST_JOBS, _MAX_RECORDS = 30, 1000
 _ENDINGS = {"execution_interrupted": "cancelled", "execution_error": "failed"}
 _WITHOUT_A_RUN = {
     "running": "Waiting for the job to get here",
     "cancelled": "Stopped: the job was cancelled",
     "failed": "Stopped: the job failed at another node",
 }
-_networks: dict[str, dict[object, Network]] = {}
+
+
+@dataclass
+class _Record:
+    networks: dict[object, Network] = field(default_factory=dict)
+    #: What happened outside any network's run, such as an error of ours.
+    remarks: list[Reason] = field(default_factory=list)
+
+
+_records: dict[str, _Record] = {}
 #: Why a node left its input as it was when it last ran. ComfyUI may cache that result for many jobs.
 passed_on: dict[str, str] = {}
 
@@ -51,29 +66,84 @@ def network_for(subject: str, node_ids: Sequence[str], name: str) -> Network:
             server().send_sync("quickstep.status", with_texts(without_secrets, event))
 
     if (job := running_job()) is None:
-        return Network(subject, node_ids, lambda network: None)
-    networks = _networks.setdefault(job, {})
-    for old in list(_networks)[: -2 * _MOST_JOBS]:
-        _networks.pop(old, None)
-    return networks.setdefault((subject, name, *node_ids), Network(subject, node_ids, announce))
+        return Network(subject, name, node_ids, lambda network: None)
+    return _record_of(job).networks.setdefault((subject, name, *node_ids), Network(subject, name, node_ids, announce))
+
+
+def _record_of(job: str) -> _Record:
+    if job not in _records and len(_records) >= _MAX_RECORDS:
+        _records.pop(next(iter(_records)), None)
+    return _records.setdefault(job, _Record())
+
+
+@contextlib.contextmanager
+def recording(job: str) -> Iterator[None]:
+    """Keep the remarks that are made within this context with a job, and log its reports at the end."""
+    started = time.monotonic()
+    _records.pop(job, None)  # a client may use an id again
+    try:
+        yield
+    finally:
+        with contained("The report"):
+            record = _record_of(job)
+            record.remarks = STATUS.remarks_since(started)
+            for network in record.networks.values():
+                lines = [line.removesuffix(".") for line in network.lines("done")]
+                log.info("Quickstep: %s: %s.", network.title, without_secrets(". ".join(lines)))
+
+
+def job_report(job: str) -> dict[str, Any] | None:
+    """Return what Quickstep did in one job, as numbers and codes. None means that the job is not known."""
+    record, state = _records.get(job), None
+    if (queue := job_queue()) is not None:
+        with queue.mutex:
+            if entry := queue.get_history(job).get(job):
+                state = _state(entry, _events(entry))
+            if any(item[1] == job for item in queue.queue):
+                record, state = _Record(), "queued"
+            if running_job() == job:
+                record, state = record or _Record(), "running"
+    if record is None:
+        return None
+    networks = list(record.networks.values())
+    return {
+        "prompt_id": job,
+        "state": state or "forgotten",
+        "is_final": state not in ("queued", "running") and not any(network.is_preparing for network in networks),
+        "networks": [network.as_numbers() for network in networks],
+        "remarks": [reason.as_data() for reason in record.remarks],
+    }
 
 
 def recent_jobs() -> dict[str, Any]:
     """List the jobs from the oldest on, with the messages of the last."""
     if (queue := job_queue()) is None:
-        return {"jobs": [], "notes": STATUS.notes_since(0)}
+        return {"jobs": [], **_notes_since(0)}
     with queue.mutex:
         entries = list(queue.get_history(max_items=_MOST_JOBS).values())
         entries += [{"prompt": item} for item in queue.currently_running.values()]
-    events = [dict((entry.get("status") or {}).get("messages", [])) for entry in entries]
+    events = list(map(_events, entries))
     since = max((event["timestamp"] for each in events[-2:-1] for event in each.values()), default=0) / 1000
-    return {"jobs": list(map(_job, entries, events)), "notes": STATUS.notes_since(since)}
+    return {"jobs": list(map(_job, entries, events)), **_notes_since(since)}
+
+
+def _notes_since(moment: float) -> dict[str, Any]:
+    notes = STATUS.notes_since(moment)
+    return {"notes": list(notes), "note_codes": [code and code.value for code in notes.values()]}
+
+
+def _events(entry: dict[str, Any]) -> dict[str, Any]:
+    return dict((entry.get("status") or {}).get("messages", []))
+
+
+def _state(entry: dict[str, Any], events: dict[str, Any]) -> str:
+    return next((_ENDINGS[name] for name in events if name in _ENDINGS), "done" if "status" in entry else "running")
 
 
 def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
     _, job, prompt, extra_data, outputs, *_ = entry["prompt"]
-    state = next((_ENDINGS[name] for name in events if name in _ENDINGS), "done" if "status" in entry else "running")
-    networks, workflow = list(_networks.get(job, {}).values()), {}
+    state, workflow = _state(entry, events), {}
+    networks = list(_records.get(job, _Record()).networks.values())
     with contextlib.suppress(*MALFORMED):
         saved = extra_data["extra_pnginfo"]["workflow"]
         workflow = {"id": str(saved["id"]), "nodes": len(saved["nodes"])}
@@ -99,14 +169,14 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
             return ["Quickstep did not run", f"{reason.removesuffix('.')}."]
         if node_id in reused():
             return ["Nothing ran: ComfyUI reused its earlier result"]
-        return ["Quickstep did not run", *UNUSED]
+        return ["Quickstep did not run", *WORDS[Code.UNUSED]]
 
     kinds = {key: node.get("class_type") for key, node in prompt.items()}
     return {
         "prompt_id": job,
         "workflow": workflow,
         "state": state,
-        "is_final": state != "running" and not any(each.is_building for each in networks),
+        "is_final": state != "running" and not any(each.is_preparing for each in networks),
         "nodes": {key: {"type": kind, "lines": lines(key)} for key, kind in kinds.items() if kind in OURS},
-        "networks": [each.report(state) for each in networks],
+        "networks": [each.for_page(state) for each in networks],
     }

@@ -1,150 +1,117 @@
-"""What one network did in one job, in an artist's words."""
+"""The reports of one network in one job, and the lines that an artist reads about them."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-UNUSED = (
-    "Nothing went through this node, or another pack runs the model in its own way.",
-    "Check that the node's output leads to the sampler.",
-)
-_NOTHING = "Nothing needs doing."
-#: The first pattern that a reason has gives its plain form, and what to do. {reason} is the reason itself.
-EXPLANATIONS = {
-    "TorchCompileModel": ("Another compile node, TorchCompileModel, runs instead.", "Remove it to use Quickstep."),
-    "were never called": UNUSED,
-    "this ComfyUI has changed": ("It runs as before, because {reason}.", "Your picture is right."),
-    "error of its own": (
-        "Quickstep met an error of its own, so the job ran as it does without it.",
-        "Please report it with Copy diagnostics in the panel.",
-    ),
-    "were not found|was not found|does not fit|does not build|needs Triton": (
-        "The chosen compiler can't run here: {reason}.",
-        "Set the node's backend to auto.",
-    ),
-    "slower compiled": ("Some parts are faster as they were, so they stay so.", _NOTHING),
-    "result differs": (
-        "Some parts gave another result when compiled, so they run as before.",
-        "Your picture is right. Please report it with Copy diagnostics in the panel.",
-    ),
-    "differed from the eager block only after": (
-        "A part gave another result when compiled, and this was found only in mid-run. It now runs as before.",
-        "Make the picture of that run again, and please report it with Copy diagnostics in the panel.",
-    ),
-    "fused kernels of its own": ("ComfyUI already runs this VAE in a faster way, so it stays so.", _NOTHING),
-    "too little free memory|too little memory": (
-        "There was too little memory to run some parts compiled.",
-        "Close other programs, or use a smaller size.",
-    ),
-    "MB free|disk space": ("The disk is too full to compile.", "Free a few GB, and queue again."),
-    "the build died": (
-        "The compiler stopped before it had finished, perhaps for lack of memory.",
-        "Close other programs, and queue again.",
-    ),
-    "the build failed|did not load|failed when compiled": (
-        "The compiler failed on some parts, so they run as before.",
-        "Try another backend on the node, and report it with Copy diagnostics in the panel.",
-    ),
-    "keeps changing": (
-        "A node changes a value inside the model at every step, and each value would need compiling.",
-        "Give that node a fixed strength, or leave it as it is.",
-    ),
-    "its parts are compiled": (
-        "Another node, or the model itself, has code that can't be compiled. The rest is compiled around it.",
-        _NOTHING,
-    ),
-    "": ("Some parts run as before, because {reason}.", _NOTHING),
-}
-_NOT_LOADED = (
-    "Some parts were not loaded. {reason}.",
-    'Correct that, or add "Apply Stable Fast UNet" to compile them.',
-)
+from ..compilers.runtime.report import Report, Source
+from ..compilers.support.reasons import Code, Reason
+from ..compilers.support.reporter import counted
+from .words import URGENT, in_words
 
-
-@dataclass(frozen=True)
-class Run:
-    """One sampling, or one decode."""
-
-    work: int = 0
-    share: float = 0.0
-    #: How many times as fast a step was, and the seconds saved after those spent on preparing. None means not timed.
-    gain: tuple[float, float] | None = None
-    #: Why blocks were not compiled, with their names.
-    reasons: dict[str, list[str]] = field(default_factory=dict)
-    #: The backend, CUDA graphs and attention.
-    details: Sequence[str] = ()
+_GRAPHS = {"model": "CUDA graphs on", "blocks": "CUDA graphs on, block by block", None: "CUDA graphs off"}
+_ABOUT_ATTENTION = (Code.ATTENTION_KEPT, Code.KERNEL_DROPPED)
 
 
 class Network:
-    def __init__(self, subject: str, node_ids: Sequence[str], announce: Callable[["Network"], None]) -> None:
-        self.subject, self.node_ids, self._announce = subject, node_ids, announce
-        self._runs: list[Run] = []
-        self._name = self._progress = ""
-        self._is_running = self._in_background = self._only_loads = False
+    def __init__(self, subject: str, name: str, node_ids: Sequence[str], announce: Callable[["Network"], None]) -> None:
+        """`subject` is "Model", "VAE" or "ControlNet", and `name` is the network's class."""
+        self.subject, self.name, self.node_ids, self._announce = subject, name, node_ids, announce
+        self._reports: list[Report] = []
+        self._in_background = False
 
     @property
-    def is_building(self) -> bool:
-        return self._in_background and self._progress.startswith("Building")
+    def title(self) -> str:
+        return f"{self.subject} ({self.name})"
 
-    def begin(self, name: str, in_background: bool, only_loads: bool) -> None:
-        self._name, self._is_running, self._in_background, self._only_loads = name, True, in_background, only_loads
+    @property
+    def is_preparing(self) -> bool:
+        """Whether work for it goes on in the background, which may outlast its job."""
+        return self._in_background and any(report.is_preparing for report in self._reports)
+
+    def begin(self, in_background: bool) -> Report:
+        """Start a run, and return its report."""
+        self._in_background = in_background
+        self._reports.append(report := Report())
+        self.announce()
+        return report
+
+    def end(self, report: Report) -> None:
+        report.finish()
+        self.announce()
+
+    def announce(self) -> None:
         self._announce(self)
 
-    def progress(self, text: str) -> None:
-        if text != self._progress:
-            self._progress = text
-            self._announce(self)
-
-    def end(self, run: Run) -> None:
-        self._runs.append(run)
-        self._is_running = False
-        self._announce(self)
-
-    def pass_over(self, reason: str) -> None:
-        if self._is_running or not self._runs:
-            self.end(Run(reasons={reason: ["the whole model"]}))
+    def pass_over(self, reason: Reason, report: Report | None = None) -> None:
+        """Note that the whole network ran without us, in the run of this report or in one of its own."""
+        if report is None and any(reason in each.reasons for each in self._reports):
+            return
+        report = report or self.begin(self._in_background)
+        report.fall_back(self.name, reason)
+        self.end(report)
 
     def lines(self, state: str) -> list[str]:
-        """`state` is the job's. A build in the background outlasts it."""
-        if (self._is_running or not self._runs) and state == "running":
-            return [self._progress or "Running"]
-        progress = [f"In the background: {self._progress}"] if self._in_background and self._progress else []
-        if state == "cancelled" or self._is_running or not self._runs:
-            return [f"Stopped: the job {'was cancelled' if state == 'cancelled' else 'ended early'}", *progress]
-        work = sum(run.work for run in self._runs)
-        share = sum(run.share * run.work for run in self._runs) / work if work else self._runs[-1].share
-        failures = [self._progress] if "failed" in self._progress and not progress else []
+        """Return the status, with its headline first. `state` is the job's."""
+        reports = list(self._reports)
+        is_running = not reports or not all(report.is_finished for report in reports)
+        progress = next((report.progress for report in reversed(reports) if report.progress), "")
+        background = [f"In the background. {progress}"] if progress and self._in_background else []
+        if is_running and state == "running":
+            return ["Running", *background] if self._in_background else [progress or "Running"]
+        if is_running or state == "cancelled":
+            return [f"Stopped: the job {'was cancelled' if state == 'cancelled' else 'ended early'}", *background]
+        work = sum(report.work for report in reports)
+        share = sum(report.share * report.work for report in reports) / work if work else reports[-1].share
         headline = f"{max(1, int(100 * share + 1e-9))}% compiled" if share else "Not compiled in this run"
-        return [headline, *self._gain(), *progress, *failures, *self._explanation()]
+        return [headline, *self._gain(), *background, *self._explanation()]
 
-    def report(self, state: str) -> dict[str, Any]:
+    def for_page(self, state: str) -> dict[str, Any]:
+        reasons = self._reasons().items()
         return {
-            "title": f"{self.subject} ({self._name})" if self._name else self.subject,
+            "title": self.title,
             "lines": self.lines(state),
-            "details": list(dict.fromkeys(line for run in self._runs for line in run.details)),
-            "reasons": [{"reason": reason, "blocks": blocks} for reason, blocks in self._reasons().items()],
+            "details": list(dict.fromkeys(line for report in list(self._reports) for line in _details(report))),
+            "reasons": [
+                {"reason": each.details, "code": each.code.value, "blocks": blocks} for each, blocks in reasons
+            ],
         }
 
-    def _gain(self) -> list[str]:
-        """The ratio is that of the largest run."""
-        if not (gains := [run.gain for run in sorted(self._runs, key=lambda run: -run.work) if run.gain]):
-            return []
-        ratio, saved = gains[0][0], sum(seconds for _, seconds in gains)
-        outcome = "saved" if saved >= 0 else "spent on preparing, which later runs mostly skip" if ratio > 1 else "lost"
-        return [f"About {ratio:.2f}× as fast, {abs(saved):.1f} s {outcome}"]
+    def as_numbers(self) -> dict[str, Any]:
+        runs = [report.as_numbers() for report in list(self._reports)]
+        return {"subject": self.subject, "class": self.name, "nodes": list(self.node_ids), "runs": runs}
 
-    def _reasons(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for reason, blocks in [entry for run in self._runs for entry in run.reasons.items()]:
+    def _gain(self) -> list[str]:
+        """State the ratio of the largest run, and the seconds of all."""
+        compiled = sorted([report for report in self._reports if report.compiled_calls], key=lambda each: -each.work)
+        if not (gains := list(filter(None, [report.gain() for report in compiled]))):
+            return ["The gain shows once a second run of this size has been timed"] if compiled else []
+        ratio, saved = gains[0].ratio, sum(gain.seconds_saved for gain in gains)
+        outcome = "saved" if saved >= 0 else "spent on preparing, which later runs mostly skip" if ratio > 1 else "lost"
+        return [f"An estimated {ratio:.2f}× as fast, {abs(saved):.1f} s {outcome}"]
+
+    def _reasons(self) -> dict[Reason, list[str]]:
+        found: dict[Reason, list[str]] = {}
+        for reason, blocks in [entry for report in list(self._reports) for entry in list(report.reasons.items())]:
             found[reason] = list(dict.fromkeys([*found.get(reason, []), *blocks]))
         return found
 
     def _explanation(self) -> list[str]:
-        """Explain the reason that holds for the most blocks."""
-        if not (reasons := self._reasons()):
-            return []
-        reason = max(reasons, key=lambda each: len(reasons[each]))
-        words = next(words for pattern, words in EXPLANATIONS.items() if re.search(pattern, reason))
-        is_about_loading = self._only_loads and re.match(r"\S*[/\\].*: ", reason)
-        return [" ".join(_NOT_LOADED if is_about_loading else words).replace("{reason}", reason)]
+        """Explain the most urgent reason, or else the one that holds for the most blocks."""
+        reasons = self._reasons()
+        urgent = [reason for code in URGENT for reason in reasons if reason.code is code]
+        usual = sorted(reasons, key=lambda reason: (reason.code is Code.PREPARING, -len(reasons[reason])))
+        return [in_words(reason) for reason in [*urgent, *usual][:1]]
+
+
+def _details(report: Report) -> list[str]:
+    lines = []
+    if report.compiled_calls:
+        lines += [f"Backend: {' and '.join(sorted(report.backends))}", _GRAPHS[report.graphs]]
+    if report.agreements:
+        calls = counted(report.agreements, "call")
+        lines.append(f"Compared with ComfyUI's own code: {calls}, at most {report.largest_difference:.3%} apart")
+    if report.kernels:
+        ratio = report.ratio_of(Source.ATTENTION)
+        gain = f", an estimated {ratio:.2f}× as fast as the default" if ratio not in (None, 1) else ""
+        lines.append(f"Attention: {' and '.join(report.kernels)}{gain}")
+    return lines + [remark.details for remark in list(report.remarks) if remark.code in _ABOUT_ATTENTION]

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from ..compilers.support.containment import reason_for
 from ..compilers.support.errors import Fallback
+from ..compilers.support.reasons import Code
 from .boundary.names import Feature, require
 from .boundary.net import F, contained, report
 from .old_torch import is_too_old
@@ -36,7 +37,7 @@ def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
                 with contained("The page"):
                     from .unused import pass_on
 
-                    pass_on([str(node_id)], f"The {subject} goes on without Quickstep, because {reason_for(error)}.")
+                    pass_on([str(node_id)], subject, reason_for(error))
             return (given,)
 
         return cast(F, run)
@@ -47,4 +48,4 @@ def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
 def refuse_unless(is_usual: bool, subject: str) -> None:
     """Packs call things of their own a MODEL or a VAE, and the page's command can't tell."""
     if not is_usual:
-        raise Fallback(f"it is not of ComfyUI's own kind of {subject}")
+        raise Fallback(f"it is not of ComfyUI's own kind of {subject}", Code.UNSUPPORTED_NETWORK)

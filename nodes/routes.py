@@ -16,12 +16,13 @@ from ..compilers.runtime.status import STATUS
 from ..compilers.support.environment import VERSION, cache_folder
 from ..compilers.support.errors import MALFORMED, UserError
 from ..compilers.support.machine import unsupported
-from ..compilers.support.privacy import anonymiser, with_texts, without_secrets
-from ..compilers.support.switch import parse_setting, plain_name, read_switch, saved_switch, switch_file
-from . import ownership
+from ..compilers.support.privacy import anonymiser, keep_private, with_texts, without_secrets
+from ..compilers.support.switch import is_locked, parse_setting, plain_name, read_switch, saved_switch, switch_file
+from . import metrics, ownership
 from .boundary.names import Feature, require, server
 from .comfy.kernels.advice import missing_kernels
-from .jobs import recent_jobs
+from .everywhere import warm_up
+from .jobs import job_report, recent_jobs
 from .serving import as_route
 from .sources import OUR_NODES, find_sources
 
@@ -34,6 +35,8 @@ def register() -> None:
         as_route(lambda request, body: with_texts(without_secrets, STATUS.report()))
     )
     running.routes.get("/quickstep/jobs")(as_route(lambda request, body: with_texts(without_secrets, recent_jobs())))
+    running.routes.get("/quickstep/jobs/{prompt_id}")(as_route(_job))
+    running.routes.get("/quickstep/metrics")(as_route(_metrics))
     running.routes.get("/quickstep/overview")(as_route(_overview))
     running.routes.get("/quickstep/computer")(as_route(_computer))
     running.routes.get("/quickstep/diagnostics")(as_route(_diagnostics))
@@ -42,6 +45,21 @@ def register() -> None:
     running.routes.post("/quickstep/trust/check")(as_route(_check_name))
     running.routes.post("/quickstep/switch")(as_route(_set_switch))
     running.routes.post("/quickstep/places")(as_route(_places, most_bytes=4 * 2**20))
+
+
+def _job(request: web.Request, body: Any) -> Any:
+    if (report := job_report(request.match_info["prompt_id"].strip())) is None:
+        return web.json_response({"error": "There is no report of that job. The last 1,000 are kept."}, status=404)
+    return with_texts(without_secrets, report)
+
+
+def _metrics(request: web.Request, body: Any) -> web.Response:
+    return web.Response(body=metrics.metrics().encode(), headers={"Content-Type": metrics.CONTENT_TYPE})
+
+
+def _require_unlocked() -> None:
+    if is_locked(STATUS):
+        raise PermissionError("QUICKSTEP_LOCKED is set on this server, so no request can change its cache or settings.")
 
 
 def _overview(request: web.Request, body: Any) -> dict[str, Any]:
@@ -55,15 +73,25 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
         "downloads": download_folder(),
         "trusted": [address.name for address in trusted],
         "trust_problems": problems,
-        "switch": read_switch(STATUS),
+        "switch": _switch(),
+        "is_locked": is_locked(STATUS),
         "missing_kernels": missing_kernels(),
     }
 
 
+def _switch() -> dict[str, Any]:
+    settings = read_switch(STATUS)
+    keep_private(*settings["repositories"])
+    return settings | {"repositories": list(map(without_secrets, settings["repositories"]))}
+
+
 def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
+    _require_unlocked()
     if not isinstance(body, dict):
-        raise UserError('Send {"everywhere": true or false}, {"attention": "Fastest exact"} or both.')
+        raise UserError('Send the settings to change, such as {"everywhere": true, "attention": "Fastest exact"}.')
     changes = {plain_name(name): parse_setting(plain_name(name), value) for name, value in body.items()}
+    for name in changes.get("repositories", ()):
+        trust.require_trust(parse_address(name))
     for name, source in read_switch(STATUS)["fixed"].items():
         if name in changes:
             raise UserError(f"The variable {source} sets this, on the machine that runs ComfyUI.")
@@ -71,6 +99,7 @@ def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
         write_whole(switch_file(), json.dumps(saved_switch() | changes).encode())
     except OSError as error:
         raise UserError(f"The setting can't be saved ({error.strerror}). Set QUICKSTEP_CONFIG to a folder.") from error
+    warm_up()
     return _overview(request, body)
 
 
@@ -103,6 +132,7 @@ def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
+    _require_unlocked()
     upkeep.clear(Store(cache_folder(), STATUS))
     return _overview(request, body)
 
@@ -128,6 +158,7 @@ def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _address_to_trust(body: Any) -> Address:
+    _require_unlocked()
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
         raise UserError('Send {"name": "owner/name", "trusted": true or false, "code": ...}.')
     return parse_address(body["name"], may_be_owner=True)

@@ -57,8 +57,8 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
             reply, status = {"error": without_secrets(str(error))}, 403 if isinstance(error, PermissionError) else 400
         except Exception as error:
             log.error("Quickstep could not answer %s.", request.path, exc_info=error)
-            reply, status = {"error": without_secrets(f"This failed, because {reason_for(error)}.")}, 500
-        return web.json_response(reply, status=status)
+            reply, status = {"error": without_secrets(f"This failed, because {reason_for(error).details}.")}, 500
+        return reply if isinstance(reply, web.Response) else web.json_response(reply, status=status)
 
     return handle
 
@@ -71,8 +71,19 @@ async def _read_body(request: web.Request, most_bytes: int) -> Any:
 
 
 def _is_from_our_page(request: web.Request) -> bool:
-    """This holds even where --enable-cors-header opens ComfyUI's own routes."""
-    origin = request.headers.get("Origin")
-    is_same = origin is None or urlsplit(origin).netloc.lower() == request.host.lower()
-    site = request.headers.get("Sec-Fetch-Site", "same-origin")
-    return is_same and site == "same-origin" and request.content_type == "application/json"
+    """Say whether a script, ComfyUI's own page, or the one page that --enable-cors-header names has sent this.
+
+    Behind a proxy that rewrites Host, only the browser knows that the page is ours, and over plain HTTP it doesn't say.
+    Such a request is taken where that flag lets in every origin.
+    """
+    origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
+    allowed = getattr(getattr(sys.modules.get("comfy.cli_args"), "args", None), "enable_cors_header", None)
+    if request.content_type != "application/json":
+        return False
+    if origin is not None and origin == allowed:
+        return True
+    if site is not None:
+        return site == "same-origin"
+    if origin is None or urlsplit(origin).netloc.lower() == request.host.lower():
+        return True
+    return allowed == "*" and urlsplit(origin).scheme == "http"

@@ -13,13 +13,14 @@ from .comfy import neighbours
 def register(shared_node: type) -> None:
     async def on_startup(app: Any) -> None:
         with contained("Each workflow that has none of our nodes"):
-            from .everywhere import execute
+            from .everywhere import execute, warm_up
 
             require(Feature.SWITCH)
             if wrap("The job", sys.modules["execution"].PromptExecutor, "execute", execute) is None:
                 STATUS.note_for_good(
                     "The switch does nothing, because another pack runs ComfyUI's jobs in its own way."
                 )
+            warm_up()
         with contained("ComfyUI's start"):
             neighbours.note_shared_id(shared_node, is_loading=False)
             for message in misspelt_variables():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from ..compilers.runtime.status import STATUS
+from ..compilers.support.reasons import Code, Reason
 from .boundary.net import entry_point
 from .jobs import job_queue, passed_on, running_job
 
@@ -35,13 +36,17 @@ def note_use(node_ids: Iterable[str]) -> None:
         _waiting.pop(node_id, None)
 
 
-def pass_on(node_ids: Sequence[str], reason: str) -> None:
+def pass_on(node_ids: Sequence[str], subject: str, reason: Reason) -> None:
+    """Note that these nodes leave their input as it is."""
     note_use(node_ids)
-    passed_on.update(dict.fromkeys(node_ids, reason))
-    STATUS.note(reason)
+    text = f"The {subject} goes on without Quickstep, because {reason.details}."
+    passed_on.update(dict.fromkeys(node_ids, text))
+    STATUS.remark(Reason(reason.code, text))
 
 
 def tell_unused(node_ids: Iterable[str], subject: str) -> None:
-    reason = f"no node ran the {subject} through Quickstep. Either none uses it, or another pack runs it in its own way"
+    details = (
+        f"no node ran the {subject} through Quickstep. Either none uses it, or another pack runs it in its own way"
+    )
     note_use(node_ids)
-    STATUS.fall_back(f"the whole {subject}", reason)
+    STATUS.fall_back(f"the whole {subject}", Reason(Code.UNUSED, details))

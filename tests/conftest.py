@@ -80,8 +80,8 @@ def cache(tmp_path_factory):
     folder = Path(os.environ.get("QUICKSTEP_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
     os.environ["QUICKSTEP_CACHE"] = str(folder)
     os.environ["QUICKSTEP_CONFIG"] = str(tmp_path_factory.mktemp("config"))
-    for name in ("QUICKSTEP_TRUST", "QUICKSTEP_PUBLISH", "QUICKSTEP_EVERYWHERE", "QUICKSTEP_ATTENTION"):
-        os.environ.pop(name, None)
+    for name in "TRUST PUBLISH EVERYWHERE ATTENTION BACKEND BUILD_IN_BACKGROUND REPOSITORIES LOCKED".split():
+        os.environ.pop(f"QUICKSTEP_{name}", None)
     return folder
 
 
@@ -121,6 +121,14 @@ def interpreter(monkeypatch, tmp_path):
     from support import use_interpreter
 
     return use_interpreter(monkeypatch, tmp_path / "cache")
+
+
+@pytest.fixture
+def no_races(monkeypatch):
+    """For a test that counts a backend's calls."""
+    from quickstep.compilers.runtime.race import Races
+
+    monkeypatch.setattr(Races, "enter", lambda *args: False)
 
 
 @pytest.fixture(autouse=True)

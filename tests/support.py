@@ -17,6 +17,7 @@ from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.backends.base import Backend
 from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.blocks.watch import Watch
+from quickstep.compilers.cache.evidence import FAILED_BUILD
 from quickstep.compilers.cache.store import Store
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.ir.sizes import ShapeGuards
@@ -83,6 +84,11 @@ def counting():
         moved.update({name: after[name] - before[name] for name in after if type(after[name]) is int})
         moved.notes = " | ".join(after["notes"])
         moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
+
+
+def failed_builds(model):
+    evidence = model.catalogue.evidence
+    return [key for topic, key in evidence._table(FAILED_BUILD, None) if topic is FAILED_BUILD]
 
 
 def switch_guards_off(monkeypatch):

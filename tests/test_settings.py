@@ -11,8 +11,10 @@ from quickstep.compilers.hub import trust
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.support.environment import cache_folder, misspelt_variables
-from quickstep.compilers.support.switch import read_switch
+from quickstep.compilers.support.errors import UserError
+from quickstep.compilers.support.switch import is_locked, parse_setting, read_switch
 from quickstep.nodes.everywhere import _wishes
+from quickstep.nodes.repositories import trusted_repositories
 from support import counting
 
 pytestmark = pytest.mark.quick
@@ -33,8 +35,34 @@ def test_the_switchs_file(tmp_path):
     saved = {"Everywhere": "Yes", " ATTENTION ": "fastest_exact", "everywere": False}
     (tmp_path / "switch.json").write_text(json.dumps(saved), encoding="utf-16")
     with counting() as moved:
-        assert read_switch(STATUS) == {"everywhere": True, "attention": "Fastest exact", "fixed": {}}
+        assert read_switch(STATUS).items() >= {"everywhere": True, "attention": "Fastest exact", "fixed": {}}.items()
     assert "'everywere' in" in moved.notes
+
+
+def test_the_switchs_repositories_and_backend(tmp_path, monkeypatch):
+    (folder := tmp_path / "Smith, John").mkdir()
+    monkeypatch.setenv("QUICKSTEP_REPOSITORIES", f' "https://huggingface.co/a/b/tree/v2 , {folder},, c/d,c/d\r\n" ')
+    monkeypatch.setenv("QUICKSTEP_BACKEND", " None ")
+    monkeypatch.setenv("QUICKSTEP_TRUST", f"a/b,{folder}")
+    settings = read_switch(STATUS)
+    with counting() as moved:
+        addresses = [each.address for each in trusted_repositories(settings["repositories"])]
+    assert [(each.name, each.revision) for each in addresses] == [("a/b", "v2"), (str(folder), "")]
+    assert settings["backend"] == "none" and "c/d: it holds native code and is not trusted" in moved.notes
+
+
+@pytest.mark.parametrize(
+    "value", [5, None, [1], {"a/b": 1}, ["a" * 1001], [f"a/{n}" for n in range(17)], "," * 10**6], ids=range(7)
+)
+def test_repositories_that_are_refused(value):
+    with pytest.raises(UserError, match="at most 16"):
+        parse_setting("repositories", value)
+
+
+@pytest.mark.parametrize(("value", "expected"), [("", False), ("off", False), (" 'Yes' ", True), ("cache", True)])
+def test_a_lock_that_can_not_be_read_is_shut(value, expected, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_LOCKED", value)
+    assert is_locked(STATUS) == expected
 
 
 def test_a_requests_wishes():

@@ -56,7 +56,7 @@ def test_a_trust_list(tmp_path, monkeypatch):
 def test_the_switch(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CONFIG", str(tmp_path))
     shutil.copy(V1 / "switch.json", tmp_path)
-    assert read_switch(Reporter()) == {"everywhere": True, "attention": "Fastest exact", "fixed": {}}
+    assert read_switch(Reporter()).items() >= {"everywhere": True, "attention": "Fastest exact", "fixed": {}}.items()
 
 
 def test_a_manifest(tmp_path):

@@ -4,8 +4,8 @@ import { ask, activeTab, rootGraph } from "./common.js";
 
 const CLAIMS = "Quickstep.jobs", MOST_KEPT = 300;
 
-// The jobs from the oldest on, and the messages of the last. Its "change" event follows each update.
-export const recent = Object.assign(new EventTarget(), { jobs: [], notes: [] });
+// The jobs from the oldest on, and the messages of the last with their codes. Its "change" event follows each update.
+export const recent = Object.assign(new EventTarget(), { jobs: [], notes: [], codes: [] });
 
 // Two tabs may hold copies of one workflow, so we note the tab from which each job was queued. A reload keeps its path.
 const tabs = new Map(JSON.parse(sessionStorage.getItem(CLAIMS) ?? "[]").map(([job, path]) => [job, { path }]));
@@ -39,11 +39,11 @@ export async function update() {
   if (isAsking) return;
   for (isAsking = true; isOutdated;) {
     isOutdated = false;
-    const { jobs, notes } = await ask("jobs").catch(() => ({ jobs: [], notes: [] }));
+    const { jobs, notes, note_codes: codes = [] } = await ask("jobs").catch(() => ({ jobs: [], notes: [] }));
     // An ended job stays after it has left the server's list. One that was still at work may have died with its server.
     const known = new Map([...recent.jobs, ...jobs].map((job) => [job.prompt_id, job]));  // each keeps its place
     const kept = [...known.values()].filter((job) => job.is_final || jobs.includes(job));
-    Object.assign(recent, { jobs: kept.slice(-MOST_KEPT), notes });
+    Object.assign(recent, { jobs: kept.slice(-MOST_KEPT), notes, codes });
     recent.dispatchEvent(new Event("change"));
   }
   isAsking = false;

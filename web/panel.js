@@ -58,8 +58,8 @@ export class Panel {
   }
 
   showRun() {
-    const step = this.computer?.next_step;
-    this.show("run", { job: recent.jobs.at(-1), notes: recent.notes.filter((note) => !step || !note.endsWith(step)) }, lastRun);
+    const said = this.computer?.next_step ? "slower_backend" : null;  // "This computer" has that advice
+    this.show("run", { job: recent.jobs.at(-1), notes: recent.notes.filter((_, index) => !said || recent.codes[index] !== said) }, lastRun);
   }
 
   // Redraws a part only when its data changes, which keeps open details and typed text.
@@ -76,40 +76,44 @@ export class Panel {
     });
   }
 
-  showSwitch(settings) {
+  showSwitch(settings, isLocked) {
     const set = (change) => ask("switch", change).then((overview) => this.showOverview(overview), (error) => {
       toast("error", error.message);
       this.shown.delete("switch");
-      this.showSwitch(settings);
+      this.showSwitch(settings, isLocked);
     });
     this.isEverywhere = settings.everywhere;
-    this.show("switch", settings, ({ everywhere, attention, fixed }) => {
-      const box = h("input", { type: "checkbox", checked: everywhere, disabled: "everywhere" in fixed, onchange: () => set({ everywhere: box.checked }) });
-      const choice = h("select", { disabled: "attention" in fixed, onchange: () => set({ attention: choice.value }) },
+    this.show("switch", [settings, isLocked], ([{ everywhere, attention, backend, repositories, fixed }]) => {
+      const box = h("input", { type: "checkbox", checked: everywhere, disabled: isLocked || "everywhere" in fixed, onchange: () => set({ everywhere: box.checked }) });
+      const choice = h("select", { disabled: isLocked || "attention" in fixed, onchange: () => set({ attention: choice.value }) },
         ATTENTION.map((name) => h("option", { selected: name === attention }, name)));
       return [
         h("label", { className: "quickstep-row" }, box, "Speed up every workflow"),
         ...(everywhere ? [h("label", { className: "quickstep-row" }, "Attention", choice)] : []),
+        ...(everywhere && backend !== "auto" ? [hint(`The backend is ${backend}.`)] : []),
+        ...(everywhere && repositories.length ? [hint(`Compiled blocks are loaded from ${repositories.join(", ")}.`)] : []),
+        ...(isLocked ? [hint("This server's settings, cache and trusted repositories are locked.")] : []),
         ...Object.values(fixed).map((variable) => hint(`The server's variable ${variable} has set this.`)),
       ];
     });
     this.showWorkflow();
   }
 
-  showOverview({ cache, downloads, trusted, trust_problems: problems, switch: settings, missing_kernels: advice }) {
-    this.showSwitch(settings);
+  showOverview({ cache, downloads, trusted, trust_problems: problems, switch: settings, is_locked: isLocked, missing_kernels: advice }) {
+    this.showSwitch(settings, isLocked);
     this.show("advice", advice, () => advice.map((text) => h("p", {}, text)));
     const line = (text, ...controls) => h("div", { className: "quickstep-row spread" }, h("span", {}, text), ...controls);
     this.show("cache", cache, () => [
-      line(`${counted(cache.packages, "build")}, ${size(cache.bytes)} of ${size(cache.limit)}`, button("Clear", () => this.clearCache())),
+      line(`${counted(cache.packages, "build")}, ${size(cache.bytes)} of ${size(cache.limit)}`, isLocked ? [] : button("Clear", () => this.clearCache())),
       hint(`Downloads of “Load AOTI Blocks” are not counted or cleared here. They are in ${downloads}.`),
     ]);
     this.show("trusted", [trusted, problems], () => [
-      ...trusted.map((name) => line(name, button("Remove", () => this.changeTrust(name, false)))),
+      ...trusted.map((name) => line(name, isLocked ? [] : button("Remove", () => this.changeTrust(name, false)))),
       ...problems.map((text) => h("p", {}, text)),
-      ...(trusted.length + problems.length ? [] : [hint("None. Only “Load AOTI Blocks” needs them.")]),
+      ...(trusted.length + problems.length ? [] : [hint("None. Only loading compiled blocks needs them.")]),
     ]);
     this.show("grant", null, () => {
+      if (isLocked) return [];
       const submit = button("Trust", () => this.grant(input));
       const onkeydown = (event) => {
         if (event.key !== "Enter" || event.isComposing) return;

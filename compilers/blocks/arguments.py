@@ -1,5 +1,6 @@
 """Split nested arguments into a list of tensors and a hashable, JSON-ready spec, and join them again."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -218,6 +219,13 @@ class Call:
         """Count the tokens or pixels of the first tensor. Beyond three axes, its channels are taken to come second."""
         shape = self.tensors[0].shape or (1,)
         return self.tensors[0].numel() // max(1, shape[1] if len(shape) > 3 and shape[1] > 1 else shape[-1])
+
+    def without_data(self) -> "Call":
+        """Return a copy that can be traced later, and keeps none of the call's tensors or options alive."""
+        call = copy.copy(self)
+        call.tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in self.tensors]
+        call.given, call.options = ((), {}), {}
+        return call
 
     def _take_options(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
         position = _position(type(module).forward, name)

@@ -249,7 +249,7 @@ class HostUser:
         """Raise if the user has cancelled."""
 
     def progress(self, text: str) -> None:
-        """Show what a slow step is doing. An empty text means that it is over."""
+        """Show what slow work is doing. An empty text means that it is over."""
 
     def must_propagate(self, error: Exception) -> bool:
         """Say whether an error is the host's to handle, and so no reason to fall back."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..support.digests import digest
+from ..support.reasons import Code, Reason
 
 UNKNOWN = "<?>"
 #: ComfyUI names our package after its folder's full path. Traces have a fixed name for it, and so hold after a move.
@@ -25,8 +26,8 @@ class NeedsPython(BaseException):
     """Code did something that no guard can cover. The message says what, and no `except Exception` can swallow it."""
 
     @property
-    def reason(self) -> str:
-        return f"it {self}, which must run as Python"
+    def reason(self) -> Reason:
+        return Reason(Code.NEEDS_PYTHON, f"it {self}, which must run as Python")
 
 
 class Sealed:

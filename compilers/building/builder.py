@@ -16,7 +16,8 @@ from typing import Any
 import psutil
 
 from ..support.digests import digest
-from ..support.errors import SHORTAGE, BuildError, TransientBuildError, summary
+from ..support.errors import BuildError, TransientBuildError, shortage_in, summary
+from ..support.reasons import Code
 from ..support.reporter import Reporter
 from ..support.scratch import Scratch, free_space, scratch_parent
 from ..support.tasks import Poll, in_task
@@ -24,6 +25,7 @@ from ..support.tasks import Poll, in_task
 WORKER_BYTES = 5 * 2**29
 _IDLE_SECONDS = 45  # a waiting worker holds half a gigabyte, and on a GPU a context as well
 _CRASHES = (-signal.SIGSEGV, -signal.SIGILL, -signal.SIGABRT, -signal.SIGFPE, *[3] * (sys.platform == "win32"))  # abort
+_LOW_PRIORITY = psutil.BELOW_NORMAL_PRIORITY_CLASS if sys.platform == "win32" else 12
 _WINDOWS_EXCEPTIONS = 0xC0000000
 _WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
 
@@ -96,10 +98,17 @@ class _Worker:
             return json.loads(reply)  # type: ignore[no-any-return]
         code, log = in_task(self.process.wait, poll), self._log.read_text(encoding="utf-8", errors="replace").strip()
         last_words = log.rpartition("\n")[2]
-        death = TransientBuildError(f"the build died (exit code {code}). {summary(last_words)}".rstrip(". "))
-        is_short = code in _WINDOWS_SHORTAGES or SHORTAGE.search(log[-1000:])
-        death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and not is_short
+        complaint = f"(exit code {code}). {summary(last_words)}".rstrip(". ")
+        shortage = Code.NO_MEMORY if code in _WINDOWS_SHORTAGES else shortage_in(log[-1000:])
+        death = TransientBuildError(f"the build died {complaint}", shortage)
+        death.complaint = complaint
+        death.is_crash = (code in _CRASHES or code >= _WINDOWS_EXCEPTIONS) and shortage is None
         raise death
+
+    def lower_priority(self) -> None:
+        """Leave the cores to the job that is running. The compilers that the worker starts inherit this."""
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(self.process.pid).nice(_LOW_PRIORITY)
 
     def _watch(self, poll: Poll) -> None:
         poll()
@@ -155,7 +164,10 @@ class Builder:
                 self._give_back(worker)
         if "error" in reply:
             self._suspect_space(reply["error"])
-            raise (TransientBuildError if reply["is_passing"] else BuildError)(f"the build failed: {reply['error']}")
+            details, shortage = f"the build failed: {reply['error']}", reply["shortage"]
+            failure = TransientBuildError(details, Code(shortage)) if shortage else BuildError(details)
+            failure.complaint = reply["error"]
+            raise failure
         return reply, content
 
     def stop(self, only_idle: bool = False) -> None:
@@ -196,7 +208,7 @@ class Builder:
         """After a build has filled the disk, don't make each run wait for another to fail."""
         reason, free, moment = self._full_disk
         if reason and time.monotonic() - moment < _FULL_DISK_SECONDS and free_space() < free + _LEAST_SPACE:
-            raise TransientBuildError(reason)
+            raise TransientBuildError(reason, Code.DISK_FULL)
 
     def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:
         with self._changed:
@@ -209,6 +221,8 @@ class Builder:
                 self._idle.pop().stop()
             self._busy.append(self._idle.pop() if self._idle else _Worker())
             self._busy[-1].is_in_background = in_background
+            if in_background:
+                self._busy[-1].lower_priority()
             return self._busy[-1]
 
     def _give_back(self, worker: _Worker) -> None:

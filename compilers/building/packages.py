@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,19 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.base import Backend, Job, PackageFunction
+from ..cache.evidence import FAILED_BUILD, Evidence
 from ..cache.manifest import Manifest
 from ..cache.store import Store
-from ..cache.upkeep import prune
+from ..cache.upkeep import prune, recently_used
 from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..passes.recipes import Recipe
 from ..support.digests import as_document, digest
 from ..support.environment import variable
-from ..support.errors import SHORTAGE, BuildError, TransientBuildError, is_out_of_memory, summary
+from ..support.errors import BuildError, TransientBuildError, is_out_of_memory, shortage_in, summary
+from ..support.pace import LOAD_SECONDS, Pace
+from ..support.reasons import Code, Reason
 from ..support.reporter import Reporter
 from ..support.tasks import Poll, Task
 from .builder import WORKER_BYTES, Builder
@@ -31,6 +34,8 @@ from .debugging import record_build
 from .probes import Probes
 
 _MOST_WORKERS = 8
+#: How many of the packages that were used last are loaded ahead of their use.
+_MAX_PRELOADED = 32
 #: Why the packages of a backend's earlier revision are passed over.
 OUTDATED = "an earlier Quickstep built them, and they could round or overflow differently from the uncompiled model"
 
@@ -60,9 +65,10 @@ class Package:
         """Say whether a patch must be given copies, because the package would overwrite what the patch keeps."""
         return bool(self.backend.without_buffer_reuse) and not self.spares_buffers
 
-    def load(self, reporter: Reporter) -> None:
-        with reporter.timing("load"):
-            self.run  # noqa: B018
+    def load(self, reporter: Reporter, pace: Pace) -> None:
+        if "run" not in vars(self):
+            with pace.work(LOAD_SECONDS), reporter.timing("load"):
+                self.run  # noqa: B018
         if self.backend.caveat:
             reporter.note(self.backend.caveat)
 
@@ -73,9 +79,11 @@ class Package:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            is_passing = isinstance(error, OSError) or SHORTAGE.search(str(error)) or not self.file.exists()
-            reason = str(error) if isinstance(error, BuildError) else f"its package did not load ({summary(error)})"
-            raise (TransientBuildError if is_passing else BuildError)(reason) from error
+            is_ours = isinstance(error, BuildError)
+            shortage = None if is_ours else shortage_in(str(error))
+            is_passing = isinstance(error, OSError) or shortage or not self.file.exists()
+            reason = str(error) if is_ours else f"its package did not load ({summary(error)})"
+            raise (TransientBuildError if is_passing else BuildError)(reason, shortage or Code.BUILD_FAILED) from error
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,13 @@ class Request:
     keeps_layout: bool = False
     #: The program calls out to a patch, which may keep the tensors that it gets or gives.
     has_patches: bool = False
+    #: Hears of the builds and loads that this leads to.
+    reporter: Reporter = field(default_factory=Reporter)
+
+    @property
+    def name(self) -> str:
+        """Tell apart the requests that need different builds."""
+        return repr((self.program.digest, self.device, self.backend, self.options, self.has_patches))
 
     @property
     def is_auto(self) -> bool:
@@ -104,11 +119,14 @@ class Request:
     def options_for(self, backend: Backend) -> dict[str, Any]:
         return self.options | dict(backend.without_buffer_reuse) if self.has_patches else self.options
 
-    def keys(self, backend: Backend) -> list[str]:
-        """Return the cache's key for each revision of a backend. The last is the current one."""
-        machine, options = device_for(self.device).description, sorted(self.options_for(backend).items())
-        flavour = backend.flavour(self.device)
-        return [digest([name, backend.name, flavour, machine, options]) for name in self.names(backend)]
+    def keys(self, backend: Backend, machine: dict[str, str] | None = None) -> list[str]:
+        """Return the cache's key for each revision of a backend, on this machine or another. The last is current."""
+        machine, options = machine or device_for(self.device).description, self.options_for(backend)
+        return [_key(name, backend, self.device, machine, options) for name in self.names(backend)]
+
+
+def _key(name: str, backend: Backend, device: torch.device, machine: dict[str, str], options: dict[str, Any]) -> str:
+    return digest([name, backend.name, backend.flavour(device), machine, sorted(options.items())])
 
 
 class _NeedsWorker(Exception):
@@ -116,78 +134,117 @@ class _NeedsWorker(Exception):
 
 
 class Packages:
-    def __init__(self, store: Store, after_build: Callable[[Manifest, Path], None]) -> None:
-        self._store, self._reporter, self._after_build = store, store.reporter, after_build
+    def __init__(self, store: Store, evidence: Evidence, after_build: Callable[[Manifest, Path], None]) -> None:
+        self._store, self._evidence, self._after_build = store, evidence, after_build
         self.builder = Builder(store.reporter)
-        self.probes = Probes(store, self.builder)
+        self.probes = Probes(evidence, self.builder)
         self._lock = threading.RLock()
         self._known: dict[tuple[str, torch.device], dict[str, Package]] = {}
         self._tasks: dict[str, Task[Package]] = {}
-        # Failures are forgotten on a restart, when the toolchain may have been mended.
-        self._failures: dict[str, str] = {}
+        self._machines: list[dict[str, str]] | None = None
 
-    def get(self, request: Request) -> Package | Task[Package]:
-        """Return a loaded package, or else its build. Ask again when that is done."""
-        name = repr((request.program.digest, request.device, request.backend, request.options, request.has_patches))
+    @property
+    def is_building(self) -> bool:
+        return not all(task.done() for task in list(self._tasks.values()))
+
+    def get(self, request: Request, pace: Pace) -> Package | Task[Package]:
+        """Return a loaded package, or else its build in a worker. Ask again when that is done."""
         with self._lock:
-            if task := self._tasks.get(name):
+            if task := self._tasks.get(request.name):
                 if not task.done():
                     return task
-                del self._tasks[name]
+                del self._tasks[request.name]
                 with contextlib.suppress(CancelledError):
                     task.result()
             try:
-                return self._choose(request, None)
+                return self._choose(request, pace, None)
             except _NeedsWorker:
-                self._tasks[name] = Task(lambda poll: self._choose(request, poll))
-                return self._tasks[name]
+                task = self._tasks[request.name] = Task(lambda poll: self._choose(request, Pace(), poll))
+                return task
 
-    def _choose(self, request: Request, poll: Poll | None) -> Package:
-        """Only a task, which has a `poll`, may use a worker."""
+    def preload(self, device: torch.device, pace: Pace) -> None:
+        """Load the packages that were used last, so that the first run after a restart finds them ready."""
+        for key in recently_used(self._store, "packages")[:_MAX_PRELOADED]:
+            for manifest in self._store.documents("packages", key, Manifest.read)[:1]:
+                backend, machine = BACKENDS.get(manifest.backend), manifest.machine
+                if backend is None or device_for(device).mismatch(machine):
+                    continue
+                if key == _key(manifest.program, backend, device, machine, manifest.options):
+                    with self._lock, contextlib.suppress(BuildError):
+                        for package in self._candidates(key, backend, device):
+                            package.load(self._store.reporter, pace)
+
+    def _choose(self, request: Request, pace: Pace, poll: Poll | None) -> Package:
+        """Return the package of the best backend that works. Only a task, which has a `poll`, may use a worker."""
         if not request.is_auto:
-            return self._get(BACKENDS[str(request.backend)], request, poll)
-        passed_over: dict[str, str] = {}
+            return self._get(BACKENDS[str(request.backend)], request, pace, poll)
+        passed_over: dict[str, Reason] = {}
         for backend in BACKENDS.values():
             try:
-                package = self._get(backend, request, poll)
+                package = self._get(backend, request, pace, poll)
             except TransientBuildError:
                 raise
             except BuildError as error:
-                passed_over[backend.name] = str(error)
+                passed_over[backend.name] = error.reason
                 continue
             # The next best backend asks for the least.
             for name in [name for name in passed_over if not BACKENDS[name].ruled_out(request.device)][-1:]:
-                reason = passed_over[name]
-                self._reporter.note(f"The {backend.name} backend is in use. {name} may be faster, but {reason}.")
+                text = f"The {backend.name} backend is in use. {name} may be faster, but {passed_over[name].details}."
+                request.reporter.remark(Reason(Code.SLOWER_BACKEND, text))
             return package
-        raise BuildError(next(iter(passed_over.values())))
+        failures = [reason for reason in passed_over.values() if reason.code is not Code.MISSING_TOOLS]
+        raise BuildError.of([*failures, *passed_over.values()][0])
 
-    def _get(self, backend: Backend, request: Request, poll: Poll | None) -> Package:
+    def _get(self, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
         *outdated, key = request.keys(backend)
-        package = self._find(key, backend, request)
+        package = self._find(key, backend, request) or self._find_of_another_machine(backend, request, pace)
         if package is None and any(self._store.documents("packages", each) for each in outdated):
-            self._reporter.note(f"Some blocks need a new build, because {OUTDATED}.")
+            request.reporter.remark(Reason(Code.BUILT_AGAIN, f"Some blocks need a new build, because {OUTDATED}."))
         if package is None and (lack := backend.missing(request.device)):
-            raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto")
-        package = package or self._build_once(key, backend, request, poll)
-        if failure := self._failures.get(package.name):
-            raise BuildError(failure)
-        if poll is None:  # load it on the thread that will run it, and here, where `auto` can still move on
+            raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto", Code.MISSING_TOOLS)
+        package = package or self._build_once(key, backend, request, pace, poll)
+        self._require_no_failure(package.name)
+        if poll is None:  # here, `auto` can still move on to another backend
             try:
-                package.load(self._reporter)
+                package.load(request.reporter, pace)
             except TransientBuildError:
                 raise
             except BuildError as error:
-                self._failures[package.name] = str(error)
-                raise
+                raise self._failure(package.name, error.reason) from error
         return package
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
-        candidates = self._candidates(key, backend, request)
+        candidates = self._candidates(key, backend, request.device)
         return next((package for package in candidates if package.shape_guards.accept(request.shapes)), None)
 
-    def _candidates(self, key: str, backend: Backend, request: Request) -> Iterator[Package]:
-        known = self._known.setdefault((key, device := request.device), {})
+    def _find_of_another_machine(self, backend: Backend, request: Request, pace: Pace) -> Package | None:
+        """Find a package in a cache that was filled elsewhere, as in a container's image. Say why one can't serve."""
+        here, mismatches = device_for(request.device), []
+        for machine in self._machines_in_cache(pace):
+            if machine == here.description or machine.get("device") != request.device.type:
+                continue
+            key, mismatch = request.keys(backend, machine)[-1], here.mismatch(machine)
+            if mismatch is None and (package := self._find(key, backend, request)):
+                return package
+            if mismatch is not None and self._store.documents("packages", key):
+                mismatches.append(mismatch)
+        if mismatches:
+            text = f"The cache has {backend.name} builds of some blocks that can't be used. One {mismatches[0]}."
+            request.reporter.remark(Reason(Code.BUILT_AGAIN, text))
+        return None
+
+    def _machines_in_cache(self, pace: Pace) -> list[dict[str, str]]:
+        if self._machines is None:
+            with pace.work(LOAD_SECONDS):
+                store = self._store
+                manifests = [
+                    m for key in store.keys("packages") for m in store.documents("packages", key, Manifest.read)
+                ]
+                self._machines = list({digest(manifest.machine): manifest.machine for manifest in manifests}.values())
+        return self._machines
+
+    def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
+        known = self._known.setdefault((key, device), {})
         for name, package in list(known.items()):
             if package.file.exists():
                 yield package
@@ -195,52 +252,61 @@ class Packages:
                 known.pop(name, None)
         for manifest in self._store.documents("packages", key, Manifest.read):
             if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
-                package = Package(backend, file, device, manifest.shape_guards, manifest.recipes, request.has_patches)
+                spares_buffers = backend.without_buffer_reuse.items() <= manifest.options.items()
+                package = Package(backend, file, device, manifest.shape_guards, manifest.recipes, spares_buffers)
                 yield known.setdefault(name, package)
 
-    def _build_once(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> Package:
+    def _build_once(self, key: str, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
         if request.is_auto and (fault := self.probes.known_fault(backend, request.device)):
-            raise BuildError(fault)
-        if failure := self._failures.get(key) or self._failures.get(attempt):
-            raise BuildError(failure)
+            raise BuildError(fault, Code.MISSING_TOOLS)
+        self._require_no_failure(key)
+        self._require_no_failure(attempt)
         if poll is None and backend.uses_worker:
             raise _NeedsWorker
         try:
-            with self._store.exclusively(key, poll or (lambda: None)):
+            with pace.work(LOAD_SECONDS), self._store.exclusively(key, poll or (lambda: None)):
                 if self._find(key, backend, request) is None:  # unless another process has just built it
                     self._build(key, backend, request, poll)
         except OSError as error:
             reason = f"a build could not be written ({summary(error)}). Free some disk space"
-            raise TransientBuildError(reason) from error
+            raise TransientBuildError(reason, Code.DISK_FULL) from error
         except TransientBuildError:
             raise
         except BuildError as error:
-            self._failures[key] = str(error) if request.is_auto else f"{error}. Try the backend auto"
-            raise BuildError(self._failures[key]) from error
+            details = str(error) if request.is_auto else f"{error}. Try the backend auto"
+            raise self._failure(key, Reason(error.code, details)) from error
         if package := self._find(key, backend, request):
             return package
-        if not any(self._candidates(key, backend, request)):
+        if not any(self._candidates(key, backend, request.device)):
             raise TransientBuildError("its build was removed from the cache before it could be used")
-        self._failures[attempt] = "its build does not accept these sizes"
-        raise BuildError(self._failures[attempt])
+        raise self._failure(attempt, Reason(Code.BUILD_FAILED, "its build does not accept these sizes"))
+
+    def _failure(self, key: str, reason: Reason) -> BuildError:
+        """Remember a failure until a restart, and return its error."""
+        self._evidence.keep(FAILED_BUILD, key, reason)
+        return BuildError.of(reason)
+
+    def _require_no_failure(self, key: str) -> None:
+        if reason := self._evidence.get(FAILED_BUILD, key):
+            raise BuildError.of(reason)
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
         program, recipes = device_for(request.device).tuner(request.program, request.keeps_layout).tune()
         job = Job(program, request.example, request.device, request.options_for(backend))
         if poll is None or not backend.uses_worker:
-            with self._reporter.timing("build"):
+            with request.reporter.timing("build"):
                 content, shape_guards = backend.build(job)
         else:
             content, shape_guards = self._in_worker(backend, job, request, poll)
-        self._reporter.count("builds")
+        request.reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
         purpose = request.names(backend)[-1], device_for(request.device).description, job.options
         manifest = Manifest(request.block, *purpose, shape_guards, recipes, file, backend.name)
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
-            self._reporter.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
+            request.reporter.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, as_document(manifest))
         prune(self._store, keep=key)
         if backend.name == "aoti" and (path := self._store.file("packages", key, file)):
@@ -250,10 +316,10 @@ class Packages:
         def require_probe() -> None:
             """The probe follows the first build, when a worker is warm, and so holds up no other build."""
             if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
-                raise BuildError(fault)
+                raise BuildError(fault, Code.MISSING_TOOLS)
 
         details = as_document(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
-        workers = _room_for_workers(job.device, self._reporter)
+        workers = _room_for_workers(job.device, request.reporter)
         try:
             reply, content = self.builder.ask(details, poll, workers, request.in_background)
         except BuildError as error:

@@ -5,7 +5,7 @@ import threading
 import torch
 
 from ..backends.base import Backend
-from ..cache.store import Store
+from ..cache.evidence import PROBE, Evidence
 from ..devices import device_for, toolchain
 from ..support.digests import digest
 from ..support.errors import BuildError, TransientBuildError
@@ -14,8 +14,8 @@ from .builder import Builder
 
 
 class Probes:
-    def __init__(self, store: Store, builder: Builder) -> None:
-        self._store, self._builder = store, builder
+    def __init__(self, evidence: Evidence, builder: Builder) -> None:
+        self._evidence, self._builder = evidence, builder
         self._lock = threading.Lock()
 
     def known_fault(self, backend: Backend, device: torch.device) -> str | None:
@@ -26,7 +26,7 @@ class Probes:
         key = _key(backend, device)
         with self._lock:
             if afresh:
-                self._store.forget("probes", key)
+                self._evidence.forget(PROBE, key)
             if answers := self._answers(key):
                 return answers[0]
             fault = None
@@ -36,11 +36,11 @@ class Probes:
                 fault = f"in a test, {error}. `quickstep doctor` tests it again"
                 if isinstance(error, TransientBuildError) and not error.is_crash:
                     raise
-            self._store.add_document("probes", key, {"fault": fault})
+            self._evidence.keep(PROBE, key, {"fault": fault})
             return fault
 
     def _answers(self, key: str) -> list[str | None]:
-        return self._store.documents("probes", key, lambda document: document["fault"])
+        return self._evidence.read(PROBE, key, lambda document: document["fault"])
 
 
 def _key(backend: Backend, device: torch.device) -> str:

@@ -64,12 +64,14 @@ class Store:
             log.debug("Quickstep could not write to its cache: %s", error)
 
     def replace_documents(self, kind: str, key: str, document: Any) -> None:
-        """The others go only once this one is safely in the folder."""
+        """Add a document, and once it is safely in the folder, remove the others that have the same fields."""
         self.add_document(kind, key, document)
         kept = self.root / kind / key / f"{digest(document)}.json"
         with contextlib.suppress(OSError):
             for other in set(kept.parent.glob("*.json")) - {kept} if kept.exists() else ():
-                other.unlink()
+                with contextlib.suppress(*MALFORMED):  # a later release's document stays
+                    if json.loads(other.read_bytes()).keys() == document.keys():
+                        other.unlink()
 
     def file(self, kind: str, key: str, name: str) -> Path | None:
         """Return the path of a file that is present and whole."""

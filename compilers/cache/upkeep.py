@@ -76,6 +76,11 @@ def prune(store: Store, size: int | None = None, keep: str = "") -> None:
             excess -= freed
 
 
+def recently_used(store: Store, kind: str) -> list[str]:
+    """Return the keys of one kind, from the one that was used last."""
+    return [folder.name for folder in sorted(_entries(store, kind), key=_measure, reverse=True)]
+
+
 def clear(store: Store) -> None:
     """Only our own format's entries go: the folder is the user's choice, and may hold anything else."""
     prune(store, -1)

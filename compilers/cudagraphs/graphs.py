@@ -17,6 +17,7 @@ from torch import Tensor
 from ..blocks.arguments import Spec, flatten, is_complete, literal, unflatten
 from ..blocks.host import HostMemory
 from ..blocks.values import NeedsPython
+from ..cache.evidence import FAILED_CAPTURE, Evidence
 from ..devices import device_for
 from ..support.errors import NoGraph, is_out_of_memory, summary
 from ..support.sketch import Sketch
@@ -24,7 +25,7 @@ from .capturable import Capturable
 
 #: How many kinds of call one block, or the whole model, keeps a graph for.
 MOST_GRAPHS = 4
-_MOST_FAILURES = 1000
+_MAX_NEEDS = 1000
 _MOST_RETIRED = 8
 _NO_ROOM = "the card has too little free memory for one"
 _OFFLOADED = "weights are offloaded, or are patched at each call"
@@ -41,6 +42,8 @@ class Work:
     pin: Callable[[ExitStack], Hashable | None]
     #: Says whether an error is the host's to handle.
     must_propagate: Callable[[Exception], bool]
+    #: Where a failed capture is remembered.
+    evidence: Evidence
     #: Says whether such guards still hold.
     hold: Callable[[Any], bool] = lambda guards: True
 
@@ -63,7 +66,6 @@ class Graphs:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._graphs: dict[str, dict[Hashable, _Graph]] = {}
-        self._failures: dict[Hashable, str] = {}
         self._drivers: dict[torch.device, Any] = {}
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self._captures: dict[str, int] = {}
@@ -122,7 +124,7 @@ class Graphs:
             return unflatten(graph.result, outputs), is_new
 
     def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
-        if failure := self._failures.get(work.key):
+        if failure := work.evidence.get(FAILED_CAPTURE, work.key, self):
             raise NoGraph(failure)
         # Graphs keep their memory between calls, so an ordinary call must still fit beside them.
         _require_room(memory, 2 * self._needs.get(work.key, 0) - self._held, tensors[0].device)
@@ -132,8 +134,7 @@ class Graphs:
         self._captures[site] = self._captures.get(site, 0) + 1
         if self._captures[site] > 2 * MOST_GRAPHS:
             raise NoGraph("sizes or weights keep changing within the run")
-        if len(self._failures) + len(self._needs) >= _MOST_FAILURES:
-            self._failures.clear()
+        if len(self._needs) >= _MAX_NEEDS:
             self._needs.clear()
         try:
             return self._capture(work, tensors, memory)
@@ -145,7 +146,7 @@ class Graphs:
             if work.must_propagate(error) or is_out_of_memory(error):
                 raise
             failure = f"the capture failed ({summary(error)})"
-        self._failures[work.key] = failure
+        work.evidence.keep(FAILED_CAPTURE, work.key, failure, self)
         raise NoGraph(failure)
 
     def _capture(self, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:

@@ -55,6 +55,12 @@ class Device:
     def _architecture(self) -> dict[str, str]:
         return {}
 
+    @functools.cached_property
+    def model_name(self) -> str:
+        """The card's name, or nothing if torch gives none. Cards of one architecture differ in speed."""
+        name_of = getattr(getattr(torch, self.place.type, None), "get_device_name", None)
+        return str(name_of(self.place)) if name_of else ""
+
     def mismatch(self, needed: dict[str, str]) -> str | None:
         """Say why code that was built under another description can't run here."""
         here = self.description
@@ -99,6 +105,10 @@ class Device:
         if self.is_card:
             torch.accelerator.synchronize(self.place)
         return time.perf_counter()
+
+    def as_current(self) -> AbstractContextManager[Any]:
+        """Return a context in which this thread's work goes to this device."""
+        return nullcontext()
 
     def worker_job(self) -> AbstractContextManager[Any]:
         return nullcontext()

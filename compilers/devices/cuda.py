@@ -102,6 +102,12 @@ class Cuda(Device):
         return result, start.elapsed_time(end) / 1000
 
     @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        with torch.cuda.device(self.place):
+            torch.cuda.current_stream().query()  # a new thread has no context until its first call of the runtime
+            yield
+
+    @contextlib.contextmanager
     def worker_job(self) -> Iterator[None]:
         if self.place.index is not None:
             torch.cuda.set_device(self.place)

@@ -13,12 +13,13 @@ import filelock
 
 from ..cache.store import Store
 from ..support.digests import digest, file_hash
-from ..support.errors import SHORTAGE, BuildError, summary
+from ..support.errors import BuildError, shortage_in, summary
 from ..support.tasks import Task
 from .address import Address
 
 PATIENCE_SECONDS = 8.0
 _SLOWEST_BYTES_PER_SECOND = 500_000
+_RATE_LIMITED = "the Hub is rate-limiting this machine. Wait a few minutes, or set HF_TOKEN"
 
 
 class Unreachable(BuildError):
@@ -67,7 +68,7 @@ class Hub(Place):
         last = max(self._store.documents("listings", self._key), key=lambda state: state["time"], default=None)
         try:
             self._has_stalled = False
-            self._state, self.caveat = self._in_time(self._ask), None
+            self._state, self.caveat = self.in_time(self._ask), None
         except Unreachable as error:
             if last is None:
                 raise Unreachable(f"{error}, and nothing of this repository has been downloaded before") from error
@@ -86,19 +87,29 @@ class Hub(Place):
         _remove_cut_downloads(folder)
         download, size = functools.partial(self.api.hf_hub_download, **where), self._state["sizes"][name]
         with explained():
-            path = Path(self._in_time(download, size))
+            path = Path(self.in_time(download, size))
             if path.stat().st_size != size or sha256 not in (None, file_hash(path)):  # the cached copy may be bad
-                path = Path(self._in_time(lambda: download(force_download=True), size))
+                path = Path(self.in_time(lambda: download(force_download=True), size))
         self._keep_listing()
         return _verified(path, sha256)
 
-    def _in_time(self, request: Callable[[], Any], size: int = 0) -> Any:
-        """Sampling waits for this. A download that is given up goes on by itself, and a later run finds its file."""
-        seconds = 1 if self._has_stalled else PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+    def in_time(self, request: Callable[[], Any], size: int = 0, requests: int = 1) -> Any:
+        """Return the result of so many requests that move `size` bytes, or raise Unreachable if they take too long.
+
+        A download that is given up goes on by itself, and a later run finds its file.
+        """
+        seconds = 1 if self._has_stalled else requests * PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         if not futures.wait([task := Task(lambda _: request())], seconds).done:
-            self._has_stalled = True
-            raise Unreachable("the Hub is too slow to answer")
+            is_first, self._has_stalled = not self._has_stalled, True
+            raise Unreachable(
+                _RATE_LIMITED if is_first and self._is_rate_limited() else "the Hub is too slow to answer"
+            )
         return task.result()
+
+    def _is_rate_limited(self) -> bool:
+        """Ask a question that huggingface_hub does not repeat. It repeats others in silence while they get a 429."""
+        question = Task(lambda _: self.api.repo_info(self._address.name, timeout=1))
+        return bool(futures.wait([question], 1).done) and _status_code(question.exception()) == 429
 
     def _keep_listing(self) -> None:
         """Until a file of this commit has arrived, an earlier listing is the one that works offline."""
@@ -148,19 +159,21 @@ def explained() -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise BuildError("the repository has no such revision") from error
     except Exception as error:  # its HTTP library, and so the kinds of error, change from release to release
-        responses = [getattr(cause, "response", None) for cause in (error, error.__cause__)]
-        code = next((response.status_code for response in responses if response is not None), None)
-        if isinstance(error, MemoryError) or SHORTAGE.search(str(error)):
+        code = _status_code(error)
+        if isinstance(error, MemoryError) or shortage_in(str(error)):
             raise BuildError(f"this machine is short of memory or disk space ({summary(error, 150)})") from error
         if constants.HF_HUB_OFFLINE:
             raise Unreachable("HF_HUB_OFFLINE is set") from error
         if code == 429:
-            raise Unreachable("the Hub is rate-limiting this machine. Wait a few minutes, or set HF_TOKEN") from error
+            raise Unreachable(_RATE_LIMITED) from error
         if code in (401, 403):
             raise BuildError("the Hub refused access. Set HF_TOKEN to a token that has it") from error
-        if re.search("incomplete|complete message|consistency check", str(error), re.IGNORECASE):
-            raise Unreachable("a download was cut short. It will be tried again") from error
-        raise Unreachable(f"the Hub could not be reached ({summary(error, 150)})") from error
+        raise Unreachable(f"the Hub could not be reached, or broke off ({summary(error, 150)})") from error
+
+
+def _status_code(error: BaseException | None) -> int | None:
+    responses = [getattr(cause, "response", None) for cause in (error, error and error.__cause__)]
+    return next((response.status_code for response in responses if response is not None), None)
 
 
 def _remove_cut_downloads(folder: Path) -> None:

@@ -22,6 +22,8 @@ from .repository import clean_variant
 
 _CARD_MARK = "<!-- Quickstep rewrites this card. Remove this line to keep your own. -->"
 _ATTEMPTS = 8
+#: For the time limit: about how many requests publishing makes, and how much slower than a download it may be.
+_REQUESTS, _UPLOAD_SLOWNESS = 10, 10
 
 
 class CachedPackage(NamedTuple):
@@ -48,8 +50,12 @@ def publish(
     try:
         if address.is_folder:
             return _publish_to_folder(Path(address.name), name, packages)
+        hub, size = Hub(address, store), sum(package.file.stat().st_size for package in packages)
         with explained():
-            return _publish_to_hub(Hub(address, store).api, address, name, packages, private)
+            count: int = hub.in_time(
+                lambda: _publish_to_hub(hub.api, address, name, packages, private), _UPLOAD_SLOWNESS * size, _REQUESTS
+            )
+            return count
     except (BuildError, OSError) as error:
         raise UserError(f"Could not publish to {address.name}: {error}.") from error
 

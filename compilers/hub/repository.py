@@ -12,9 +12,9 @@ from ..cache.store import Store
 from ..devices import device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, UserError, summary
+from ..support.pace import Pace
 from ..support.privacy import keep_private
-from ..support.reporter import Reporter
-from ..support.tasks import Poll, in_task
+from ..support.tasks import Poll, Task
 from . import index
 from .address import Address
 from .places import Folder, Hub, Place
@@ -44,6 +44,7 @@ class Repository:
         self.require_trust()
         self.place: Place = Folder(Path(address.name)) if address.is_folder else Hub(address, Store(cache_folder()))
         self._results: dict[Any, Any] = {}
+        self._requests: dict[str, Task[Any]] = {}
         self._opened = time.monotonic()
 
     def __reduce__(self) -> Any:
@@ -64,7 +65,7 @@ class Repository:
             self._opened = time.monotonic()
 
     def listing(self, poll: Poll) -> dict[str, int]:
-        return self.once("listing", lambda: in_task(self.place.listing, poll))
+        return self._requested("listing", self.place.listing, poll)
 
     def variant(self, poll: Poll) -> str:
         """Return the variant as the repository spells it."""
@@ -80,14 +81,14 @@ class Repository:
             raise self.lacking(f"the file {name} is missing")
         if size > most:
             raise BuildError(f"{name} has {size >> 20} MiB, which is past the limit of {most >> 20} MiB")
-        return self.once(name, lambda: in_task(lambda: self.place.fetch(name, sha256), poll))
+        return self._requested(name, lambda: self.place.fetch(name, sha256), poll)
 
     def entries(self, poll: Poll) -> list[index.IndexEntry]:
         if (name := index.index_name(self.variant(poll))) not in self.listing(poll):
             return []
         return self.once("index", lambda: index.read_index(self.fetch(name, index.MOST_BYTES, poll).read_bytes()))
 
-    def package(self, request: Request, poll: Poll, reporter: Reporter) -> Package:
+    def package(self, request: Request, poll: Poll, pace: Pace) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
         *outdated, name = request.names(BACKENDS["aoti"])
         entries, mismatch = self.entries(poll), device_for(request.device).mismatch
@@ -111,13 +112,24 @@ class Repository:
         if (key := (entry.sha256, request.device)) not in _loaded:
             details = entry.shape_guards, entry.recipes, entry.options == sparing
             package = Package(BACKENDS["aoti"], file, request.device, *details)
-            self.once(key, lambda: package.load(reporter))
+            self.once(key, lambda: package.load(request.reporter, pace))
             _loaded[key] = package
         return _loaded[key]
 
     def lacking(self, reason: str) -> BuildError:
         self._results["lacking"] = BuildError(reason)
         return BuildError(summary(reason, 500))  # it quotes the repository
+
+    def _requested(self, key: str, request: Callable[[], T], poll: Poll) -> T:
+        """Wait for the place's answer. If `poll` ends the wait, the request goes on, and a later call takes it up."""
+
+        def answer() -> T:
+            task = self._requests.get(key) or self._requests.setdefault(key, Task(lambda _: request()))
+            task.wait(poll)
+            self._requests.pop(key, None)
+            return task.result()  # type: ignore[no-any-return]
+
+        return self.once(key, answer)
 
     def once(self, key: Any, work: Callable[[], T]) -> T:
         """Remember a result, or the failure to get it."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from ..cache.store import write_whole
-from ..support.environment import config_folder, variable
+from ..support.environment import as_path, config_folder, split_at_commas, variable
 from ..support.errors import UserError
 from ..support.installation import command
 from ..support.reporter import log
@@ -76,12 +76,9 @@ def _saved_lines() -> list[str]:
 
 def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
     """Read QUICKSTEP_TRUST. Its commas may lie within a path, whose parts could then pass for repositories."""
-    pieces = variable("QUICKSTEP_TRUST").split(",")
-    entries, has_commas, follows_path = list[Address | None](), len(pieces) > 1, False
-    while pieces:
-        ends = range(len(pieces), 1, -1)
-        count = next((end for end in ends if os.path.isdir(_as_path(",".join(pieces[:end])))), 1)
-        text, pieces = ",".join(pieces[:count]), pieces[count:]
+    listed = variable("QUICKSTEP_TRUST")
+    entries, has_commas, follows_path = list[Address | None](), "," in listed, False
+    for text in split_at_commas(listed):
         entry = _entry(text, note, "QUICKSTEP_TRUST")
         if entry is None or entry.is_folder:
             follows_path = follows_path or bool(text.strip())
@@ -100,11 +97,7 @@ def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
 
 
 def _starts_like_a_path(text: str) -> bool:
-    return "\\" in text or os.path.isdir(_as_path(text).partition("/")[0])
-
-
-def _as_path(text: str) -> str:
-    return os.path.expanduser(text.strip(" \t\"'"))
+    return "\\" in text or os.path.isdir(as_path(text).partition("/")[0])
 
 
 def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:

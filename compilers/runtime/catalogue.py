@@ -1,4 +1,4 @@
-"""The traces, timings and packages that this process knows, in memory or in the cache folder."""
+"""The traces, packages and evidence that this process knows, in memory or in the cache folder."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +16,8 @@ from ..blocks.block import Block
 from ..blocks.callouts import CallOut
 from ..blocks.host import Host
 from ..blocks.watch import Watch
-from ..building.packages import Packages
+from ..building.packages import Package, Packages
+from ..cache.evidence import WRONG_AT_SIZE_ONE, Evidence
 from ..cache.store import Store
 from ..cache.upkeep import prune
 from ..devices import device_for
@@ -24,12 +26,13 @@ from ..ir.sizes import FreeAxes, Shapes, mentions_axis
 from ..support.digests import as_document, digest
 from ..support.environment import cache_folder
 from ..support.errors import Untraceable
+from ..support.pace import TRACE_SECONDS, Pace
+from ..support.reasons import Code
 from ..support.torch_state import USUAL
 from ..tracing.guards import SharedWatches
 from ..tracing.trace import REVISION, Refusal, Trace, trace_call
 from ..tracing.twin import Twin
 from .status import STATUS
-from .timing import Timing
 from .verifier import Covered
 
 MOST_VARIANTS = 32
@@ -54,19 +57,24 @@ class Catalogue:
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder, STATUS)
         prune(self.store)
-        self.packages = Packages(self.store, after_build=Publisher(self.store).add)
+        self.evidence = Evidence(self.store)
+        self.packages = Packages(self.store, self.evidence, after_build=Publisher(self.store).add)
+        #: The packages that runs in the background have used, by their request and repositories.
+        self.in_use: dict[Hashable, list[Package]] = {}
         self._traces: dict[str, list[Trace | Refusal]] = {}
         self._traced_here: Counter[str] = Counter()
         self._variants: dict[str, set[Hashable]] = {}
         self._opened: dict[Hashable, set[Spec]] = {}
-        self._shortages: set[Hashable] = set()
-        self._timings: dict[str, Timing] = {}
-        self._wrong_at_size_one: set[Hashable] = set()
         self.covered = Covered()
         self._lock = threading.RLock()
 
-    def match(self, block: Block, call: Call, host: Host, watches: SharedWatches) -> Match | None:
-        """Find the trace that fits the call best, or make one. None means that not even a new trace's guards hold."""
+    def match(
+        self, block: Block, call: Call, options: dict[str, Any], host: Host, watches: SharedWatches, pace: Pace
+    ) -> Match | None:
+        """Find the trace that fits the call best, or make one. None means that not even a new trace's guards hold.
+
+        `options` are the host's view of the call's.
+        """
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.blocks.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
@@ -76,37 +84,37 @@ class Catalogue:
         if (unknown := host.unknown_originals()) or call.torch_state != USUAL:
             process += [unknown, call.torch_state]
         key = digest([block.key, call.spec, kinds, named, process])
-        twin = Twin(block, [object() for _ in block.weights], CallOut())
-        options = host.options.view(block.module, call.options)
+        twin = functools.cache(lambda: Twin(block, [object() for _ in block.weights], CallOut()))
 
         def fit(trace: Trace | Refusal) -> Match | None:
             if (isinstance(trace, Trace) and trace.revision != REVISION) or not trace.guards.options_hold(options):
                 return None
-            watch = trace.guards.watch(twin.roots, watches)
+            watch = trace.guards.watch(twin().roots, watches)
             match = None if watch is None else _match(trace, watch, shapes)
-            is_wrong = match and isinstance(trace, Trace) and (trace.digest, *match.broken_assumptions) in wrong
-            return None if is_wrong else match
+            if match is None or isinstance(trace, Refusal):
+                return match
+            return None if self.evidence.get(WRONG_AT_SIZE_ONE, (trace.digest, *match.broken_assumptions)) else match
 
-        wrong = self._wrong_at_size_one
         if known := [match for trace in self._known(key) if (match := fit(trace))]:
             return min(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
-        self._count_trace(variants := self._variants.setdefault(block.key, set()), host.blocks.kind(block.module))
-        free = named or _free_axes(block, call)
-        if (grown := _grown(shapes, named, self._known(key))) != shapes:
-            trace = _trace(block, call, host, grown, free)
-            if isinstance(trace, Trace) and (match := fit(trace)):
-                self._remember(key, trace, variants)
-                return match
-        trace = _trace(block, call, host, shapes, free)
-        if isinstance(trace, Refusal):
-            trace = _trace(block, call, host, shapes, [[] for _ in shapes])
-        self._remember(key, trace, variants)
+        variants, name = self._variants.setdefault(block.key, set()), host.blocks.kind(block.module)
+        self._require_room(variants, name)
+        with pace.work(TRACE_SECONDS):
+            free, trace = named or _free_axes(block, call), None
+            if (grown := _grown(shapes, named, self._known(key))) != shapes:
+                trace = _trace(block, call, options, host, grown, free, pace)
+            if not isinstance(trace, Trace) or fit(trace) is None:
+                trace = _trace(block, call, options, host, shapes, free, pace)
+            if isinstance(trace, Refusal):
+                trace = _trace(block, call, options, host, shapes, [[] for _ in shapes], pace)
+            self._traced_here[name] += 1
+            self._remember(key, trace, variants)
         return fit(trace)
 
     def distrust(self, trace: Trace, broken_assumptions: tuple[int, ...]) -> None:
         """Stop using a trace for the calls that depart from it in this way."""
-        self._wrong_at_size_one.add((trace.digest, *broken_assumptions))
+        self.evidence.keep(WRONG_AT_SIZE_ONE, (trace.digest, *broken_assumptions), True)
 
     def may_open(self, kind: type, call: Call, most: int) -> bool:
         """Each value of a number within an object needs a trace. One that keeps changing gets its object sealed."""
@@ -114,32 +122,12 @@ class Catalogue:
             known.add(call.spec)
         return call.spec in known
 
-    def ran_short_before(self, work: Hashable) -> bool:
-        """Note that a timing or a build ran out of memory, and say whether it has done so before."""
-        is_known = work in self._shortages
-        self._shortages.add(work)
-        return is_known
-
-    def new_run(self) -> None:
-        """Timings are read again, so that those of a cleared cache are gone."""
-        self._timings = {}
-
-    def timing(self, key: str) -> Timing | None:
-        if key not in self._timings and (found := self.store.documents("verdicts", key, lambda d: Timing(**d))):
-            self._timings[key] = found[0]
-        return self._timings.get(key)
-
-    def store_timing(self, key: str, timing: Timing) -> None:
-        self._timings[key] = timing
-        self.store.add_document("verdicts", key, as_document(timing))
-
-    def _count_trace(self, variants: set[Hashable], name: str) -> None:
-        """A monkey patch can change a block's key itself, so there is a limit for its class too."""
-        with self._lock:
-            for count, most in ((len(variants), MOST_VARIANTS), (self._traced_here[name], _MOST_OF_ONE_NAME)):
-                if count >= most:
-                    raise Untraceable(f"it keeps changing, and has reached the limit of {most} variants")
-            self._traced_here[name] += 1
+    def _require_room(self, variants: set[Hashable], name: str) -> None:
+        """Refuse one trace too many. A monkey patch can change a block's key itself, so its class has a limit too."""
+        for count, most in ((len(variants), MOST_VARIANTS), (self._traced_here[name], _MOST_OF_ONE_NAME)):
+            if count >= most:
+                details = f"it keeps changing, and has reached the limit of {most} variants"
+                raise Untraceable(details, Code.KEEPS_CHANGING)
 
     def _known(self, key: str) -> list[Trace | Refusal]:
         with self._lock:

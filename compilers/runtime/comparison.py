@@ -28,9 +28,10 @@ _ROUNDINGS = 2
 
 @dataclass(frozen=True)
 class Agreement:
-    #: The program's outputs, and the seconds that they took.
+    #: The program's outputs, unless their memory was needed.
     outputs: Sequence[Tensor] | None
-    seconds: float
+    compiled_seconds: float
+    eager_seconds: float
     #: The largest error, as a share of what the block adds to its input.
     difference: float
     #: The share that rounding was found to explain, if that had to be measured.
@@ -45,6 +46,7 @@ class _Effects(NamedTuple):
     #: The new tensors of its result, and then the inputs that the program writes into.
     tensors: list[Sketch]
     has_other_writes: bool = False
+    seconds: float = 0.0
 
 
 def compare(trial: Trial, known_noise: float) -> Agreement | None:
@@ -62,7 +64,7 @@ def compare(trial: Trial, known_noise: float) -> Agreement | None:
     tolerance = max(trial.plan.package.tolerance or device_for(trial.call.device).tolerance, known_noise)
     allowed = [tolerance * size + _last_digit(result) for size, result in zip(added, expected.tensors, strict=True)]
     if not (doubtful := [index for index, error in enumerate(errors) if not error <= allowed[index]]):
-        return Agreement(outputs, seconds, difference)
+        return Agreement(outputs, seconds, expected.seconds, difference)
     if trial.call.dtype not in _HALF and not trial.plan.block.rounds_inputs:
         return None
 
@@ -72,7 +74,8 @@ def compare(trial: Trial, known_noise: float) -> Agreement | None:
     explained = {index: _ROUNDINGS * nudged.tensors[index].distance(expected.tensors[index]) for index in doubtful}
     if not all(errors[index] <= size < torch.inf for index, size in explained.items()):
         return None
-    return Agreement(None, seconds, difference, min(_share(size, added[index]) for index, size in explained.items()))
+    noise = min(_share(size, added[index]) for index, size in explained.items())
+    return Agreement(None, seconds, expected.seconds, difference, noise)
 
 
 def _eager_effects(trial: Trial, is_nudged: bool = False) -> _Effects:
@@ -80,10 +83,10 @@ def _eager_effects(trial: Trial, is_nudged: bool = False) -> _Effects:
     for tensor in inputs if is_nudged else ():
         flip_low_bits(tensor)
     versions = [tensor._version for tensor in inputs]
-    result = trial.eager(inputs, options)
+    result, seconds = trial.timed_eager(inputs, options)
     changed = {index for index, tensor in enumerate(inputs) if tensor._version != versions[index]}
     effects = _effects(result, options, inputs, [inputs[index] for index in written])
-    return effects._replace(has_other_writes=not changed <= set(written))
+    return effects._replace(has_other_writes=not changed <= set(written), seconds=seconds)
 
 
 def _compiled_effects(trial: Trial, outputs: Sequence[Tensor]) -> _Effects:

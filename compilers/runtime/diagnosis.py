@@ -22,8 +22,7 @@ def diagnose(probing: bool, device: torch.device | None = None) -> dict[str, Any
     here = device_for(device := device or default_place())
     machine = {"python": platform.python_version(), "installation": installation(), **here.description}
     if here.is_card:
-        name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
-        machine["card"] = name_of(device) if name_of else f"The {device.type} graphics"
+        machine["card"] = here.model_name or f"The {device.type} graphics"
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}

@@ -38,10 +38,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
             supply.progress.meet(router.module)
             inner = Call(router.module, args, kwargs, host.options.name)
             block = Block(router.module, host.weights, inner.dtype, inner.device)
-            match = supply.match(block, inner)
-            recast = block.in_compute_dtypes(match.trace.program) if match and isinstance(match.trace, Trace) else block
-            if recast is not block:
-                block, match = recast, supply.match(recast, inner)
+            block, match = supply.match(block, inner, host.options.view(router.module, inner.options), supply.pace)
             if match is None or not isinstance(trace := match.trace, Trace):
                 raise NeedsPython("has a block that can't be traced")
             supply.order(Need(site.path, block, inner, match, trace))
@@ -78,24 +75,25 @@ def rehearsed(
     @functools.cache
     def may_run_twice() -> bool:
         reading = Block(model, supply.host.weights, torch.float32, device)
-        supply.tally.is_rehearsing = not (reading.obstacle or reading.calls_out or model._forward_hooks)
-        return supply.tally.is_rehearsing
+        supply.report.is_rehearsing = not (reading.obstacle or reading.calls_out or model._forward_hooks)
+        return supply.report.is_rehearsing
 
     supply.may_put_off = may_run_twice
     try:
         result = work()
-        if not supply.tally.is_rehearsing:
+        if not supply.report.is_rehearsing:
             return result
         del result
     except torch.OutOfMemoryError:  # the workers may be the cause
-        if not supply.tally.is_rehearsing:
+        if not supply.report.is_rehearsing:
             raise
     finally:
         supply.may_put_off = lambda: False
+    supply.progress.expect_no_more()
     supply.progress.wait()
     forget()
     rewind()
-    supply.tally.start_again()
+    supply.report.start_again()
     for generator, state in zip(generators, states, strict=True):
         generator.set_rng_state(state)
     return work()

@@ -1,8 +1,9 @@
-"""The four ways in which a block call can be answered."""
+"""The ways in which a block call can be answered."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from ..support.tasks import Task
+from ..support.reasons import Reason
 from .plan import Plan
 
 
@@ -10,20 +11,23 @@ class Compiled(NamedTuple):
     plan: Plan
 
 
-class Building(NamedTuple):
-    """The block runs eagerly until the task is done."""
+class Preparing(NamedTuple):
+    """The block runs eagerly while its tracing, building or loading is left for later."""
 
-    task: Task[Any]
+    #: Says whether it is worth asking again.
+    is_over: Callable[[], bool]
 
 
 class Split(NamedTuple):
     """The block's own Python runs, and its parts are compiled."""
 
-    reason: str
+    reason: Reason
 
 
 class Eager(NamedTuple):
-    reason: str
+    reason: Reason
+    #: The plan that was passed over as slower, if that is the reason. Its guards hold for the eager block too.
+    plan: Plan | None = None
 
 
-Outcome = Compiled | Building | Split | Eager
+Outcome = Compiled | Preparing | Split | Eager

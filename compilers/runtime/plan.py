@@ -68,8 +68,6 @@ class Plan:
             self.unreplayable = "the chosen attention kernel is not known to be safe in one"
         if any(site.kind != "kernel" for site in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
-        #: The seconds that one call saves, where one of about this size has been timed.
-        self.saving: float | None = None
         self.identity = (package.name, trace.digest)
         #: Blocks are of one kind if the same classes run the same operators in the same way, whatever their widths.
         classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
@@ -91,13 +89,13 @@ class Plan:
 
     @property
     def is_fully_tuned(self) -> bool:
-        self._prepare()
+        self.prepare()
         return all(tensor is not None for tensor in self._prepared.values())
 
     @property
     def derived_addresses(self) -> tuple[int, ...]:
         """Tell apart the derived weights that a call would read now from any others."""
-        self._prepare()
+        self.prepare()
         return self._derived_addresses
 
     def accepts(self, shapes: Shapes) -> bool:
@@ -122,7 +120,7 @@ class Plan:
 
     def weights(self, stack: ExitStack) -> list[Tensor]:
         """Return the block's current weights in the forms that the package takes."""
-        self._prepare()
+        self.prepare()
         if self._ready is not None and all(map(Tensor.is_contiguous, self._unconverted)):  # the usual case
             return self._ready
         self._ready = None
@@ -136,7 +134,7 @@ class Plan:
 
     def weights_for_any_size(self, stack: ExitStack) -> list[Tensor]:
         """Return them without the prepacked copies, which oneDNN takes very long to convert for another size."""
-        self._prepare()
+        self.prepare()
         sources = self.block.current_weights(stack)
         return [
             self._packed[index][0].stand_in(source) if index in self._packed else self._form(index, source)
@@ -190,7 +188,8 @@ class Plan:
                 raise torch.OutOfMemoryError(str(error)) from error
             raise
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
+        """Make the prepacked copies of the weights, unless they are up to date."""
         if self._generation == self._derived.generation and not all(
             copy.is_of(source) for copy, source in self._copies
         ):

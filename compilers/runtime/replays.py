@@ -1,7 +1,8 @@
 """Which part of a step becomes a CUDA graph: the whole model where nothing foreign runs in it, else each block."""
 
+import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,27 +14,40 @@ from ..blocks.block import Block
 from ..blocks.host import Host
 from ..blocks.values import describe_data, seal
 from ..blocks.watch import Watch
+from ..cache.evidence import Evidence
 from ..cudagraphs.graphs import Graphs, Work
 from ..devices import device_for
 from ..support.errors import MALFORMED, NoGraph, summary
+from ..support.reasons import Code, Reason
 from ..tracing.guards import Guards
 from ..tracing.step import read_step, real_roots
-from .outcomes import Compiled
+from .outcomes import Compiled, Eager, Outcome
 from .plan import Plan
+from .referee import Referee
+from .report import Report, Source
 from .sites import Decision
-from .status import STATUS
-from .tally import Tally
-from .verifier import Compared, Verifier
+from .verifier import Verifier
 
 _TOO_LONG = "the blocks run so long that graphs would gain nothing"
+_UNTIMED = "the blocks have not been timed yet"
+
+
+class _SeenCall(NamedTuple):
+    outcome: Outcome
+    decision: Decision
+
+    @property
+    def plan(self) -> Plan | None:
+        """The block's plan, even if it was passed over as slower. Its guards then stand for the eager block."""
+        return self.outcome.plan if isinstance(self.outcome, Compiled | Eager) else None
 
 
 class _ObservedStep(NamedTuple):
     """What an ordinary call of the whole model was seen to run."""
 
+    calls: list[_SeenCall]
+    #: The plans of those that ran compiled.
     plans: list[Plan]
-    #: The tokens or pixels of each plan's call.
-    positions: list[int]
     key: Hashable
     #: On all that the blocks' traces read.
     watches: list[Watch]
@@ -42,62 +56,60 @@ class _ObservedStep(NamedTuple):
 class Replays:
     """Lasts for one run. Each kind of call first runs without a graph, which builds and compares its blocks."""
 
-    def __init__(self, model: nn.Module, host: Host, graphs: Graphs, tally: Tally, verifier: Verifier) -> None:
-        self._model, self._host, self._graphs, self._tally, self._verifier = model, host, graphs, tally, verifier
+    def __init__(
+        self,
+        model: nn.Module,
+        host: Host,
+        graphs: Graphs,
+        evidence: Evidence,
+        report: Report,
+        verifier: Verifier,
+        referee: Referee,
+    ) -> None:
+        self._model, self._host, self._graphs, self._evidence = model, host, graphs, evidence
+        self._report, self._verifier, self._referee = report, verifier, referee
         self._reading: Block | None = None
         self._readings = 0
         self._steps: dict[Hashable, _ObservedStep | str] = {}
         self._watches: dict[Hashable, tuple[Guards | None, Watch | None]] = {}
-        self._seen: list[Decision] | None = None
-        #: For each kind of block call that has been timed, whether it ran too long for a graph each time.
-        self._timings: dict[Hashable, list[bool]] = {}
-        self._seen_long: list[bool] = []
+        self._seen: list[_SeenCall] | None = None
         self._used: weakref.WeakSet[Plan] = weakref.WeakSet()
-        #: True while the model runs only to be captured, when its block calls don't count.
+        #: True while the model runs only to be captured or raced, when its block calls don't count.
         self.is_capturing = False
-        #: "model" or "blocks", once a graph has been replayed.
-        self.level: str | None = None
         graphs.new_run()
 
     def let_go(self) -> None:
         self._reading, self._steps, self._watches = None, {}, {}
 
-    def observe(self, decision: Decision) -> None:
+    def observe(self, outcome: Outcome, decision: Decision) -> None:
         if self._seen is not None:
-            self._seen.append(decision)
+            self._seen.append(_SeenCall(outcome, decision))
 
-    def block(self, label: str, plan: Plan, call: Call, compared: Compared | None) -> Any:
-        """Run one block's call, unless a comparison has just done so."""
-        if self.is_capturing or not device_for(call.device).graph_driver:
-            return plan(call) if compared is None else plan.finish(call, compared.outputs)
-        key = (plan.identity, call.signature)
-        were_long = self._timings.setdefault(key, [])
-        is_ordinary = self._seen is not None or plan not in self._used
+    def block(self, label: str, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:
+        """Run one block's call, unless a comparison or a race has just computed its `outputs`."""
+        is_ordinary = self.is_capturing or self._seen is not None or plan not in self._used
         self._used.add(plan)
-        # A package's first call also loads its kernels, so one long call proves nothing.
-        is_timed = all(were_long) and len(were_long) < 2 and not plan.unreplayable
-        if is_ordinary or is_timed or compared is not None:
-            if is_timed:
-                compared = self._timed(plan, call, compared, were_long)
-            result = plan(call) if compared is None else plan.finish(call, compared.outputs)
-            if self._seen is not None:
-                self._seen_long.append(all(were_long))
-            return result
+        if outputs is not None:
+            return plan.finish(call, outputs)
+        if is_ordinary or not device_for(call.device).graph_driver:
+            return plan(call)
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
                 return list(plan.execute(tensors, plan.weights(stack), plan.answer(tensors, call.options))), None
 
         try:
-            if plan.unreplayable or all(were_long):
-                raise NoGraph(plan.unreplayable or _TOO_LONG)
+            if obstacle := plan.unreplayable or self._why_no_gain([plan]):
+                raise NoGraph(obstacle)
             kernels = self._host.options.chosen_kernels(call.options) if plan.trace.call_outs else None
-            outputs = self._run(label, call, self._work(function, (key, kernels), plan.block, [plan]))
+            work = self._work(function, (plan.identity, call.signature, kernels), plan.block, [plan])
+            replayed = self._run(label, call, work, [plan])
         except NoGraph as refusal:
-            STATUS.note(f"Some blocks run without a CUDA graph, because {refusal}.")
+            text = f"Some blocks run without a CUDA graph, because {refusal}."
+            self._report.remark(Reason(Code.NO_BLOCK_GRAPH, text))
             return plan(call)
-        self.level = self.level or "blocks"
-        return plan.finish(call, outputs)
+        self._report.graphs = self._report.graphs or "blocks"
+        return plan.finish(call, replayed)
 
     def model(self, call: Call, plain: Callable[[], Any]) -> Any:
         if not device_for(call.device).graph_driver:
@@ -117,19 +129,21 @@ class Replays:
             if step is not None and may_replay and all(watch.unchanged() for watch in step.watches):
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
-            STATUS.note(f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}.")
+            text = f"CUDA graphs cover single blocks at most, not the whole step, because {refusal}."
+            self._report.remark(Reason(Code.NO_STEP_GRAPH, text))
         else:
             return self._observe_step(kind, reading, plain)
         return plain()
 
-    def _timed(self, plan: Plan, call: Call, compared: Compared | None, were_long: list[bool]) -> Compared:
-        device = device_for(call.device)
-        if compared is None or compared.seconds is None:
-            with ExitStack() as stack:
-                weights, answer = plan.weights(stack), plan.answer(call.tensors, call.options)
-                compared = Compared(*device.timed(lambda: plan.execute(call.tensors, weights, answer)))
-        were_long.append(compared.seconds > device.graph_driver.longest_block_seconds)
-        return compared
+    def _why_no_gain(self, plans: list[Plan]) -> str | None:
+        """Say why these blocks are not worth a graph, if most of them run too long, or might."""
+        estimates = [self._referee.verdict(plan).estimate for plan in plans]
+        longest = device_for(plans[0].block.device).graph_driver.longest_block_seconds
+        untimed = estimates.count(None)
+        long = sum(estimate.seconds > longest for estimate in estimates if estimate is not None)
+        if 2 * (long + untimed) <= len(plans):
+            return None
+        return _TOO_LONG if long >= untimed else _UNTIMED
 
     def _read(self, call: Call) -> Block:
         if self._readings > 3:
@@ -148,20 +162,21 @@ class Replays:
 
     def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
         seen = self._seen = []
-        self._seen_long = []
         try:
             result = plain()
         finally:
             self._seen = None
-        outcomes, watches = [each.outcome for each in seen], [each.match.watch for each in seen if each.match]
-        plans = [each.plan for each in outcomes if isinstance(each, Compiled) and not each.plan.unreplayable]
-        key = (kind, reading.key, *[plan.identity for plan in plans])
-        if not len(plans) == len(seen) > 0:
+        whole = [each.plan for each in seen if each.plan is not None and not each.plan.unreplayable]
+        compiled = [each.outcome.plan for each in seen if isinstance(each.outcome, Compiled)]
+        if not len(whole) == len(seen) > 0:
             self._steps[kind] = "some blocks are not compiled whole"
-        elif 2 * sum(self._seen_long) > len(plans):
-            self._steps[kind] = _TOO_LONG
+        elif obstacle := self._why_no_gain(whole):
+            self._steps[kind] = obstacle
         else:
-            self._steps[kind] = _ObservedStep(plans, [each.positions for each in seen], key, watches)
+            identities = [plan.identity for plan in whole]
+            key = (kind, reading.key, *identities, *[isinstance(each.outcome, Compiled) for each in seen])
+            watches = [each.decision.match.watch for each in seen if each.decision.match]
+            self._steps[kind] = _ObservedStep(seen, compiled, key, watches)
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
@@ -183,17 +198,23 @@ class Replays:
         self._host.user.poll()
         self.is_capturing = True
         try:
-            result = self._run("", call, work)
+            result = self._run("", call, work, step.plans)
         except NoGraph as refusal:
             self._steps[kind] = str(refusal)
             raise
         finally:
             self.is_capturing = False
-        self.level = "model"
+        self._report.graphs = "model"
         self._readings = 0
         self._verifier.count(len(step.plans))
-        for plan, positions in zip(step.plans, step.positions, strict=True):
-            self._tally.count(Compiled(plan), positions, plan.block.traced_size)
+        for seen in step.calls:
+            assert seen.plan is not None
+            work_done = seen.decision.positions * seen.plan.block.traced_size
+            if isinstance(seen.outcome, Compiled):
+                estimate = self._referee.verdict(seen.plan).estimate
+                self._report.count_compiled(seen.plan.package.backend_name, work_done, work_done, estimate)
+            else:
+                self._report.count_eager(work_done)
         return result
 
     def _work(self, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Work:
@@ -201,10 +222,24 @@ class Replays:
             addresses = reading.pin_weights(stack)
             return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])
 
-        return Work(function, key, pin, self._host.user.must_propagate)
+        return Work(function, key, pin, self._host.user.must_propagate, self._evidence)
 
-    def _run(self, label: str, call: Call, work: Work) -> Any:
-        result, is_new = self._graphs.run(label, work, call.tensors, self._host.memory)
-        STATUS.count("captures", int(is_new))
-        STATUS.count("replays")
+    def _run(self, label: str, call: Call, work: Work, plans: list[Plan]) -> Any:
+        """Replay the work's graph, which is captured first if need be."""
+
+        def replay() -> Any:
+            started = time.perf_counter()
+            result, is_new = self._graphs.run(label, work, call.tensors, self._host.memory)
+            if is_new:
+                self._report.count("captures")
+                # A capture runs the work three times, of which the run needed one.
+                self._report.overhead += (time.perf_counter() - started) * 2 / 3
+            return result
+
+        def launch() -> Any:
+            return work.function([tensor.clone() for tensor in call.tensors], False)
+
+        result, estimate = self._referee.replay(work.key, plans, call, replay, launch)
+        self._report.count("replays")
+        self._report.credit(Source.GRAPHS, estimate)
         return result

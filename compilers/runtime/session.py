@@ -1,11 +1,11 @@
 """One run of one model: answer each of its block calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..blocks.arguments import Call
 from ..blocks.block import Block, matrix_size
@@ -19,28 +19,45 @@ from ..devices.cuda import is_capturing
 from ..settings import Settings
 from ..support.containment import or_plainly, reason_for
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
+from ..support.pace import Postponed
+from ..support.reasons import Code, Reason
 from ..support.reporter import log
+from .background import prepare_later
+from .backlog import BACKLOG
 from .catalogue import Catalogue
 from .lookahead import look_ahead, rehearsed
 from .memory import Memory
-from .outcomes import Compiled, Eager, Outcome, Split
+from .outcomes import Compiled, Eager, Outcome, Preparing, Split
 from .plan import Plan
 from .planner import decide
 from .progress import Progress
+from .race import Races
+from .referee import Referee
 from .replays import Replays
+from .report import Report
 from .sites import Decision, Site
 from .supply import Supply
-from .tally import Tally
-from .verifier import Compared, Verifier, WrongAtSizeOne
+from .verifier import Verifier, WrongAtSizeOne
 
-FOREIGN_CAPTURE = "ComfyUI or another node records it in a CUDA graph of its own"
+FOREIGN_CAPTURE = Reason(Code.NOTHING_TO_GAIN, "ComfyUI or another node records it in a CUDA graph of its own")
+_PREPARING = Reason(Code.PREPARING, "it is being prepared in the background")
+_OWN_ERROR = Reason(Code.OWN_ERROR, "Quickstep met an error of its own. Please report it")
 
 
 class Session:
     """Belongs to one thread. It holds the model's weights strongly, so drop it when the run ends."""
 
-    def __init__(self, model: nn.Module, host: Host, catalogue: Catalogue, memory: Memory, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        host: Host,
+        catalogue: Catalogue,
+        memory: Memory,
+        settings: Settings,
+        report: Report | None = None,
+    ) -> None:
         self._model, self._host, self._memory = model, host, memory
+        report = self.report = report or Report()
         blocks = host.blocks.find(model)
         self._sites = {
             block: Site(path, host.blocks.label(block, path), matrix_size(block.modules()))
@@ -48,10 +65,20 @@ class Session:
         }
         self._routers = [Router(module) for module in dict.fromkeys((model, *self._sites))]
         self._routers += [Router(*entry) for entry in host.blocks.rewritten(model).items()]
-        self.progress, self.tally = Progress(blocks.values(), host.user), Tally()
-        self._verifier = Verifier(host, catalogue.covered, memory.history, self.tally, len(blocks))
-        self.replays = Replays(model, host, memory.graphs, self.tally, self._verifier) if settings.cuda_graph else None
-        self._supply = Supply(host, settings, catalogue, memory, self.progress, self.tally)
+        evidence, packages = catalogue.evidence, catalogue.packages
+        self.progress = Progress(blocks.values(), host.user, report, is_waited_for=not settings.background)
+        self.races = Races(evidence, lambda: packages.is_building)
+        self.referee = Referee(host, settings, evidence, self.races, report)
+        self._verifier = Verifier(host, catalogue.covered, evidence, memory.history, report, len(blocks))
+        self.replays = None
+        if settings.cuda_graph:
+            self.replays = Replays(model, host, memory.graphs, evidence, report, self._verifier, self.referee)
+        self._supply = Supply(host, settings, catalogue, memory, self.progress, report)
+        self.pace = self._supply.pace
+        #: The plans that have run. Each holds its block's weights.
+        self.plans: set[Plan] = set()
+        #: Something was left uncompiled for a reason that may pass.
+        self.may_do_better = False
         self._unknown_originals = host.unknown_originals()
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
@@ -59,15 +86,16 @@ class Session:
         #: The tokens or pixels that the outermost running block was given.
         self._positions = 1
         if not blocks:
-            self.tally.fall_back(type(model).__name__, "it has no repeated blocks")
+            report.fall_back(type(model).__name__, Reason(Code.NOTHING_TO_GAIN, "it has no repeated blocks"))
         memory.derived.verify_again()
 
     @contextmanager
     def routing(self) -> Iterator[None]:
         """Within this context, and in this thread, the model's blocks run through the session."""
-        with routed(self._routers, self._call):
+        with BACKLOG.busy(), routed(self._routers, self._call):
             yield
         self._has_run = True
+        self.progress.expect_no_more()
         self._memory.derived.tidy()
 
     def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
@@ -77,15 +105,15 @@ class Session:
     def close(self) -> None:
         self._memory.derived.unmark()
         self._supply.close()
-        if self._has_run and not (self.tally.compiled_calls or self.tally.eager_calls or self.tally.reasons):
-            reason = "its blocks were never called. The model or another node runs their parts itself, or skips them"
-            self.tally.fall_back(type(self._model).__name__, reason)
+        if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
+            details = "its blocks were never called. The model or another node runs their parts itself, or skips them"
+            self.report.fall_back(type(self._model).__name__, Reason(Code.UNUSED, details))
 
     def let_go(self) -> None:
         """Stop holding weights and their copies. A later call reads its block again."""
         for site in self._sites.values():
             site.clear()
-        self.tally.plans.clear()
+        self.plans.clear()
         if self.replays is not None:
             self.replays.let_go()
 
@@ -95,15 +123,13 @@ class Session:
                 return router.plain(args, kwargs)
         if (site := self._sites.get(router.module)) is None:
             return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
-        outcome: Outcome = Eager("Quickstep met an error of its own")
+        outcome: Outcome = Eager(_OWN_ERROR)
         call = result = None
         with self._contained():
             self._host.user.poll()
             outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
             if not self._is_capturing:
-                self.tally.count(outcome, self._positions, site.size)
-            if isinstance(outcome, Compiled) and (reason := site.passing_split()):
-                self.tally.withdraw(site.label, reason)
+                self._count(site, outcome)
         if isinstance(outcome, Compiled):
             return result
         return or_plainly(
@@ -112,16 +138,32 @@ class Session:
             self._on_error,
         )
 
+    def _count(self, site: Site, outcome: Outcome) -> None:
+        """Add a call to the report. The pieces of a split block have no work of their own, and its positions."""
+        work = self._positions * site.size
+        if not isinstance(outcome, Compiled):
+            self.report.count_eager(work)
+            return
+        plan = outcome.plan
+        self.plans.add(plan)
+        compiled_work = self._positions * plan.block.traced_size
+        self.report.count_compiled(plan.package.backend_name, work, compiled_work, self.referee.verdict(plan).estimate)
+        if reason := site.passing_split():
+            self.report.withdraw(site.label, reason)
+
     def _run_uncompiled(
         self, plain: Callable[[], Any], site: Site, module: nn.Module, outcome: Outcome, call: Call | None, answer: Any
     ) -> Any:
         routing = handled_by(None)
         match outcome:
             case Split(reason):
-                self.tally.fall_back(site.label, site.note_split(f"{reason}; its parts are compiled where they can be"))
+                reason = Reason(reason.code, f"{reason.details}; its parts are compiled where they can be")
+                self.report.fall_back(site.label, site.note_split(reason))
                 routing = routed(self._pieces(site, module), self._call)
             case Eager(reason):
-                self.tally.fall_back(site.label, reason)
+                self.report.fall_back(site.label, reason)
+            case Preparing() if not self.report.is_rehearsing:
+                self.report.fall_back(site.label, _PREPARING)
         options = call.options if call else {}
         answered = nullcontext() if answer is None else self._host.options.answering_first_attention(options, answer)
         with routing, self._host.options.choosing(options), answered:
@@ -136,7 +178,7 @@ class Session:
         if self._is_capturing or not is_capturing():
             return False
         self._memory.is_captured_by_another = True
-        self.tally.fall_back(type(self._model).__name__, FOREIGN_CAPTURE)
+        self.report.fall_back(type(self._model).__name__, FOREIGN_CAPTURE)
         return True
 
     @contextmanager
@@ -151,7 +193,7 @@ class Session:
         if self._is_capturing or self._host.user.must_propagate(error):
             raise error
         log.debug("Quickstep met an error of its own.", exc_info=error)
-        self.tally.fall_back(type(self._model).__name__, reason_for(error))
+        self.report.fall_back(type(self._model).__name__, reason_for(error))
 
     def _try_compiled(
         self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -165,6 +207,7 @@ class Session:
             self.let_go()
         stated, original = self._host.blocks.restate(module, args, kwargs), module
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
+        outcome: Outcome | None = None
         rewind, is_live = None, False
         try:
             if torch.is_grad_enabled():
@@ -177,15 +220,19 @@ class Session:
             )
             if decision.outcome is None:
                 rewind = host.weights.rewind_point(module)
-                with host.memory.lasting_allocations(), self.tally.preparing():
-                    decision.outcome = decide(self._supply, decision, site, call, self._look_ahead)
+                self.progress.meet(original)
+                with host.memory.lasting_allocations(), self.report.preparing():
+                    decision.outcome = self._decide(decision, site, module, call)
             if isinstance(decision.outcome, Compiled):
                 if hazard := (plan := decision.outcome.plan).hazard(call):
                     decision = Decision()  # for this call alone
                     raise Fallback(hazard)
-                compared = None if self._is_capturing else self._verifier.verify(plan, call)
-                is_live = True
-                result = stated.finish(self._run_plan(site, plan, call, compared))
+                dropped, outputs = self._judge(plan, call)
+                if dropped is not None:
+                    outcome = Eager(dropped, plan)
+                else:
+                    is_live = True
+                    result = stated.finish(self._run_plan(site, plan, call, outputs))
         except WrongAtSizeOne:
             self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)
             self.let_go()
@@ -197,25 +244,42 @@ class Session:
             (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
         if site.size and decision.positions:
             self._positions = decision.positions
+        outcome = outcome or decision.outcome
+        assert outcome is not None
         if self.replays is not None:
             with self._contained():  # a compiled block may have written into its inputs, and must not run again
-                self.replays.observe(decision)
-        assert decision.outcome is not None
-        return decision.outcome, call, result
+                self.replays.observe(outcome, decision)
+        return outcome, call, result
 
-    def _run_plan(self, site: Site, plan: Plan, call: Call, compared: Compared | None) -> Any:
+    def _decide(self, decision: Decision, site: Site, module: nn.Module, call: Call) -> Outcome:
+        try:
+            return decide(self._supply, decision, site, call, self._look_ahead)
+        except Postponed as postponed:
+            if self._supply.settings.background:
+                prepare_later(self._model, self._supply, site, module, call)
+            return Preparing(postponed.is_over)
+        finally:
+            self._supply.leave_the_card_if_short(call)
+
+    def _judge(self, plan: Plan, call: Call) -> tuple[Reason | None, Sequence[Tensor] | None]:
+        """Return why the plan is passed over, if it is, and the call's outputs, if judging it has computed them."""
+        if self._is_capturing:
+            return self.referee.verdict(plan).dropped, None
+        verdict, compared = self.referee.judge(plan, call, self._verifier.verify)
+        return verdict.dropped, None if verdict.dropped else compared.outputs
+
+    def _run_plan(self, site: Site, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:
         with self._host.options.choosing(call.options) as is_choosing:
             if is_choosing and plan.trace.call_outs:
-                compared = None  # that ran with the host's usual kernel
+                outputs = None  # they come from the host's usual kernel
             if self.replays is not None:
-                return self.replays.block(site.label, plan, call, compared)
-            return plan(call) if compared is None else plan.finish(call, compared.outputs)
+                return self.replays.block(site.label, plan, call, outputs)
+            return plan(call) if outputs is None else plan.finish(call, outputs)
 
     def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
         """Each decision starts from the block's attributes as they are now."""
         if not site.has_read(module, call):
-            self.tally.forget(site.clear())
-            self.progress.meet(module)
+            self.plans.difference_update(site.clear())
         site.block = Block(module, self._host.weights, call.dtype, call.device)
         return site.new_decision(call)
 
@@ -224,21 +288,21 @@ class Session:
         if isinstance(error, NeedsPython):
             return Split(error.reason)
         if isinstance(error, Fallback):
-            self.tally.may_do_better |= isinstance(error, BuildError)
-            return Split(str(error)) if isinstance(error, Untraceable) else Eager(str(error))
+            self.may_do_better |= isinstance(error, BuildError)
+            return Split(error.reason) if isinstance(error, Untraceable) else Eager(error.reason)
         if call is None or self._is_capturing:  # in a capture, it is the capture's failure
             raise
         if device_for(call.device).is_card and is_out_of_memory(error):
-            self.tally.may_do_better = True
+            self.may_do_better = True
             self._supply.leave_the_card()  # eager may fit, once our own memory is gone
             self._memory.graphs.give_up()
-            return Eager("the card has too little free memory to run it compiled at this size")
+            return Eager(Reason(Code.NO_MEMORY, "the card has too little free memory to run it compiled at this size"))
         if self._host.user.must_propagate(error):
             raise
         if is_out_of_memory(error):
-            self.tally.may_do_better = True
-            return Eager("there is too little memory to run it compiled at this size")
-        return Eager(f"it failed when compiled ({summary(error)})")
+            self.may_do_better = True
+            return Eager(Reason(Code.NO_MEMORY, "there is too little memory to run it compiled at this size"))
+        return Eager(Reason(Code.OWN_ERROR, f"it failed when compiled ({summary(error)})"))
 
     def _pieces(self, site: Site, module: nn.Module) -> list[Router]:
         if site.pieces is None:

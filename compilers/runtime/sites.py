@@ -10,8 +10,9 @@ from ..blocks.arguments import Call
 from ..blocks.block import Block
 from ..blocks.routing import Router
 from ..blocks.values import is_fixed
+from ..support.reasons import Reason
 from .catalogue import Match
-from .outcomes import Building, Compiled, Outcome
+from .outcomes import Compiled, Outcome, Preparing
 from .plan import Plan
 
 _MOST_KINDS_OF_CALL = 64
@@ -29,9 +30,11 @@ class Decision:
     positions: int = 0
     #: The names and values of the last options that held, unless one of them can change within.
     _options: tuple[Any, ...] = ()
+    _is_over: bool = False
 
     def stands(self, options: dict[str, Any]) -> bool:
-        if isinstance(self.outcome, Building) and self.outcome.task.done():
+        if isinstance(self.outcome, Preparing) and (self._is_over or self.outcome.is_over()):
+            self._is_over = True
             return False
         return self.match is None or (self.match.watch.unchanged() and self._options_hold(self.match, options))
 
@@ -56,14 +59,14 @@ class Site:
     _decisions: dict[Any, list[Decision]] = field(default_factory=dict)
     _programs: dict[Any, set[str]] = field(default_factory=dict)
     #: The reason of each call that was split before any ran whole. None once one has.
-    _first_splits: list[str] | None = field(default_factory=list)
+    _first_splits: list[Reason] | None = field(default_factory=list)
 
-    def note_split(self, reason: str) -> str:
+    def note_split(self, reason: Reason) -> Reason:
         if self._first_splits is not None and len(self._first_splits) <= _CALLS_IN_A_STEP:
             self._first_splits.append(reason)
         return reason
 
-    def passing_split(self) -> str | None:
+    def passing_split(self) -> Reason | None:
         """Note a call that ran whole. Return the reason of a split that lasted one step, as while a cache is filled."""
         splits, self._first_splits = self._first_splits, None
         return splits[0] if splits and len(splits) <= _CALLS_IN_A_STEP else None
@@ -94,5 +97,6 @@ class Site:
 
     def new_decision(self, call: Call) -> Decision:
         known = self._decisions.setdefault(call.signature, [])
-        known[:] = [*known[-_MOST_KINDS_OF_CALL:], Decision(positions=call.positions)]
+        lasting = [decision for decision in known[-_MOST_KINDS_OF_CALL:] if not decision._is_over]
+        known[:] = [*lasting, Decision(positions=call.positions)]
         return known[-1]

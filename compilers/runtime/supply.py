@@ -1,8 +1,9 @@
-"""One run's packages: from a repository, else from the cache, else from a build that it waits for or not."""
+"""One run's traces and packages: from a repository, else from the cache, else made now or later."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,20 +12,23 @@ from ..blocks.block import Block
 from ..blocks.host import Host
 from ..building.builder import WORKER_BYTES
 from ..building.packages import Package, Request
+from ..cache.evidence import SHORTAGE, TRANSIENT_FAILURE
 from ..devices import device_for
 from ..hub.repository import Repository
-from ..hub.spaces.foreign import ForeignFinder
+from ..hub.spaces.foreign import ForeignFinder, foreign_file
 from ..settings import Settings
-from ..support.errors import NO_MEMORY, BuildError, TransientBuildError
-from ..support.tasks import Poll, Task
+from ..support.errors import BuildError, TransientBuildError
+from ..support.pace import BUILD_SECONDS, Pace, Postponed
+from ..support.reasons import Code, Reason
+from ..support.tasks import Task
 from ..tracing.guards import SharedWatches
 from ..tracing.trace import Trace
+from .backlog import BACKLOG, JobPace
 from .catalogue import Catalogue, Match
 from .memory import Memory
 from .plan import AnyPackage
-from .progress import Progress
-from .status import STATUS
-from .tally import Tally
+from .progress import Progress, WaitingPace
+from .report import Report
 
 #: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
 _WORKING_MEMORY = 16
@@ -40,27 +44,20 @@ class Need:
     match: Match
     trace: Trace
 
-    @property
-    def is_on_card(self) -> bool:
-        return device_for(self.call.device).is_card
-
-    @property
-    def card_bytes(self) -> int:
-        """What a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
-        return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in self.call.tensors)
-
 
 class Supply:
+    """Holds neither the model nor its weights, since the backlog keeps it after the run."""
+
     def __init__(
-        self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, progress: Progress, tally: Tally
+        self, host: Host, settings: Settings, catalogue: Catalogue, memory: Memory, progress: Progress, report: Report
     ) -> None:
         self.host, self.settings, self.catalogue, self.memory = host, settings, catalogue, memory
-        self.progress, self.tally, self._builder = progress, tally, catalogue.packages.builder
-        self._transient_errors: dict[str, str] = {}
+        self.progress, self.report, self._builder = progress, report, catalogue.packages.builder
+        poll = host.user.poll
+        self.pace: Pace = JobPace(BACKLOG, poll) if settings.waits_for_nothing else WaitingPace(progress, poll)
         self._watches: SharedWatches = {}
         #: Asked before a build is waited for. True means that the run goes on without it, and will be repeated.
         self.may_put_off: Callable[[], bool] = lambda: False
-        catalogue.new_run()
         for repository in settings.repositories:
             repository.new_run()
 
@@ -76,104 +73,155 @@ class Supply:
         """Keep workers off the card until the run ends, or waits for one."""
         self._builder.pause(self)
 
-    def match(self, block: Block, call: Call) -> Match | None:
-        return self.catalogue.match(block, call, self.host, self._watches)
+    def leave_the_card_if_short(self, call: Call) -> None:
+        if (self._builder.has_workers or self.catalogue.packages.is_building) and not self._has_room(call):
+            self.leave_the_card()
+
+    def match(self, block: Block, call: Call, options: dict[str, Any], pace: Pace) -> tuple[Block, Match | None]:
+        """Find or make the call's trace. Also return the block, which is read again if the trace shows other dtypes."""
+        match = self.catalogue.match(block, call, options, self.host, self._watches, pace)
+        if match is None or not isinstance(match.trace, Trace):
+            return block, match
+        recast = block.in_compute_dtypes(match.trace.program)
+        return (block, match) if recast is block else self.match(recast, call, options, pace)
 
     def order(self, need: Need) -> None:
         with contextlib.suppress(BuildError):
-            self._get(need)
+            self.fetch(need, self.pace)
 
-    def get(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
-        """Returns a build that is under way only if builds run in the background, or it was put off."""
+    def get(self, need: Need, meanwhile: Callable[[], None]) -> AnyPackage:
+        """Return the loaded package. Raise Postponed where the run does not wait for it."""
+        while isinstance(supplied := self._fetch_or_ask_for_memory(need), Task):
+            if not self.settings.background:
+                self._wait(supplied, need.call, meanwhile)
+            elif self._has_room(need.call) or not BACKLOG.allows(BUILD_SECONDS):
+                raise Postponed(supplied.done)
+            else:  # a worker doesn't fit beside the model, and the host has long had no idle time for it
+                with BACKLOG.spending():
+                    self._wait(supplied, need.call, lambda: None)
+        return supplied
+
+    def fetch(self, need: Need, pace: Pace) -> Supplied:
+        """Return the loaded package, or else its build in a worker."""
+        request = self._request(need)
+        if not self.settings.repositories:
+            return self._built(request, pace)
+        # A repository that lacks something is asked again now and then. No block goes back to eager for that.
+        repositories = [(each.address, each.asked_variant) for each in self.settings.repositories]
+        in_use = self.catalogue.in_use.setdefault(repr((request.name, repositories)), [])
+        for package in in_use if self.settings.waits_for_nothing else ():
+            if package.shape_guards.accept(request.shapes) and package.file.exists():
+                return package
+        supplied = self._loaded_or_built(need, request, pace)
+        if isinstance(supplied, Package) and supplied not in in_use:
+            in_use.append(supplied)
+        return supplied
+
+    def _has_room(self, call: Call) -> bool:
+        is_on_card = device_for(call.device).is_card
+        return not is_on_card or self.host.memory.has_room(WORKER_BYTES + _card_bytes(call), call.device)
+
+    def _fetch_or_ask_for_memory(self, need: Need) -> Supplied:
+        """Fetch a package. If a build lacks memory, a host that can free some is told so once."""
         try:
-            return self._awaited(need, meanwhile)
-        finally:
-            is_sharing = need.is_on_card and (self._builder.has_workers or self.progress.is_building)
-            if is_sharing and not self._has_room(need):
-                self.leave_the_card()
+            return self.fetch(need, self.pace)
+        except TransientBuildError as error:
+            evidence, shortage = self.catalogue.evidence, torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.")
+            may_ask = not (self.settings.background or device_for(need.call.device).is_card)  # a card has been cleared
+            may_ask = may_ask and error.code is Code.NO_MEMORY and self.host.user.must_propagate(shortage)
+            if may_ask and not evidence.get(SHORTAGE, "build"):
+                evidence.keep(SHORTAGE, "build", True)
+                raise shortage from None
+            raise
 
-    def _has_room(self, need: Need) -> bool:
-        return not need.is_on_card or self.host.memory.has_room(WORKER_BYTES + need.card_bytes, need.call.device)
+    def _wait(self, task: Task[Package], call: Call, meanwhile: Callable[[], None]) -> None:
+        self._builder.resume()
+        if self._has_room(call) and self.may_put_off():
+            raise Postponed(task.done)
+        try:
+            meanwhile()
+            if device_for(call.device).is_card:
+                self.host.memory.make_room(_card_bytes(call), call.device)
+            self.progress.wait()  # for all: the step needs them anyway, and blocks time best on a quiet machine
+        except BaseException:
+            self.progress.cancel()
+            raise
 
-    def _awaited(self, need: Need, meanwhile: Callable[[], None]) -> Supplied:
-        while True:
-            try:
-                if not isinstance(supplied := self._get(need), Task) or self.settings.background:
-                    return supplied
-            except TransientBuildError as error:
-                # The host may free some memory. If that isn't enough, later runs go without the build.
-                may_ask = not (self.settings.background or need.is_on_card)  # a card has been cleared already
-                shortage = torch.OutOfMemoryError(f"Quickstep: {error}. Run it again.")
-                may_ask = may_ask and self.host.user.must_propagate(shortage)
-                if may_ask and NO_MEMORY.search(str(error)) and not self.catalogue.ran_short_before("build"):
-                    raise shortage from None
-                raise
-            try:
-                self._builder.resume()
-                if self._has_room(need) and self.may_put_off():
-                    return supplied
-                meanwhile()
-                if need.is_on_card:
-                    self.host.memory.make_room(need.card_bytes, need.call.device)
-                self.progress.wait()  # for all: the step needs them anyway, and blocks time best on a quiet machine
-            except BaseException:
-                self.progress.cancel()
-                raise
-
-    def _get(self, need: Need) -> Supplied:
-        trace, match, kind = need.trace, need.match, self.host.blocks.kind(need.block.module)
+    def _request(self, need: Need) -> Request:
+        trace, match, blocks, settings = need.trace, need.match, self.host.blocks, self.settings
         example = trace.example if match.broken_assumptions else match.shapes
-        is_shared = self.host.blocks.allows_own_operators and not need.is_on_card
-        program = trace.shared_program if is_shared else trace.program
+        is_shared = blocks.allows_own_operators and not device_for(need.call.device).is_card
         widths = [weight.shape for weight in need.block.weights]
-        chosen = (
-            self.settings.backend,
-            self.settings.options,
-            self.settings.background,
-            self.host.blocks.keeps_layout(need.block.module),
-            trace.has_patches,
+        return Request(
+            block=blocks.kind(need.block.module),
+            program=trace.shared_program if is_shared else trace.program,
+            shapes=[*match.shapes, *widths],
+            example=[*example, *widths],
+            device=need.call.device,
+            backend=settings.backend,
+            options=settings.options,
+            in_background=settings.background,
+            keeps_layout=blocks.keeps_layout(need.block.module),
+            has_patches=trace.has_patches,
+            reporter=self.report,
         )
-        request = Request(kind, program, [*match.shapes, *widths], [*example, *widths], need.call.device, *chosen)
-        reasons = []
+
+    def _loaded_or_built(self, need: Need, request: Request, pace: Pace) -> Supplied:
+        lacks = []
         for repository in self.settings.repositories:
             try:
-                with self.progress.fetching(repository.address.name) as poll:
-                    return self._from_repository(repository, need, request, poll)
+                return self._from_repository(repository, need, request, pace)
             except BuildError as error:
-                reasons.append(f"{repository.address.name}: {error}")
+                lacks.append(f"{repository.address.name}: {error}")
             finally:
                 if repository.place.caveat:
-                    STATUS.note(repository.place.caveat)
+                    self.report.remark(Reason(Code.OFFLINE, repository.place.caveat))
         if self.settings.backend is None:
-            raise BuildError("; ".join(reasons))
-        for reason in reasons:
-            STATUS.note(f"Some blocks are compiled here instead of loaded. {reason}.")
-        return self._built(request)
+            raise BuildError("; ".join(lacks), Code.NOT_LOADED)
+        for lack in lacks:
+            text = f"Some blocks are compiled here instead of loaded. {lack}."
+            self.report.remark(Reason(Code.NOT_IN_REPOSITORY, text))
+        return self._built(request, pace)
 
-    def _from_repository(self, repository: Repository, need: Need, request: Request, poll: Poll) -> Supplied:
-        """Our own packages come first: they state their platform, and can be replayed."""
-        try:
-            return repository.package(request, poll, STATUS)
-        except BuildError:
-            if (adapter := self.host.blocks.adapter(need.block.module, need.path)) is None:
-                raise
-            foreign = ForeignFinder(repository, adapter, self.host.memory, self.catalogue.store, self._builder, poll)
-            if (name := foreign.file_name()) is None:
-                raise
-        package = foreign.package(name, need.block, need.call, need.trace, lambda: self.memory.derived.generation)
+    def _from_repository(self, repository: Repository, need: Need, request: Request, pace: Pace) -> Supplied:
+        """Load a block's package. Our own come first: they state their platform, and can be replayed."""
+        name, adapter = repository.address.name, self.host.blocks.adapter(need.block.module, need.path)
+        with self.progress.fetching(name, pace.poll) as poll:
+            try:
+                return repository.package(request, poll, pace)
+            except BuildError:
+                if adapter is None or (file := foreign_file(repository, adapter, poll)) is None:
+                    raise
+        if need.call.tensors[0].is_meta:  # another tool's package is fitted to a live call, so that call waits for it
+            raise NeedsLiveCall
+        with self.progress.fetching(name, self.host.user.poll) as poll:
+            foreign = ForeignFinder(repository, adapter, self.host.memory, self.catalogue.evidence, self._builder, poll)
+            package = foreign.package(file, need.block, need.call, need.trace, lambda: self.memory.derived.generation)
         if package.tolerance:
-            STATUS.note(f"The variant {repository.asked_variant} may change the picture.")
+            self.report.remark(Reason(Code.LOSSY, f"The variant {repository.asked_variant} may change the picture."))
         return package
 
-    def _built(self, request: Request) -> Supplied:
-        """After a transient error, the next attempt is left to the next run."""
-        if reason := self._transient_errors.get(request.program.digest):
-            raise TransientBuildError(reason)
+    def _built(self, request: Request, pace: Pace) -> Supplied:
+        """Find or build a package here. After a transient error, the next attempt is left to the next run."""
+        evidence = self.catalogue.evidence
+        if self.settings.backend is None:
+            raise BuildError("the backend is none, and no trusted repository is named", Code.NOT_LOADED)
+        if reason := evidence.get(TRANSIENT_FAILURE, request.program.digest, self):
+            raise TransientBuildError.of(reason)
         try:
-            supplied = self.catalogue.packages.get(request)
+            supplied = self.catalogue.packages.get(request, pace)
         except TransientBuildError as error:
-            self._transient_errors[request.program.digest] = str(error)
+            evidence.keep(TRANSIENT_FAILURE, request.program.digest, error.reason, self)
             raise
         if isinstance(supplied, Task):
             self.progress.follow(supplied)
         return supplied
+
+
+class NeedsLiveCall(Exception):
+    """The package can't be prepared from a call without its data."""
+
+
+def _card_bytes(call: Call) -> int:
+    """Return what a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
+    return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in call.tensors)

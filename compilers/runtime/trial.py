@@ -32,6 +32,9 @@ class Trial:
     def copied_options(self) -> dict[str, Any]:
         return self._host.options.for_trial(self.call.options, self.plan.has_patches)
 
+    def timed_eager(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> tuple[Any, float]:
+        return device_for(self.call.device).timed(lambda: self.eager(inputs, options))
+
     def eager(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> Any:
         """Run the block's own `forward`, with its own layers and weights, on copies."""
         module = self.plan.block.module
@@ -40,12 +43,17 @@ class Trial:
             return type(module).forward(module, *args, **kwargs)
 
     def compiled(self) -> tuple[Sequence[Tensor], float]:
-        """Return the program's outputs, and the seconds that the package took."""
-        plan, device = self.plan, device_for(self.call.device)
+        """Return the program's outputs, and the seconds that they took."""
+        self.plan.prepare()
+        return device_for(self.call.device).timed(self.launch)
+
+    def launch(self) -> Sequence[Tensor]:
+        """Fetch the weights and run the package, without waiting for a card."""
+        plan = self.plan
         answer = plan.answer(self.tensors, self.copied_options())
         with self._unnoticed(), ExitStack() as stack:
             weights = plan.weights_for_any_size(stack) if self._is_cropped else plan.weights(stack)
-            return device.timed(lambda: plan.execute(self.tensors, weights, answer, self._shapes))
+            return plan.execute(self.tensors, weights, answer, self._shapes)
 
     @contextmanager
     def _unnoticed(self) -> Iterator[None]:

@@ -5,25 +5,28 @@ more that moves on from run to run.
 """
 
 import contextlib
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
 from ..blocks.arguments import Call
 from ..blocks.host import Host
+from ..cache.evidence import LATE_MISMATCH, Evidence
 from ..ir.sizes import Shapes
 from ..support.errors import Fallback
+from ..support.reasons import Code, Reason
 from .comparison import Agreement, compare
 from .coverage import crop_of, is_huge, size_class
 from .plan import Plan
-from .status import STATUS
-from .tally import Tally
+from .report import Report
 from .trial import Trial
 
-_DIFFERS = "its compiled result differs from the eager one. Please report it"
-_DIFFERED_LATE = "it differed from the eager block only after others like it had run compiled. Please report it"
+_DIFFERS = Reason(Code.DIFFERS, "its compiled result differs from the eager one. Please report it")
+_DIFFERED_LATE = Reason(
+    Code.DIFFERED_LATE, "it differed from the eager block only after others like it had run compiled. Please report it"
+)
 #: In one run of so many, the moving comparison falls in a later step.
 _RUNS_FOR_A_LATER_STEP = 8
 #: A very long run has another after this many calls. As a prime, it reaches every block.
@@ -37,12 +40,14 @@ class WrongAtSizeOne(Exception):
     """A plan that was traced for larger sizes differs at a size of 1. The call needs a trace of its own."""
 
 
-class Compared(NamedTuple):
-    """The outputs that a comparison has computed for the live call, which then need not run again."""
+@dataclass
+class Compared:
+    """What a comparison or a race has computed on the whole of a live call."""
 
-    outputs: Sequence[Tensor]
-    #: None if the time includes loading the package's kernels.
-    seconds: float | None
+    #: The program's outputs, if the live call may take them and need not run again.
+    outputs: Sequence[Tensor] | None = None
+    #: The times of the eager and the compiled side.
+    seconds: tuple[float, float] | None = None
 
 
 @dataclass
@@ -54,15 +59,13 @@ class Covered:
     noise: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """What one model's earlier runs mean for its next."""
 
     runs: int = 0
     #: The compiled calls of the last run.
     calls: int = 0
-    #: Kinds whose first call agreed, though a later one did not. The next run would be misled in the same way.
-    wrong_kinds: set[str] = field(default_factory=set)
 
     def next_place(self, blocks: int) -> int:
         """Start a run, and return the number of its call that is compared besides the first ones."""
@@ -78,11 +81,14 @@ class History:
 class Verifier:
     """Lasts for one run."""
 
-    def __init__(self, host: Host, covered: Covered, history: History, tally: Tally, blocks: int) -> None:
-        self._host, self._covered, self._history, self._tally = host, covered, history, tally
+    def __init__(
+        self, host: Host, covered: Covered, evidence: Evidence, history: History, report: Report, blocks: int
+    ) -> None:
+        self._host, self._covered, self._evidence = host, covered, evidence
+        self._history, self._report = history, report
         self._calls, self._place = 0, history.next_place(max(1, blocks))
         self._passed: set[tuple[str, Hashable]] = set()
-        self._rejected = dict.fromkeys(history.wrong_kinds, _DIFFERED_LATE)
+        self._rejected = dict[str, Reason]()
         #: The sizes of the model's own inputs. Where they change, each kind is compared again.
         self.step_sizes: Hashable = None
 
@@ -95,27 +101,24 @@ class Verifier:
         if self._calls > self._place:
             self._place += _CALLS_APART
 
-    def verify(self, plan: Plan, call: Call) -> Compared | None:
+    def verify(self, plan: Plan, call: Call) -> Compared:
         """Compare the call if it is due, and raise Fallback if it must run eagerly."""
-        if plan.kind in self._rejected:
-            raise Fallback(self._rejected[plan.kind])
+        if not plan.is_verified and self._evidence.get(LATE_MISMATCH, plan.kind, self._history):
+            self._rejected[plan.kind] = _DIFFERED_LATE  # its first call would mislead this run in the same way
+        if reason := self._rejected.get(plan.kind):
+            raise Fallback(reason.details, reason.code)
         is_spot_check = self.is_due_within(1)
         self.count(1)
+        compared = Compared()
         if plan.is_verified and not is_spot_check:
-            return None
+            return compared
         kind, sizes = (plan.kind, self.step_sizes), size_class(plan, call)
         is_new = sizes not in self._covered.size_classes
         is_first = is_new or kind not in self._passed
-        compared = None
         if is_first or is_spot_check:
             crop = None if is_new and is_huge(call) else crop_of(plan, call, may_drop_tokens=kind in self._passed)
-            agreement, is_as_live = self._compare(plan, call, crop)
-            if agreement is None:
+            if not self._compare(plan, call, crop, compared):
                 raise self._rejection(plan, is_late=not is_first)
-            if is_as_live and agreement.outputs is not None:
-                compared = Compared(agreement.outputs, None if is_new else agreement.seconds)
-                self._tally.count_as_running(agreement.seconds)
-                STATUS.add_seconds("compare", -agreement.seconds)
         if len(self._covered.size_classes) > _MOST_CLASSES or len(self._passed) > _MOST_CLASSES:
             self._covered.size_classes.clear()
             self._passed.clear()
@@ -124,27 +127,35 @@ class Verifier:
         plan.is_verified = True
         return compared
 
-    def _compare(self, plan: Plan, call: Call, crop: Shapes | None) -> tuple[Agreement | None, bool]:
-        """A crop may be unlike any real input, so a doubt about it is settled on the whole call."""
-        agreement, noise = None, self._covered.noise
-        # A package allocates its workspaces on first use.
-        with self._tally.preparing(), STATUS.timing("compare"), self._host.memory.extra_work(call.device):
+    def _compare(self, plan: Plan, call: Call, crop: Shapes | None, compared: Compared) -> bool:
+        """Say whether the two sides agree, and leave in `compared` what the live call can use.
+
+        A crop may be unlike any real input, so a doubt about it is settled on the whole call.
+        """
+        agreement: Agreement | None = None
+        noise, started, reused_seconds = self._covered.noise, time.perf_counter(), 0.0
+        with self._host.memory.extra_work(call.device):  # a package allocates its workspaces on first use
             if crop is not None:
                 with contextlib.suppress(Fallback):
-                    agreement = compare(trial := Trial(plan, call, self._host, crop), noise.get(plan.kind, 0.0))
+                    agreement = compare(Trial(plan, call, self._host, crop), noise.get(plan.kind, 0.0))
             if agreement is None:
-                agreement = compare(trial := Trial(plan, call, self._host), noise.get(plan.kind, 0.0))
-        STATUS.count("comparisons")
+                trial = Trial(plan, call, self._host)
+                if (agreement := compare(trial, noise.get(plan.kind, 0.0))) is not None:
+                    compared.seconds = agreement.eager_seconds, agreement.compiled_seconds
+                    if trial.is_as_live and agreement.outputs is not None:
+                        compared.outputs, reused_seconds = agreement.outputs, agreement.compiled_seconds
+        self._report.add_overhead("compare", time.perf_counter() - started - reused_seconds)
+        self._report.count("comparisons")
         if agreement is not None:
-            self._tally.agree(agreement.difference)
+            self._report.agree(agreement.difference)
             if agreement.noise:
                 noise[plan.kind] = min(agreement.noise, _MOST_KNOWN_NOISE)
-        return agreement, trial.is_as_live
+        return agreement is not None
 
     def _rejection(self, plan: Plan, is_late: bool) -> Exception:
         if is_late:
-            self._history.wrong_kinds.add(plan.kind)
+            self._evidence.keep(LATE_MISMATCH, plan.kind, True, self._history)
         elif plan.broken_assumptions:
             return WrongAtSizeOne()
-        self._rejected[plan.kind] = _DIFFERED_LATE if is_late else _DIFFERS
-        return Fallback(self._rejected[plan.kind])
+        reason = self._rejected[plan.kind] = _DIFFERED_LATE if is_late else _DIFFERS
+        return Fallback(reason.details, reason.code)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .errors import Fallback, is_out_of_memory, summary
+from .reasons import Code, Reason
 
 T = TypeVar("T")
 
@@ -42,10 +43,10 @@ def or_plainly(
     return results[0] if results else plain()
 
 
-def reason_for(error: Exception) -> str:
+def reason_for(error: Exception) -> Reason:
     """Say why something runs without Quickstep after this error."""
     if isinstance(error, Fallback):
-        return str(error)
+        return error.reason
     if is_out_of_memory(error):
-        return "there is too little memory to run it compiled"
-    return f"Quickstep met an error of its own ({summary(error)}). Please report it"
+        return Reason(Code.NO_MEMORY, "there is too little memory to run it compiled")
+    return Reason(Code.OWN_ERROR, f"Quickstep met an error of its own ({summary(error)}). Please report it")

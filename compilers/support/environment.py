@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 VERSION = "0.1.0"
-_VARIABLES = "CACHE CACHE_GB CONFIG EVERYWHERE ATTENTION TRUST PUBLISH WORKERS DEBUG".split()
+_VARIABLES = """CACHE CACHE_GB CONFIG EVERYWHERE ATTENTION BACKEND BUILD_IN_BACKGROUND REPOSITORIES LOCKED TRUST PUBLISH
+WORKERS DEBUG""".split()
 
 
 def unquoted(text: str) -> str:
@@ -16,6 +17,21 @@ def unquoted(text: str) -> str:
 
 def variable(name: str) -> str:
     return unquoted(os.environ.get(name, ""))
+
+
+def split_at_commas(text: str) -> list[str]:
+    """Split a list of repositories and folders. The path of a folder that exists may hold commas itself."""
+    pieces, entries = text.split(","), []
+    while pieces:
+        ends = range(len(pieces), 1, -1)
+        count = next((end for end in ends if os.path.isdir(as_path(",".join(pieces[:end])))), 1)
+        entries.append(",".join(pieces[:count]))
+        del pieces[:count]
+    return entries
+
+
+def as_path(text: str) -> str:
+    return os.path.expanduser(text.strip(" \t\"'"))
 
 
 def misspelt_variables() -> list[str]:

@@ -4,13 +4,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .environment import config_folder, variable
+from .environment import config_folder, split_at_commas, unquoted, variable
 from .errors import MALFORMED, UserError, summary
 from .reporter import Reporter
 
 AS_CHOSEN, FASTEST_EXACT, FASTEST = ATTENTION = ("Default", "Fastest exact", "Fastest")
 _ANSWERS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_DEFAULTS = {"everywhere": False, "attention": AS_CHOSEN}
+#: The switch's backend that builds nothing.
+NO_BACKEND = "none"
+BACKEND_NAMES = ("auto", "aoti", "inductor", "torchscript")
+_DEFAULTS = {
+    "everywhere": False,
+    "attention": AS_CHOSEN,
+    "backend": "auto",
+    "build_in_background": True,
+    "repositories": [],
+}
+_MAX_REPOSITORIES, _MAX_NAME_LENGTH = 16, 1000
 
 
 def parse_attention(text: Any) -> str:
@@ -23,7 +33,34 @@ def parse_attention(text: Any) -> str:
 def parse_setting(name: str, value: Any) -> Any:
     if name not in _DEFAULTS:
         raise UserError(f"There is no setting {name[:40]!r}. There are: {', '.join(_DEFAULTS)}.")
-    return parse_attention(value) if name == "attention" else parse_answer(name, value)
+    parsers = {"attention": parse_attention, "backend": _parse_backend, "repositories": _parse_repositories}
+    return parsers[name](value) if name in parsers else parse_answer(name, value)
+
+
+def _parse_backend(text: Any) -> str:
+    if (name := str(text).strip().lower()) not in (choices := (*BACKEND_NAMES, NO_BACKEND)) or text is None:
+        raise UserError(f"backend is {str(text)[:40]!r}, and must be one of: {', '.join(choices)}.")
+    return name
+
+
+def _parse_repositories(value: Any) -> list[str]:
+    """Return the names in a list, or in a text that has commas or line ends between them."""
+    if isinstance(value, str) and value.count(",") <= 4 * _MAX_REPOSITORIES:
+        value = [name for line in value.splitlines() for name in split_at_commas(line)]
+    is_list = isinstance(value, list) and all(isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH for name in value)
+    if is_list and len(names := list(dict.fromkeys(filter(None, map(unquoted, value))))) <= _MAX_REPOSITORIES:
+        return names
+    limits = f"at most {_MAX_REPOSITORIES} names or folders, of at most {_MAX_NAME_LENGTH} characters each"
+    raise UserError(f"repositories must be a list of {limits}.")
+
+
+def is_locked(reporter: Reporter) -> bool:
+    """Say whether requests may not change this server's cache and settings. A value that can't be read locks them."""
+    try:
+        return parse_answer("QUICKSTEP_LOCKED", variable("QUICKSTEP_LOCKED") or "0")
+    except UserError as error:
+        reporter.note(f"{error} It is taken as true.")
+        return True
 
 
 def parse_answer(name: str, value: Any) -> bool:
@@ -42,7 +79,7 @@ def switch_file() -> Path:
 
 
 def read_switch(reporter: Reporter) -> dict[str, Any]:
-    """A variable wins over the file. `fixed` names it, under its setting."""
+    """Return the settings. A variable wins over the file, and `fixed` names it under its setting."""
     settings, fixed = dict(_DEFAULTS), {}
     try:
         saved = saved_switch()

@@ -23,8 +23,9 @@ class Task(futures.Future[T]):
         self._is_stopped = True
 
     def wait(self, poll: Poll) -> "Task[T]":
-        while not futures.wait([self], 0.1).done:
+        while not self.done():
             poll()
+            futures.wait([self], 0.1)
         return self
 
     def _poll(self) -> None:

@@ -18,6 +18,8 @@ from ..ir.sizes import Expr, FreeAxes, ShapeGuards, Shapes, evaluate
 from ..passes.onednn import for_any_width
 from ..support.digests import STORED_NAMES, as_document, digest
 from ..support.errors import MALFORMED, Untraceable, is_out_of_memory, summary
+from ..support.pace import Pace
+from ..support.reasons import Code, Reason
 from .guards import Guards
 from .reader import Reader
 from .reads import Reads
@@ -36,7 +38,7 @@ class Refusal:
     """A call that could not be traced."""
 
     guards: Guards
-    reason: str
+    reason: Reason
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,17 @@ class TwinRun:
     """One run of a block's twin on fake tensors."""
 
     def __init__(
-        self, block: Block, call: Call, host: Host, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+        self,
+        block: Block,
+        call: Call,
+        options: dict[str, Any],
+        host: Host,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
     ) -> None:
         self.call_out = CallOut()
         self.twin = Twin(block, weights, self.call_out)
-        view = seal(host.options.view(block.module, call.options), "an option")
+        view = seal(options, "an option")
         self.options = self.call_out.options = host.options.traced(view, self.call_out)
         self.copies: list[Any] = []
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options, self.copies)
@@ -113,26 +121,30 @@ class TwinRun:
             IS_IN_TWIN.reset(token)
 
 
-def trace_call(block: Block, call: Call, host: Host, example: Shapes, free: FreeAxes) -> Trace | Refusal:
-    """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary."""
+def trace_call(
+    block: Block, call: Call, options: dict[str, Any], host: Host, example: Shapes, free: FreeAxes, pace: Pace
+) -> Trace | Refusal:
+    """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary.
+
+    `options` are the host's view of the call's.
+    """
     from .tracer import Tracer  # takes seconds to import, and a warm cache never needs it
 
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
-    tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free)
-    twin_run = TwinRun(block, call, host, tracer.inputs, tracer.weights)
+    tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free, pace)
+    twin_run = TwinRun(block, call, options, host, tracer.inputs, tracer.weights)
     reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies, is_symbolic=any(free))
     try:
         return _trace(tracer, twin_run, reads, host, example)
-    except NeedsPython as needed:
-        reason = needed.reason
-    except Untraceable as error:
-        reason = str(error)
+    except (NeedsPython, Untraceable) as refusal:
+        reason = refusal.reason
     except Exception as error:
         if host.user.must_propagate(error) or is_out_of_memory(error):
             raise
-        reason = f"tracing it failed ({summary(error)})"
+        reason = Reason(Code.TRACE_FAILED, f"tracing it failed ({summary(error)})")
         if type(error).__name__ in _ON_VALUES:
-            reason = "what it does depends on the values in a tensor, which only its Python can see"
+            details = "what it does depends on the values in a tensor, which only its Python can see"
+            reason = Reason(Code.NEEDS_PYTHON, details)
     return Refusal(reads.guards(), reason)
 
 

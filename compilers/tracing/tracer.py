@@ -23,6 +23,7 @@ from ..blocks.arguments import dtype_name
 from ..ir.program import Operation, Program, View, is_random, tensors_in, values_in, written_by
 from ..ir.sizes import Expr, FreeAxes, Symbols
 from ..support.errors import Untraceable
+from ..support.pace import Pace
 from ..support.torch_state import disabled_attention
 from ..support.watching import ONE_WATCHER
 from .aliases import Aliases
@@ -43,8 +44,9 @@ class _Environment(ShapeEnv):
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, inputs: Examples, weights: Examples, device: torch.device, free: FreeAxes) -> None:
+    def __init__(self, inputs: Examples, weights: Examples, device: torch.device, free: FreeAxes, pace: Pace) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._pace = pace
         self._environment = _Environment(duck_shape=False)
         # A kernel that is launched by address, unseen by the dispatcher, must fail before it starts.
         # Older releases of torch patch this setting for all threads.
@@ -117,6 +119,7 @@ class Tracer(TorchDispatchMode):
         if any(kind is not FakeTensor and hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # its class answers, with operators on the tensors that it wraps
         with unwatched():
+            self._pace.checkpoint()
             return self._record(func, args, kwargs or {})
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 
 from ..building.builder import kill_tree
-from ..support.errors import NO_MEMORY, SHORTAGE, summary
+from ..support.errors import shortage_in, summary
+from ..support.reasons import Code
 from ..support.scratch import remove_folder
 
 
@@ -29,8 +30,9 @@ def serve(server: int) -> None:
             reply = perform(**json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
             print(story := traceback.format_exc(), file=sys.stderr)
-            reason = f"out of memory ({summary(error)})" if NO_MEMORY.search(story) else summary(error)
-            reply = {"error": reason, "is_passing": bool(SHORTAGE.search(story))}
+            shortage = shortage_in(story)
+            reason = f"out of memory ({summary(error)})" if shortage is Code.NO_MEMORY else summary(error)
+            reply = {"error": reason, "shortage": shortage}
         print(json.dumps(reply), file=replies, flush=True)
     _clean_up()
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...compilers.runtime.status import STATUS
 from ...compilers.support.errors import Fallback
+from ...compilers.support.reasons import Code, Reason
 
 
 class Feature(enum.Enum):
@@ -95,7 +96,7 @@ NAMES: dict[Feature, dict[str, str]] = {
     },
     Feature.JOBS: {
         "server": "prompt_queue send_sync",
-        "execution": "currently_running get_history max_items mutex",
+        "execution": "queue currently_running get_history max_items mutex",
     },
     Feature.ROUTES: {"server": "PromptServer instance routes app", "comfy.model_management": "get_torch_device"},
 }
@@ -103,6 +104,8 @@ NAMES: dict[Feature, dict[str, str]] = {
 
 class HostChanged(Fallback):
     """This ComfyUI lacks a name that a feature needs."""
+
+    code = Code.HOST_CHANGED
 
 
 def require(*features: Feature) -> None:
@@ -118,7 +121,7 @@ def has(feature: Feature) -> bool:
     try:
         require(feature)
     except HostChanged as error:
-        STATUS.note(f"A feature is off, because {error}.")
+        STATUS.remark(Reason(error.code, f"A feature is off, because {error}."))
         return False
     return True
 

@@ -15,13 +15,14 @@ import torch
 from ...compilers.runtime.status import STATUS
 from ...compilers.support.containment import or_plainly, reason_for
 from ...compilers.support.errors import Fallback, UserError
+from ...compilers.support.reasons import Reason
 from ...compilers.support.reporter import log
 from .names import is_cancel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: The reasons for which the console has shown a traceback.
-_logged: set[str] = set()
+_logged: set[Reason] = set()
 
 
 def report(subject: str, error: Exception) -> None:
@@ -33,7 +34,7 @@ def report(subject: str, error: Exception) -> None:
         if reason not in _logged and not isinstance(error, Fallback):
             _logged.add(reason)
             log.error("Quickstep met an error of its own, and the job goes on without it.", exc_info=error)
-        STATUS.note(f"{subject} goes on without Quickstep, because {reason}.")
+        STATUS.remark(Reason(reason.code, f"{subject} goes on without Quickstep, because {reason.details}."))
 
 
 @contextlib.contextmanager

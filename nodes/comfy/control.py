@@ -19,6 +19,7 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor, nn
 
 from ...compilers.settings import Settings
+from ...compilers.support.reasons import Code, Reason
 from ..boundary.names import Feature, has
 from ..boundary.net import entry_point, overriding
 from ..jobs import running_job
@@ -67,6 +68,10 @@ def network_of(control: Any) -> nn.Module | None:
     return network if isinstance(network, nn.Module) else None
 
 
+def gains_nothing(control: Any) -> Reason:
+    return Reason(Code.NOTHING_TO_GAIN, f"a {type(control).__name__} gains nothing from compiling")
+
+
 def has_our_node(network: nn.Module) -> bool:
     return hasattr(type(network), "_uncompiled")
 
@@ -81,7 +86,7 @@ def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     if (original := network_of(control)) is None:
-        pass_on(node_ids, f"A {type(control).__name__} gains nothing from compiling, so it is left as it is.")
+        pass_on(node_ids, "ControlNet", gains_nothing(control))
         return control
     copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it

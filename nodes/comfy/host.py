@@ -47,7 +47,7 @@ class ComfyUser(HostUser):
         comfy.model_management.throw_exception_if_processing_interrupted()
 
     def progress(self, text: str) -> None:
-        self.network.progress(text)
+        self.network.announce()
 
     def must_propagate(self, error: Exception) -> bool:
         """Pass on Cancel alone. A shortage of memory would fail the job, though the eager block may still fit."""

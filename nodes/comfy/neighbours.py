@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from ...compilers.runtime.status import STATUS
+from ...compilers.support.reasons import Code, Reason
 from ..boundary.names import node_classes
 
 _SHARED_ID = "ApplyStableFastUnet"
 
 
-def core_compile(patcher: Any) -> str | None:
+def core_compile(patcher: Any) -> Reason | None:
     """Say why we give way to ComfyUI's compile node, if it is applied. It would try to trace through our routers."""
     if "torch_compile_kwargs" not in getattr(patcher, "model_options", {}):
         return None
-    return "TorchCompileModel is applied to this model too, and runs instead. Remove that node to use Quickstep"
+    return Reason(Code.OTHER_COMPILER, "TorchCompileModel is applied to this model too")
 
 
 def is_compiled(network: Any) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 from ...compilers.blocks.host import Host
 from ...compilers.devices.cuda import is_capturing
 from ...compilers.runtime.catalogue import shared_catalogue
+from ...compilers.runtime.report import Report
 from ...compilers.runtime.session import FOREIGN_CAPTURE, Session
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
@@ -18,9 +19,9 @@ from ...compilers.support.containment import reason_for
 from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
 from ..jobs import running_job
-from ..network import Run
 from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
+from .kernels.contest import Contest
 from .memory import ModelMemory, memory_of
 from .options import ComfyOptions
 from .recorder import counting_pauses
@@ -30,7 +31,6 @@ from .weights import ComfyWeights
 
 #: Our wrappers, callbacks and attachments are kept under this.
 KEY = "quickstep"
-_GRAPHS = {"model": "CUDA graphs on", "blocks": "CUDA graphs on, block by block", None: "CUDA graphs off"}
 
 
 class CompiledRun:
@@ -49,6 +49,7 @@ class CompiledRun:
             unknown_originals=unknown_originals,
         )
         self._session: Session | None = None
+        self._report: Report | None = None
         self._memory: ModelMemory | None = None
 
     @contextmanager
@@ -61,14 +62,13 @@ class CompiledRun:
         if is_capturing():
             memory.is_captured_by_another = True
             self._user.network.pass_over(FOREIGN_CAPTURE)
-            STATUS.fall_back(type(network).__name__, FOREIGN_CAPTURE)
             yield None
             return
         try:
             session = self._session or self._start(network, device, patcher, memory)
             memory.notice_hooks(patcher)
         except Exception as error:
-            self._user.network.pass_over(reason_for(error))
+            self._user.network.pass_over(reason_for(error), self._report)
             raise
         try:
             with counting_pauses(), session.routing():
@@ -77,31 +77,34 @@ class CompiledRun:
             memory.list_as_loaded(device)
 
     def _start(self, network: nn.Module, device: torch.device, patcher: Any, memory: ModelMemory) -> Session:
-        self._user.network.begin(type(network).__name__, self._settings.background, self._settings.backend is None)
+        report = self._report = self._report or self._user.network.begin(self._settings.background)
         if may_page(device):
             require(Feature.DYNAMIC_VRAM)
-        if self._settings.attention != AS_CHOSEN and has(Feature.KERNELS):
-            self._options.chooser = Chooser(self._settings.attention, self.host, network, patcher)
         self._weights.may_rearrange = lambda: not memory.is_captured_by_another
-        session = self._session = Session(network, self.host, shared_catalogue(), memory, self._settings)
+        session = self._session = Session(network, self.host, shared_catalogue(), memory, self._settings, report)
+        if self._settings.attention != AS_CHOSEN and has(Feature.KERNELS):
+            contest = Contest(self.host, session.races, report, session.pace, session.progress)
+            self._options.chooser = Chooser(self._settings.attention, contest, network, patcher)
         memory.sessions.add(session)
         if self._settings.cuda_graph:
             memory.keep_addresses(patcher)
         return session
 
     def close(self) -> None:
-        session, self._session = self._session, None
+        session, self._session, self._report = self._session, None, None
         if session is None or self._memory is None:
             return
         with ExitStack() as stack:  # each is tried, even if another fails
             stack.callback(self._memory.release_unless_listed)
-            stack.callback(self._report, session)
+            stack.callback(self._user.network.end, session.report)
+            stack.callback(self._close_chooser)
             stack.callback(self._weights.restore_layouts)
             session.close()
 
-    def _report(self, session: Session) -> None:
+    def _close_chooser(self) -> None:
         chooser, self._options.chooser = self._options.chooser, None
-        self._user.network.end(_summary(session, chooser.close() if chooser else []))
+        if chooser is not None:
+            chooser.close()
 
 
 def wants_graphs(is_ticked: bool) -> bool:
@@ -109,13 +112,3 @@ def wants_graphs(is_ticked: bool) -> bool:
         STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
         return False
     return is_ticked
-
-
-def _summary(session: Session, attention: list[str]) -> Run:
-    tally, graphs = session.tally, _GRAPHS[session.replays.level if session.replays else None]
-    how = [f"Backend: {' and '.join(tally.backends)}", graphs] if tally.compiled_calls else []
-    if tally.comparisons:
-        calls = f"{tally.comparisons} call{'s' * (tally.comparisons > 1)}"
-        how.append(f"Compared with ComfyUI's own code: {calls}, at most {tally.largest_difference:.3%} apart")
-    reasons = {reason: list(blocks) for reason, blocks in tally.reasons.items()}
-    return Run(tally.work, tally.share if tally.compiled_calls else 0, tally.gain(), reasons, how + attention)

@@ -12,16 +12,22 @@ import comfy.model_base
 import comfy.model_patcher
 from torch import nn
 
-from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ...compilers.support.reasons import Code, Reason
 from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
 from ..boundary.net import Wrap, contained, wrap
+from ..jobs import network_for
 from . import control, neighbours, vae
 from .run import KEY, CompiledRun, wants_graphs
-from .wrapper import Wrapper, is_usual
+from .wrapper import SWITCH_SETTINGS, Wrapper, is_usual
 
 Plain = Callable[[], Any]
+
+_SUBJECTS = {"MODEL": "Model", "VAE": "VAE", "CONTROL_NET": "ControlNet"}
+_OTHER_COMPILER = Reason(Code.OTHER_COMPILER, "the switch leaves it to another compile node in the workflow")
+_UNUSUAL = Reason(Code.UNSUPPORTED_NETWORK, "it is not of a kind that Quickstep can run")
+_PREVIEWS = Reason(Code.NOTHING_TO_GAIN, "it only makes previews between two steps")
 
 
 class _Job:
@@ -41,7 +47,7 @@ class _Job:
 
     def takes(self, kind: str, network: nn.Module) -> bool:
         if kind in self.left_out or neighbours.is_compiled(network):
-            STATUS.note(f"The switch leaves {type(network).__name__} to another compile node.")
+            _pass_over(kind, network, _OTHER_COMPILER)
             return False
         return True
 
@@ -56,17 +62,23 @@ class _Job:
 _job: _Job | None = None
 
 
+def _pass_over(kind: str, network: object, reason: Reason) -> None:
+    network_for(_SUBJECTS[kind], (), type(network).__name__).pass_over(reason)
+
+
 @contextmanager
 def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
     """Within this, networks run compiled, except for the kinds that are `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
     global _job
     require(Feature.BLOCKS)
     _job = job = _Job(settings, left_out)
+    token = SWITCH_SETTINGS.set(None if "MODEL" in left_out else job.wrapper.settings)
     try:
         _wrap_methods(job)
         yield
     finally:
         _job = None
+        SWITCH_SETTINGS.reset(token)
         for each in job.wraps:
             each.remove()
         for model in [*job.patchers, *job.controls]:  # ComfyUI skips some clean-ups after an error or Cancel
@@ -93,7 +105,10 @@ def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     if (job := _job) is not None:
         job.end_runs_of(patcher.model)
         _wrap_methods(job)
-        if is_usual(patcher) and not Wrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
+        if not is_usual(patcher):
+            if isinstance(patcher.model, comfy.model_base.BaseModel):  # other patchers hold ControlNets and the like
+                _pass_over("MODEL", patcher.model, _UNUSUAL)
+        elif not Wrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
             job.wrapper.start_run(patcher)
             job.patchers[patcher.model] = patcher
     return plain()
@@ -123,12 +138,13 @@ def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
 
 def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Encode or decode compiled, except between two steps, where a VAE makes previews."""
-    if (
-        (job := _job) is None
-        or job.wrapper.is_running
-        or not vae.is_usual(autoencoder)
-        or vae.has_our_node(autoencoder)
-    ):
+    if (job := _job) is None or vae.has_our_node(autoencoder):
+        return plain()
+    if not vae.is_usual(autoencoder):
+        _pass_over("VAE", autoencoder, _UNUSUAL)
+        return plain()
+    if job.wrapper.is_running:
+        _pass_over("VAE", autoencoder.first_stage_model, _PREVIEWS)
         return plain()
     if not job.takes("VAE", autoencoder.first_stage_model):
         return plain()
@@ -137,13 +153,18 @@ def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> An
 
 def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> Any:
     """Wrap the class of a ControlNet's network, since packs build ControlNets of their own around that."""
-    if (job := _job) is not None and (network := control.network_of(controlnet)) is not None:
-        job.end_runs_of(network)
-        kind: Any = type(network)
-        is_torchs = kind.__module__.startswith("torch.")
-        if not is_torchs and not control.has_our_node(network) and job.takes("CONTROL_NET", network):
-            job.wrap("The ControlNet", kind, "__call__", _call_control)
-            job.controls[network] = None
+    if (job := _job) is None:
+        return plain()
+    if (network := control.network_of(controlnet)) is None:
+        _pass_over("CONTROL_NET", controlnet, control.gains_nothing(controlnet))
+        return plain()
+    job.end_runs_of(network)
+    kind: Any = type(network)
+    if kind.__module__.startswith("torch."):
+        _pass_over("CONTROL_NET", network, _UNUSUAL)
+    elif not control.has_our_node(network) and job.takes("CONTROL_NET", network):
+        job.wrap("The ControlNet", kind, "__call__", _call_control)
+        job.controls[network] = None
     return plain()
 
 

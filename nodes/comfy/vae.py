@@ -15,6 +15,7 @@ from ...compilers.blocks.arguments import Call
 from ...compilers.blocks.discovery import find_blocks, is_flat
 from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
+from ...compilers.support.reasons import Code, Reason
 from ..boundary.net import overriding
 from .frames import Window, keeps_frames, window_for
 from .host import ComfyBlocks, ComfyUser, is_patched
@@ -22,7 +23,7 @@ from .run import CompiledRun
 from .substitutions import KEPT_FRAMES, is_known, is_stock
 
 METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
-_ALREADY_FUSED = "ComfyUI runs this VAE with fused kernels of its own, which leave nothing to gain"
+_ALREADY_FUSED = Reason(Code.NOTHING_TO_GAIN, "ComfyUI runs this VAE with fused kernels of its own")
 #: The VAEs whose code between blocks is tested on channels-last tensors.
 _TAKE_ANY_LAYOUT = tuple(
     f"comfy.ldm.{name}"

@@ -5,22 +5,28 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import comfy.model_patcher
 import comfy.patcher_extension
 from torch import nn
 
-from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ...compilers.support.reasons import Code, Reason
 from ..boundary.names import Feature, has
 from ..boundary.net import around, contained, entry_point
 from ..jobs import running_job
-from ..unused import tell_unused
 from . import neighbours
 from .host import ComfyUser
 from .run import KEY, CompiledRun
 from .unet import UnetBlocks
+
+#: The switch's settings for models, during a job that has it on.
+SWITCH_SETTINGS: ContextVar[Settings | None] = ContextVar("quickstep_switch_settings", default=None)
+_UNUSED = Reason(
+    Code.UNUSED, "no node ran the model through Quickstep. Either none uses it, or another pack runs it in its own way"
+)
 
 
 def is_usual(patcher: Any) -> bool:
@@ -87,6 +93,14 @@ class Wrapper:
             with contained("The model"):
                 stack.close()
 
+    def _completed_settings(self) -> Settings:
+        """Return a run's settings. With "Load AOTI Blocks" alone, the switch says how to build what is lacking."""
+        switch = SWITCH_SETTINGS.get()
+        if switch is None or self.settings.backend is not None or not self.node_ids:
+            return self.settings
+        repositories = (*self.settings.repositories, *switch.repositories)
+        return dataclasses.replace(switch, repositories=repositories, waits_for_loads=True)
+
     __call__ = around("The model", _call_next_wrapper, _call_compiled)
 
     def apply_model(self, plain: Callable[[], Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -94,14 +108,14 @@ class Wrapper:
         self._unused.discard(model)
         patcher, device = model.current_patcher, (args[0] if args else kwargs["x"]).device
         if reason := neighbours.core_compile(patcher):
-            STATUS.fall_back("the whole model", reason)
             ComfyUser(model.diffusion_model, self.node_ids).network.pass_over(reason)
             return plain()
         if model not in self._runs or self._runs[model].job != running_job():
+            settings = self._completed_settings()
             # Repositories may hold none of the few more blocks that a UNet has on a card.
-            is_unet = not self.settings.repositories and has(Feature.UNET_LAYOUT) and UnetBlocks.suits(patcher, device)
+            is_unet = not settings.repositories and has(Feature.UNET_LAYOUT) and UnetBlocks.suits(patcher, device)
             chosen = UnetBlocks(patcher) if is_unet else None
-            self._runs[model] = CompiledRun(self.settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
+            self._runs[model] = CompiledRun(settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
         with self._runs[model].running(model.diffusion_model, device, patcher):
@@ -116,7 +130,7 @@ class Wrapper:
     def clean_up(self, patcher: Any) -> None:
         self._end_run(patcher)
         if patcher.model in self._unused and sys.exc_info()[0] is None:
-            tell_unused(self.node_ids, "model")
+            ComfyUser(patcher.model.diffusion_model, self.node_ids).network.pass_over(_UNUSED)
         self._unused.discard(patcher.model)
 
     def _end_run(self, patcher: Any) -> None:

@@ -77,6 +77,22 @@ def test_warm_says_what_is_wrong_with_a_file(content, message, capsys, tmp_path)
     assert message in answer(capsys, "warm", str(tmp_path / "workflow.json"), code=1)["error"]
 
 
+def test_warm_can_require_a_backend(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    monkeypatch.setenv("QUICKSTEP_EVERYWHERE", "1")
+    (tmp_path / "workflow.json").write_text(
+        json.dumps(to_prompt(saving(sample(load_unet(seeded.unet_file("sd15-tiny"))))))
+    )
+    with Server(tmp_path / "server", tmp_path / "cache") as server:
+        flags = ["--cpu", "--base-directory", server.folder, "--extra-model-paths-config", server.folder / "paths.yaml"]
+    command = [sys.executable, PROJECT, "warm", tmp_path / "workflow.json", "--json", "--comfyui", comfyui_path()]
+    command += ["--backend", " AOTI", "--", *flags, "--disable-api-nodes"]
+    refused = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    assert refused.returncode == 1 and "Not all blocks were built with aoti" in json.loads(refused.stdout)["error"]
+    assert COMPILER_REMEDY in json.loads(refused.stdout)["error"]
+
+
 def test_warm_leaves_nothing_to_build(tmp_path, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path / "cache"))
     output = sample(quickstep(load_unet(seeded.unet_file("sd15-tiny")), "torchscript"))
@@ -85,7 +101,7 @@ def test_warm_leaves_nothing_to_build(tmp_path, monkeypatch):
         flags = ["--cpu", "--base-directory", server.folder, "--extra-model-paths-config", server.folder / "paths.yaml"]
         command = [sys.executable, PROJECT, "warm", tmp_path / "workflow.json", "--json", "--comfyui", comfyui_path()]
         flags += ["--disable-api-nodes"]
-        assert json.loads(subprocess.check_output([*command, "--", *flags]))["builds"] == 5
+        assert json.loads(subprocess.check_output([*command, "--backend", "torchscript", "--", *flags]))["builds"] == 5
         prompt = to_prompt(saving(output)) | {"99": {"class_type": "SaveLatent", "inputs": {"filename_prefix": "a"}}}
         (tmp_path / "workflow.json").write_text(json.dumps(prompt))
         dropped = subprocess.run([*command, "--", *flags], stdout=subprocess.PIPE, check=False)

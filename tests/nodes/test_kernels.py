@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+import threading
 from types import SimpleNamespace
 
 import comfy.model_management
@@ -15,14 +16,19 @@ from stand_in import StandInDriver
 import soft_gpu
 from harness import kernels as stand_ins
 from harness.families import FAMILIES, make_model, sample
+from harness.server import wait_for
 from quickstep.compilers.devices import Cpu, Cuda, Device
+from quickstep.compilers.runtime import backlog
+from quickstep.compilers.runtime.race import Races
+from quickstep.compilers.runtime.report import Source
 from quickstep.compilers.runtime.status import STATUS
-from quickstep.compilers.runtime.verifier import Verifier
+from quickstep.compilers.runtime.verifier import Compared, Verifier
 from quickstep.nodes import ApplyStableFastUnet
 from quickstep.nodes.comfy.attention import Attention
-from quickstep.nodes.comfy.kernels import advice, contest
+from quickstep.nodes.comfy.kernels import advice, contest, first_trials
 from quickstep.nodes.comfy.kernels.exact import Exact
 from quickstep.nodes.comfy.kernels.ledger import Finding
+from quickstep.nodes.network import Network
 from soft_gpu import counters
 from support import counting
 
@@ -40,7 +46,7 @@ def offer(monkeypatch, cache, tmp_path):
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
     monkeypatch.setattr(attention, "REGISTERED_ATTENTION_FUNCTIONS", {"pytorch": attention.attention_pytorch})
     monkeypatch.setattr(Device, "timed", stand_ins.timed)
-    monkeypatch.setattr(contest, "_trial_fault", lambda *_: None)
+    monkeypatch.setattr(first_trials, "_trial", lambda *_: Finding())
     return stand_ins.register
 
 
@@ -68,14 +74,42 @@ def test_the_default_keeps_the_kernel(offer):
 
 @on_cpu
 @pytest.mark.parametrize("family", ["Wan", "SD1.5", "Flux", "SD3"])
-def test_the_fastest_exact_kernel_runs_in_every_block_and_is_timed_once(family, offer):
+def test_the_fastest_exact_kernel_runs_in_every_block_and_is_timed_in_two_runs(family, offer):
     offer("flash", "xformers", "sage")
     model = make_model(FAMILIES[family])
-    first, second = run(model, EXACT), run(model, EXACT)
+    first, _, second = (run(model, EXACT) for _ in range(3))
     assert first.chosen == second.chosen == set(second.calls) == {"xformers"} and "sage" not in first.calls
     assert first["timed_kernels"] > 0 == second["timed_kernels"] == second["builds"]
     assert torch.equal(first.result, second.result)
     assert_close(first.result, sample(model, steps=STEPS))
+
+
+@on_cpu
+def test_the_winner_stays_until_another_has_beaten_it_in_three_runs(offer, monkeypatch):
+    offer("flash", "xformers")
+    assert run(model := make_model(WAN), EXACT).chosen == {"xformers"}
+    monkeypatch.setitem(stand_ins.SECONDS, "flash", 0.001)
+    assert [run(model, EXACT).chosen for _ in range(4)] == [{"xformers"}, {"xformers"}, {"flash"}, {"flash"}]
+
+
+@on_cpu
+def test_a_first_trial_waits_for_an_idle_moment_and_the_gain_is_reported(offer, monkeypatch):
+    def trial(kernel, inputs, device, ledger, poll):
+        threads.append(threading.get_ident())
+        ledger.keep(Finding(), kernel.identity, inputs)
+
+    offer("xformers")
+    threads, reports, end = [], [], Network.end
+    monkeypatch.setattr(first_trials, "_trial", trial)
+    monkeypatch.setattr(Network, "end", lambda network, report: reports.append(report) or end(network, report))
+    node = ApplyStableFastUnet().apply(make_model(WAN), False, "torchscript", None, True, EXACT)[0]
+    for _ in range(3):
+        with backlog.BACKLOG.busy():
+            sample(node)
+        wait_for(lambda: not backlog.BACKLOG.size, 60, "the backlog")
+    assert threads and threading.get_ident() not in threads
+    assert [report.kernels == ["xformers"] for report in reports] == [False, True, True]
+    assert reports[-1].eager_calls == 0 and reports[-1].ratio_of(Source.ATTENTION) == pytest.approx(1.25)
 
 
 @on_cpu
@@ -103,7 +137,7 @@ def test_a_kernel_that_writes_into_its_inputs_gets_only_copies_and_is_dropped(of
 def test_a_nan_late_in_the_run_never_reaches_the_picture(offer):
     offer("xformers", "late_nan")
     model = make_model(WAN)
-    first, second = run(model, FASTEST, steps=8), run(model, FASTEST, steps=8)
+    first, _, second = (run(model, FASTEST, steps=8) for _ in range(3))
     assert first.calls["late_nan"] > first.calls["xformers"] and set(second.calls) == {"xformers"}
     assert "late_nan is dropped for WanModel: its result was not a number" in first.notes
     assert_close(first.result, sample(model, steps=8))
@@ -115,7 +149,7 @@ def test_a_nan_on_a_later_day_is_caught_too(offer, monkeypatch):
     offer("late_nan")
     model = make_model(WAN)
     monkeypatch.setitem(stand_ins.limits, "sigma", 0)
-    assert run(model, FASTEST).chosen == {"late_nan"}
+    assert run(model, FASTEST).chosen == run(model, FASTEST).chosen == {"late_nan"}
     monkeypatch.setitem(stand_ins.limits, "sigma", 2)
     later = run(model, FASTEST)
     assert later.calls["late_nan"] == 1 and "late_nan" not in later.chosen
@@ -126,7 +160,8 @@ def test_a_nan_on_a_later_day_is_caught_too(offer, monkeypatch):
 def test_a_lora_keeps_what_is_known_of_its_model(offer):
     offer("far_off")
     model = make_model(WAN)
-    run(model, FASTEST)
+    for _ in range(2):
+        run(model, FASTEST)
     patched = model.clone()
     patched.add_patches({f"diffusion_model.{n}": (0.1 * p,) for n, p in model.model.diffusion_model.named_parameters()})
     moved = run(patched, FASTEST)
@@ -203,9 +238,7 @@ def test_graphs_follow_the_choice(offer, monkeypatch):
     monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
     offer("slightly_off")
     seconds = {"pytorch": 2.0, "slightly_off": 1.0}
-    monkeypatch.setattr(
-        contest, "_race", lambda kernels, *_: {k.name: Finding(seconds.get(k.name, 3.0)) for k in kernels}
-    )
+    monkeypatch.setattr(contest, "race", lambda entrants, *_: {name: seconds.get(name, 3.0) for name in entrants})
     model = make_model(WAN)
     checked, later = (run(model, EXACT, cuda_graph=True) for _ in range(2))
     assert checked["replays"] == 0 and "being checked" in checked.notes
@@ -233,8 +266,11 @@ def test_the_chosen_kernel_is_the_one_that_is_launched(winner, offer, monkeypatc
 
     monkeypatch.setattr(Cuda, "timed", timed)
     model = make_model(WAN, dtype=torch.float16)
-    run(model, EXACT, size=(32, 32), cuda_graph=True)
-    monkeypatch.setattr(Verifier, "verify", lambda *args: None)  # a comparison launches the default kernel
+    for _ in range(2):
+        run(model, EXACT, size=(32, 32), cuda_graph=True)
+    monkeypatch.setattr(Races, "enter", lambda *args: False)  # by this clock, the blocks' races are never settled
+    monkeypatch.setattr(Verifier, "is_due_within", lambda *args: False)
+    monkeypatch.setattr(Verifier, "verify", lambda *args: Compared())  # a comparison launches the default kernel
     for cuda_graph in (False, True):
         moved, kernels = launched(lambda cuda_graph=cuda_graph: run(model, EXACT, size=(32, 32), cuda_graph=cuda_graph))
         assert kernels == {winner} and moved.chosen <= {winner, "pytorch"} and moved["timed_kernels"] == 0

@@ -61,7 +61,11 @@ def test_a_vae_whose_blocks_add_into_their_input_in_bands(is_announced, runs, mo
     with counting() as moved:
         result = ApplyStableFastVAE().apply(vae, QUICK_BACKEND)[0].decode(latent := seeded_latent(vae))
     assert_close(result, vae.decode(latent))
-    assert (moved["compiled_calls"] == 0) == is_announced == any("fused kernels" in each for each in runs[-1].reasons)
+    assert (
+        (moved["compiled_calls"] == 0)
+        == is_announced
+        == any("fused kernels" in each.details for each in runs[-1].reasons)
+    )
 
 
 @needs_recent

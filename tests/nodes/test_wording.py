@@ -6,31 +6,59 @@ import pytest
 
 from harness.host import PROJECT
 from quickstep.compilers.hub.address import parse_address
+from quickstep.compilers.runtime.report import Gain
 from quickstep.compilers.support.errors import UserError
 from quickstep.compilers.support.privacy import anonymiser, without_secrets
-from quickstep.nodes.network import Network, Run
+from quickstep.compilers.support.reasons import Code, Reason
+from quickstep.nodes.network import Network
+from quickstep.nodes.words import WORDS
 
 pytestmark = pytest.mark.quick
 
 
-def test_a_networks_runs_in_one_job_add_up():
-    network = Network("Model", ["1"], lambda network: None)
-    for run in (Run(30, 1.0, (1.5, 4.0)), Run(10, 0.0, None, {"autocast is on": ["a"]}), Run(10, 1.0, (1.1, -1.0))):
-        network.begin("Wan", in_background=False, only_loads=False)
+def test_a_networks_runs_in_one_job_add_up(monkeypatch):
+    network = Network("Model", "Wan", ["1"], lambda network: None)
+    for work, gain in ((30, Gain(1.5, 4.0)), (10, None), (10, Gain(1.1, -1.0))):
+        report = network.begin(in_background=False)
         assert network.lines("running") == ["Running"]
-        network.end(run)
+        if gain is None:
+            report.count_eager(work)
+            report.fall_back("a", Reason(Code.UNSUPPORTED_CALL, "autocast is on"))
+        else:
+            report.count_compiled("aoti", work, work, None)
+            monkeypatch.setattr(report, "gain", lambda gain=gain: gain)
+        network.end(report)
     reason = "Some parts run as before, because autocast is on. Nothing needs doing."
-    assert network.lines("done") == ["80% compiled", "About 1.50× as fast, 3.0 s saved", reason]
+    assert network.lines("done") == ["80% compiled", "An estimated 1.50× as fast, 3.0 s saved", reason]
 
 
-def test_a_background_build_is_followed_after_its_job():
-    network = Network("Model", ["1"], lambda network: None)
-    network.begin("Wan", in_background=True, only_loads=False)
-    network.progress("Building 1 of 2")
-    network.end(Run(10))
-    assert network.is_building and network.lines("done")[1] == "In the background: Building 1 of 2"
-    network.progress("Built 2 of 2")
-    assert not network.is_building and network.lines("done")[1] == "In the background: Built 2 of 2"
+def test_background_work_is_followed_after_its_job():
+    network = Network("Model", "Wan", ["1"], lambda network: None)
+    report = network.begin(in_background=True)
+    report.progress, report.is_preparing = "Preparing: 40%", True
+    network.end(report)
+    assert network.is_preparing and network.lines("done")[1] == "In the background. Preparing: 40%"
+    report.progress, report.is_preparing = "", False
+    assert not network.is_preparing and network.lines("done") == ["Not compiled in this run"]
+
+
+@pytest.mark.parametrize(
+    "code", [Code.OWN_ERROR, Code.TRACE_FAILED, Code.BUILD_FAILED, Code.DIFFERS, Code.DIFFERED_LATE]
+)
+def test_our_own_fault_asks_for_a_report_whatever_else_happened(code):
+    network = Network("Model", "Wan", ["1"], lambda network: None)
+    report = network.begin(in_background=False)
+    for label in "abc":
+        report.fall_back(label, Reason(Code.SLOWER, "it was slower compiled"))
+    report.fall_back("d", Reason(code, "it was slower compiled"))  # the words of the details decide nothing
+    network.end(report)
+    assert "report it" in network.lines("done")[-1] and "Nothing needs doing" not in network.lines("done")[-1]
+
+
+def test_each_code_has_words_or_is_a_remark_and_is_in_the_reference():
+    codes, reference = list(Code), (PROJECT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert set(WORDS) == set(codes[: codes.index(Code.NO_STEP_GRAPH)])
+    assert [code for code in codes if f"`{code.value}`" not in reference] == []
 
 
 @pytest.mark.parametrize(

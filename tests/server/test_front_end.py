@@ -62,9 +62,14 @@ def test_from_an_example_to_a_saved_workflow(page, server):
     chosen = {"enable_cuda_graph": False, "backend": "auto", "build_in_background": False, "attention": "Default"}
     assert values(page, "ApplyStableFastUnet") == chosen
     queue(page)
-    expect(status_of(page, "ApplyStableFastUnet")).to_contain_text(re.compile(r"Building \d of 5"))
+    expect(status_of(page, "ApplyStableFastUnet")).to_contain_text(
+        re.compile(r"Preparing: \d+%, about \d+ (s|min) left")
+    )
     page.wait_for_function("app.graph.findNodesByType('SaveImage')[0].imgs?.length", timeout=600_000)
-    result = re.compile(r"\d+% compiledAbout \d\.\d+× as fast, [\d.]+ s ")
+    expect(status_of(page, "ApplyStableFastUnet")).to_contain_text("compiledThe gain shows once a second run")
+    choose(page, "KSampler", seed=12345)
+    queue(page)
+    result = re.compile(r"\d+% compiledAn estimated \d\.\d+× as fast, [\d.]+ s ")
     expect(status_of(page, "ApplyStableFastUnet")).to_contain_text(result)
 
     expect(panel(page)).to_contain_text("5 builds")
@@ -261,6 +266,14 @@ def test_other_origins_change_nothing(route, headers, server):
     body = {"name": "a/b", "trusted": True, "code": server.code_for("a/b")}
     assert server.post(f"/quickstep/{route}", body, headers=headers).status_code == 403
     assert "a/b" not in server.get("/quickstep/overview")["trusted"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Origin": "https://studio.example", "Sec-Fetch-Site": "same-origin"}, {"Origin": "http://studio.example"}],
+)
+def test_our_page_works_behind_a_proxy_that_rewrites_host(headers, server):
+    assert server.post("/quickstep/switch", {"attention": "Default"}, headers=headers).ok
 
 
 def test_every_node_has_tooltips_and_a_help_page(server):

@@ -196,12 +196,12 @@ def test_a_cancelled_build_and_builds_that_die(page, server):
     positive = Node("ControlNetApply", conditioning=seeded_prompt(1), control_net=control, image=image, strength=1.0)
     open_model(page, unet(), prompts=(positive, seeded_prompt(2)))
     prompt_id = start(page)
-    expect(status_of(page, kind)).to_contain_text("Building")
+    expect(status_of(page, kind)).to_contain_text("Preparing")
     server.post("/interrupt")
     server.finish(prompt_id)
     for place in (status_of(page, kind), last_run(page)):
         expect(place).to_contain_text("Stopped: the job was cancelled")
-        expect(place).not_to_contain_text("Building")
+        expect(place).not_to_contain_text("Preparing")
 
     def kill_workers():
         with contextlib.suppress(psutil.Error):
@@ -307,17 +307,15 @@ def test_the_trust_list_follows_its_file(page, server):
 def test_clearing_the_cache_clears_timings(page, server):
     open_model(page)
     run(page, server)
-    planted = {"eager_seconds": 9, "compiled_seconds": 1, "sizes": "", "amount": 1}
-    for key in (store := Store(server.folder / "cache")).keys("verdicts"):
-        store.replace_documents("verdicts", key, planted)
     run(page, server)
-    expect(status_of(page, UNET)).to_contain_text(vast := re.compile(r"\d{5}\.\d s saved"))
+    expect(status_of(page, UNET)).to_contain_text("An estimated")
     panel(page).get_by_role("button", name="Clear").click()
     page.get_by_role("dialog").get_by_role("button", name="Confirm").click()
     expect(panel(page)).to_contain_text("0 builds,")
     run(page, server)
     expect(status_of(page, UNET)).to_contain_text(ALL)
-    expect(status_of(page, UNET)).not_to_contain_text(vast)
+    expect(status_of(page, UNET)).to_contain_text("once a second run")
+    store = Store(server.folder / "cache")
     forget(store, "ResBlock", "SpatialTransformer", "Upsample")
     expect(panel(page)).to_contain_text("1 build,")
 

@@ -41,8 +41,8 @@ def test_a_build_shows_progress_and_can_be_cancelled(unet, tmp_path):
     with Server(tmp_path / "server", tmp_path / "cache") as server:
         output = saving(sample(quickstep(unet)))
         prompt_id, node, text = asyncio.run(asyncio.wait_for(first_text_on_a_node(server, output), 120))
-        assert (to_prompt(output)[node]["class_type"], text) == ("ApplyStableFastUnet", "Building 1 of 5")
-        assert "Building 1 of 5" in server.log
+        assert to_prompt(output)[node]["class_type"] == "ApplyStableFastUnet"
+        assert text.startswith("Preparing: 0%, about ") and text in server.log
 
         wait_for(lambda: compilers(server), 120, "a compiler to start")
         processes, cancelled = server.children(), time.time()
@@ -69,12 +69,14 @@ def test_building_in_the_background_does_not_delay_the_picture(unet, cache, tmp_
         with contextlib.ExitStack() as locks:
             for key in keys:
                 locks.enter_context(store.exclusively(key, lambda: None))
+            server.latent(sample(node))
+            wait_for(lambda: "quickstep_backlog 1\n" in server.metrics(), 300, "all but that block")
             assert distance(server.latent(sample(node)), expected) < 1e-3
-            first = server.status()
-        assert (first["builds"], first["eager_calls"], first["fallbacks"]) == (0, 2, [])
-        wait_for(lambda: "Built 1 of 1" in server.log, 300, "the build")
+            (run,) = server.runs()
+        assert (run["eager_calls"], run["is_preparing"], server.status()["fallbacks"]) == (2, True, [])
+        server.wait_until_prepared()
         assert distance(server.latent(sample(node)), expected) < 1e-3
-        assert (server.status()["builds"], server.status()["eager_calls"]) == (1, 2)
+        assert (server.status()["builds"], server.runs()[0]["eager_calls"]) == (1, 0)
 
 
 def test_without_a_compiler_one_message_says_what_to_install(unet, tmp_path):

@@ -138,7 +138,7 @@ WITHIN_A_RUN = [
     "nodes.comfy.run:CompiledRun.close",
     "nodes.comfy.kernels.chooser:Chooser._attend",
     *[f"compilers.runtime.session:Session.{name}" for name in ("_run_step", "_try_compiled")],
-    "compilers.runtime.tally:Tally.count",
+    "compilers.runtime.report:Report.count_compiled",
     "nodes.comfy.attention:preferences",
     "nodes.comfy.host:ComfyUser.poll",
 ]
@@ -163,7 +163,7 @@ def test_an_error_in_any_function_of_ours_leaves_the_job_as_it_is(share, breakab
     )
     spared_too = ("Session._is_in_foreign_capture", "Session._is_capturing", "Session._contained", "Session._on_error")
     chosen = [
-        name for name in breakable.get("/guest/functions") if re.match(r"nodes|compilers.runtime.(sess|tal)", name)
+        name for name in breakable.get("/guest/functions") if re.match(r"nodes|compilers.runtime.(sess|report)", name)
     ]
     failures, reached = {}, 0
     for name in [name for name in chosen if not spared.search(name) and not name.endswith(spared_too)][share::2]:

@@ -151,15 +151,18 @@ def test_our_own_nodes_win(server):
     _, compiled, _ = run(server, sample(quickstep(lora(unet(), 0), "torchscript", cuda_graph=False)))
     assert compiled > 0 and "applied twice" not in server.log
     folder = server.folder / "blocks"
-    _, compiled, eager = run(server, sample(Node("LoadAOTIBlocks", model=unet(), repo_id=str(folder))))
+    loading = Node("LoadAOTIBlocks", model=unet(), repo_id=str(folder))
+    _, compiled, eager = run(server, sample(loading), OPT_OUT)
     assert compiled == 0 < eager  # that node alone builds nothing
+    assert run(server, sample(loading))[1] > 0  # the switch builds what the repository lacks
+    assert "not_in_repository" in [remark["code"] for remark in server.runs()[0]["remarks"]]
 
 
 def test_other_compile_nodes_win(server):
     expected, _, _ = run(server, sample(unet()))
     actual, *calls = run(server, sample(Node("Accelerate", model=unet())))
     assert calls == [0, 0] and distance(actual, expected) < 1e-3
-    assert "The switch leaves UNetModel to another compile node" in server.log
+    assert [reason["code"] for run in server.runs() for reason in run["reasons"]] == ["other_compiler"]
     assert run(server, sample(Node("PackCompiler", model=unet())))[1:] == (0, 0)
 
 
@@ -205,6 +208,8 @@ def test_a_crashing_kernel_and_a_restart(tmp_path):
     env = {"STAND_IN_KERNELS": "flash xformers slightly_off raising crashing"}
     for is_restart in (False, True):
         with Server(tmp_path / "server", tmp_path / "cache", env=env, packs=packs) as server:
+            for setting in () if is_restart else ("Fastest exact", "Fastest"):  # a race is run twice
+                sampled(server, setting)
             exact, chosen, dropped = sampled(server, " fastest EXACT")
             assert chosen == {"xformers"} and dropped["flash"] is None
             assert "crashed its process in a first trial" in dropped["crashing"]

@@ -129,6 +129,19 @@ class Server:
     def status(self) -> Any:
         return self.get("/quickstep/status")
 
+    def metrics(self) -> str:
+        return self._http.get(f"{self.url}/quickstep/metrics", timeout=300).text
+
+    def report(self) -> Any:
+        """Return Quickstep's report of the job that was queued last."""
+        return self.get(f"/quickstep/jobs/{self.last_prompt_id}")
+
+    def runs(self) -> list[Any]:
+        return [run for network in self.report()["networks"] for run in network["runs"]]
+
+    def wait_until_prepared(self) -> None:
+        wait_for(lambda: self.report()["is_final"], 1200, "the work in the background")
+
     def code_for(self, name: str, is_trusted: bool = True) -> str:
         """Ask for the code that allows a change of trust, and read it from the console, as the owner would."""
         assert self.post("/quickstep/trust/check", {"name": name, "trusted": is_trusted}).ok
@@ -142,7 +155,8 @@ class Server:
         response = self.post("/prompt", {"prompt": to_prompt(output), **more})
         if not response.ok:
             raise WorkflowError(response.text)
-        return str(response.json()["prompt_id"])
+        self.last_prompt_id = str(response.json()["prompt_id"])
+        return self.last_prompt_id
 
     def finish(self, prompt_id: str, seconds: float = 3600) -> Any:
         """Wait for a prompt and return its history entry."""

@@ -21,7 +21,7 @@ from ...blocks.arguments import Call, Spec, dtype_name, flatten, literal, unflat
 from ...blocks.block import Block
 from ...blocks.host import Adapter, HostMemory
 from ...building.builder import Builder
-from ...cache.store import Store
+from ...cache.evidence import TRIAL, Evidence
 from ...devices import device_for, toolchain
 from ...devices.base import LINUX_ONLY
 from ...ir.program import tensors_in
@@ -65,19 +65,27 @@ def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) ->
     return [f"{kind}/package.pt2", "package/root/package.pt2", *(alone if len(alone) == 1 else [])]
 
 
+def foreign_file(repository: Repository, adapter: Adapter, poll: Poll) -> str | None:
+    """Return the name of the repository's file that holds a block's package, if it has one."""
+    listing = repository.listing(poll)
+    names = package_names(adapter.kind, adapter.path, repository.variant(poll), listing)
+    return next((name for name in names if name in listing), None)
+
+
 class ForeignFinder:
-    """Looks for one block's package in one repository."""
+    """Fits a package of one repository to one block."""
 
     def __init__(
-        self, repository: Repository, adapter: Adapter, memory: HostMemory, store: Store, builder: Builder, poll: Poll
+        self,
+        repository: Repository,
+        adapter: Adapter,
+        memory: HostMemory,
+        evidence: Evidence,
+        builder: Builder,
+        poll: Poll,
     ) -> None:
         self._repository, self._adapter, self._memory = repository, adapter, memory
-        self._store, self._builder, self._poll = store, builder, poll
-
-    def file_name(self) -> str | None:
-        listing, variant = self._repository.listing(self._poll), self._repository.variant(self._poll)
-        names = package_names(self._adapter.kind, self._adapter.path, variant, listing)
-        return next((name for name in names if name in listing), None)
+        self._evidence, self._builder, self._poll = evidence, builder, poll
 
     def package(
         self, name: str, block: Block, call: Call, trace: Trace, generation: Callable[[], int]
@@ -157,19 +165,18 @@ class ForeignFinder:
         key = digest([sha256, layouts, here := device_for(device := inputs[0].device).description])
 
         def trial() -> None:
-            if self._store.documents("trials", key):
+            if self._evidence.read(TRIAL, key):
                 return
             job = {"task": "trial", "device": str(device), "file": str(file), "layouts": layouts, "kernels": kernels}
             try:
                 self._builder.ask(job, self._poll)
             except BuildError as error:
-                failure = f"failed ({str(error).partition(': ')[2]})"
-                outcome = "crashed" if isinstance(error, TransientBuildError) else failure
+                outcome = "crashed" if isinstance(error, TransientBuildError) else f"failed ({error.complaint})"
                 raise BuildError(
                     f"a trial of its package {outcome}. It may be for other sizes, or for another machine "
                     f"than this one, which has torch {here['torch']} and {here.get('gpu', 'no GPU')}"
                 ) from error
-            self._store.add_document("trials", key, {})
+            self._evidence.keep(TRIAL, key, {})
 
         self._repository.once(key, trial)
 

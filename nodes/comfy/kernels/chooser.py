@@ -12,23 +12,21 @@ from torch import Tensor, nn
 
 from ....compilers.blocks.arguments import dtype_name
 from ....compilers.blocks.callouts import taken_by_caller
-from ....compilers.blocks.host import Host
 from ....compilers.blocks.values import qualified_name
 from ....compilers.runtime.catalogue import shared_catalogue
-from ....compilers.runtime.status import STATUS
+from ....compilers.runtime.race import Estimate, Standing
+from ....compilers.runtime.report import Source
 from ....compilers.support.containment import or_plainly
 from ....compilers.support.digests import digest
 from ....compilers.support.errors import NoGraph
+from ....compilers.support.reasons import Code, Reason
 from ....compilers.support.switch import FASTEST
 from ...boundary.net import contained, report
 from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
-from .contest import Run, fault_of, find_out
+from .contest import Contest, Run, amount_of
 from .exact import MOST_ERROR, Exact, is_finite, rounding_error
 from .ledger import Finding, Ledger, Record, fingerprint
 from .offer import Kernel, is_capturable, kernels_beside
-
-#: Another kernel must take less than this share of the default's time.
-_CLEARLY_FASTER = 0.97
 
 
 @dataclass
@@ -43,8 +41,19 @@ class _Kind:
     #: The fastest first.
     kernels: list[Kernel]
     findings: dict[str, Finding]
+    standing: Standing | None
+    amount: int
+    usual: Kernel
     chosen: Kernel
+    #: The calls that reached the chooser in all, and in the run's first step. A CUDA graph's calls don't.
     calls: int = 0
+    first_step_calls: int = 0
+
+    def estimate(self, kernel: Kernel) -> Estimate | None:
+        if self.standing is None or kernel.name not in self.standing.ranking:
+            return None
+        usual = self.usual if self.usual.name in self.standing.ranking else kernel
+        return self.standing.estimate(kernel.name, usual.name, self.amount)
 
     def most_error(self, kernel: Kernel) -> float:
         return MOST_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
@@ -53,16 +62,16 @@ class _Kind:
 class Chooser:
     """Stands in ComfyUI's options as the override of attention, in compiled and uncompiled blocks alike."""
 
-    def __init__(self, setting: str, host: Host, network: nn.Module, patcher: Any) -> None:
-        self._setting, self._host = setting, host
+    def __init__(self, setting: str, contest: Contest, network: nn.Module, patcher: Any) -> None:
+        self._setting, self._contest, self._report = setting, contest, contest.report
         self._name, self._model = type(network).__name__, fingerprint(network, patcher)
         self._ledger: Ledger
         self._kinds: dict[Hashable, _Kind] = {}
         self._sigmas: Tensor | None = None
-        self._sigma = 0.0
+        self._sigma, self._steps = 0.0, 0
         #: The kernels and kinds that have passed so far in this step.
         self._passed: set[tuple[str, str]] = set()
-        self._notes: dict[str, None] = {}
+        self._has_remarked = False
         self._ran_uncapturable = False
 
     def __deepcopy__(self, memo: Any) -> "Chooser":
@@ -73,6 +82,7 @@ class Chooser:
         if type(sigmas) is Tensor and sigmas is not self._sigmas:
             if (sigma := float(sigmas.max())) != self._sigma:
                 self._end_step()
+                self._steps += 1
             self._sigmas, self._sigma = sigmas, sigma
 
     def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -105,6 +115,7 @@ class Chooser:
 
         kind = self._kind_of(call, default, run)
         kind.calls += 1
+        kind.first_step_calls += self._steps <= 1
         while not self._is_last_resort(kind):
             if (result := self._attempt(kind, call, run)) is not None:
                 return result
@@ -119,28 +130,25 @@ class Chooser:
         return frozenset((kind.key, kind.chosen.identity) for kind in kinds)
 
     def note(self, obstacle: str) -> None:
-        if (text := f'"{self._setting}" leaves attention as it is where {obstacle}.') not in self._notes:
-            self._notes[text] = None
-            STATUS.note(text)
+        reason = Reason(Code.ATTENTION_KEPT, f'"{self._setting}" leaves attention as it is where {obstacle}.')
+        self._has_remarked = True
+        if reason not in self._report.remarks:
+            self._report.remark(reason)
 
-    def close(self) -> list[str]:
-        """Return what to tell the user."""
+    def close(self) -> None:
+        """Store what was learnt, and add the kernels and their gain to the run's report."""
         if not self._kinds:
-            if not self._notes and sys.exc_info()[0] is None:
+            if not self._has_remarked and sys.exc_info()[0] is None:
                 self.note("a model does not pass ComfyUI's options on to its attention")
-            return list(self._notes)
+            return
         if sys.exc_info()[0] is None:
             self._end_step()
         self._ledger.save()
-        before = after = 0.0
         for kind in self._kinds.values():
             self._show(kind)
-            usual = next(kind.findings[kernel.name].seconds or 0 for kernel in kind.kernels if kernel.is_default)
-            before += kind.calls * usual
-            after += kind.calls * (usual and (kind.findings[kind.chosen.name].seconds or usual))
-        names = " and ".join(dict.fromkeys(kind.chosen.name for kind in self._kinds.values()))
-        gain = f", {before / after:.2f}× as fast as the default" if after and before != after else ""
-        return [f"Attention: {names}{gain}", *self._notes]
+            calls = kind.first_step_calls * max(1, self._steps) if self._report.graphs else kind.calls
+            self._report.credit(Source.ATTENTION, kind.estimate(kind.chosen), calls)
+        self._report.kernels = list(dict.fromkeys(kind.chosen.name for kind in self._kinds.values()))
 
     def _kind_of(self, call: Attention, default: Callable[..., Tensor], run: Run) -> _Kind:
         """Sizes within a factor of two share a choice."""
@@ -151,16 +159,20 @@ class Chooser:
         if (kind := self._kinds.get(name := (default, call.allows_approximation, *form))) is not None:
             return kind
         if not self._kinds:
-            self._ledger = Ledger(shared_catalogue().store, q.device, self._model)
+            self._ledger = Ledger(shared_catalogue().evidence, q.device, self._model)
         is_lenient, key = self._setting == FASTEST and call.allows_approximation, digest(form)
         usual, *others = kernels_beside(default, q.device)
         kernels = [usual, *[each for each in others if is_lenient or not each.is_approximate]]
-        findings = find_out(kernels, call, key, run, self._ledger, self._host)
-        kernels.sort(key=lambda each: (findings[each.name].seconds or math.inf) * _CLEARLY_FASTER**each.is_default)
+        with self._report.preparing():
+            findings, standing = self._contest.hold(kernels, call, key, run, self._ledger)
+        places = {name: place for place, name in enumerate(standing.ranking if standing else ())}
+        kernels.sort(key=lambda each: places.get(each.name, math.inf))
         title = (
             f"{q.shape[0]} × {q.shape[1]} heads, {q.shape[2]} × {k.shape[2]} tokens{', masked' * (mask is not None)}"
         )
-        kind = self._kinds[name] = _Kind(key, title, q.dtype, is_lenient, kernels, findings, usual)
+        kind = self._kinds[name] = _Kind(
+            key, title, q.dtype, is_lenient, kernels, findings, standing, amount_of(call), usual, usual
+        )
         self._choose()
         return kind
 
@@ -180,8 +192,8 @@ class Chooser:
             self._choose()
             self._ledger.save()
             if fault := self._fault(kind, kernel):
-                STATUS.note(text := f"The attention kernel {kernel.name} is dropped for {self._name}: {fault}.")
-                self._notes[text] = None
+                text = f"The attention kernel {kernel.name} is dropped for {self._name}: {fault}."
+                self._report.remark(Reason(Code.KERNEL_DROPPED, text))
         elif is_due:
             self._passed.add((kernel.identity, kind.key))
         return result
@@ -191,7 +203,7 @@ class Chooser:
         try:
             result = run(kernel, call)
         except Exception as error:
-            kind.findings[kernel.name] = Finding(fault=fault_of(error, self._host))  # for this run
+            kind.findings[kernel.name] = self._contest.fault_of(error)  # for this run
             return None
         # Another prompt or LoRA can make an approximate kernel overflow, and one NaN blackens the whole picture.
         if exact is None and (kernel.is_exact or is_finite(result)):
@@ -212,8 +224,7 @@ class Chooser:
 
     def _choose(self) -> None:
         for kind in self._kinds.values():
-            usual = next(kernel for kernel in kind.kernels if kernel.is_default)
-            kind.chosen = next((kernel for kernel in kind.kernels if not self._fault(kind, kernel)), usual)
+            kind.chosen = next((kernel for kernel in kind.kernels if not self._fault(kind, kernel)), kind.usual)
             self._show(kind)
 
     def _end_step(self) -> None:
@@ -226,9 +237,10 @@ class Chooser:
             error = kind.findings[kernel.name].error if record is None else record.error
             error = None if error == math.inf else error
             outcome = {"is_chosen": kernel is kind.chosen, "dropped": self._fault(kind, kernel)}
-            return {"name": kernel.name, "seconds": kind.findings[kernel.name].seconds, "error": error, **outcome}
+            estimate = kind.estimate(kernel)
+            return {"name": kernel.name, "seconds": estimate and estimate.seconds, "error": error, **outcome}
 
-        STATUS.show_kernels(self._name, kind.title, list(map(row, kind.kernels)))
+        self._report.show_kernels(self._name, kind.title, list(map(row, kind.kernels)))
 
 
 def _obstacle(call: Attention, default: Callable[..., Tensor]) -> str | None:

@@ -1,70 +1,117 @@
-"""Time the attention kernels on a real call, after a first trial in a worker of those that could crash."""
+"""Try the attention kernels on copies of a real call, and race those that pass."""
 
 import contextlib
 import copy
-import inspect
-import itertools
+import functools
 import logging
 import math
-import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ....compilers.blocks.arguments import dtype_name
 from ....compilers.blocks.host import Host
-from ....compilers.building.builder import Builder
 from ....compilers.devices import device_for
-from ....compilers.runtime.status import STATUS
-from ....compilers.support.errors import BuildError, TransientBuildError, is_out_of_memory, summary
+from ....compilers.runtime.progress import Progress
+from ....compilers.runtime.race import Races, Standing, race
+from ....compilers.runtime.report import Report
+from ....compilers.support.errors import is_out_of_memory, summary
+from ....compilers.support.pace import Pace
 from ..attention import Attention
 from .exact import Exact, is_finite
+from .first_trials import NO_ROOM, first_trials
 from .ledger import Finding, Ledger
 from .offer import Kernel, Unsuited
 
-_MOST_ROUNDS, _ENOUGH_MS = 10, 100
 #: What a mask takes from the score of a hidden key, and an error that only passing over the mask explains.
 _HIDDEN, _WITHOUT_MASK = 1e4, 0.25
-_TRIAL_TOKENS = 4096
-_NO_ROOM = "there was too little memory for it in this run"
-# Not the builds' workers: ComfyUI changes torch's settings as it is imported, and nobody should wait behind a build.
-_workers = Builder(STATUS)
+#: In a first race, another kernel must take less than this share of the default's time.
+_CLEARLY_FASTER = 0.97
 
 Run = Callable[[Kernel, Attention], Tensor]
 
 
-def find_out(
-    kernels: list[Kernel], call: Attention, kind: str, run: Run, ledger: Ledger, host: Host
-) -> dict[str, Finding]:
-    """Return each kernel's finding, by its name."""
-    findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
-    unknown = [each for each in kernels if each.name not in findings]
-    try:
-        faults = {each.name: _trial_fault(each, call, ledger, host) for each in unknown if each.may_crash}
-    finally:
-        _workers.stop(only_idle=True)  # it holds some of the card's memory
-    findings |= {name: Finding(fault=fault) for name, fault in faults.items() if fault}
-    if timed := [each for each in unknown if each.name not in findings]:
-        findings |= _race(timed, _with_hidden_keys(call), run, host)
-    for kernel in timed:
-        if findings[kernel.name].fault != _NO_ROOM:
-            ledger.keep(findings[kernel.name], kernel.identity, kind)
-    return findings
+@dataclass(frozen=True)
+class Contest:
+    """What one run's choice of kernels works with."""
+
+    host: Host
+    races: Races
+    report: Report
+    pace: Pace
+    progress: Progress
+
+    def hold(
+        self, kernels: list[Kernel], call: Attention, kind: str, run: Run, ledger: Ledger
+    ) -> tuple[dict[str, Finding], Standing | None]:
+        """Return each kernel's finding by its name, and the standing of those without a fault, if they have one."""
+        findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
+        unknown = [each for each in kernels if each.name not in findings]
+        findings |= first_trials(unknown, call, ledger, self.host, self.pace, self.progress)
+        call = _with_hidden_keys(call)
+        for kernel in unknown:
+            if kernel.name not in findings:
+                self.host.user.poll()
+                findings[kernel.name] = self._screen(kernel, call, run)
+                ledger.keep(findings[kernel.name], kernel.identity, kind)
+        entrants = [each for each in kernels if not findings[each.name].fault]
+        key = Races.key(call.q.device, "attention", kind, sorted(each.identity for each in entrants))
+        if entrants and self.races.enter(key):
+            self._race(key, entrants, call, run, findings)
+        return findings, self.races.standing(key)
+
+    def fault_of(self, error: Exception) -> Finding:
+        if is_out_of_memory(error):
+            return NO_ROOM
+        if self.host.user.must_propagate(error):
+            raise error
+        if isinstance(error, Unsuited):
+            return Finding("it does not take this kind of call, on this card and with this torch")
+        return Finding(f"it raised an error ({summary(error, 200)})")
+
+    def _screen(self, kernel: Kernel, call: Attention, run: Run) -> Finding:
+        """Run a kernel once, and measure its error."""
+        try:
+            with _complaints_as_errors():
+                error = Exact(call).error_of(run(kernel, given := _on_copies(call)))
+        except Exception as failure:
+            return self.fault_of(failure)
+        if not kernel.is_default and _edits_inputs(kernel, call, given):
+            return Finding("it writes into its inputs")
+        is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
+        return Finding("it does not follow this kind of mask") if is_deaf else Finding(None, error)
+
+    def _race(self, key: str, kernels: list[Kernel], call: Attention, run: Run, findings: dict[str, Finding]) -> None:
+        """Race the kernels, each time on new copies. One that fails gets a finding, and then no times are kept."""
+        device, standing = device_for(call.q.device), self.races.standing(key)
+
+        def as_in_use(kernel: Kernel, given: Attention) -> None:
+            result = run(kernel, given)
+            if not kernel.is_exact:
+                is_finite(result)
+
+        def timed(kernel: Kernel) -> float:
+            try:
+                with _complaints_as_errors():
+                    if not findings[kernel.name].fault:
+                        return device.timed(functools.partial(as_in_use, kernel, _on_copies(call)))[1]
+            except Exception as error:
+                findings[kernel.name] = self.fault_of(error)
+            return math.inf
+
+        self.report.count("timed_kernels", len(kernels))
+        entrants = {kernel.name: functools.partial(timed, kernel) for kernel in kernels}
+        times = race(entrants, self.host.user.poll, standing.ranking if standing else ())
+        if not any(findings[kernel.name].fault for kernel in kernels):
+            ranked = sorted(kernels, key=lambda each: times[each.name] * (_CLEARLY_FASTER if each.is_default else 1))
+            self.races.record(key, times, amount_of(call), [kernel.name for kernel in ranked])
 
 
-def fault_of(error: Exception, host: Host) -> str:
-    if is_out_of_memory(error):
-        return _NO_ROOM
-    if host.user.must_propagate(error):
-        raise error
-    if isinstance(error, Unsuited):
-        return "it does not take this kind of call, on this card and with this torch"
-    return f"it raised an error ({summary(error, 200)})"
+def amount_of(call: Attention) -> int:
+    """Return a number to which the call's work is proportional."""
+    return call.q.numel() * call.k.shape[-2]
 
 
 def _with_hidden_keys(call: Attention) -> Attention:
@@ -90,45 +137,6 @@ def _edits_inputs(kernel: Kernel, call: Attention, used: Attention) -> bool:
     return any(not torch.equal(before, after) and not before.isnan().any() for before, after in pairs)
 
 
-def _race(kernels: list[Kernel], call: Attention, run: Run, host: Host) -> dict[str, Finding]:
-    """They take turns, and each one's best time counts. The first round warms them up, and measures their error.
-
-    Each run gets new copies of the call's tensors.
-    """
-    device, exact = device_for(call.q.device), Exact(call)
-    findings: dict[str, Finding] = {}
-    spent = Counter[str]()
-
-    def as_in_use(kernel: Kernel, given: Attention) -> None:
-        result = run(kernel, given)
-        if not kernel.is_exact:
-            is_finite(result)
-
-    def go_on(kernel: Kernel, so_far: Finding | None) -> Finding:
-        given = _on_copies(call)
-        if so_far is None:
-            error = exact.error_of(run(kernel, given))
-            if not kernel.is_default and _edits_inputs(kernel, call, given):
-                return Finding(fault="it writes into its inputs")
-            is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
-            return Finding(fault="it does not follow this kind of mask") if is_deaf else Finding(math.inf, None, error)
-        seconds = device.timed(lambda: as_in_use(kernel, given))[1]
-        spent[kernel.name] += round(seconds * 1000)
-        return so_far._replace(seconds=min(so_far.seconds or math.inf, seconds))
-
-    STATUS.count("timed_kernels", len(kernels))
-    for round_number, kernel in itertools.product(range(_MOST_ROUNDS + 1), kernels):
-        so_far = findings.get(kernel.name)
-        if so_far is None or not (so_far.fault or (round_number > 2 and spent[kernel.name] > _ENOUGH_MS)):
-            host.user.poll()
-            try:
-                with _complaints_as_errors():
-                    findings[kernel.name] = go_on(kernel, so_far)
-            except Exception as error:
-                findings[kernel.name] = Finding(fault=fault_of(error, host))
-    return findings
-
-
 @contextlib.contextmanager
 def _complaints_as_errors() -> Iterator[None]:
     """Where SageAttention or FlashAttention fails, ComfyUI logs that and runs torch's kernel under their name."""
@@ -146,42 +154,3 @@ def _complaints_as_errors() -> Iterator[None]:
         logging.root.removeFilter(keep_back)
     if complaints:
         raise RuntimeError(complaints[0])
-
-
-def _trial_fault(kernel: Kernel, call: Attention, ledger: Ledger, host: Host) -> str | None:
-    """A crash comes from the card, the type or the width, so one trial at a modest size stands for all sizes."""
-    q, k, v, mask = call.by_heads()
-    tensors = [
-        ([1, each.shape[1], _TRIAL_TOKENS if q.is_cuda else 256, each.shape[3]], each.dtype) for each in (q, k, v)
-    ]
-    tensors += [([1, 1, 1, tensors[1][0][2]], mask.dtype)] if mask is not None else []
-    job: dict[str, Any] = {
-        "tensors": [(size, dtype_name(dtype)) for size, dtype in tensors],
-        "keywords": {"heads": call.heads, "skip_reshape": True, **call.extras},
-    }
-    if (finding := ledger.finding(kernel.identity, job)) is None:
-        host.user.progress(f"Trying the attention kernel {kernel.name}")
-        device_for(q.device).empty_cache()
-        script = {"task": "script", "file": str(Path(__file__).with_name("trial.py")), "device": str(q.device)}
-        try:
-            reply, _ = _workers.ask(script | job | {"name": kernel.name, "modules": _way_to(kernel)}, host.user.poll)
-            fault = reply["fault"] and summary(reply["fault"])
-        except (BuildError, OSError) as error:
-            _workers.stop(only_idle=True)  # after some errors, a card answers that process no more
-            if isinstance(error, OSError) or (isinstance(error, TransientBuildError) and not error.is_crash):
-                return _NO_ROOM
-            outcome = "crashed its process" if isinstance(error, TransientBuildError) else "raised an error"
-            details = str(error).removeprefix("the build died").removeprefix("the build failed:").strip()
-            fault = f"it {outcome} in a first trial: {details}".rstrip(".")
-        finally:
-            host.user.progress("")
-        ledger.keep(finding := Finding(0.0, fault), kernel.identity, job)
-    return finding.fault
-
-
-def _way_to(kernel: Kernel) -> list[Any]:
-    function = inspect.unwrap(kernel.function)
-    name = str(getattr(function, "__module__", ""))
-    parents = [name[:end] for end, letter in enumerate(name) if letter == "."]
-    packages = [(parent, list(getattr(sys.modules.get(parent), "__path__", []))) for parent in parents]
-    return [*packages, (name, getattr(sys.modules.get(name), "__file__", None), getattr(function, "__name__", ""))]

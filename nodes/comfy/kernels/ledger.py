@@ -1,17 +1,15 @@
-"""What is stored about attention kernels: how long each takes on this card, and how it has done on a model."""
+"""What is stored about attention kernels: which calls each takes on this card, and how it has done on a model."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ....compilers.cache.store import Store
-from ....compilers.devices import device_for
+from ....compilers.cache.evidence import KERNEL, Evidence
+from ....compilers.runtime.race import Races
 from ....compilers.support.digests import digest
-from ....compilers.support.machine import program_stamp
 
 _SAMPLED_WEIGHTS = 8
 #: Raise this when stored findings may have passed a kernel that would now be dropped.
@@ -19,12 +17,14 @@ _REVISION = 1
 
 
 class Finding(NamedTuple):
-    """One kernel's time for a kind of call, or else why it can't run it."""
+    """What one kernel's first call of a kind has shown."""
 
-    seconds: float | None = None
+    #: Why it can't serve such calls, if it can't.
     fault: str | None = None
     #: Its error then, which is only shown. What counts is its error on the model at hand.
     error: float | None = None
+    #: The fault may be gone in the next run, and so is not stored.
+    is_passing: bool = False
 
 
 class Record(NamedTuple):
@@ -42,29 +42,24 @@ class Record(NamedTuple):
 class Ledger:
     """Findings serve all models. Records are only ever joined, so that servers can share them."""
 
-    def __init__(self, store: Store, device: torch.device, model: str) -> None:
-        here = device_for(device)
-        card = torch.get_device_module(device).get_device_name(device) if device.type == "cuda" else None
-        self._machine = [
-            "attention",
-            _REVISION,
-            here.description,
-            card,
-            program_stamp(here.driver_program, os.environ.get("PATH")),
-        ]
-        self._store, self._key = store, digest([self._machine, model])
+    def __init__(self, evidence: Evidence, device: torch.device, model: str) -> None:
+        self._evidence, self._machine = evidence, Races.key(device, "attention", _REVISION)
+        self._key = digest([self._machine, model])
         self._records: dict[tuple[str, str], Record] = {}
         self._has_news = False
-        for document in store.documents("verdicts", self._key, _read_records):
+        for document in evidence.read(KERNEL, self._key, _read_records):
             for kernel, kind, record in document:
                 self.add(kernel, kind, record)
         self._has_news = False
 
     def finding(self, *subject: Any) -> Finding | None:
-        return next(iter(self._store.documents("verdicts", digest([self._machine, subject]), _read_finding)), None)
+        return next(iter(self._evidence.read(KERNEL, digest([self._machine, subject]), _read_finding)), None)
 
     def keep(self, finding: Finding, *subject: Any) -> None:
-        self._store.replace_documents("verdicts", digest([self._machine, subject]), finding._asdict())
+        if not finding.is_passing:
+            self._evidence.keep(
+                KERNEL, digest([self._machine, subject]), {"fault": finding.fault, "error": finding.error}
+            )
 
     def record(self, kernel: str, kind: str) -> Record | None:
         return self._records.get((kernel, kind))
@@ -79,14 +74,14 @@ class Ledger:
 
     def save(self) -> None:
         if self._has_news:
-            self._store.add_document("verdicts", self._key, [[*key, *record] for key, record in self._records.items()])
+            self._evidence.add(KERNEL, self._key, [[*key, *record] for key, record in self._records.items()])
         self._has_news = False
 
 
 def _read_finding(document: dict[str, Any]) -> Finding:
     if document["fault"]:
         return Finding(fault=str(document["fault"]))
-    return Finding(float(document["seconds"]), None, document["error"] and float(document["error"]))
+    return Finding(None, document["error"] and float(document["error"]))
 
 
 def _read_records(document: list[Any]) -> list[tuple[str, str, Record]]:

@@ -9,7 +9,7 @@ from harness.portable import write_program
 from harness.server import distance, wait_for
 from quickstep.compilers.backends import inductor
 from quickstep.compilers.blocks.host import Host, HostUser
-from support import Compiled, Stack, counting
+from support import Compiled, Stack, counting, failed_builds
 
 BACKENDS = ["aoti", "inductor", "torchscript"]
 
@@ -71,7 +71,7 @@ def test_widths_share_a_build_whichever_method_convolves(model):
     widths = [(32, 192), (192, 200), (200, 1024)]
     model = Compiled(Stack(*[Convolving(*pair) for pair in widths]), model.settings.backend)
     assert model.check(image(2, 16, 16) + 5)["builds"] <= 1
-    assert len({plan.package.name for plan in model.session.tally.plans}) == 1
+    assert len({plan.package.name for plan in model.session.plans}) == 1
     for x in (image(1, 1, 1), image(3, 13, 9), image(1, 70, 66), image(2, 64, 48)):
         model.new_run()
         model.check_compiled(x, builds=0)
@@ -126,7 +126,7 @@ def test_a_killed_worker_means_eager_now_and_a_build_next_time(tmp_path, monkeyp
 
     model = Compiled(Stack(Block()), "aoti", Host(user=Killer()))
     assert "the build died" in model.check(image()).fallbacks
-    assert not model.catalogue.packages._failures
+    assert not failed_builds(model)
 
 
 def test_a_compiler_that_prints_garbage_gives_a_readable_reason(tmp_path, monkeypatch):

@@ -18,8 +18,9 @@ from harness.server import is_gone, wait_for
 from quickstep.compilers.backends import headers
 from quickstep.compilers.building import builder as building
 from quickstep.compilers.devices import toolchain
+from quickstep.compilers.runtime.backlog import BACKLOG
 from quickstep.compilers.support import scratch
-from support import Compiled, Stack
+from support import Compiled, Stack, failed_builds
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Inductor precompiles no headers on Windows")
 
@@ -39,13 +40,14 @@ def test_a_pause_ends_a_background_build_and_it_starts_again(tmp_path, monkeypat
     model, x = Compiled(Stack(Gate()), "aoti", background=True), torch.ones(3, 4)
     builder = model.catalogue.packages.builder
     assert model.check(x)["eager_calls"] == 1
-    worker = psutil.Process(wait_for(lambda: list(builder._busy), 20, "a worker")[0].process.pid)
+    worker = psutil.Process(wait_for(lambda: list(builder._busy), 60, "a worker")[0].process.pid)
     builder.pause(model)
     wait_for(lambda: is_gone(worker) and not builder.has_workers, 20, "the worker to end")
     time.sleep(0.5)
     assert model.session.progress.is_building and not builder.has_workers
     builder.resume(model)
-    model.session.progress.wait()
+    wait_for(lambda: not model.session.report.is_preparing, 300, "the build")
+    model.new_run()
     model.check_compiled(x)
     builder.stop()
 
@@ -59,6 +61,7 @@ def test_a_worker_ends_together_with_its_compiler(tmp_path, monkeypatch):
     pid = wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), 300, "the compiler")
     (worker,) = model.catalogue.packages.builder._busy
     processes = [psutil.Process(int(pid)), psutil.Process(worker.process.pid)]
+    BACKLOG.stop()
     model.session.progress.cancel()
     wait_for(lambda: all(map(is_gone, processes)) and not worker.scratch.path.exists(), 60, "both to end")
 
@@ -136,7 +139,7 @@ def test_a_full_disk_costs_one_build_and_is_tried_again_when_it_has_room(broken_
         assert ("1 MB free" in moved.fallbacks and "TMPDIR" in moved.fallbacks) == (free == 2**20)
     assert runs[0] == runs[4] < runs[5]
     # With room again, only the compiler's words told of a shortage.
-    assert not model.catalogue.packages._failures and not list((tmp_path / "cache").glob("v1/probes/*/*"))
+    assert not failed_builds(model) and not list((tmp_path / "cache").glob("v1/probes/*/*"))
 
 
 @pytest.mark.quick

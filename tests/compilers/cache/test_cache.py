@@ -140,7 +140,9 @@ def test_a_slow_build_is_timed_again_after_a_change(change, interpreter, tmp_pat
     interpreter.spoil = lambda outputs: setattr(clock, "now", clock.now + clock.compiled) or outputs
     monkeypatch.setattr(Cpu, "_clock", lambda self: clock.now)
     model = Compiled(Net(), "auto")
-    assert "slower" in model.check(X).fallbacks
+    for _ in range(3):
+        model.new_run()
+        model.check(X)
     clock.compiled = 0.0
     model.restart()
     assert "slower" in model.check(X).fallbacks
@@ -151,6 +153,21 @@ def test_a_slow_build_is_timed_again_after_a_change(change, interpreter, tmp_pat
     else:
         monkeypatch.setenv("PATH", str(write_program(tmp_path / "nvidia-smi", "").parent))
     restarted(model, builds=int(change == "torch"))
+
+
+@quick
+@pytest.mark.parametrize("is_richer", [True, False])
+def test_a_cache_from_a_host_with_other_cpu_flags_loads_or_says_why_not(is_richer, interpreter, monkeypatch):
+    here = device_for(X.device)
+    plain, rich = here.description, here.description | {"cpu": here.description["cpu"] + " amx_fp99"}
+    monkeypatch.setitem(vars(here), "description", plain if is_richer else rich)
+    (model := Compiled(Net())).check_compiled(X, builds=1)
+    monkeypatch.setitem(vars(here), "description", rich if is_richer else plain)
+    monkeypatch.setattr(interpreter, "missing", lambda device: "there is no compiler")
+    model.restart()
+    moved = model.check(X)
+    assert (moved["builds"], moved["compiled_calls"]) == (0, 2 * is_richer)
+    assert ("One needs a CPU with amx_fp99" in moved.notes) != is_richer
 
 
 @quick

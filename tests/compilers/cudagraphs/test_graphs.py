@@ -23,11 +23,16 @@ import soft_gpu
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample, with_lora
 from harness.seeded import seeded_weights
 from harness.server import distance
+from quickstep.compilers.backends import BACKENDS
 from quickstep.compilers.blocks.host import Host
 from quickstep.compilers.cudagraphs import graphs
 from quickstep.compilers.devices import Cpu, device_for
 from quickstep.compilers.devices.cuda import CudaDriver
+from quickstep.compilers.runtime import race as race_module
+from quickstep.compilers.runtime import referee
 from quickstep.compilers.runtime.plan import Plan
+from quickstep.compilers.runtime.referee import Referee
+from quickstep.compilers.runtime.report import Source
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.nodes import ApplyStableFastControlNet
 from quickstep.nodes.comfy.layers import read_layer
@@ -74,6 +79,73 @@ def test_one_graph_holds_the_step_and_serves_the_next_picture(family, graphed):
     assert_whole(second, captures=0)
     assert torch.equal(first.result, second.result)
     assert first["compiled_calls"] == same_picture(model, steps=STEPS)["compiled_calls"]
+
+
+@pytest.fixture
+def seconds(monkeypatch, tmp_path):
+    """Decide each race by these times, on an empty cache. `auto` has only torchscript to choose from."""
+    times = {"eager": 0.002, "compiled": 0.001, "launches": 0.02, "graph": 0.01, "slower kinds": ()}
+    race_block, race = Referee._race_block, referee.race
+
+    def with_kind(self, key, plan, *args):
+        times["is slower"] = type(plan.block.module).__name__ in times["slower kinds"]
+        race_block(self, key, plan, *args)
+
+    def decided(entrants, *args, **kwargs):
+        found = {name: times[name] for name in race(entrants, *args, **kwargs)}
+        return found | {"compiled": 0.003} if "compiled" in found and times["is slower"] else found
+
+    monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
+    monkeypatch.setattr(race_module, "_MAX_ROUNDS", 1)
+    for name in ("aoti", "inductor"):
+        monkeypatch.setattr(BACKENDS[name], "missing", lambda device: "it is left out")
+    monkeypatch.setattr(Referee, "_race_block", with_kind)
+    monkeypatch.setattr(referee, "race", decided)
+    return times
+
+
+@pytest.mark.parametrize("backend", ["auto"], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [(NARROW_UNET, "ResBlock"), (NARROW_UNET, "SpatialTransformer"), (FAMILIES["Flux"], "SingleStreamBlock")],
+    ids=["convolutions", "attention", "Flux"],
+)
+def test_a_step_keeps_its_graph_when_one_kind_of_block_is_slower(family, kind, graphed, seconds):
+    if kind != "ResBlock" and not ON_GPU:
+        pytest.skip("ComfyUI's own attention on a CPU reads a result back")
+    model, seconds["slower kinds"] = make_model(family), (kind,)
+    *_, second, third, fourth = (graphed(model) for _ in range(4))
+    assert_whole(second, captures=0)
+    for moved, captures in ((third, 1), (fourth, 0)):
+        assert (moved["captures"], moved["replays"]) == (captures, STEPS - 1), moved.notes
+        assert moved["compiled_calls"] + moved["eager_calls"] == second["compiled_calls"]
+        assert moved["eager_calls"] >= STEPS and f"({kind}): it was slower compiled" in moved.fallbacks
+
+
+@pytest.mark.parametrize("backend", ["auto"], indirect=True)
+def test_a_graph_counts_in_the_gain_and_is_dropped_if_it_stays_slower(backend, seconds, monkeypatch):
+    model, x, reports = small(backend), torch.randn(2, 5, 8, device=DEVICE), []
+    monkeypatch.setattr(race_module, "_MAX_AGE_SECONDS", -1)
+    for number in range(6):
+        seconds["graph"] = 0.01 if number < 2 else 0.03
+        if number == 5:
+            monkeypatch.setattr(race_module, "_MAX_AGE_SECONDS", 1000)
+        model.new_run()
+        for _ in range(3):
+            assert_close(model(x.clone()), model.eager(x))
+        reports.append(model.session.report)
+    assert [report.graphs == "model" for report in reports] == [True] * 5 + [False]
+    assert reports[1].ratio_of(Source.GRAPHS) == pytest.approx(2) and reports[-1].eager_calls == 0
+
+
+@pytest.mark.parametrize("backend", ["auto"], indirect=True)
+def test_a_block_is_judged_with_its_own_graph(backend, seconds):
+    model, seconds["slower kinds"] = small(backend, Reading), ("Block",)
+    for _ in range(4):
+        model.new_run()
+        for x in torch.randn(4, 2, 5, 8, device=DEVICE):
+            assert_close(model(x.clone()), model.eager(x))
+    assert (model.session.report.graphs, model.session.report.eager_calls) == ("blocks", 0)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only a card has a CPU to upload from")
@@ -400,7 +472,7 @@ class Tabled(Stack):
 def test_a_table_that_is_made_on_the_cpu_stays_in_the_graph(backend):
     model = small(backend, Tabled)
     three_calls(model)
-    assert model.session.replays.level == "model"
+    assert model.session.report.graphs == "model"
 
 
 @pytest.mark.skipif(not ON_GPU, reason="on a CPU a graph reads that tensor by its address")
@@ -411,7 +483,7 @@ def test_a_graph_is_captured_again_when_a_number_on_the_cpu_changes(backend, mon
         SCALE.fill_(value)
         with counting() as moved:
             three_calls(model)
-        assert (moved["captures"], model.session.replays.level) == (captures, "model")
+        assert (moved["captures"], model.session.report.graphs) == (captures, "model")
 
 
 @pytest.mark.skipif(not ON_GPU, reason="a CPU leaves a shortage to ComfyUI")
@@ -428,7 +500,7 @@ def test_a_shortage_on_the_card_means_eager_for_the_rest_of_the_run(backend, mon
     assert (moved["eager_calls"], len(model.memory.graphs)) == (6, 0) and "too little free memory" in moved.fallbacks
     model.new_run()
     three_calls(model)
-    assert model.session.replays.level == "model"
+    assert model.session.report.graphs == "model"
 
 
 FREED, BETWEEN, INSIDE = [], {"gain": 1.0}, {"gain": 1.0}
@@ -453,7 +525,7 @@ def test_the_hosts_memory_functions_are_never_stopped_half_way(is_the_hosts, bac
     with counting() as moved:
         three_calls(model)
     expected = ("model", False) if is_the_hosts else ("blocks", True)
-    assert (model.session.replays.level, "changes FREED" in moved.notes) == expected
+    assert (model.session.report.graphs, "changes FREED" in moved.notes) == expected
 
 
 class Gained(nn.Module):
@@ -483,7 +555,7 @@ def test_a_graph_follows_what_its_python_read(state, is_new_run, backend, monkey
             for _ in range(3):
                 assert_close(result := model(x), model.eager(x))
         results.append(result)
-        assert (moved["captures"], model.session.replays.level) == (1, "model"), moved.notes
+        assert (moved["captures"], model.session.report.graphs) == (1, "model"), moved.notes
     assert_differs(*results)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from host_support import all_compiled, quickstep, same_picture
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from plain_models import Net
 
 from harness.families import FAMILIES, make_model, sample, with_lora
@@ -24,11 +24,13 @@ from quickstep.cli import main
 from quickstep.compilers.backends import pt2
 from quickstep.compilers.backends.aoti import Aoti
 from quickstep.compilers.backends.torchscript import TorchScript
+from quickstep.compilers.cache.store import Store
 from quickstep.compilers.hub import places, publish, repository
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.places import Hub
 from quickstep.compilers.hub.trust import UntrustedError
 from quickstep.compilers.runtime.catalogue import shared_catalogue
+from quickstep.compilers.support.errors import UserError
 from quickstep.nodes import LoadAOTIBlocks
 from support import Compiled, copy_without, counting
 
@@ -151,7 +153,7 @@ def test_offline_with_nothing_cached(fresh, monkeypatch):
     assert "HF_HUB_OFFLINE is set, and nothing of this repository has been downloaded" in refusal()
 
 
-@pytest.mark.parametrize(("trouble", "message"), [("rate_limited", "rate-limiting"), ("cutting", "cut short")])
+@pytest.mark.parametrize(("trouble", "message"), [("rate_limited", "rate-limiting"), ("cutting", "broke off")])
 def test_passing_trouble_is_tried_again_in_a_later_run(trouble, message, fresh, hub, monkeypatch):
     monkeypatch.setattr(repository, "RETRY_SECONDS", 0)
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # huggingface_hub's own retries
@@ -305,6 +307,32 @@ def test_a_hub_that_stalls_does_not_hold_up_sampling(stalling, fresh, hub, monke
     hub.stalling = stalling
     try:
         assert "too slow to answer" in refusal()
+    finally:
+        hub.goes_on.set()
+
+
+def test_a_rate_limit_that_begins_within_a_listing_is_named(fresh, hub, monkeypatch):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 1.0)
+    list_files = HfApi.list_repo_tree
+
+    def retrying(*args, **kwargs):  # as huggingface_hub does, for minutes
+        hub.rate_limited = True
+        hub.goes_on.wait()
+        return list_files(*args, **kwargs)
+
+    monkeypatch.setattr(HfApi, "list_repo_tree", retrying)
+    try:
+        assert "rate-limiting" in refusal()
+    finally:
+        hub.goes_on.set()
+
+
+def test_publishing_to_a_hub_that_stalls_ends(hub, cache, monkeypatch):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0.1)
+    hub.stalling = "/api/repos/create"
+    try:
+        with pytest.raises(UserError, match="Could not publish to fleet/new: the Hub is too slow"):
+            publish(parse_address("fleet/new"), Store(cache), [])
     finally:
         hub.goes_on.set()
 

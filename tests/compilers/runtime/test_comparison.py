@@ -187,18 +187,18 @@ def test_the_noise_of_half_precision_is_no_excuse_in_fp32(interpreter):
     network, x = Stack(Layered()), torch.randn(2, 50, 64)
     half = Compiled(copy.deepcopy(network).bfloat16())
     half(x.bfloat16())
-    half.catalogue.covered.noise.update({plan.kind: 0.05 for plan in half.session.tally.plans})
-    assert half.session.tally.compiled_calls and "differs" in Compiled(network).check(x).fallbacks
+    half.catalogue.covered.noise.update({plan.kind: 0.05 for plan in half.session.plans})
+    assert half.session.report.compiled_calls and "differs" in Compiled(network).check(x).fallbacks
 
 
 def test_a_complex_result_may_differ_in_its_last_digits(interpreter):
     interpreter.spoil = lambda outputs: [each * (1 + 1e-6) for each in outputs]
     model = Compiled(Stack(type("Turning", (Layered,), {"forward": lambda self, x: torch.fft.fft(self.norm(x))})()))
     model(torch.randn(2, 5, 64))
-    assert model.session.tally.compiled_calls == 1
+    assert model.session.report.compiled_calls == 1
 
 
-def test_a_compared_call_is_not_run_again(interpreter):
+def test_a_compared_call_is_not_run_again(no_races, interpreter):
     model, x, calls = Compiled(Stack(Layered(), Layered(), Layered())), torch.randn(2, 5, 64), []
     model.check_compiled(x)
     interpreter.spoil = lambda outputs: calls.append(None) or outputs

@@ -11,6 +11,7 @@ from torch import nn
 from harness.families import FAMILIES, make_model, sample
 from harness.portable import write_program
 from quickstep.compilers.passes import recipes
+from quickstep.compilers.runtime import referee
 from quickstep.compilers.support.errors import is_out_of_memory
 from quickstep.compilers.tracing import tracer
 from support import Compiled, Stack, counting, swept
@@ -33,11 +34,11 @@ def fail_on(monkeypatch, owner, name, error, calls):
 @pytest.mark.parametrize(
     ("phase", "kind"),
     [
-        *itertools.product(["trace", "build", "timing", "call"], [Interrupt, torch.OutOfMemoryError, MemoryError]),
+        *itertools.product(["trace", "build", "comparison", "call"], [Interrupt, torch.OutOfMemoryError, MemoryError]),
         *itertools.product(["load", "prepack"], [torch.OutOfMemoryError, MemoryError]),
     ],
 )
-def test_in_each_phase(phase, kind, interpreter, monkeypatch):
+def test_in_each_phase(phase, kind, interpreter, no_races, monkeypatch):
     model = make_model(FAMILIES["Wan"])
     network, node = model.model.diffusion_model, quickstep(model, "interpreter")
     if phase == "call":
@@ -57,7 +58,7 @@ def test_in_each_phase(phase, kind, interpreter, monkeypatch):
 
 
 @pytest.mark.quick
-def test_cancel_stops_a_step_at_the_next_block(interpreter):
+def test_cancel_stops_a_step_at_the_next_block(interpreter, no_races):
     model = make_model(FAMILIES["Wan"])
     all_compiled(model, "interpreter")
     interpreter.spoil = lambda outputs: comfy.model_management.interrupt_current_processing() or outputs
@@ -67,15 +68,16 @@ def test_cancel_stops_a_step_at_the_next_block(interpreter):
 
 
 @pytest.mark.quick
-def test_a_timing_that_never_fits_in_memory_stops_no_run(interpreter, monkeypatch):
-    model = make_model(FAMILIES["Wan"])
-    node = quickstep(model, "interpreter")
-    with monkeypatch.context() as patch:
-        fail_on(patch, interpreter, "spoil", torch.OutOfMemoryError(), range(100))
-        with counting() as moved:
-            assert torch.equal(sample(node), sample(model))
-    assert "too little memory to time" in moved.fallbacks
-    all_compiled(model, "interpreter")
+def test_a_race_that_does_not_fit_in_memory_is_left_out(interpreter, monkeypatch):
+    def short(*args, **kwargs):
+        attempts.append(args)
+        raise torch.OutOfMemoryError
+
+    model, attempts = make_model(FAMILIES["Wan"]), []
+    monkeypatch.setattr(referee, "race", short)
+    for _ in range(2):
+        all_compiled(model, "interpreter")
+    assert len(attempts) == 1
 
 
 @pytest.mark.compiler

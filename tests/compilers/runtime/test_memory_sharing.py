@@ -28,7 +28,7 @@ def test_the_caller_may_write_into_each_result(backend):
         with torch.inference_mode():
             results = [result.add_(1) for result in model(x)]
         assert all(distance(ours, theirs + 1) < 1e-5 for ours, theirs in zip(results, expected, strict=True))
-    assert torch.equal(x, before) and (model.session.tally.compiled_calls, model.session.tally.eager_calls) == (2, 0)
+    assert torch.equal(x, before) and (model.session.report.compiled_calls, model.session.report.eager_calls) == (2, 0)
 
 
 class Mixing(nn.Module):

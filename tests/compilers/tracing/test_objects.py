@@ -137,7 +137,7 @@ def test_a_write_into_an_argument_still_lands(holder, model):
 def test_a_write_into_a_held_tensor_lands_too(model):
     x, rows = torch.randn(2, 5, 16), torch.zeros(2, 5, 16)
     model(x, lambda x: x + rows.add_(1))
-    assert rows.unique().tolist() == [2.0] and model.session.tally.compiled_calls == 2
+    assert rows.unique().tolist() == [2.0] and model.session.report.compiled_calls == 2
 
 
 def test_a_seed_of_64_bits_is_no_size(model):

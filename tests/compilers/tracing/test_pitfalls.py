@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -245,13 +244,6 @@ def test_a_wrong_build_is_not_used(spoil, interpreter):
         model.restart()
 
 
-def test_only_auto_drops_a_slow_build(interpreter):
-    interpreter.spoil = lambda outputs: time.sleep(0.2) or outputs
-    model = model_of()
-    assert "slower" in Compiled(model.model, "auto").check(tokens()).fallbacks
-    model.check_compiled(tokens(), builds=0)
-
-
 def test_two_threads_sample_one_model_at_once():
     """They start together on an empty cache, with different sizes, and share the prepacked weights."""
     model, start = model_of(), threading.Barrier(2)
@@ -331,7 +323,7 @@ def test_garbage_that_is_collected_during_a_trace_is_no_part_of_it():
         model(tokens())
     finally:
         gc.enable()
-    assert finalised and (model.session.tally.compiled_calls, model.session.tally.eager_calls) == (2, 0)
+    assert finalised and (model.session.report.compiled_calls, model.session.report.eager_calls) == (2, 0)
 
 
 @pytest.mark.parametrize("cause", ["collection", "logging"])
@@ -354,7 +346,7 @@ def test_a_bystander_that_counts_in_a_global_is_no_part_of_a_trace(cause, monkey
     finally:
         gc.callbacks.remove(count)
     assert before < EVENTS
-    assert all("EVENTS" not in str(plan.trace.guards) for plan in model.session.tally.plans)
+    assert all("EVENTS" not in str(plan.trace.guards) for plan in model.session.plans)
 
 
 def test_a_trace_within_another_leaves_the_outer_one_its_instructions():

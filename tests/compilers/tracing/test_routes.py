@@ -167,7 +167,7 @@ def test_looking_ahead_repeats_no_write_through_a_view(interpreter, monkeypatch)
     original = type(model.session._supply).get
     monkeypatch.setattr(type(model.session._supply), "get", lambda s, need, look: look() or original(s, need, look))
     model(X)
-    assert model.model.tally.tolist() == [1, 0] and model.session.tally.compiled_calls == 2
+    assert model.model.tally.tolist() == [1, 0] and model.session.report.compiled_calls == 2
 
 
 class Special(torch.Tensor):

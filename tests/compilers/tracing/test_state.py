@@ -263,4 +263,4 @@ def test_a_write_through_contiguous_reaches_the_input_only_where_it_does_in_eage
     model = model_of(lambda self, x: (self.mlp(x.contiguous().add_(1)),), blocks=1)
     for make in (X.clone, lambda: X.repeat(1, 1, 2)[..., :8]):
         assert distance(written_through(model, make()), written_through(model.model, make())) < 1e-5
-    assert model.session.tally.compiled_calls == 1
+    assert model.session.report.compiled_calls == 1

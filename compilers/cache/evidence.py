@@ -1,0 +1,94 @@
+"""What has been found out by trying, and how long each finding is believed."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from .store import Store
+
+_MAX_ENTRIES = 10_000
+
+
+class Lifetime(Enum):
+    #: Until the run ends.
+    RUN = "run"
+    #: For as long as the model is in memory.
+    MODEL = "model"
+    #: Until a restart.
+    PROCESS = "process"
+    #: Until its key changes, as with another torch or driver, or the cache is cleared.
+    DISK = "disk"
+
+
+@dataclass(frozen=True, eq=False)
+class Topic:
+    lifetime: Lifetime
+    #: The cache's kind of document, for a topic on the disk.
+    folder: str = ""
+
+
+#: A build died, or lacked memory or space.
+TRANSIENT_FAILURE = Topic(Lifetime.RUN)
+#: Why a CUDA graph could not be captured.
+FAILED_CAPTURE = Topic(Lifetime.MODEL)
+#: A kind of block agreed with eager in its first call, and differed in a later one.
+LATE_MISMATCH = Topic(Lifetime.MODEL)
+#: Why a package could not be built or loaded. A restart may find the tools mended.
+FAILED_BUILD = Topic(Lifetime.PROCESS)
+#: A race or a build ran out of memory.
+SHORTAGE = Topic(Lifetime.PROCESS)
+#: A trace of larger sizes gave a wrong result at a size of 1.
+WRONG_AT_SIZE_ONE = Topic(Lifetime.PROCESS)
+#: How many runs have used a race's standing since it was last timed.
+RUNS_SINCE_RACE = Topic(Lifetime.PROCESS)
+#: The last times of a race between blocks, graphs or attention kernels.
+STANDING = Topic(Lifetime.DISK, "verdicts")
+#: Whether an attention kernel takes a kind of call, and its errors on a checkpoint.
+KERNEL = Topic(Lifetime.DISK, "verdicts")
+#: Whether a backend's test program builds and runs.
+PROBE = Topic(Lifetime.DISK, "probes")
+#: Another tool's package has run in a worker without a crash.
+TRIAL = Topic(Lifetime.DISK, "trials")
+
+
+class Evidence:
+    """Holds the findings of all topics. Those of a run or a model have an `owner`, and end with that object."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._tables: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    def get(self, topic: Topic, key: Hashable, owner: object = None) -> Any:
+        """Return a finding that is kept in memory, or None."""
+        with self._lock:
+            return self._table(topic, owner).get((topic, key))
+
+    def read(self, topic: Topic, key: str, parse: Callable[[Any], Any] = lambda document: document) -> list[Any]:
+        """Return the findings on the disk. Servers that share a cache may each have left one."""
+        return self._store.documents(topic.folder, key, parse)
+
+    def keep(self, topic: Topic, key: Hashable, finding: Any, owner: object = None) -> None:
+        """Keep a finding in the place of any earlier one."""
+        if topic.lifetime is Lifetime.DISK:
+            self._store.replace_documents(topic.folder, str(key), finding)
+            return
+        with self._lock:
+            table = self._table(topic, owner)
+            table[topic, key] = finding
+            if len(table) > _MAX_ENTRIES:
+                del table[next(iter(table))]
+
+    def add(self, topic: Topic, key: str, finding: Any) -> None:
+        """Keep a finding on the disk beside the earlier ones."""
+        self._store.add_document(topic.folder, key, finding)
+
+    def forget(self, topic: Topic, key: str) -> None:
+        """Remove the findings on the disk."""
+        self._store.forget(topic.folder, key)
+
+    def _table(self, topic: Topic, owner: object) -> dict[Hashable, Any]:
+        assert topic.lifetime is not Lifetime.DISK and (owner is None) == (topic.lifetime is Lifetime.PROCESS)
+        return self._tables.setdefault(self if owner is None else owner, {})

@@ -1,0 +1,44 @@
+"""Trace, build and load for a call after its run has gone on without that."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+from ..blocks.arguments import Call
+from ..blocks.block import Block
+from ..blocks.values import seal
+from ..devices import device_for
+from ..support.errors import BuildError
+from ..support.pace import Pace, Postponed
+from ..support.tasks import Task
+from ..support.torch_state import torch_state
+from ..tracing.trace import Trace
+from .backlog import BACKLOG
+from .sites import Site
+from .supply import Need, NeedsLiveCall, Supply
+
+
+def prepare_later(model: nn.Module, supply: Supply, site: Site, module: nn.Module, live_call: Call) -> None:
+    """Put a block's call on the backlog. That keeps no tensor of the call, and ends when the model is freed."""
+    host, path, label = supply.host, site.path, site.label
+    call, options = live_call.without_data(), seal(host.options.view(module, live_call.options), "an option")
+    default_dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+
+    def prepare(pace: Pace) -> None:
+        if (torch_state(), torch.get_default_dtype()) != (call.torch_state, default_dtype):
+            return  # the trace would be filed under a state that it did not see, so a job must make it
+        with torch.inference_mode(is_inference), torch.no_grad(), device_for(call.device).as_current():
+            if (block := Block(module, host.weights, call.dtype, call.device)).obstacle:
+                return
+            block, match = supply.match(block, call, options, pace)
+            if match is None or not isinstance(match.trace, Trace):
+                return
+            try:
+                with contextlib.suppress(NeedsLiveCall):
+                    if isinstance(build := supply.fetch(Need(path, block, call, match, match.trace), pace), Task):
+                        raise Postponed(build.done)
+            except BuildError as error:
+                supply.report.fall_back(label, error.reason)
+
+    supply.progress.follow(BACKLOG.add(model, (path, call.signature), prepare))

@@ -1,0 +1,172 @@
+"""Time rival ways of doing the same work, and rank them by the times of several runs."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from ..cache.evidence import RUNS_SINCE_RACE, STANDING, Evidence
+from ..devices import device_for
+from ..support.digests import as_document, digest
+from ..support.machine import program_stamp
+from ..support.tasks import Poll
+
+#: Each does its work once, and returns the seconds that it took.
+Entrants = Mapping[str, Callable[[], float]]
+Times = dict[str, float]
+
+#: A difference below this ratio or these seconds can't be told from noise.
+_NOISE_RATIO, _NOISE_SECONDS = 1.02, 0.0002
+_MAX_ROUNDS = 5
+#: A race that has taken less than this in all is too short to trust.
+_MIN_RACE_SECONDS = 0.05
+#: Beside a call of this length, what a first call at some size has to set up doesn't count.
+_LONG_CALL_SECONDS = 0.25
+#: So many runs must have been timed before a ratio is stated, and so many must agree before a ranking changes.
+_RUNS_FOR_A_RATIO, _RUNS_FOR_A_CHANGE = 2, 3
+#: A settled race is run again after so many runs: one that went as expected, and one that did not.
+_RUNS_APART, _RUNS_APART_AFTER_UPSET = 32, 8
+_MAX_AGE_SECONDS = 7 * 24 * 3600
+
+
+def race(
+    entrants: Entrants, poll: Poll, ranking: Sequence[str] = (), first_round: Times | None = None, is_warm: bool = False
+) -> Times:
+    """Run the entrants in turns, and return the best time of each.
+
+    The race goes on while the times are too short to trust, or contradict the `ranking` so far. `first_round` holds
+    times that have been taken already. `is_warm` says that each entrant has just done this very work.
+    """
+    best = dict(first_round or {})
+    spent = sum(best.values())
+    for rounds_done in range(bool(first_round), _MAX_ROUNDS):
+        has_warm_times = rounds_done > 1 or (rounds_done == 1 and (is_warm or min(best.values()) > _LONG_CALL_SECONDS))
+        if has_warm_times and spent > _MIN_RACE_SECONDS and not _contradicts(best, ranking):
+            break
+        for name, run in entrants.items():
+            poll()
+            seconds = run()
+            best[name] = min(seconds, best.get(name, math.inf))
+            spent += seconds
+    return best
+
+
+def _beats(times: Times, winner: str, loser: str) -> bool:
+    return times[loser] > max(_NOISE_RATIO * times[winner], times[winner] + _NOISE_SECONDS)
+
+
+def _contradicts(times: Times, ranking: Sequence[str]) -> bool:
+    return any(_beats(times, lower, higher) for higher, lower in pairwise(ranking))
+
+
+class Sample(NamedTuple):
+    """The result of one run's race."""
+
+    times: Times
+    #: The numbers in the inputs then. Calls of somewhat different sizes share a race.
+    amount: int
+
+
+class Estimate(NamedTuple):
+    """What one call takes in the way that was chosen."""
+
+    seconds: float
+    #: How many times as long it takes without Quickstep. None means that too few runs have been timed.
+    ratio: float | None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The last results of a race, and the ranking that they have led to."""
+
+    #: The entrants, from the one to use.
+    ranking: list[str]
+    samples: list[Sample]
+    #: When the last sample was taken.
+    taken: float
+
+    @classmethod
+    def read(cls, document: dict[str, Any]) -> "Standing":
+        """Raises one of `errors.MALFORMED`."""
+        ranking = list(map(str, document["ranking"]))
+        samples = [Sample({name: float(times[name]) for name in ranking}, int(n)) for times, n in document["samples"]]
+        if not min(seconds for sample in samples for seconds in sample.times.values()) > 0:
+            raise ValueError("a time is not positive")
+        return cls(ranking, samples, float(document["taken"]))
+
+    @property
+    def is_settled(self) -> bool:
+        return len(self.samples) >= _RUNS_FOR_A_RATIO and not _contradicts(self.samples[-1].times, self.ranking)
+
+    def with_sample(self, sample: Sample) -> "Standing":
+        """Add a run's result. An entrant passes another only once it has clearly beaten it in several runs in a row."""
+        samples, ranking = [*self.samples, sample][-_RUNS_FOR_A_CHANGE:], list(self.ranking)
+        for _ in ranking if len(samples) == _RUNS_FOR_A_CHANGE else ():
+            for place in range(1, len(ranking)):
+                higher, lower = ranking[place - 1 : place + 1]
+                if all(_beats(each.times, lower, higher) for each in samples):
+                    ranking[place - 1 : place + 1] = lower, higher
+        return Standing(ranking, samples, time.time())
+
+    def estimate(self, name: str, usual: str, amount: int) -> Estimate:
+        """Estimate an entrant's call with so many numbers, beside the `usual` one's. No one slow time can raise it."""
+        seconds = min(sample.times[name] * max(1, amount) / max(1, sample.amount) for sample in self.samples)
+        ratios = [sample.times[usual] / sample.times[name] for sample in self.samples]
+        return Estimate(seconds, statistics.median_low(ratios) if len(ratios) >= _RUNS_FOR_A_RATIO else None)
+
+
+class Races:
+    """The races of one run. Each is run at most once in it, and only when it is due."""
+
+    def __init__(self, evidence: Evidence, is_machine_busy: Callable[[], bool]) -> None:
+        self._evidence, self._is_machine_busy = evidence, is_machine_busy
+        self._standings: dict[str, Standing | None] = {}
+        self._entered: set[str] = set()
+
+    def new_run(self) -> None:
+        self._standings.clear()
+        self._entered.clear()
+
+    @staticmethod
+    def key(device: torch.device, *subject: Any) -> str:
+        """Name a race on this machine."""
+        here = device_for(device)
+        driver = program_stamp(here.driver_program, os.environ.get("PATH"))
+        return digest(["race", here.description, here.model_name, driver, subject])
+
+    def standing(self, key: str) -> Standing | None:
+        if key not in self._standings:
+            stored = self._evidence.read(STANDING, key, Standing.read)
+            self._standings[key] = max(stored, key=lambda standing: standing.taken, default=None)
+        return self._standings[key]
+
+    def enter(self, key: str, favourite: str | None = None) -> bool:
+        """Count this run for a race, and say whether to run the race now. The `favourite` is expected to win."""
+        if key in self._entered:
+            return False
+        self._entered.add(key)
+        runs = 1 + (self._evidence.get(RUNS_SINCE_RACE, key) or 0)
+        self._evidence.keep(RUNS_SINCE_RACE, key, runs)
+        if self._is_machine_busy():
+            return False
+        standing = self.standing(key)
+        if standing is None or not standing.is_settled or abs(time.time() - standing.taken) > _MAX_AGE_SECONDS:
+            return True
+        if favourite not in (None, standing.ranking[0]):
+            return runs >= _RUNS_APART_AFTER_UPSET
+        return runs >= _RUNS_APART + int(key, 16) % _RUNS_APART  # so that no one run has them all
+
+    def record(self, key: str, times: Times, amount: int, first_ranking: Sequence[str]) -> Standing:
+        """Store this run's result. A race that has none yet starts from `first_ranking`."""
+        sample = Sample({name: max(seconds, 1e-9) for name, seconds in times.items()}, amount)
+        standing = (self.standing(key) or Standing(list(first_ranking), [], 0.0)).with_sample(sample)
+        self._standings[key] = standing
+        self._evidence.keep(STANDING, key, as_document(standing))
+        self._evidence.keep(RUNS_SINCE_RACE, key, 0)
+        return standing

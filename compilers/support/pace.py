@@ -1,0 +1,29 @@
+"""Whether slow work, such as tracing a block, is done now or left for later."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+#: Rough times of the kinds of slow work, in seconds.
+TRACE_SECONDS, LOAD_SECONDS, TRIAL_SECONDS, BUILD_SECONDS = 2.0, 0.5, 15.0, 60.0
+
+
+class Postponed(BaseException):
+    """The work is left for later. This can arise within a block's own code, so no `except Exception` may catch it."""
+
+    def __init__(self, is_over: Callable[[], bool]) -> None:
+        #: Says whether asking again could get further.
+        self.is_over = is_over
+
+
+class Pace:
+    """Does all work at once, and waits for it. `runtime/backlog.py` has the paces that postpone."""
+
+    def work(self, seconds: float) -> AbstractContextManager[None]:
+        """Return a context for work that takes this thread about so long, or raise Postponed."""
+        return nullcontext()
+
+    def poll(self) -> None:
+        """Raise to stop waiting for another thread or process."""
+
+    def checkpoint(self) -> None:
+        """Raise Postponed to break off work that has begun."""

@@ -1,0 +1,100 @@
+"""Try the attention kernels that could crash in a worker, before the server runs them."""
+
+import functools
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ....compilers.blocks.arguments import dtype_name
+from ....compilers.blocks.host import Host
+from ....compilers.building.builder import Builder
+from ....compilers.devices import device_for
+from ....compilers.runtime.backlog import BACKLOG
+from ....compilers.runtime.progress import Progress
+from ....compilers.runtime.status import STATUS
+from ....compilers.support.errors import BuildError, TransientBuildError, summary
+from ....compilers.support.pace import TRIAL_SECONDS, Pace, Postponed
+from ....compilers.support.tasks import Poll
+from ..attention import Attention
+from .ledger import Finding, Ledger
+from .offer import Kernel
+
+NO_ROOM = Finding("there was too little memory for it in this run", is_passing=True)
+_WAITING = Finding("its first trial is still to come, in the background", is_passing=True)
+_TRIAL_TOKENS = 4096
+# Not the builds' workers: ComfyUI changes torch's settings as it is imported, and nobody should wait behind a build.
+_workers = Builder(STATUS)
+
+
+def first_trials(
+    kernels: list[Kernel], call: Attention, ledger: Ledger, host: Host, pace: Pace, progress: Progress
+) -> dict[str, Finding]:
+    """Return a finding for each kernel that may not run in the server, by its name."""
+    inputs, device, findings = _made_up_inputs(call), call.q.device, {}
+    try:
+        for kernel in (each for each in kernels if each.may_crash):
+            trial = functools.partial(_trial, kernel, inputs, device, ledger)
+            try:
+                if (finding := ledger.finding(kernel.identity, inputs)) is None:
+                    with pace.work(TRIAL_SECONDS):
+                        finding = trial(host.user.poll)
+            except Postponed:
+                chore = functools.partial(_trial_when_idle, trial)
+                progress.follow(BACKLOG.add(_workers, (kernel.identity, repr(inputs)), chore))
+                finding = _WAITING
+            if finding.fault:
+                findings[kernel.name] = finding
+    finally:
+        _workers.stop(only_idle=True)  # it holds some of the card's memory
+    return findings
+
+
+def _trial_when_idle(trial: "functools.partial[Finding]", pace: Pace) -> None:
+    try:
+        with pace.work(TRIAL_SECONDS):
+            trial(pace.poll)
+    finally:
+        _workers.stop(only_idle=True)
+
+
+def _made_up_inputs(call: Attention) -> dict[str, Any]:
+    """Describe a call of a modest size. A crash comes from the card, the type or the width, so it stands for all."""
+    q, k, v, mask = call.by_heads()
+    tokens = _TRIAL_TOKENS if q.is_cuda else 256
+    tensors = [([1, each.shape[1], tokens, each.shape[3]], each.dtype) for each in (q, k, v)]
+    tensors += [([1, 1, 1, tokens], mask.dtype)] if mask is not None else []
+    return {
+        "tensors": [(size, dtype_name(dtype)) for size, dtype in tensors],
+        "keywords": {"heads": call.heads, "skip_reshape": True, **call.extras},
+    }
+
+
+def _trial(kernel: Kernel, inputs: dict[str, Any], device: torch.device, ledger: Ledger, poll: Poll) -> Finding:
+    if (finding := ledger.finding(kernel.identity, inputs)) is not None:
+        return finding
+    device_for(device).empty_cache()
+    script = {"task": "script", "file": str(Path(__file__).with_name("trial.py")), "device": str(device)}
+    try:
+        reply, _ = _workers.ask(script | inputs | {"name": kernel.name, "modules": _way_to(kernel)}, poll)
+        fault = reply["fault"] and summary(reply["fault"])
+    except OSError:
+        return NO_ROOM
+    except BuildError as error:
+        _workers.stop(only_idle=True)  # after some errors, a card answers that process no more
+        if isinstance(error, TransientBuildError) and not error.is_crash:
+            return NO_ROOM
+        outcome = "crashed its process" if isinstance(error, TransientBuildError) else "raised an error"
+        fault = f"it {outcome} in a first trial: {error.complaint}".rstrip(".")
+    ledger.keep(finding := Finding(fault), kernel.identity, inputs)
+    return finding
+
+
+def _way_to(kernel: Kernel) -> list[Any]:
+    function = inspect.unwrap(kernel.function)
+    name = str(getattr(function, "__module__", ""))
+    parents = [name[:end] for end, letter in enumerate(name) if letter == "."]
+    packages = [(parent, list(getattr(sys.modules.get(parent), "__path__", []))) for parent in parents]
+    return [*packages, (name, getattr(sys.modules.get(name), "__file__", None), getattr(function, "__name__", ""))]

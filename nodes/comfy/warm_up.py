@@ -1,0 +1,33 @@
+"""Do ahead of the switch's first job what it would otherwise have to do itself."""
+
+import contextlib
+
+import comfy.model_management
+import torch
+
+from ...compilers.devices import device_for
+from ...compilers.runtime.backlog import BACKLOG
+from ...compilers.runtime.catalogue import shared_catalogue
+from ...compilers.settings import Settings
+from ...compilers.support.errors import BuildError
+from ...compilers.support.pace import Pace
+from ..boundary.names import Feature, has
+from . import switch  # noqa: F401  (importing it is most of the work)
+from .substitutions import unknown_originals
+
+
+def prepare_for_jobs(settings: Settings) -> None:
+    """Read ComfyUI's code now, and leave the loading of packages for an idle moment."""
+    if not all(map(has, (Feature.BLOCKS, Feature.MODELS, Feature.VAES, Feature.CONTROLNETS))):
+        return
+    unknown_originals()
+    catalogue, device = shared_catalogue(), comfy.model_management.get_torch_device()
+
+    def preload(pace: Pace) -> None:
+        with torch.inference_mode(), device_for(device).as_current():
+            catalogue.packages.preload(device, pace)
+        for repository in settings.repositories:
+            with contextlib.suppress(BuildError):  # the job that needs it says why
+                repository.entries(pace.poll)
+
+    BACKLOG.add(catalogue, "preload", preload)
