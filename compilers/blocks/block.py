@@ -76,7 +76,8 @@ class Block:
         self._watch = Watch()
         for hooks in _GLOBAL_HOOKS:
             self._watch.length(hooks)
-        self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
+        with source.reading():
+            self.parts = [self._read(path, part) for path, part in module.named_modules(remove_duplicate=False)]
         self._resident = [weight.resident for weight in self.weights if weight.resident is not None]
         self._addresses = list(map(storage_address, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)

@@ -144,6 +144,10 @@ class HostWeights:
         """Say whether a module attribute is the host's bookkeeping, with no effect on results."""
         return False
 
+    def reading(self) -> AbstractContextManager[Any]:
+        """Return a context for reading all the layers of one block."""
+        return nullcontext()
+
     def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
         return Layer(type(module))
 

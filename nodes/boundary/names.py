@@ -126,6 +126,11 @@ def has(feature: Feature) -> bool:
     return True
 
 
+def read_ahead() -> bool:
+    """Look up the names of all features now, and say whether blocks can be compiled."""
+    return {feature: _first_missing(feature) for feature in NAMES}[Feature.BLOCKS] is None
+
+
 def server() -> Any:
     """Return the running server, or None where ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)

@@ -9,6 +9,8 @@ import sys
 import threading
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ...compilers.blocks.watch import Watch
@@ -92,6 +94,7 @@ SUBSTITUTIONS: dict[str, list[Original]] = {
 
 _lock = threading.Lock()
 _latest: tuple[Watch, tuple[str, ...]] | None = None
+_held: ContextVar[tuple[str, ...] | None] = ContextVar("quickstep_unknown_originals", default=None)
 
 
 def is_stock(function: object) -> bool:
@@ -106,6 +109,8 @@ def is_known(substitution: str) -> bool:
 def unknown_originals() -> tuple[str, ...]:
     """Name the substitutions that must not be made now."""
     global _latest
+    if (held := _held.get()) is not None:
+        return held
     with _lock:
         if _latest is None or not _latest[0].unchanged():
             watch = Watch()
@@ -113,6 +118,16 @@ def unknown_originals() -> tuple[str, ...]:
             unknown = {original for original in originals if not _is_as_known(original, watch)}
             _latest = watch, tuple(name for name, each in SUBSTITUTIONS.items() if unknown.intersection(each))
         return _latest[1]
+
+
+@contextmanager
+def looking_once() -> Iterator[None]:
+    """Within this context, in which no pack's code runs, the originals are not looked at again for each question."""
+    token = _held.set(unknown_originals())
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
 
 def source_digest(code: types.CodeType) -> str:

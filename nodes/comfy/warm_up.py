@@ -11,14 +11,14 @@ from ...compilers.runtime.catalogue import shared_catalogue
 from ...compilers.settings import Settings
 from ...compilers.support.errors import BuildError
 from ...compilers.support.pace import Pace
-from ..boundary.names import Feature, has
+from ..boundary.names import read_ahead
 from . import switch  # noqa: F401  (importing it is most of the work)
 from .substitutions import unknown_originals
 
 
 def prepare_for_jobs(settings: Settings) -> None:
     """Read ComfyUI's code now, and leave the loading of packages for an idle moment."""
-    if not all(map(has, (Feature.BLOCKS, Feature.MODELS, Feature.VAES, Feature.CONTROLNETS))):
+    if not read_ahead():
         return
     unknown_originals()
     catalogue, device = shared_catalogue(), comfy.model_management.get_torch_device()

@@ -13,7 +13,7 @@ from ...compilers.blocks.block import Block, Weight, is_own_method
 from ...compilers.blocks.host import HostWeights
 from . import packed
 from .layers import METHODS, has_foreign_functions, read_layer
-from .substitutions import CAST, is_known, is_stock
+from .substitutions import CAST, is_known, is_stock, looking_once
 from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
 
 _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
@@ -26,7 +26,7 @@ _BOOKKEEPING = frozenset(
 
 
 class ComfyWeights(HostWeights):
-    layer = staticmethod(read_layer)
+    layer, reading = staticmethod(read_layer), staticmethod(looking_once)
     layer_modules = ("torch.", "comfy.ops", "comfy_kitchen", packed.__name__)
 
     def __init__(self) -> None:
