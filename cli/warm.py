@@ -24,7 +24,7 @@ _BUILDING_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplySta
 _OUR_NODES = (*_BUILDING_NODES, "LoadAOTIBlocks")
 #: The reasons that leave a block without a build which it could have had.
 _UNBUILT = {Code.MISSING_TOOLS, Code.BUILD_FAILED, Code.BUILD_DIED, Code.DISK_FULL, Code.NO_MEMORY, Code.NOT_LOADED}
-_UNBUILT |= {Code.DIFFERS, Code.DIFFERED_LATE, Code.OWN_ERROR}
+_UNBUILT |= {Code.DIFFERS, Code.DIFFERED_LATE, Code.TRACE_FAILED, Code.OWN_ERROR}
 _MOST_BYTES = 64 * 2**20
 
 

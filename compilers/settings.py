@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
-    #: None builds nothing.
+    #: None uses only the repositories. "none" also uses the cache, and builds nothing either.
     backend: str | None = "auto"
     cuda_graph: bool = False
     #: Run a block eagerly while it is being traced, built or loaded.

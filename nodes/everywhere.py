@@ -9,7 +9,7 @@ from ..compilers.runtime.backlog import BACKLOG
 from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from ..compilers.support.errors import MALFORMED, UserError
-from ..compilers.support.switch import NO_BACKEND, is_locked, parse_answer, plain_name, read_switch
+from ..compilers.support.switch import is_locked, parse_answer, plain_name, read_switch
 from .boundary.net import contained
 from .jobs import recording
 from .old_torch import is_too_old
@@ -59,7 +59,7 @@ def _settings(switch: dict[str, Any]) -> Settings:
     from .repositories import trusted_repositories
 
     return Settings(
-        backend=None if switch["backend"] == NO_BACKEND else switch["backend"],
+        backend=switch["backend"],
         background=switch["build_in_background"],
         repositories=trusted_repositories(switch["repositories"]),
         attention=switch["attention"],

@@ -88,8 +88,7 @@ def recording(job: str) -> Iterator[None]:
             record = _record_of(job)
             record.remarks = STATUS.remarks_since(started)
             for network in record.networks.values():
-                lines = [line.removesuffix(".") for line in network.lines("done")]
-                log.info("Quickstep: %s: %s.", network.title, without_secrets(". ".join(lines)))
+                log.info("Quickstep: %s: %s.", network.title, ". ".join(network.summary()))
 
 
 def job_report(job: str) -> dict[str, Any] | None:

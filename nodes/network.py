@@ -60,10 +60,15 @@ class Network:
             return ["Running", *background] if self._in_background else [progress or "Running"]
         if is_running or state == "cancelled":
             return [f"Stopped: the job {'was cancelled' if state == 'cancelled' else 'ended early'}", *background]
+        return [*self.summary(), *background, *self._explanation()]
+
+    def summary(self) -> list[str]:
+        """Return how much ran compiled, and the gain."""
+        reports = list(self._reports)
         work = sum(report.work for report in reports)
-        share = sum(report.share * report.work for report in reports) / work if work else reports[-1].share
+        share = sum(each.share * each.work for each in reports) / work if work else any(each.share for each in reports)
         headline = f"{max(1, int(100 * share + 1e-9))}% compiled" if share else "Not compiled in this run"
-        return [headline, *self._gain(), *background, *self._explanation()]
+        return [headline, *self._gain()]
 
     def for_page(self, state: str) -> dict[str, Any]:
         reasons = self._reasons().items()
@@ -83,7 +88,8 @@ class Network:
     def _gain(self) -> list[str]:
         """State the ratio of the largest run, and the seconds of all."""
         compiled = sorted([report for report in self._reports if report.compiled_calls], key=lambda each: -each.work)
-        if not (gains := list(filter(None, [report.gain() for report in compiled]))):
+        gains = list(filter(None, [report.gain() for report in compiled]))
+        if not compiled or compiled[0].gain() is None:
             return ["The gain shows once a second run of this size has been timed"] if compiled else []
         ratio, saved = gains[0].ratio, sum(gain.seconds_saved for gain in gains)
         outcome = "saved" if saved >= 0 else "spent on preparing, which later runs mostly skip" if ratio > 1 else "lost"

@@ -89,11 +89,12 @@ def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
     _require_unlocked()
     if not isinstance(body, dict):
         raise UserError('Send the settings to change, such as {"everywhere": true, "attention": "Fastest exact"}.')
-    changes = {plain_name(name): parse_setting(plain_name(name), value) for name, value in body.items()}
+    given, present = {plain_name(name): value for name, value in body.items()}, read_switch(STATUS)
+    changes = {name: parse_setting(name, value) for name, value in given.items() if name != "fixed"}
     for name in changes.get("repositories", ()):
         trust.require_trust(parse_address(name))
-    for name, source in read_switch(STATUS)["fixed"].items():
-        if name in changes:
+    for name, source in present["fixed"].items():
+        if changes.pop(name, present[name]) != present[name]:
             raise UserError(f"The variable {source} sets this, on the machine that runs ComfyUI.")
     try:
         write_whole(switch_file(), json.dumps(saved_switch() | changes).encode())

@@ -21,7 +21,7 @@ WORDS = {
         "Close other programs, or use a smaller size.",
     ),
     Code.DISK_FULL: ("The disk is too full to compile.", "Free a few GB, and queue again."),
-    Code.MISSING_TOOLS: ("The chosen compiler can't run here: {details}.", "Set the backend to auto."),
+    Code.MISSING_TOOLS: ("The chosen compiler can't run here: {details}.", "Your picture is right."),
     Code.BUILD_DIED: (
         "The compiler stopped before it had finished, perhaps for lack of memory.",
         "Close other programs, and queue again.",
@@ -53,7 +53,7 @@ WORDS = {
     ),
     Code.UNSUPPORTED_NETWORK: ("It runs as before, because {details}.", _NOTHING),
     Code.NOTHING_TO_GAIN: ("It stays as it is, because {details}.", _NOTHING),
-    Code.OTHER_COMPILER: ("Another compile node runs instead: {details}.", "Remove it to use Quickstep."),
+    Code.OTHER_COMPILER: ("Quickstep gives way, because {details}.", "Remove that node to use Quickstep."),
     Code.HOST_CHANGED: ("It runs as before, because {details}.", "Your picture is right."),
     Code.OLD_TORCH: ("It runs as before, because {details}.", "Your picture is right."),
 }

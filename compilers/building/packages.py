@@ -28,6 +28,7 @@ from ..support.errors import BuildError, TransientBuildError, is_out_of_memory, 
 from ..support.pace import LOAD_SECONDS, Pace
 from ..support.reasons import Code, Reason
 from ..support.reporter import Reporter
+from ..support.switch import NO_BACKEND
 from ..support.tasks import Poll, Task
 from .builder import WORKER_BYTES, Builder
 from .debugging import record_build
@@ -156,11 +157,13 @@ class Packages:
                 del self._tasks[request.name]
                 with contextlib.suppress(CancelledError):
                     task.result()
-            try:
-                return self._choose(request, pace, None)
-            except _NeedsWorker:
-                task = self._tasks[request.name] = Task(lambda poll: self._choose(request, Pace(), poll))
-                return task
+        try:
+            return self._choose(request, pace, None)  # without the lock, for which no job may wait
+        except _NeedsWorker:
+            with self._lock:
+                if request.name not in self._tasks:
+                    self._tasks[request.name] = Task(lambda poll: self._choose(request, Pace(), poll))
+                return self._tasks[request.name]
 
     def preload(self, device: torch.device, pace: Pace) -> None:
         """Load the packages that were used last, so that the first run after a restart finds them ready."""
@@ -170,12 +173,14 @@ class Packages:
                 if backend is None or device_for(device).mismatch(machine):
                     continue
                 if key == _key(manifest.program, backend, device, machine, manifest.options):
-                    with self._lock, contextlib.suppress(BuildError):
+                    with contextlib.suppress(BuildError):
                         for package in self._candidates(key, backend, device):
                             package.load(self._store.reporter, pace)
 
     def _choose(self, request: Request, pace: Pace, poll: Poll | None) -> Package:
         """Return the package of the best backend that works. Only a task, which has a `poll`, may use a worker."""
+        if request.backend == NO_BACKEND:
+            return self._cached(request, pace)
         if not request.is_auto:
             return self._get(BACKENDS[str(request.backend)], request, pace, poll)
         passed_over: dict[str, Reason] = {}
@@ -194,6 +199,15 @@ class Packages:
             return package
         failures = [reason for reason in passed_over.values() if reason.code is not Code.MISSING_TOOLS]
         raise BuildError.of([*failures, *passed_over.values()][0])
+
+    def _cached(self, request: Request, pace: Pace) -> Package:
+        """Return the best package that the cache has."""
+        for backend in BACKENDS.values():
+            key = request.keys(backend)[-1]
+            if package := self._find(key, backend, request) or self._find_of_another_machine(backend, request, pace):
+                package.load(request.reporter, pace)
+                return package
+        raise BuildError("The cache has no build of them, and the backend is none", Code.NOT_LOADED)
 
     def _get(self, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
         *outdated, key = request.keys(backend)

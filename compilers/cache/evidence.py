@@ -42,8 +42,8 @@ FAILED_BUILD = Topic(Lifetime.PROCESS)
 SHORTAGE = Topic(Lifetime.PROCESS)
 #: A trace of larger sizes gave a wrong result at a size of 1.
 WRONG_AT_SIZE_ONE = Topic(Lifetime.PROCESS)
-#: How many runs have used a race's standing since it was last timed.
-RUNS_SINCE_RACE = Topic(Lifetime.PROCESS)
+#: How many runs a kind of network has made, by which its races are spaced out.
+RUN_COUNT = Topic(Lifetime.DISK, "verdicts")
 #: The last times of a race between blocks, graphs or attention kernels.
 STANDING = Topic(Lifetime.DISK, "verdicts")
 #: Whether an attention kernel takes a kind of call, and its errors on a checkpoint.

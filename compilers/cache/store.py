@@ -66,9 +66,10 @@ class Store:
     def replace_documents(self, kind: str, key: str, document: Any) -> None:
         """Add a document, and once it is safely in the folder, remove the others that have the same fields."""
         self.add_document(kind, key, document)
-        kept = self.root / kind / key / f"{digest(document)}.json"
+        copies = [root / kind / key / f"{digest(document)}.json" for root in (self.root, *self._spare)]
         with contextlib.suppress(OSError):
-            for other in set(kept.parent.glob("*.json")) - {kept} if kept.exists() else ():
+            kept = next(filter(Path.exists, copies), None)
+            for other in set(kept.parent.glob("*.json")) - {kept} if kept else ():
                 with contextlib.suppress(*MALFORMED):  # a later release's document stays
                     if json.loads(other.read_bytes()).keys() == document.keys():
                         other.unlink()

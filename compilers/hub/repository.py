@@ -124,6 +124,8 @@ class Repository:
         """Wait for the place's answer. If `poll` ends the wait, the request goes on, and a later call takes it up."""
 
         def answer() -> T:
+            if self.address.is_folder and not key.endswith(".pt2"):  # a folder's small files are no wait
+                return request()
             task = self._requests.get(key) or self._requests.setdefault(key, Task(lambda _: request()))
             task.wait(poll)
             self._requests.pop(key, None)

@@ -1,7 +1,5 @@
 """Trace, build and load for a call after its run has gone on without that."""
 
-import contextlib
-
 import torch
 from torch import nn
 
@@ -9,8 +7,10 @@ from ..blocks.arguments import Call
 from ..blocks.block import Block
 from ..blocks.values import seal
 from ..devices import device_for
-from ..support.errors import BuildError
+from ..support.containment import reason_for
+from ..support.errors import is_out_of_memory
 from ..support.pace import Pace, Postponed
+from ..support.reporter import log
 from ..support.tasks import Task
 from ..support.torch_state import torch_state
 from ..tracing.trace import Trace
@@ -25,20 +25,32 @@ def prepare_later(model: nn.Module, supply: Supply, site: Site, module: nn.Modul
     call, options = live_call.without_data(), seal(host.options.view(module, live_call.options), "an option")
     default_dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
 
+    def trace_and_fetch(pace: Pace) -> None:
+        if (block := Block(module, host.weights, call.dtype, call.device)).obstacle:
+            return
+        block, match = supply.match(block, call, options, pace)
+        if match is None or not isinstance(match.trace, Trace):
+            return
+        if isinstance(build := supply.fetch(Need(path, block, call, match, match.trace), pace), Task):
+            raise Postponed(build.done)
+
     def prepare(pace: Pace) -> None:
         if (torch_state(), torch.get_default_dtype()) != (call.torch_state, default_dtype):
             return  # the trace would be filed under a state that it did not see, so a job must make it
-        with torch.inference_mode(is_inference), torch.no_grad(), device_for(call.device).as_current():
-            if (block := Block(module, host.weights, call.dtype, call.device)).obstacle:
-                return
-            block, match = supply.match(block, call, options, pace)
-            if match is None or not isinstance(match.trace, Trace):
-                return
-            try:
-                with contextlib.suppress(NeedsLiveCall):
-                    if isinstance(build := supply.fetch(Need(path, block, call, match, match.trace), pace), Task):
-                        raise Postponed(build.done)
-            except BuildError as error:
-                supply.report.fall_back(label, error.reason)
+        try:
+            with torch.inference_mode(is_inference), torch.no_grad(), device_for(call.device).as_current():
+                trace_and_fetch(pace)
+        except NeedsLiveCall:
+            return
+        except Exception as error:
+            if host.user.must_propagate(error) and not is_out_of_memory(error):
+                raise Postponed(lambda: True) from None  # a Cancel that came after its job had ended
+            log.debug("Quickstep could not prepare %s in the background.", label, exc_info=error)
+            supply.report.fall_back(label, reason_for(error))
 
     supply.progress.follow(BACKLOG.add(model, (path, call.signature), prepare))
+
+
+def no_longer_waiting(model: nn.Module, site: Site, call: Call) -> None:
+    """Take a call off the backlog, since a run has found its outcome."""
+    BACKLOG.drop(model, (site.path, call.signature))

@@ -20,13 +20,16 @@ _NAP_SECONDS = 0.05
 #: How soon a job asks again for something that another thread is fetching.
 _RETRY_SECONDS = 1.0
 _MAX_CHORES_OF_AN_OWNER = 1000
+#: A chore is dropped when no job has asked for it for so long.
+_MAX_AGE_SECONDS = 3600
 
 
 class Chore(Future[None]):
-    def __init__(self, work: Callable[[Pace], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         #: It may hold a model's blocks, so it is dropped as soon as the chore ends.
-        self.work: Callable[[Pace], None] | None = work
+        self.work: Callable[[Pace], None] | None = None
+        self.asked_at = 0.0
         self.is_ready: Callable[[], bool] = lambda: True
 
     def end(self) -> None:
@@ -61,24 +64,31 @@ class Backlog:
             self._count_job(-1)
 
     def add(self, owner: object, key: Hashable, work: Callable[[Pace], None]) -> Chore:
-        """Leave work for an idle moment, in the place of any with this key. It is dropped when `owner` is freed.
+        """Leave work for an idle moment, in the chore that has this key. It is dropped when `owner` is freed.
 
         Work that raises Postponed is started again later, so it must keep what it has done.
         """
-        chore = Chore(work)
         with self._lock:
             if (chores := self._chores.get(owner)) is None:
                 chores = self._chores[owner] = {}
                 weakref.finalize(owner, _end_all, chores).atexit = False
-            is_full = len(chores) >= _MAX_CHORES_OF_AN_OWNER
-            replaced = chores.pop(next(iter(chores)) if is_full and key not in chores else key, None)
-            chores[key] = chore
+            if (chore := chores.pop(key, None)) is None or chore.done():
+                chore = Chore()
+            oldest = chores.pop(next(iter(chores))) if len(chores) >= _MAX_CHORES_OF_AN_OWNER else None
+            chores[key], chore.work, chore.asked_at = chore, work, self._clock()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, daemon=True, name="quickstep-backlog")
                 self._thread.start()
-        if replaced is not None:
-            replaced.end()
+        if oldest is not None:
+            oldest.end()
         return chore
+
+    def drop(self, owner: object, key: Hashable) -> None:
+        """End a chore whose work a job has done."""
+        with self._lock:
+            chore = self._chores.get(owner, {}).pop(key, None)
+        if chore is not None:
+            chore.end()
 
     def allows(self, seconds: float) -> bool:
         """Say whether jobs have saved up so much time. If they have not, they start to."""
@@ -137,6 +147,8 @@ class Backlog:
             for chore in pending:
                 if self.is_idle and chore.is_ready():
                     self._attempt(chore)
+                elif self._jobs and self._clock() > chore.asked_at + _MAX_AGE_SECONDS:
+                    chore.end()
             time.sleep(_NAP_SECONDS if self.is_idle else _IDLE_SECONDS)
 
     def _attempt(self, chore: Chore) -> None:
@@ -146,8 +158,8 @@ class Backlog:
         except Postponed as postponed:
             chore.is_ready = postponed.is_over
             return
-        except BaseException as error:  # a job will meet it too, and report it
-            log.debug("Quickstep could not prepare something in the background.", exc_info=error)
+        except BaseException as error:
+            log.error("Quickstep could not prepare something in the background.", exc_info=error)
         chore.end()
 
 

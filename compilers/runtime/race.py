@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..cache.evidence import RUNS_SINCE_RACE, STANDING, Evidence
+from ..cache.evidence import RUN_COUNT, STANDING, Evidence
 from ..devices import device_for
 from ..support.digests import as_document, digest
 from ..support.machine import program_stamp
@@ -88,8 +88,9 @@ class Standing:
     #: The entrants, from the one to use.
     ranking: list[str]
     samples: list[Sample]
-    #: When the last sample was taken.
+    #: When the last sample was taken, and in which of its network's runs.
     taken: float
+    run: int
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Standing":
@@ -98,13 +99,13 @@ class Standing:
         samples = [Sample({name: float(times[name]) for name in ranking}, int(n)) for times, n in document["samples"]]
         if not min(seconds for sample in samples for seconds in sample.times.values()) > 0:
             raise ValueError("a time is not positive")
-        return cls(ranking, samples, float(document["taken"]))
+        return cls(ranking, samples, float(document["taken"]), int(document["run"]))
 
     @property
     def is_settled(self) -> bool:
         return len(self.samples) >= _RUNS_FOR_A_RATIO and not _contradicts(self.samples[-1].times, self.ranking)
 
-    def with_sample(self, sample: Sample) -> "Standing":
+    def with_sample(self, sample: Sample, run: int) -> "Standing":
         """Add a run's result. An entrant passes another only once it has clearly beaten it in several runs in a row."""
         samples, ranking = [*self.samples, sample][-_RUNS_FOR_A_CHANGE:], list(self.ranking)
         for _ in ranking if len(samples) == _RUNS_FOR_A_CHANGE else ():
@@ -112,22 +113,24 @@ class Standing:
                 higher, lower = ranking[place - 1 : place + 1]
                 if all(_beats(each.times, lower, higher) for each in samples):
                     ranking[place - 1 : place + 1] = lower, higher
-        return Standing(ranking, samples, time.time())
+        return Standing(ranking, samples, time.time(), run)
 
     def estimate(self, name: str, usual: str, amount: int) -> Estimate:
         """Estimate an entrant's call with so many numbers, beside the `usual` one's. No one slow time can raise it."""
         seconds = min(sample.times[name] * max(1, amount) / max(1, sample.amount) for sample in self.samples)
         ratios = [sample.times[usual] / sample.times[name] for sample in self.samples]
-        return Estimate(seconds, statistics.median_low(ratios) if len(ratios) >= _RUNS_FOR_A_RATIO else None)
+        ratio = min(statistics.median_low(ratios), ratios[-1])
+        return Estimate(seconds, ratio if len(ratios) >= _RUNS_FOR_A_RATIO else None)
 
 
 class Races:
     """The races of one run. Each is run at most once in it, and only when it is due."""
 
-    def __init__(self, evidence: Evidence, is_machine_busy: Callable[[], bool]) -> None:
+    def __init__(self, evidence: Evidence, network: str, is_machine_busy: Callable[[], bool]) -> None:
         self._evidence, self._is_machine_busy = evidence, is_machine_busy
         self._standings: dict[str, Standing | None] = {}
         self._entered: set[str] = set()
+        self._count_key, self._run = digest(["runs", network]), 0
 
     def new_run(self) -> None:
         self._standings.clear()
@@ -147,17 +150,20 @@ class Races:
         return self._standings[key]
 
     def enter(self, key: str, favourite: str | None = None) -> bool:
-        """Count this run for a race, and say whether to run the race now. The `favourite` is expected to win."""
+        """Say whether a race is due, the first time that this run asks. The `favourite` is expected to win."""
         if key in self._entered:
             return False
+        if not self._entered:
+            counts = self._evidence.read(RUN_COUNT, self._count_key, lambda document: int(document["runs"]))
+            self._run = 1 + max([self._run, *counts])
+            self._evidence.keep(RUN_COUNT, self._count_key, {"runs": self._run})
         self._entered.add(key)
-        runs = 1 + (self._evidence.get(RUNS_SINCE_RACE, key) or 0)
-        self._evidence.keep(RUNS_SINCE_RACE, key, runs)
         if self._is_machine_busy():
             return False
         standing = self.standing(key)
         if standing is None or not standing.is_settled or abs(time.time() - standing.taken) > _MAX_AGE_SECONDS:
             return True
+        runs = abs(self._run - standing.run)
         if favourite not in (None, standing.ranking[0]):
             return runs >= _RUNS_APART_AFTER_UPSET
         return runs >= _RUNS_APART + int(key, 16) % _RUNS_APART  # so that no one run has them all
@@ -165,8 +171,7 @@ class Races:
     def record(self, key: str, times: Times, amount: int, first_ranking: Sequence[str]) -> Standing:
         """Store this run's result. A race that has none yet starts from `first_ranking`."""
         sample = Sample({name: max(seconds, 1e-9) for name, seconds in times.items()}, amount)
-        standing = (self.standing(key) or Standing(list(first_ranking), [], 0.0)).with_sample(sample)
+        standing = (self.standing(key) or Standing(list(first_ranking), [], 0.0, 0)).with_sample(sample, self._run)
         self._standings[key] = standing
         self._evidence.keep(STANDING, key, as_document(standing))
-        self._evidence.keep(RUNS_SINCE_RACE, key, 0)
         return standing

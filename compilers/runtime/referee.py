@@ -51,9 +51,7 @@ class Referee:
         """Decide whether a call runs compiled. It is verified if it may, and a race starts from those times."""
         if (verdict := self._verdicts.get(plan)) is not None:
             return verdict, Compared() if verdict.dropped else verify(plan, call)
-        # Sizes within a factor of two share a race. A single pass could never earn back a race at each new size.
-        sizes = None if self._host.blocks.makes_one_pass else call.amount.bit_length()
-        key = Races.key(call.device, "block", plan.identity, plan.is_fully_tuned, plan.block.is_resident, sizes)
+        key = self._block_key(plan, call)
         is_due = self._races.enter(key, _COMPILED) and not self._evidence.get(SHORTAGE, key)
         verdict = self._verdict_from(self._races.standing(key), plan, call)
         compared = verify(plan, call) if is_due or not verdict.dropped else Compared()
@@ -82,6 +80,16 @@ class Referee:
         estimate = None if standing is None else standing.estimate(_GRAPH, _LAUNCHES, call.amount)
         self._graph_estimates[name] = estimate
         return result, estimate
+
+    def _block_key(self, plan: Plan, call: Call) -> str:
+        """Name a block's race, which sizes within a factor of two share.
+
+        A single pass could not earn back a race at each new size, so it takes that of a size up to eight times away.
+        """
+        subject, size = ("block", plan.identity, plan.is_fully_tuned, plan.block.is_resident), call.amount.bit_length()
+        offsets = (0, 1, -1, 2, -2) if self._host.blocks.makes_one_pass else (0,)
+        keys = [Races.key(call.device, *subject, size + offset) for offset in offsets]
+        return next((key for key in keys if self._races.standing(key)), keys[0])
 
     def _race_block(self, key: str, plan: Plan, call: Call, compared: Compared) -> None:
         """Race a plan against its eager block. Its last outputs are left in `compared`, where they may serve."""

@@ -112,6 +112,8 @@ class Report(Reporter):
         self.largest_difference = max(self.largest_difference, difference)
 
     def fall_back(self, label: str, reason: Reason) -> None:
+        if self.is_finished and all(known.code is not reason.code for known in self.reasons):
+            STATUS.add_codes([reason.code])  # the run's work in the background has failed
         self.reasons.setdefault(reason, {})[label] = None
         STATUS.fall_back(label, reason)
 
@@ -162,7 +164,8 @@ class Report(Reporter):
     def finish(self) -> None:
         if self._ended is None:
             self._ended = time.perf_counter()
-            STATUS.add_run({reason.code for reason in (*self.reasons, *self.remarks)}, self.gain())
+            STATUS.add_run(self.gain())
+            STATUS.add_codes({reason.code for reason in (*self.reasons, *self.remarks)})
 
     def gain(self) -> Gain | None:
         """Estimate the gain from the ratios of the races, or return None if some compiled block has none yet.

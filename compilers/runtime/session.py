@@ -22,7 +22,7 @@ from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory
 from ..support.pace import Postponed
 from ..support.reasons import Code, Reason
 from ..support.reporter import log
-from .background import prepare_later
+from .background import no_longer_waiting, prepare_later
 from .backlog import BACKLOG
 from .catalogue import Catalogue
 from .lookahead import look_ahead, rehearsed
@@ -67,7 +67,7 @@ class Session:
         self._routers += [Router(*entry) for entry in host.blocks.rewritten(model).items()]
         evidence, packages = catalogue.evidence, catalogue.packages
         self.progress = Progress(blocks.values(), host.user, report, is_waited_for=not settings.background)
-        self.races = Races(evidence, lambda: packages.is_building)
+        self.races = Races(evidence, type(model).__name__, lambda: packages.is_building)
         self.referee = Referee(host, settings, evidence, self.races, report)
         self._verifier = Verifier(host, catalogue.covered, evidence, memory.history, report, len(blocks))
         self.replays = None
@@ -253,13 +253,15 @@ class Session:
 
     def _decide(self, decision: Decision, site: Site, module: nn.Module, call: Call) -> Outcome:
         try:
-            return decide(self._supply, decision, site, call, self._look_ahead)
+            outcome = decide(self._supply, decision, site, call, self._look_ahead)
         except Postponed as postponed:
             if self._supply.settings.background:
                 prepare_later(self._model, self._supply, site, module, call)
             return Preparing(postponed.is_over)
         finally:
             self._supply.leave_the_card_if_short(call)
+        no_longer_waiting(self._model, site, call)
+        return outcome
 
     def _judge(self, plan: Plan, call: Call) -> tuple[Reason | None, Sequence[Tensor] | None]:
         """Return why the plan is passed over, if it is, and the call's outputs, if judging it has computed them."""

@@ -45,10 +45,13 @@ class Status(Reporter):
         with self._lock:
             self._seconds[name] += seconds
 
-    def add_run(self, codes: Iterable[Code], gain: tuple[float, float] | None) -> None:
+    def add_codes(self, codes: Iterable[Code]) -> None:
+        with self._lock:
+            self._codes.update(codes)
+
+    def add_run(self, gain: tuple[float, float] | None) -> None:
         with self._lock:
             self._runs += 1
-            self._codes.update(codes)
             self._seconds_saved += gain[1] if gain else 0.0
 
     def fall_back(self, block: str, reason: Reason) -> None:

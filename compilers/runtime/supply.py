@@ -20,6 +20,7 @@ from ..settings import Settings
 from ..support.errors import BuildError, TransientBuildError
 from ..support.pace import BUILD_SECONDS, Pace, Postponed
 from ..support.reasons import Code, Reason
+from ..support.switch import NO_BACKEND
 from ..support.tasks import Task
 from ..tracing.guards import SharedWatches
 from ..tracing.trace import Trace
@@ -178,8 +179,9 @@ class Supply:
                     self.report.remark(Reason(Code.OFFLINE, repository.place.caveat))
         if self.settings.backend is None:
             raise BuildError("; ".join(lacks), Code.NOT_LOADED)
+        instead = "not in a repository" if self.settings.backend == NO_BACKEND else "compiled here instead of loaded"
         for lack in lacks:
-            text = f"Some blocks are compiled here instead of loaded. {lack}."
+            text = f"Some blocks are {instead}. {lack}."
             self.report.remark(Reason(Code.NOT_IN_REPOSITORY, text))
         return self._built(request, pace)
 
@@ -204,8 +206,6 @@ class Supply:
     def _built(self, request: Request, pace: Pace) -> Supplied:
         """Find or build a package here. After a transient error, the next attempt is left to the next run."""
         evidence = self.catalogue.evidence
-        if self.settings.backend is None:
-            raise BuildError("the backend is none, and no trusted repository is named", Code.NOT_LOADED)
         if reason := evidence.get(TRANSIENT_FAILURE, request.program.digest, self):
             raise TransientBuildError.of(reason)
         try:

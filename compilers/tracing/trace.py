@@ -134,6 +134,7 @@ def trace_call(
     tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free, pace)
     twin_run = TwinRun(block, call, options, host, tracer.inputs, tracer.weights)
     reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies, is_symbolic=any(free))
+    pace.checkpoint()  # setting up can take seconds, and the block's own code must not run beside a job
     try:
         return _trace(tracer, twin_run, reads, host, example)
     except (NeedsPython, Untraceable) as refusal:

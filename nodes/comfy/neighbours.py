@@ -15,7 +15,7 @@ def core_compile(patcher: Any) -> Reason | None:
     """Say why we give way to ComfyUI's compile node, if it is applied. It would try to trace through our routers."""
     if "torch_compile_kwargs" not in getattr(patcher, "model_options", {}):
         return None
-    return Reason(Code.OTHER_COMPILER, "TorchCompileModel is applied to this model too")
+    return Reason(Code.OTHER_COMPILER, "TorchCompileModel is applied to this model too, and runs instead")
 
 
 def is_compiled(network: Any) -> bool:

@@ -25,7 +25,7 @@ from .wrapper import SWITCH_SETTINGS, Wrapper, is_usual
 Plain = Callable[[], Any]
 
 _SUBJECTS = {"MODEL": "Model", "VAE": "VAE", "CONTROL_NET": "ControlNet"}
-_OTHER_COMPILER = Reason(Code.OTHER_COMPILER, "the switch leaves it to another compile node in the workflow")
+_OTHER_COMPILER = Reason(Code.OTHER_COMPILER, "the workflow has another compile node")
 _UNUSUAL = Reason(Code.UNSUPPORTED_NETWORK, "it is not of a kind that Quickstep can run")
 _PREVIEWS = Reason(Code.NOTHING_TO_GAIN, "it only makes previews between two steps")
 

@@ -118,8 +118,12 @@ class Wrapper:
             self._runs[model] = CompiledRun(settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
-        with self._runs[model].running(model.diffusion_model, device, patcher):
-            return plain()
+        try:
+            with self._runs[model].running(model.diffusion_model, device, patcher):
+                return plain()
+        finally:
+            if isinstance(blocks, UnetBlocks):  # the backlog keeps it, and a patch in the options may hold the model
+                blocks.options = {}
 
     @entry_point("The model")
     def start_run(self, patcher: Any) -> None:

@@ -1,17 +1,23 @@
 """Activations stay channels-last from block to block. A CPU runs a card's passes here, so results can be compared."""
 
+import gc
+import weakref
+
+import comfy.model_management
 import pytest
 import torch
 from comfy.ldm.modules.attention import SpatialTransformer
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from host_support import all_compiled, assert_differs, same_decoding
 
-from harness.families import FAMILIES, make_model
+from harness.families import FAMILIES, NARROW_UNET, make_model, sample
 from harness.vaes import VAES, make_vae, seeded_latent
 from quickstep.compilers.blocks.host import HostBlocks
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.tuning import ChannelsLastTuner
 from quickstep.compilers.runtime import plan
+from quickstep.compilers.runtime.backlog import BACKLOG
+from quickstep.nodes import ApplyStableFastUnet
 from support import case, swept
 
 BACKEND = "interpreter"
@@ -31,6 +37,20 @@ def turned(interpreter, monkeypatch):
     monkeypatch.setattr(HostBlocks, "allows_own_operators", False)
     monkeypatch.setattr(plan, "_dense", noting)
     return seen
+
+
+def test_work_in_the_background_keeps_no_patch_of_a_unet_alive():
+    model = make_model(NARROW_UNET)
+    model.set_model_output_block_patch(lambda h, skip, options, held=model.model: (h, skip))
+    network = weakref.ref(model.model.diffusion_model)
+    with BACKLOG.busy():
+        sample(ApplyStableFastUnet().apply(model, False, "interpreter", None, True)[0])
+        assert BACKLOG.size
+        comfy.model_management.unload_all_models()
+        del model
+        for _ in range(2):
+            gc.collect()
+        assert network() is None and not BACKLOG.size
 
 
 def convolutional_vaes():

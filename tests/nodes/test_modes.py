@@ -14,6 +14,8 @@ from harness.quantised import quantised_model
 from harness.server import distance
 from quickstep.compilers.runtime import plan, session, verifier
 from quickstep.compilers.runtime.outcomes import Eager
+from quickstep.compilers.runtime.race import Races
+from quickstep.compilers.support.reasons import Code, Reason
 from support import IS_RECENT, case, counting
 
 #: Their routing or windows depend on the values in tensors, so their blocks are split.
@@ -55,10 +57,11 @@ def multiplications_in_python(run, is_compiled=True):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(session.Session, "_call", counted)
         patch.setattr(plan.Plan, "_run", uncounted(plan.Plan._run))
-        patch.setattr(verifier.Verifier, "verify", lambda *args: None)
+        patch.setattr(verifier.Verifier, "verify", lambda *args: verifier.Compared())
+        patch.setattr(Races, "enter", lambda *args: False)
         patch.setattr(plan, "live_answer", called_out)
         if not is_compiled:
-            patch.setattr(session, "decide", lambda *args: Eager("it is being counted"))
+            patch.setattr(session, "decide", lambda *args: Eager(Reason(Code.UNSUPPORTED_CALL, "it is being counted")))
         run()
     return counter.total
 

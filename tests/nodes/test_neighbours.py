@@ -40,7 +40,7 @@ def test_the_core_compile_node_runs_instead(ours_first):
     with counting() as moved:
         assert distance(sample(both if ours_first else quickstep(both)), sample(model)) < TOLERANCE
     assert graphs and moved["compiled_calls"] == 0
-    assert "TorchCompileModel" in moved.fallbacks and "Remove that node" in moved.fallbacks
+    assert "TorchCompileModel" in moved.fallbacks and "runs instead" in moved.fallbacks
 
 
 def test_another_pack_with_our_node_id(tmp_path, cache):

@@ -20,7 +20,7 @@ from harness.vaes import make_vae, seeded_latent
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.runtime import catalogue
 from quickstep.compilers.runtime.plan import Plan
-from quickstep.compilers.runtime.verifier import Verifier
+from quickstep.compilers.runtime.verifier import Compared, Verifier
 from quickstep.nodes import ApplyStableFastVAE
 from quickstep.nodes.network import Network
 from support import counting, needs_recent
@@ -74,7 +74,7 @@ def test_a_block_picks_its_attention_by_the_class_of_a_weight(monkeypatch):
         is_quantised = isinstance(self.self_attn.q.weight, comfy.ops.QuantizedTensor)
         return x + self.ffn(x) * (3 if is_quantised else 1)
 
-    monkeypatch.setattr(Verifier, "verify", lambda *args: None)
+    monkeypatch.setattr(Verifier, "verify", lambda *args: Compared())
     dense = all_compiled(with_forward(make_model(WAN), forward))
     model = with_forward(quantised_model(WAN, "int8"), forward)
     with counting() as moved:

@@ -23,7 +23,7 @@ from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.fusible import WRITTEN_OUT
 from quickstep.compilers.passes.tuning import ChannelsLastTuner
 from quickstep.compilers.runtime.plan import Plan
-from quickstep.compilers.runtime.verifier import Verifier
+from quickstep.compilers.runtime.verifier import Compared, Verifier
 from quickstep.nodes.comfy import substitutions
 from support import counting, needs_recent, swept, switch_guards_off
 
@@ -43,7 +43,7 @@ def alone(request, monkeypatch):
 
     def switch_the_other_off():
         if request.param == "guards":
-            monkeypatch.setattr(Verifier, "verify", lambda *args: None)
+            monkeypatch.setattr(Verifier, "verify", lambda *args: Compared())
         else:
             switch_guards_off(monkeypatch)
             monkeypatch.setattr(substitutions, "_latest", (Watch(), ()))
@@ -146,7 +146,8 @@ def test_a_cast_gives_an_int8_weight_in_another_order(monkeypatch):
     """It says so only in the weight's settings."""
     model = quantised_model(WAN.changed(dim=256, ffn_dim=256, num_heads=2, num_layers=2), "int8")
     plain, cast_to = sample(model), comfy.model_management.cast_to
-    monkeypatch.setattr(Verifier, "verify", lambda *args: None)
+    sample(quickstep(model))  # so that it has its trace
+    monkeypatch.setattr(Verifier, "verify", lambda *args: Compared())
 
     def reordering(weight, *args, **kwargs):
         if not hasattr(weight := cast_to(weight, *args, **kwargs), "_qdata") or weight.shape[1] != 256:

@@ -125,9 +125,7 @@ def test_a_fallback_is_explained_in_a_subgraph_and_gone_with_its_patch(is_vue, p
         run(page, server)
         expect(status_of(page, host)).to_contain_text(re.compile(r"Quickstep, model: \d\d% compiled"))
         assert_whole_and_under(page, status_of(page, host), host)
-        expect(last_run(page)).to_contain_text(
-            re.compile(r"Model \(UNetModel\)\d\d% compiledAbout.* s .*Nothing needs")
-        )
+        expect(last_run(page)).to_contain_text(re.compile(r"Model \(UNetModel\)\d\d% compiled.*Nothing needs"))
 
         edit(page, "app.canvas.openSubgraph(node.subgraph, node)", host)
         expect(status_of(page, UNET)).to_contain_text(re.compile("can't be compiled.*Nothing needs doing.$"))
@@ -183,8 +181,8 @@ def test_a_job_without_quickstep_says_so(page, server):
     for kind in (UNET, "TorchCompileModel"):
         edit(page, "node.mode = 0", kind)
     prompt_id = start(page)
-    expect(last_run(page)).to_contain_text("TorchCompileModel, runs instead. Remove it")
-    expect(status_of(page, UNET)).to_contain_text("TorchCompileModel, runs instead")
+    expect(last_run(page)).to_contain_text("TorchCompileModel is applied to this model too, and runs instead. Remove")
+    expect(status_of(page, UNET)).to_contain_text("TorchCompileModel is applied")
     server.finish(prompt_id)
 
 
@@ -211,7 +209,9 @@ def test_a_cancelled_build_and_builds_that_die(page, server):
 
     prompt_id = start(page)
     wait_for(kill_workers, 300, "the job")
-    expect(status_of(page, kind)).to_contain_text(re.compile(r"Not compiled.*(\d) of \1 builds failed.*queue again"))
+    expect(status_of(page, kind)).to_contain_text(
+        re.compile(r"Not compiled.*stopped before it had finished.*queue again")
+    )
 
 
 def paste_code(page, code):

@@ -21,7 +21,7 @@ from ....compilers.support.errors import is_out_of_memory, summary
 from ....compilers.support.pace import Pace
 from ..attention import Attention
 from .exact import Exact, is_finite
-from .first_trials import NO_ROOM, first_trials
+from .first_trials import NO_ROOM, WAITING, first_trials
 from .ledger import Finding, Ledger
 from .offer import Kernel, Unsuited
 
@@ -50,6 +50,8 @@ class Contest:
         findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
         unknown = [each for each in kernels if each.name not in findings]
         findings |= first_trials(unknown, call, ledger, self.host, self.pace, self.progress)
+        if self.report.is_preparing:  # such a job only notes what it needs
+            findings = {each.name: WAITING for each in unknown if not each.is_default} | findings
         call = _with_hidden_keys(call)
         for kernel in unknown:
             if kernel.name not in findings:
@@ -58,7 +60,7 @@ class Contest:
                 ledger.keep(findings[kernel.name], kernel.identity, kind)
         entrants = [each for each in kernels if not findings[each.name].fault]
         key = Races.key(call.q.device, "attention", kind, sorted(each.identity for each in entrants))
-        if entrants and self.races.enter(key):
+        if entrants and not self.report.is_preparing and self.races.enter(key):
             self._race(key, entrants, call, run, findings)
         return findings, self.races.standing(key)
 

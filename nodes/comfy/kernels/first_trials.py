@@ -23,7 +23,7 @@ from .ledger import Finding, Ledger
 from .offer import Kernel
 
 NO_ROOM = Finding("there was too little memory for it in this run", is_passing=True)
-_WAITING = Finding("its first trial is still to come, in the background", is_passing=True)
+WAITING = Finding("it is tried once the work in the background is done", is_passing=True)
 _TRIAL_TOKENS = 4096
 # Not the builds' workers: ComfyUI changes torch's settings as it is imported, and nobody should wait behind a build.
 _workers = Builder(STATUS)
@@ -44,7 +44,7 @@ def first_trials(
             except Postponed:
                 chore = functools.partial(_trial_when_idle, trial)
                 progress.follow(BACKLOG.add(_workers, (kernel.identity, repr(inputs)), chore))
-                finding = _WAITING
+                finding = WAITING
             if finding.fault:
                 findings[kernel.name] = finding
     finally:

@@ -28,7 +28,7 @@ quick = pytest.mark.quick
 X = torch.linspace(-1, 1, 80).view(2, 5, 8).sin()
 DAMAGE = {
     "truncated": lambda content: content[: len(content) // 2],
-    "flipped": lambda content: content[:20] + bytes([content[20] ^ 1]) + content[21:],
+    "flipped": lambda content: content[:5] + bytes([content[5] ^ 1]) + content[6:],
     "emptied": lambda content: b"",
 }
 

@@ -332,7 +332,7 @@ def test_publishing_to_a_hub_that_stalls_ends(hub, cache, monkeypatch):
     hub.stalling = "/api/repos/create"
     try:
         with pytest.raises(UserError, match="Could not publish to fleet/new: the Hub is too slow"):
-            publish(parse_address("fleet/new"), Store(cache), [])
+            publish.publish(parse_address("fleet/new"), Store(cache), [])
     finally:
         hub.goes_on.set()
 

@@ -6,22 +6,27 @@ import threading
 import weakref
 from concurrent.futures import Future
 
+import comfy.model_management
 import pytest
 import torch
+from host_support import same_picture
 from plain_models import Net
 from torch import nn
 
+from harness.families import FAMILIES, make_model, sample
 from harness.server import wait_for
 from quickstep.compilers.blocks.host import Host, HostUser
 from quickstep.compilers.runtime import backlog
 from quickstep.compilers.runtime.backlog import BACKLOG
 from quickstep.compilers.runtime.progress import Progress
 from quickstep.compilers.runtime.report import Report
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.support.errors import TransientBuildError
 from quickstep.compilers.support.pace import Pace
 from quickstep.compilers.support.reasons import Code
 from quickstep.compilers.support.tasks import Task
 from quickstep.compilers.tracing.tracer import Tracer
+from quickstep.nodes import ApplyStableFastUnet
 from support import Compiled, Stack, counting
 
 pytestmark = pytest.mark.quick
@@ -144,16 +149,67 @@ def test_waiting_work_keeps_no_model_and_no_input_alive():
         gc.enable()
 
 
-def test_a_failure_in_the_background_reaches_the_report(interpreter, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [(TransientBuildError("it is full", Code.DISK_FULL), Code.DISK_FULL), (KeyError("it is full"), Code.OWN_ERROR)],
+)
+def test_a_failure_in_the_background_reaches_the_report_and_the_status(error, code, interpreter, monkeypatch):
     def fail(job):
-        raise TransientBuildError("the disk is full", Code.DISK_FULL)
+        raise error
 
     monkeypatch.setattr(interpreter, "build", fail)
-    model = Compiled(Net(), background=True)
+    model, before = Compiled(Net(), background=True), STATUS.report()["codes"].get(code.value, 0)
     with counting() as moved:
-        model(X)
+        with BACKLOG.busy():
+            model(X)
+            model.session.report.finish()
         until_prepared()
-    assert codes(model) == [Code.PREPARING, Code.DISK_FULL] and "the disk is full" in moved.fallbacks
+    assert codes(model) == [Code.PREPARING, code] and "it is full" in moved.fallbacks
+    assert STATUS.report()["codes"][code.value] == before + 1
+
+
+def test_a_run_is_preparing_until_the_work_is_done_whoever_does_it():
+    model = Compiled(Net(), background=True)
+    with BACKLOG.busy():
+        model(X)
+        first = model.session.report
+        model.new_run()
+        model(X)
+        assert first.is_preparing
+        Compiled(model.model).check_compiled(X)
+        assert not first.is_preparing and not BACKLOG.size
+
+
+def test_a_late_cancel_loses_no_work():
+    model = make_model(FAMILIES["Wan"])
+    node = ApplyStableFastUnet().apply(model, False, "interpreter", None, True)[0]
+    with BACKLOG.busy():
+        sample(node)
+        comfy.model_management.interrupt_current_processing()
+    until_prepared()
+    comfy.model_management.interrupt_current_processing(False)
+    assert same_picture(model, compiled=node)["eager_calls"] == 0
+
+
+def test_no_job_waits_for_a_load_in_the_background(interpreter, monkeypatch):
+    is_loading, may_end, load = threading.Event(), threading.Event(), interpreter.load
+    monkeypatch.setattr(interpreter, "load", lambda *args: is_loading.set() or (may_end.wait(30) and load(*args)))
+    (model := Compiled(Net(), background=True))(X)
+    assert is_loading.wait(60)
+    model.new_run()
+    assert model.check(X)["eager_calls"] == 2
+    may_end.set()
+    until_prepared()
+    model.new_run()
+    model.check_compiled(X)
+
+
+def test_the_backend_none_uses_the_cache_and_builds_nothing():
+    model = Compiled(Net(), "none")
+    assert model.check(X)["builds"] == 0 and codes(model) == [Code.NOT_LOADED]
+    Compiled(model.model).check_compiled(X, builds=1)
+    model.restart()
+    model.check_compiled(X, builds=0)
 
 
 def percents(said):

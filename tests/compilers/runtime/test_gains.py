@@ -74,8 +74,11 @@ def test_a_slower_block_is_dropped_in_its_third_run_and_returns_when_it_is_faste
             model.restart()
     assert compiled == [True, True, False, False]
     assert [reason.code for reason in run(model).reasons] == [Code.SLOWER]
-    clock.ratio = lambda tokens: 0.5
-    later = are_compiled(model, 14)
+    clock.ratio, later = lambda tokens: 0.5, []
+    for _ in range(14):
+        later += are_compiled(model, 1)
+        if restarts:
+            model.restart()
     assert later == sorted(later) and 2 <= later.index(True) <= 10
 
 
@@ -87,6 +90,16 @@ def test_a_dropped_block_is_tried_again_after_a_week(clock, monkeypatch):
     monkeypatch.setattr(race.time, "time", lambda: now + 8 * 24 * 3600)
     model.restart()
     assert are_compiled(model, 3) == [False, False, True]
+
+
+def test_a_figure_from_a_busy_machine_is_put_right_on_a_server_that_restarts(clock):
+    model, clock.eager = Compiled(Stack(Block(), Block()), "auto"), 3
+    are_compiled(model, 2)
+    clock.eager = 1
+    for _ in range(64):
+        model.restart()
+        report = run(model)
+    assert report.gain().ratio == pytest.approx(2)
 
 
 def test_a_block_that_has_become_slower_is_found(clock):
@@ -179,11 +192,13 @@ def test_the_share_counts_work_and_leaves_out_what_ran_in_python(interpreter):
     assert (moved["compiled_calls"], model.session.report.share) == (1, pytest.approx(1 / 4))
 
 
-def test_a_network_that_makes_one_pass_is_timed_at_one_size(clock):
+def test_a_network_that_makes_one_pass_is_timed_again_only_at_a_far_size(clock):
     blocks = HostBlocks()
     blocks.makes_one_pass = True
     model = Compiled(Stack(Block(), Block(), Block(), Block()), host=Host(blocks))
     for _ in range(2):
         run(model, 10)
     before = clock.eager_trials
-    assert run(model, 1000).counts["comparisons"] == clock.eager_trials - before == 2
+    near = run(model, 34)
+    assert near.counts["comparisons"] == clock.eager_trials - before == 2 and near.gain().ratio == pytest.approx(2)
+    assert run(model, 1000).gain() is None
