@@ -125,7 +125,7 @@ class Replays:
             if isinstance(step := self._steps.get(kind), str):
                 raise NoGraph(step)
             # A replay runs no Python, so a step with a call to compare is an ordinary one.
-            may_replay = step is not None and not self._verifier.is_due_within(len(step.plans))
+            may_replay = step is not None and not self._verifier.is_due_within(len(step.calls))
             if step is not None and may_replay and all(watch.unchanged() for watch in step.watches):
                 return self._replay(kind, step, reading, call, options)
         except NoGraph as refusal:
@@ -206,7 +206,7 @@ class Replays:
             self.is_capturing = False
         self._report.graphs = "model"
         self._readings = 0
-        self._verifier.count(len(step.plans))
+        self._verifier.count(len(step.calls))
         for seen in step.calls:
             assert seen.plan is not None
             work_done = seen.decision.positions * seen.plan.block.traced_size

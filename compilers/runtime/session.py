@@ -267,7 +267,10 @@ class Session:
         """Return why the plan is passed over, if it is, and the call's outputs, if judging it has computed them."""
         if self._is_capturing:
             return self.referee.verdict(plan).dropped, None
+        calls = self._verifier.calls
         verdict, compared = self.referee.judge(plan, call, self._verifier.verify)
+        if self._verifier.calls == calls:  # a dropped call counts too, or the moving comparison would slip a step
+            self._verifier.count(1)
         return verdict.dropped, None if verdict.dropped else compared.outputs
 
     def _run_plan(self, site: Site, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:

@@ -86,19 +86,19 @@ class Verifier:
     ) -> None:
         self._host, self._covered, self._evidence = host, covered, evidence
         self._history, self._report = history, report
-        self._calls, self._place = 0, history.next_place(max(1, blocks))
+        self.calls, self._place = 0, history.next_place(max(1, blocks))
         self._passed: set[tuple[str, Hashable]] = set()
         self._rejected = dict[str, Reason]()
         #: The sizes of the model's own inputs. Where they change, each kind is compared again.
         self.step_sizes: Hashable = None
 
     def is_due_within(self, calls: int) -> bool:
-        return self._calls < self._place <= self._calls + calls
+        return self.calls < self._place <= self.calls + calls
 
     def count(self, calls: int) -> None:
         """Take note of compiled calls, such as those in a replayed step."""
-        self._history.calls = self._calls = self._calls + calls
-        if self._calls > self._place:
+        self._history.calls = self.calls = self.calls + calls
+        if self.calls > self._place:
             self._place += _CALLS_APART
 
     def verify(self, plan: Plan, call: Call) -> Compared:

@@ -155,7 +155,7 @@ def test_where_nvrtc_fails_blocks_run_unfused(is_probe_fine, monkeypatch, tmp_pa
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
     model, x = Compiled(Stack(Gated(), Gated()).to(DEVICE), "torchscript"), torch.randn(4, 8).to(DEVICE)
-    result, tally = model(x), model.session.tally
-    assert (tally.compiled_calls, tally.eager_calls) == (2, 0) and "because NVRTC failed" in caplog.text
+    result, report = model(x), model.session.report
+    assert (report.compiled_calls, report.eager_calls) == (2, 0) and "because NVRTC failed" in caplog.text
     assert distance(result, model.eager(x)) < 1e-5
     assert shared_catalogue().packages.builder.has_workers is False

@@ -114,9 +114,9 @@ def test_a_step_keeps_its_graph_when_one_kind_of_block_is_slower(family, kind, g
     if kind != "ResBlock" and not ON_GPU:
         pytest.skip("ComfyUI's own attention on a CPU reads a result back")
     model, seconds["slower kinds"] = make_model(family), (kind,)
-    *_, second, third, fourth = (graphed(model) for _ in range(4))
+    _, second, third, _, fifth = (graphed(model) for _ in range(5))
     assert_whole(second, captures=0)
-    for moved, captures in ((third, 1), (fourth, 0)):
+    for moved, captures in ((third, 1), (fifth, 0)):
         assert (moved["captures"], moved["replays"]) == (captures, STEPS - 1), moved.notes
         assert moved["compiled_calls"] + moved["eager_calls"] == second["compiled_calls"]
         assert moved["eager_calls"] >= STEPS and f"({kind}): it was slower compiled" in moved.fallbacks
