@@ -132,7 +132,7 @@ def test_a_chosen_attention_kernel_needs_no_copies_and_keeps_the_graph(roomy):
 
     roomy.change(WAN)
     eager, usual = steady(roomy), steady(roomy, ours("inductor"))
-    for run in (roomy.count(choosing), later := roomy.count(choosing)):
+    for run in (roomy.count(choosing), roomy.count(choosing), later := roomy.count(choosing)):
         assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"]
         assert run.peak_memory <= MOST * eager.peak_memory
     assert later.step.bytes_copied <= usual.step.bytes_copied + 2**10
@@ -191,6 +191,6 @@ def test_workers_keep_off_a_card_that_the_model_needs(tmp_path):
     with CountedServer(tmp_path / "server", tmp_path / "cache", OFFLOADED) as server:
         assert server.count(in_background, steps=6).moved["compiled_calls"] == 0
         assert re.findall(r"Workers: (\d+)", server.log) == ["0"] * 6
-        wait_for(lambda: server.status()["builds"], 600, "the build")
+        wait_for(lambda: server.status()["builds"] and "quickstep_backlog 0\n" in server.metrics(), 600, "the build")
         assert server.count(in_background).moved["eager_calls"] == 0
         assert re.findall(r"Workers: (\d+)", server.log) == ["0"] * 9
