@@ -22,7 +22,7 @@ import_comfyui("--cpu", "--use-pytorch-cross-attention")
 import comfy.sd
 from step_report import chart, table
 
-from harness import seeded
+from harness import gguf_models, seeded
 from harness.families import FULL_SIZE, first_call, make_model
 from harness.flops import Flops
 from harness.server import distance
@@ -41,6 +41,7 @@ _SDXL = FULL_SIZE["SDXL"].changed(
     transformer_depth=[0, 0, 2, 2, 2, 2], transformer_depth_output=[0] * 3 + [2] * 6, transformer_depth_middle=2
 )
 _WAN = FULL_SIZE["Wan"].changed(num_layers=2)
+_GGUF = "Wan Q4_K"
 #: A family, and the settings of each sampling run that is timed.
 MODELS = {
     "SD1.5": (FULL_SIZE["SD1.5"], {"256²": {"size": (32, 32), "tokens": 77}, "512²": {"size": (64, 64), "tokens": 77}}),
@@ -49,6 +50,7 @@ MODELS = {
         FULL_SIZE["Flux"].changed(depth=1, depth_single_blocks=2),
         {"512²": {"size": (64, 64), "tokens": 256, "cfg": 1.0}},
     ),
+    _GGUF: (_WAN, {"128 tokens": {"size": (16, 16), "tokens": 77, "cfg": 1.0}}),
     "Wan": (
         _WAN,
         {
@@ -120,9 +122,11 @@ def ours(network: torch.nn.Module, blocks: ComfyBlocks, call: Callable[[], Any])
         print(f"Some blocks ran eagerly: {report['fallbacks']}")
 
 
-def race(title: str, calls: Calls, rounds: int) -> dict[str, Any]:
+def race(title: str, calls: Calls, rounds: int, counted: Callable[[], Any] | None = None) -> dict[str, Any]:
+    """Time the calls in turns. The operations are those of `counted`, or else of the eager call."""
     with Flops() as flops:
-        expected = calls[EAGER]()
+        (counted or calls[EAGER])()
+    expected = calls[EAGER]()
     distances = {name: distance(call(), expected) for name, call in calls.items() if name != EAGER}
     peaks, times = [], {name: [] for name in calls}
     for _ in range(rounds):
@@ -149,7 +153,11 @@ def race(title: str, calls: Calls, rounds: int) -> dict[str, Any]:
 
 def model_rows(name: str, rounds: int, peers: list[str]) -> Iterator[dict[str, Any]]:
     family, cases = MODELS[name]
-    model = make_model(family)
+    if name == _GGUF and not gguf_models.FOLDER:
+        print(f"{name} is left out, since QUICKSTEP_GGUF_PACK names no copy of ComfyUI-GGUF.")
+        return
+    dense = make_model(family)  # the pack's tensors fail while operations are counted
+    model = gguf_models.packed_model(family, "Q4_K", gguf_models.real_pack()) if name == _GGUF else dense
     network = model.model.diffusion_model
     if name.startswith("SD"):
         network.to(memory_format=torch.channels_last)  # what --force-channels-last does
@@ -163,7 +171,7 @@ def model_rows(name: str, rounds: int, peers: list[str]) -> Iterator[dict[str, A
         if "openvino" in peers and name == "SD1.5":
             calls["OpenVINO"] = openvino_call(network, args, kwargs)
         with ours(network, ComfyBlocks(), eager) as calls[OURS]:
-            yield race(f"{name} {case}", calls, rounds)
+            yield race(f"{name} {case}", calls, rounds, functools.partial(dense.model.diffusion_model, *args, **kwargs))
         calls.clear()
         gc.collect()
 

@@ -45,7 +45,7 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
     """Describe each `inductor` package that has been built or loaded since then, at the sizes that it was traced at."""
     store = Store(cache)
     traces = [trace for key in store.keys("traces") for trace in store.documents("traces", key, Trace.read)]
-    by_program = {BACKENDS["inductor"].package_names(trace.program, CARD)[-1]: trace for trace in traces}
+    by_program = {BACKENDS["inductor"].package_names(trace.program.in_place, CARD)[-1]: trace for trace in traces}
     for key in store.keys("packages"):
         for manifest in store.documents("packages", key, Manifest.read):
             if (
@@ -55,7 +55,7 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
                 continue
             trace = by_program[manifest.program]
             keeps_layout = any(recipe.input < trace.program.first_weight for recipe in manifest.recipes)
-            program, _ = device_for(CARD).tuner(trace.program, keeps_layout).tune()
+            program, _ = device_for(CARD).tuner(trace.program.in_place, keeps_layout).tune()
             example = [*trace.example, *[shape for _, shape in trace.program.inputs[len(trace.example) :]]]
             try:
                 BACKENDS["inductor"].build(Job(program, example, CARD, {"_post_fusion_custom_pass": _count}))

@@ -37,7 +37,12 @@ def click_widget(page, kind, name):
         return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + widget.last_y + 10]);
     }"""
     page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].widgets[0].last_y > 0", arg=kind)
-    page.mouse.click(*page.evaluate(code, [kind, name]))
+    page.locator("#graph-canvas").hover()  # waits until nothing covers it
+    places = [None, page.evaluate(code, [kind, name])]
+    while places[-1] != places[-2]:  # the view glides to a workflow that has just been loaded
+        page.wait_for_timeout(200)
+        places.append(page.evaluate(code, [kind, name]))
+    page.mouse.click(*places[-1])
 
 
 def panel(page):

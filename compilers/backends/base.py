@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.program import Program
+from ..ir.program import IN_PLACE, Program
 from ..ir.sizes import ShapeGuards, Shapes
 from ..support.digests import digest
 
@@ -57,7 +57,8 @@ class Backend(ABC):
     def package_names(self, program: Program, device: torch.device) -> list[str]:
         """Return the name under which each revision keeps and publishes this program. The last is the current one."""
         later = range(1, self.revision(program, device) + 1)
-        return [program.digest, *[digest([program.digest, "revision", number]) for number in later]]
+        names = [program.digest, *[digest([program.digest, "revision", number]) for number in later]]
+        return [name + IN_PLACE * program.writes_in_place for name in names]
 
     @abstractmethod
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:

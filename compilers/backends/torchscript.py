@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir.program import Operation, Program, operator
+from ..ir.program import VIEW_AS_DTYPE, Operation, Program, operator
 from ..ir.rounding import has_step_function
 from ..ir.sizes import ShapeGuards, spell
 from ..passes.pointwise import with_pointwise_fused
@@ -46,7 +46,8 @@ class TorchScript(Backend):
         return ((_WITH_PASSES if _stable_fast() else "") + _source(program)).encode(), ShapeGuards([], [])
 
     def revision(self, program: Program, device: torch.device) -> int:
-        return int(self.flavour(device) == _FUSED and has_step_function(program))
+        reinterprets = any(name == VIEW_AS_DTYPE for name, *_ in program.steps)
+        return (self.flavour(device) == _FUSED and has_step_function(program)) + reinterprets
 
     def _fuses(self, program: Program, device: torch.device) -> bool:
         """NVRTC joins a product and a sum into one rounding, which a step function would turn into a whole step."""
@@ -107,10 +108,14 @@ def _apply_passes(function: Any, device: torch.device) -> None:
 
 def _source(program: Program) -> str:
     parameters = ", ".join(f"v{index}: Tensor" for index in range(len(program.inputs)))
-    lines = [f"v{index} = v{index}.clone()" for index in program.written]
-    lines += map(_statement, program.steps)
-    results = [f"v{index}" for index in program.outputs + program.written]
-    lines.append(f"return [{', '.join(results)}]")
+    lines = [f"v{index} = v{index}.clone()" for index in program.cloned_inputs]
+    # The tensor that orders the call-outs is never read, so it need not be filled.
+    turns = [args[0]["value"] for name, args, *_ in program.steps if name.startswith("quickstep.call_out")]
+    for name, args, kwargs, results in program.steps:
+        is_turn = name == "aten.new_zeros.default" and results[0] in turns
+        lines.append(_statement(("aten.new_empty.default" if is_turn else name, args, kwargs, results)))
+    returned = [f"v{index}" for index in program.outputs + program.cloned_inputs]
+    lines.append(f"return [{', '.join(returned)}]")
     return (
         "\n    ".join([f"def block({parameters}) -> List[Tensor]:", *lines]) + "\n" + _LAID_OUT * program.keeps_layout
     )
@@ -122,6 +127,8 @@ def _statement(step: Operation) -> str:
     if name == "constant":
         data, dtype, device = map(_text, (args[0], kwargs["dtype"], kwargs["device"]))
         return f"{targets} = torch.tensor({data}, dtype={dtype}, device={device})"
+    if name == VIEW_AS_DTYPE:  # a script lacks this overload, and would take the dtype's number for a size
+        return f"{targets} = torch.ops.prims.view_of_dtype({', '.join(map(_text, [*args, *kwargs.values()]))})"
     schema = operator(name)._schema
     types = {parameter.name: parameter.type for parameter in schema.arguments}
     words = [_typed(value, kind) for value, kind in zip(args, types.values(), strict=False)]

@@ -29,7 +29,8 @@ SIZED_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 class CallOutSite(NamedTuple):
     """All that it takes to repeat one call out of a program."""
 
-    #: A "layer" or a "kernel" computes from its arguments alone. A "patch" may do anything, and must run just once.
+    #: A "layer", a "kernel" or a "weight" computes from its arguments alone, and the last writes into a weight that the
+    #: program has made for it. A "patch" may do anything, and must run just once.
     kind: str
     #: The layer's path, or the qualified name of the function to call.
     name: str

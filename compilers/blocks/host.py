@@ -43,6 +43,8 @@ class Layer:
     rounds_input: bool = False
     # Its product is an operator of the program, but one that runs the host's Python.
     multiplies_in_python: bool = False
+    # Its traced copy gets the attribute `call_out`, through which it runs some Python of its own.
+    calls_out: bool = False
     # The layer's own Python must run on every call.
     opaque: bool = False
     # The methods of its class on which this reading rests.
@@ -162,6 +164,10 @@ class HostWeights:
 
         The block's work is launched after the context ends, and before the stack closes.
         """
+        return nullcontext()
+
+    def step(self, model: nn.Module, options: dict[str, Any]) -> AbstractContextManager[Any]:
+        """Return the context for a call of the whole model."""
         return nullcontext()
 
     def rewind_point(self, module: nn.Module) -> Callable[[], bool]:

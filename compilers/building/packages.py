@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Package:
     recipes: list[Recipe]
     #: It was built to leave alone the tensors that it has passed to a call-out.
     spares_buffers: bool = False
+    #: It writes into its inputs as the block does. Otherwise it returns their new values last.
+    writes_in_place: bool = False
 
     tolerance = None
 
@@ -113,6 +115,13 @@ class Request:
     @property
     def is_auto(self) -> bool:
         return self.backend == "auto"
+
+    @property
+    def acceptable(self) -> list["Request"]:
+        """This request, and then the one for a package that does the same work on copies of its inputs."""
+        if not self.program.writes_in_place:
+            return [self]
+        return [self, replace(self, program=replace(self.program, writes_in_place=False))]
 
     def names(self, backend: Backend) -> list[str]:
         return backend.package_names(self.program, self.device)
@@ -203,15 +212,14 @@ class Packages:
     def _cached(self, request: Request, pace: Pace) -> Package:
         """Return the best package that the cache has."""
         for backend in BACKENDS.values():
-            key = request.keys(backend)[-1]
-            if package := self._find(key, backend, request) or self._find_of_another_machine(backend, request, pace):
+            if package := self._stored(backend, request, pace):
                 package.load(request.reporter, pace)
                 return package
         raise BuildError("The cache has no build of them, and the backend is none", Code.NOT_LOADED)
 
     def _get(self, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
-        *outdated, key = request.keys(backend)
-        package = self._find(key, backend, request) or self._find_of_another_machine(backend, request, pace)
+        key, package = request.keys(backend)[-1], self._stored(backend, request, pace)
+        outdated = [key for each in request.acceptable for key in each.keys(backend)[:-1]]
         if package is None and any(self._store.documents("packages", each) for each in outdated):
             request.reporter.remark(Reason(Code.BUILT_AGAIN, f"Some blocks need a new build, because {OUTDATED}."))
         if package is None and (lack := backend.missing(request.device)):
@@ -226,6 +234,15 @@ class Packages:
             except BuildError as error:
                 raise self._failure(package.name, error.reason) from error
         return package
+
+    def _stored(self, backend: Backend, request: Request, pace: Pace) -> Package | None:
+        """Find a package in the cache. One that copies its inputs serves too, unless a new build costs nothing."""
+        is_free = not backend.uses_worker and request.backend != NO_BACKEND
+        for each in [request] if is_free else request.acceptable:
+            key = each.keys(backend)[-1]
+            if package := self._find(key, backend, each) or self._find_of_another_machine(backend, each, pace):
+                return package
+        return None
 
     def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
         candidates = self._candidates(key, backend, request.device)
@@ -267,8 +284,8 @@ class Packages:
         for manifest in self._store.documents("packages", key, Manifest.read):
             if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
                 spares_buffers = backend.without_buffer_reuse.items() <= manifest.options.items()
-                package = Package(backend, file, device, manifest.shape_guards, manifest.recipes, spares_buffers)
-                yield known.setdefault(name, package)
+                details = manifest.shape_guards, manifest.recipes, spares_buffers, manifest.writes_in_place
+                yield known.setdefault(name, Package(backend, file, device, *details))
 
     def _build_once(self, key: str, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])

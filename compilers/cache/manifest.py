@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
+from ..ir.program import IN_PLACE
 from ..ir.sizes import ShapeGuards, is_expression
 from ..passes.recipes import Recipe
 from ..support.digests import STORED_NAMES
@@ -19,6 +20,10 @@ class Description:
     options: dict[str, Any]
     shape_guards: ShapeGuards
     recipes: list[Recipe]
+
+    @property
+    def writes_in_place(self) -> bool:
+        return self.program.endswith(IN_PLACE)
 
     @classmethod
     def read(cls: type[T], document: Any) -> T:

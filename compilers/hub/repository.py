@@ -90,7 +90,8 @@ class Repository:
 
     def package(self, request: Request, poll: Poll, pace: Pace) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
-        *outdated, name = request.names(BACKENDS["aoti"])
+        revisions = [each.names(BACKENDS["aoti"]) for each in request.acceptable]
+        names, outdated = [each[-1] for each in revisions], [name for each in revisions for name in each[:-1]]
         entries, mismatch = self.entries(poll), device_for(request.device).mismatch
         fitting = [entry for entry in entries if mismatch(entry.machine) is None]
         if entries and not fitting:
@@ -98,8 +99,10 @@ class Repository:
             raise self.lacking(f"its packages are for other machines. One {mismatch(closest.machine)}")
         # A package is right with or without a patch, whichever it was built for. The one that was meant is faster.
         sparing = request.options | dict(BACKENDS["aoti"].without_buffer_reuse)
-        ours = [entry for entry in fitting if entry.program == name and entry.options in (request.options, sparing)]
-        ours.sort(key=lambda entry: entry.options != request.options_for(BACKENDS["aoti"]))
+        ours = [entry for entry in fitting if entry.program in names and entry.options in (request.options, sparing)]
+        ours.sort(
+            key=lambda entry: (entry.options != request.options_for(BACKENDS["aoti"]), names.index(entry.program))
+        )
         if not ours:
             if any(entry.program in outdated for entry in fitting):
                 raise self.lacking(f"its packages for this block are passed over, because {OUTDATED}. {_REPUBLISH}")
@@ -110,7 +113,7 @@ class Repository:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:
-            details = entry.shape_guards, entry.recipes, entry.options == sparing
+            details = entry.shape_guards, entry.recipes, entry.options == sparing, entry.writes_in_place
             package = Package(BACKENDS["aoti"], file, request.device, *details)
             self.once(key, lambda: package.load(request.reporter, pace))
             _loaded[key] = package

@@ -7,7 +7,7 @@ Tensors are numbered, the inputs first. An argument is plain data, a list of arg
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,9 @@ Operation = tuple[str, list[Any], dict[str, Any], list[int]]
 #: the operators that lead from there to it. Each takes the view so far, and its one number picks among its results.
 View = tuple[int, int, list[Operation]]
 #: By the number of axes.
+VIEW_AS_DTYPE = "aten.view.dtype"
+#: Ends the name of a package that writes into its inputs.
+IN_PLACE = "-in-place"
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -32,7 +35,7 @@ class Program:
     first_weight: int
     steps: list[Operation]
     outputs: list[int]
-    #: Inputs that the block writes into. The program leaves them alone, and returns their new values last.
+    #: Inputs that the block writes into. Unless it `writes_in_place`, the program returns their new values last.
     written: list[int]
     #: Modules that register the program's custom operators.
     imports: list[str]
@@ -42,10 +45,21 @@ class Program:
     channels_last: list[int] = field(default_factory=list)
     #: The host's operators that must run as they are, because their code is not the one that our passes know.
     kept: list[str] = field(default_factory=list)
+    #: A way to build the program, which its package's name states. The digest does not.
+    writes_in_place: bool = False
 
     @functools.cached_property
     def digest(self) -> str:
         return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written, *self.kept])
+
+    @functools.cached_property
+    def in_place(self) -> "Program":
+        """The same program, writing into its inputs as the block does."""
+        return replace(self, writes_in_place=True) if self.written else self
+
+    @property
+    def cloned_inputs(self) -> list[int]:
+        return [] if self.writes_in_place else self.written
 
     @functools.cached_property
     def operators_digest(self) -> str:
@@ -94,14 +108,15 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], written_out: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
         """`written_out` has functions to run in place of some operators."""
-        values = {i: tensor.clone() if i in self.written else tensor for i, tensor in enumerate(inputs)}
+        values = {i: tensor.clone() if i in self.cloned_inputs else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
         for step in self.steps:
             results = _apply(step, values, shapes, inputs[0].device, (written_out or {}).get(step[0]))
             values.update(zip(step[3], results, strict=True))
-        return tuple(
-            values[i].contiguous(memory_format=self.layout(i, values[i].ndim)) for i in self.outputs + self.written
-        )
+        returned = self.outputs + self.cloned_inputs
+        if self.writes_in_place and not returned:
+            return (inputs[0].new_empty(0),)  # compilers need a result
+        return tuple(values[i].contiguous(memory_format=self.layout(i, values[i].ndim)) for i in returned)
 
     def view(self, source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
         for step in steps:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ir.program import VIEW_AS_DTYPE, Program, operator
+
 _FP8 = {5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
 
 
@@ -53,6 +55,24 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
     mean, scale = (each.expand(-1, -1, -1, means.shape[3]).reshape(shape) for each in (mean, scale))
     result: Tensor = (x - mean) * (scale if weight is None else scale * weight.view(shape[1:]))
     return (result if bias is None else result + bias.view(shape[1:])).to(x.dtype)
+
+
+def _view_as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor reads bytes as a wider type only from a copy of them, which takes a kernel. Joining them fuses."""
+    if x.dtype != torch.uint8 or dtype.itemsize != 2:
+        return x.view(dtype)
+    return (x[..., 0::2].to(torch.int16) | (x[..., 1::2].to(torch.int16) << 8)).view(dtype)
+
+
+def for_weights(program: Program) -> dict[str, Callable[..., Any]]:
+    """Return the views to write out as copies. That is safe if they look only at weights, which nothing writes into."""
+    weights = set(range(program.first_weight, len(program.inputs)))
+    for name, args, _, results in program.steps:
+        if name != "constant" and operator(name).is_view and args[0]["value"] in weights:
+            weights.update(results)
+        elif name == VIEW_AS_DTYPE:
+            return {}
+    return {VIEW_AS_DTYPE: _view_as}
 
 
 WRITTEN_OUT: dict[str, Callable[..., Any]] = {

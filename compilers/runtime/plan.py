@@ -25,6 +25,10 @@ from .derived import Copy, DerivedWeights
 AnyPackage = Package | ForeignPackage
 
 
+class InputsOverwritten(Exception):
+    """A call has failed, for its cause, when it may have written into its inputs. The eager block can't take over."""
+
+
 class Plan:
     def __init__(
         self,
@@ -35,6 +39,7 @@ class Plan:
         broken_assumptions: tuple[int, ...],
         host: Host,
         derived: DerivedWeights,
+        may_write_in_place: bool,
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
         self.broken_assumptions = broken_assumptions
@@ -60,8 +65,10 @@ class Plan:
         self._aliased_outputs: list[int] | None = None
         self.is_foreign = isinstance(package, ForeignPackage)
         self.has_patches = trace.has_patches
-        #: The slot of the first call-out that is not to a layer.
-        self.first_attention = next((slot for slot, site in enumerate(trace.call_outs) if site.kind != "layer"), None)
+        #: The slot of the first call-out to a kernel or a patch.
+        self.first_attention = next(
+            (slot for slot, site in enumerate(trace.call_outs) if site.kind in ("kernel", "patch")), None
+        )
         #: Why no CUDA graph can hold this block, if none can.
         self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
         if not all(host.options.may_capture(site.kernel) for site in trace.call_outs):
@@ -75,11 +82,24 @@ class Plan:
         self.kind = digest([classes, trace.program.operators_digest, dtypes, package.backend_name, block.is_resident])
         #: A comparison in this run vouches for it.
         self.is_verified = False
+        self._has_run = False
+        self._package_writes = isinstance(package, Package) and package.writes_in_place
+        #: A call that fails after writing can't be repeated, so only one that calls no foreign Python writes in place.
+        self._may_write = may_write_in_place and all(site.kind in ("kernel", "weight") for site in trace.call_outs)
 
     def __call__(self, call: Call) -> Any:
+        """Run a live call. The first works on copies, and so shows that the package runs at these sizes."""
+        in_place = self._package_writes and self._may_write and self._has_run
         with ExitStack() as stack:
-            outputs = self.execute(call.tensors, self.weights(stack), self.answer(call.tensors, call.options))
-        return self.finish(call, outputs)
+            weights, answer = self.weights(stack), self.answer(call.tensors, call.options)
+            try:
+                result = self.finish(call, self.execute(call.tensors, weights, answer, None, in_place))
+            except Exception as error:
+                if in_place:
+                    raise InputsOverwritten from error
+                raise
+        self._has_run = True
+        return result
 
     @property
     def has_attention_built_in(self) -> bool:
@@ -142,12 +162,26 @@ class Plan:
         ]
 
     def execute(
-        self, tensors: Sequence[Tensor], weights: list[Tensor], answer: Answer, shapes: Shapes | None = None
+        self,
+        tensors: Sequence[Tensor],
+        weights: list[Tensor],
+        answer: Answer,
+        shapes: Shapes | None = None,
+        in_place: bool = False,
     ) -> Sequence[Tensor]:
-        """Run the package, and leave the tensors as they are. Each output has memory of its own."""
+        """Run the package. Return its outputs, each with memory of its own, and the written inputs' new values.
+
+        The tensors stay as they are, unless it runs `in_place`.
+        """
+        program = self.trace.program
         wanted = zip(tensors, shapes or self.shapes, self._layouts, strict=True)
         inputs = [_dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted] + weights
+        for index in program.written if self._package_writes and not in_place else ():
+            if may_overlap(inputs[index], tensors[index]):
+                inputs[index] = inputs[index].clone()
         outputs = list(answering(answer, lambda: self._run(inputs)) if self.trace.call_outs else self._run(inputs))
+        if self._package_writes:
+            outputs[len(program.outputs) :] = [inputs[index] for index in program.written]
         if self._aliased_outputs is None:
             self._aliased_outputs = self._find_aliased(inputs, outputs)
         for index in self._aliased_outputs:
@@ -160,14 +194,15 @@ class Plan:
             call.options.update(unflatten(writes, call.tensors))
         program, blocks, module = self.trace.program, self._host.blocks, self.block.module
         if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
-            outputs = [output.contiguous() for output in outputs]
+            outputs = [*map(Tensor.contiguous, outputs[: len(program.outputs)]), *outputs[len(program.outputs) :]]
         tensors = [*call.tensors, *outputs[: len(program.outputs)]]
         for place, source, steps in self.trace.views:
             viewed = tensors[source] if source < len(tensors) else self.block.weights[source - len(tensors)].resident
             if viewed is not None:
                 tensors[place] = program.view(viewed, steps, self.shapes)
         for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
-            call.tensors[index].copy_(value)  # last, since a failure would run the block again
+            if value is not call.tensors[index]:
+                call.tensors[index].copy_(value)  # last, since a failure would run the block again
         return unflatten(self.trace.result, tensors)
 
     def _find_aliased(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:

@@ -28,7 +28,7 @@ from .catalogue import Catalogue
 from .lookahead import look_ahead, rehearsed
 from .memory import Memory
 from .outcomes import Compiled, Eager, Outcome, Preparing, Split
-from .plan import Plan
+from .plan import InputsOverwritten, Plan
 from .planner import decide
 from .progress import Progress
 from .race import Races
@@ -190,6 +190,8 @@ class Session:
 
     def _on_error(self, error: Exception) -> None:
         """Report an error of ours that lies outside any one block's compiled code, unless someone else must see it."""
+        if isinstance(error, InputsOverwritten) and error.__cause__ is not None:
+            raise error.__cause__ from None
         if self._is_capturing or self._host.user.must_propagate(error):
             raise error
         log.debug("Quickstep met an error of its own.", exc_info=error)
@@ -233,6 +235,9 @@ class Session:
                 else:
                     is_live = True
                     result = stated.finish(self._run_plan(site, plan, call, outputs))
+        except InputsOverwritten:
+            self._memory.has_failed_in_place = True
+            raise
         except WrongAtSizeOne:
             self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)
             self.let_go()
@@ -330,9 +335,10 @@ class Session:
         except Fallback:
             call = None
         try:
-            if call is None or self.replays is None or torch.is_grad_enabled():
+            if call is None or torch.is_grad_enabled():
                 return plain()
-            return self.replays.model(call, plain)
+            with self._host.weights.step(self._model, call.options):
+                return plain() if self.replays is None else self.replays.model(call, plain)
         finally:
             self._step = None
 

@@ -152,10 +152,11 @@ class Supply:
         trace, match, blocks, settings = need.trace, need.match, self.host.blocks, self.settings
         example = trace.example if match.broken_assumptions else match.shapes
         is_shared = blocks.allows_own_operators and not device_for(need.call.device).is_card
+        program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
         return Request(
             block=blocks.kind(need.block.module),
-            program=trace.shared_program if is_shared else trace.program,
+            program=program.in_place if blocks.allows_own_operators else program,
             shapes=[*match.shapes, *widths],
             example=[*example, *widths],
             device=need.call.device,

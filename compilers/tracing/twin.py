@@ -55,6 +55,8 @@ class Twin:
         stored = [tensor for tensor in part.tensors.values() if tensor is not None]
         forms = [(type(tensor).__qualname__, tensor.dtype, tensor.requires_grad) for tensor in stored]
         vars(twin)[STORED_AS] = tuple(forms)
+        if part.layer.calls_out:
+            vars(twin)["call_out"] = call_out
         if part.called_out:
             vars(twin)["forward"] = lambda *args, **kwargs: layer_stand_in(call_out, part.path, module, *args, **kwargs)
         return twin

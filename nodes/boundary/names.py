@@ -25,6 +25,7 @@ class Feature(enum.Enum):
     VAES = "speed up VAEs"
     CONTROLNETS = "speed up ControlNets"
     DYNAMIC_VRAM = "work with dynamic VRAM"
+    PINS = "apply a LoRA only once under dynamic VRAM"
     EIGHT_BITS = "compile 8-bit weights"
     UNET_LAYOUT = "rearrange the code between a UNet's blocks"
     KERNELS = "choose attention kernels"
@@ -41,14 +42,14 @@ NAMES: dict[Feature, dict[str, str]] = {
         "comfy.cli_args": "args",
         "comfy.model_management": "InterruptProcessingException throw_exception_if_processing_interrupted cast_to "
         "get_free_memory minimum_inference_memory get_offload_stream current_loaded_models currently_used "
-        "model_offloaded_memory",
+        "model_offloaded_memory device_supports_non_blocking pin_memory(tensor) unpin_memory(tensor)",
         "comfy.ops": "cast_bias_weight(s,input,dtype,device,bias_dtype) uncast_bias_weight(s,weight,bias) offloadable "
         "CastWeightBiasOp disable_weight_init comfy_cast_weights forward_comfy_cast_weights weight_function "
         "bias_function scaled_dot_product_attention",
         "comfy.ldm.modules.attention": "transformer_options optimized_attention_override _inside_attn_wrapper "
         "get_attn_precision attn_precision skip_reshape skip_output_reshape",
         "comfy.patcher_extension": "WrappersMP DIFFUSION_MODEL wrappers",
-        "comfy.model_patcher": "current_hooks",
+        "comfy.model_patcher": "current_hooks hook_backup patches_uuid LowVramPatch",
     },
     Feature.MODELS: {
         "comfy.model_patcher": "ModelPatcher model_options load_device get_wrappers add_wrapper_with_key "
@@ -71,7 +72,17 @@ NAMES: dict[Feature, dict[str, str]] = {
         "comfy.model_management": "STREAM_AIMDO_CAST_BUFFERS lora_compute_dtype",
         "comfy.utils": "get_attr set_attr",
         "comfy_aimdo.model_vbar": "vbar_fault vbar_unpin vbar_signature_compare loaded_size free_memory set_watermark "
-        "set_watermark_limit",
+        "set_watermark_limit get_watermark",
+    },
+    Feature.PINS: {
+        "comfy.pinned_memory": "pin_memory(module,subset,size) get_pin(module,subset) _pins _pin_state pin stack_index "
+        "balancer_entry",
+        "comfy.memory_management": "interpret_gathered_like(tensors,gathered) vram_aligned_size tensors_to_geometries",
+        "comfy.model_management": "cast_to_gathered(tensors,r,non_blocking,stream) sync_stream(device,stream) "
+        "get_aimdo_cast_buffer(offload_stream,device)",
+        "comfy.model_patcher": "dynamic_pins partially_unload_ram(self,ram_to_unload,subsets) memory_required",
+        "comfy.ops": "signature resident",
+        "comfy_aimdo.torch": "aimdo_to_tensor",
     },
     Feature.EIGHT_BITS: {
         "comfy.ops": "fp8_linear layout_type",

@@ -9,7 +9,7 @@ from ...compilers.blocks.host import HostBlocks, HostUser
 from ..boundary.names import is_cancel
 from ..jobs import network_for
 from ..unused import note_use
-from . import frames, packed, substitutions
+from . import frames, gguf, packed, substitutions
 from .adapters import adapter_for
 from .substitutions import is_stock
 
@@ -17,6 +17,7 @@ _UNFOLLOWED = {
     "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
     "comfy.ops": "cast_bias_weight uncast_bias_weight",
     packed.__name__: "multiply",
+    gguf.__name__: "multiply",
     "comfy_kitchen.tensor.base": "from_float __new__ __init__ __torch_dispatch__",  # for 8-bit layers outside blocks
     frames.__name__: "exchange get pop __setitem__",
     substitutions.__name__: "is_known is_stock",  # a trace's key says which originals are known

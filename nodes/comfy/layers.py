@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...compilers.blocks.host import Layer
 from ...compilers.support.errors import Fallback
 from ..boundary.names import Feature, require
-from . import frames, packed, vram
+from . import frames, gguf, packed, patched_weights, vram
 from .substitutions import CAST, CAST_PATH, is_known
 
 Fetch = Callable[[Any, torch.dtype, torch.device, ExitStack], Sequence[Tensor]]
@@ -48,6 +48,8 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         get = functools.partial(_cast_packed, module, form, shapes, dtypes, dtype, device)
         how = {"rounds_input": True, "multiplies_in_python": not form.is_traceable}
         return Layer(base, attributes, shapes, get, pin, dtypes, methods=METHODS, **how)
+    if fetch is _dequantise_gguf and gguf.can_unpack_in_graph(module):
+        return gguf.layer_for(module, dtype, device, _TRACED, pin, METHODS)
     attributes = _TRACED if is_known(CAST) and is_known(CAST_PATH) else _TRACED | {"comfy_cast_weights": casts}
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, attributes, methods=METHODS)
@@ -149,9 +151,15 @@ def _as_declared(tensor: Tensor, shape: torch.Size, device: torch.device) -> Ten
 
 def _borrow(module: Any, stack: ExitStack, plain: Callable[..., list[Tensor]], *how: Any, **more: Any) -> list[Tensor]:
     """Have ComfyUI produce the weight and the bias, and `plain` turn them into the program's inputs."""
+    cast = (*how, *more.items())
+    if (kept := patched_weights.take(module, how[1], cast)) is not None:
+        return plain(*kept)
     if vram.IS_ON_UPLOAD_STREAM.get():  # each tensor gets memory of its own there
-        return plain(*comfy.ops.cast_bias_weight(module, None, *how, **more))
+        weight, bias = comfy.ops.cast_bias_weight(module, None, *how, **more)
+        patched_weights.keep(module, weight, bias, cast)
+        return plain(weight, bias)
     weight, bias, loan = comfy.ops.cast_bias_weight(module, None, *how, offloadable=True, **more)
+    patched_weights.keep(module, weight, bias, cast)
     stream = loan[0] if isinstance(loan, tuple) else loan
     if stream is None:  # the weights stay where they are, and dynamic VRAM keeps them there until the loan ends
         stack.callback(comfy.ops.uncast_bias_weight, module, weight, bias, loan)

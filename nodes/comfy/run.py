@@ -1,6 +1,7 @@
 """The one way to run a network compiled in ComfyUI: a diffusion model, a ControlNet, a VAE, or a pack's own."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...compilers.support.containment import reason_for
 from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
 from ..jobs import running_job
+from . import patched_weights
 from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .kernels.contest import Contest
@@ -51,6 +53,7 @@ class CompiledRun:
         self._session: Session | None = None
         self._report: Report | None = None
         self._memory: ModelMemory | None = None
+        self._patcher: Callable[[], Any] = lambda: None
 
     @contextmanager
     def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session | None]:
@@ -71,7 +74,7 @@ class CompiledRun:
             self._user.network.pass_over(reason_for(error), self._report)
             raise
         try:
-            with counting_pauses(), session.routing():
+            with counting_pauses(), patched_weights.patched_by(patcher), session.routing():
                 yield session
         finally:
             memory.list_as_loaded(device)
@@ -86,6 +89,8 @@ class CompiledRun:
             contest = Contest(self.host, session.races, report, session.pace, session.progress)
             self._options.chooser = Chooser(self._settings.attention, contest, network, patcher)
         memory.sessions.add(session)
+        if patcher is not None:
+            self._patcher = weakref.ref(patcher)
         if self._settings.cuda_graph:
             memory.keep_addresses(patcher)
         return session
@@ -99,6 +104,7 @@ class CompiledRun:
             stack.callback(self._user.network.end, session.report)
             stack.callback(self._close_chooser)
             stack.callback(self._weights.restore_layouts)
+            stack.callback(patched_weights.free_duplicates, self._patcher())
             session.close()
 
     def _close_chooser(self) -> None:

@@ -81,6 +81,36 @@ def _pages(entry: Any) -> list[Any]:
     return list(getattr(getattr(entry.model, "model", None), "dynamic_vbars", {}).values())
 
 
+class Readmission:
+    """Lets weights back onto the card that applying a LoRA has pushed off it. They would stay out for the whole run.
+
+    That takes several times a weight's size, and we do it only in a step that prepares or compares a block. The next
+    step first takes the memory that it needs, or it would evict them again.
+    """
+
+    def __init__(self) -> None:
+        self._has_extra_calls = False
+        self._evicted: list[Any] = []
+
+    def note_extra_call(self) -> None:
+        self._has_extra_calls = True
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        running = [entry for entry in comfy.model_management.current_loaded_models if entry.currently_used]
+        before = [(pages, entry.device, pages.get_watermark()) for entry in running for pages in _pages(entry)]
+        self._has_extra_calls = False
+        yield
+        if not self._has_extra_calls:
+            while self._evicted:
+                self._evicted.pop().set_watermark(_ALL_PAGES)
+            return
+        for pages, device, watermark in before:
+            if pages.get_watermark() < watermark or pages in self._evicted:
+                device_for(device).empty_cache()
+                self._evicted.append(pages)
+
+
 def pinned(layer: Any, device: torch.device, stack: ExitStack) -> list[Tensor | None] | None:
     """Return the weight and bias as they are stored, which stay put until the stack closes. None means paged out."""
     if not is_paged(layer, device):

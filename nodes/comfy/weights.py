@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...compilers.blocks.block import Block, Weight, is_own_method
 from ...compilers.blocks.host import HostWeights
-from . import packed
+from . import packed, patched_weights
 from .layers import METHODS, has_foreign_functions, read_layer
 from .substitutions import CAST, is_known, is_stock, looking_once
-from .vram import IS_ON_UPLOAD_STREAM, is_paged, pinned
+from .vram import IS_ON_UPLOAD_STREAM, Readmission, is_paged, pinned
 
 _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
 _BYPASS = "comfy.weight_adapter.bypass"
@@ -31,6 +31,7 @@ class ComfyWeights(HostWeights):
 
     def __init__(self) -> None:
         self._turned: dict[Any, torch.device] = {}
+        self._readmission = Readmission()
         #: Another's CUDA graph goes on reading a weight in the layout that it had when it was captured.
         self.may_rearrange: Callable[[], bool] = lambda: True
 
@@ -61,6 +62,12 @@ class ComfyWeights(HostWeights):
         _prefetch(block, stack)
         return nullcontext()
 
+    def step(self, model: torch.nn.Module, options: dict[str, Any]) -> AbstractContextManager[Any]:
+        """Keep a model from prefetching its own blocks where it would upload the originals of kept weights."""
+        if options.get("prefetch_dynamic_vbars") and patched_weights.has_paged(model):
+            options["prefetch_dynamic_vbars"] = False  # ComfyUI has made these options for this call alone
+        return self._readmission.step()
+
     def rewind_point(self, module: torch.nn.Module) -> Callable[[], bool]:
         """Dynamic VRAM gives a layer's first use its LoRA unrounded, and keeps the rounded weight for later ones.
 
@@ -69,6 +76,8 @@ class ComfyWeights(HostWeights):
         """
         layers: list[Any] = [layer for layer in module.modules() if "_v" in vars(layer)]
         signatures = {layer: layer._v_signature for layer in layers if _has_paged_lora(layer)}
+        if signatures:
+            self._readmission.note_extra_call()
 
         def rewind() -> bool:
             changed = [layer for layer, signature in signatures.items() if layer._v_signature is not signature]
@@ -138,9 +147,15 @@ def _prefetch(block: Block, stack: ExitStack) -> None:
     # A layer that is called out may run twice, and would then add its LoRA to the same upload twice.
     if queues is None or any(hasattr(p.module, "_prefetch") or p.called_out for p in paged):
         return
-    queue: list[Any] = [None, block.module, None]
+    layers = list(dict.fromkeys(part.module for part in paged))
+    kept = patched_weights.to_upload(layers, block.device)
+    others = [layer for layer in layers if layer not in kept]
+    queue: list[Any] = [None, others if kept else block.module, None]
     stack.callback(_end_prefetch, queues, queue, block)
     queues.prefetch_queue_pop(queue, block.device, block.module)
+    if kept:
+        queue[0] = (queue[0][0] or comfy.model_management.get_offload_stream(block.device), queue[0][1])
+        patched_weights.upload(kept, others, queue[0][0], block.device, stack)
     # Lest an attention patch upload something of its own over these weights, their buffer is ours until the block ends.
     buffers, stream = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS, queue[0][0]
     if stream in buffers:

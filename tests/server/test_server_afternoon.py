@@ -5,11 +5,12 @@ import functools
 import itertools
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from host_support import ON_GPU
 
-from harness.afternoon import MODELS, Job, work_through
+from harness.afternoon import MODELS, OFFLOADED, Job, work_through
 from harness.guest_work import ON, free
 from harness.server import Server, distance, saving
 from support import needs_recent, swept
@@ -89,6 +90,30 @@ def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with,
     assert all(evictions) and len(evictions) == sum(bool(each.job.eviction) for each in expected)
     assert not re.findall(r".*(?:Traceback|soft GPU:|pin_count).*", server.log[start:])
     print(f"{name} on {backend}: at most {farthest:.1e} from plain ComfyUI")
+
+
+@pytest.mark.parametrize(
+    ("vram", "name", "backend"),
+    [
+        ("dynamic", "int8", "torchscript"),
+        ("static", "fp16", "torchscript"),
+        *[swept("dynamic", name, "torchscript") for name in ("fp8", "fp16", "UNet", "LTX-2 fp8 unscaled")],
+        swept("dynamic", "fp8", "inductor"),
+        swept("dynamic", "int8", "aoti"),
+    ],
+)
+def test_an_offloaded_model_gets_its_lora_once(vram, name, backend, server_with):
+    server, model = server_with(vram), replace(MODELS[name], samplings=OFFLOADED)
+    expected, start = list(work_through(server, model, None)), len(server.log)
+    for a, b in itertools.pairwise(expected[:6]):
+        assert distance(a.result, b.result) > 2 * LIMITS[name], b.job.name
+    for plain, ours in zip(expected, work_through(server, model, backend), strict=True):
+        job, moved = ours.job, ours.moved
+        assert moved["compiled_calls"] > 0 == moved["eager_calls"], (job.name, server.status()["fallbacks"])
+        assert job.is_cancelled or distance(ours.result, plain.result) < LIMITS[name], job.name
+        if job.is_offloaded and job.lora == "loaded" and not job.is_cancelled and "unscaled" not in name:
+            assert min(ours.patched) < min(plain.patched) / 2, job.name  # the layers outside blocks are ComfyUI's
+    assert not re.findall(r".*(?:Traceback|soft GPU:|pin_count).*", server.log[start:])
 
 
 @pytest.mark.parametrize(("vram", "name"), [("static", "fp16"), swept("dynamic", "UNet")])

@@ -12,7 +12,7 @@ from harness.counts import CountedServer, ours, plain
 from harness.host import PROJECT
 from harness.server import wait_for
 from harness.workflows import Node, quickstep
-from support import IS_RECENT, case, swept
+from support import IS_RECENT, case, needs_recent, swept
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not soft_gpu.IS_PRESENT, reason="needs the soft GPU")]
 BACKENDS = ["aoti", "inductor", "torchscript"]
@@ -168,6 +168,23 @@ def test_offloaded_weights_upload_beside_the_work(flags, cache, tmp_path):
             for run in compiled_runs(server, backend, eager, before):
                 assert run.step.seconds <= MOST * eager.step.seconds
                 assert run.step.bytes_on_device <= eager.step.bytes_on_device + 2**20
+
+
+@needs_recent
+@pytest.mark.parametrize("weights", ["int8", swept("fp8")])
+def test_a_lora_adds_no_work_to_an_offloaded_step(weights, cache, tmp_path):
+    case = replace(CASES[f"Krea 2 {weights}"], gib=3)
+    lora = {"lora_name": hollow.lora_file(case.family).name, "strength_model": 1.0}
+
+    def with_lora(model):
+        return Node("LoraLoaderModelOnly", model=model, **lora)
+
+    with CountedServer(tmp_path, cache, case) as server:
+        eager, bare = server.count(with_lora).step, server.count(ours("torchscript")).step
+        run = server.count(lambda model: ours("torchscript")(with_lora(model)), steps=6)
+    assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"]
+    assert run.step.launches <= 1.05 * bare.launches < 0.6 * eager.launches
+    assert run.step.bytes_to_device <= 1.1 * bare.bytes_to_device
 
 
 def test_a_nearly_full_card_survives_run_after_run_with_graphs(cache, tmp_path, is_long):

@@ -1,8 +1,9 @@
 """An afternoon's work with one tiny model on a card, real or soft: the jobs, and a server that runs them in order."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +38,9 @@ class Job:
     checkpoint: int = 0
     #: "loaded", "scheduled" or none.
     lora: str = ""
+    #: A loaded LoRA is added once at each of these.
+    strengths: tuple[float, ...] = (1.0,)
+    is_offloaded: bool = False
     has_controlnet: bool = False
     #: When ComfyUI takes the weights off the card: "within a step", "between steps" or never.
     eviction: str = ""
@@ -48,7 +52,7 @@ class Job:
     def inputs(self) -> tuple[object, ...]:
         """Return all that decides the picture."""
         sizes = self.tokens, self.size, self.batch, self.steps
-        return self.prompt_seed, *sizes, self.checkpoint, self.lora, self.has_controlnet
+        return self.prompt_seed, *sizes, self.checkpoint, self.lora, self.strengths, self.has_controlnet
 
 
 SAMPLINGS = [
@@ -71,6 +75,22 @@ SAMPLINGS = [
     Job("eviction with a LoRA, the main stream late", lora="loaded", eviction="within a step", late="main"),
     Job("eviction with a LoRA, the other streams late", lora="loaded", eviction="between steps", late="side"),
 ]
+_OFFLOADED = Job("", lora="loaded", is_offloaded=True)
+#: The card is too small for the model, so ComfyUI applies the LoRA at every step.
+OFFLOADED = [
+    replace(_OFFLOADED, name="a LoRA", late="main"),
+    replace(_OFFLOADED, name="the LoRA again", prompt_seed=3, late="side"),
+    replace(_OFFLOADED, name="another strength", strengths=(-1.0,), late="main"),
+    replace(_OFFLOADED, name="two LoRAs", strengths=(1.0, 1.5), late="side"),
+    replace(_OFFLOADED, name="the LoRA off", lora="", late="main"),
+    replace(_OFFLOADED, name="the LoRA on", late="side"),
+    replace(_OFFLOADED, name="a scheduled LoRA", lora="scheduled", late="main"),
+    replace(_OFFLOADED, name="Cancel", is_cancelled=True, late="side"),
+    replace(_OFFLOADED, name="after Cancel", late="main"),
+    replace(_OFFLOADED, name="room on the card", is_offloaded=False, late="side"),
+    replace(_OFFLOADED, name="eviction", is_offloaded=False, eviction="within a step", steps=6, late="main"),
+    replace(_OFFLOADED, name="after unloading", unloads_first=True, late="side"),
+]
 DECODES = [
     Job("the first video", size=(3, 4, 6)),
     Job("another latent", prompt_seed=3, size=(3, 4, 6), late="main"),
@@ -87,12 +107,13 @@ class Model:
     weights: str = "fp16"
     #: What the loader is asked to make of them.
     weight_dtype: str = "default"
+    samplings: Sequence[Job] = tuple(SAMPLINGS)
 
     @property
     def jobs(self) -> list[Job]:
         if self.network == "Wan VAE":
             return DECODES
-        jobs = [job for job in SAMPLINGS if self.network == "UNet" or not job.has_controlnet]
+        jobs = [job for job in self.samplings if self.network == "UNet" or not job.has_controlnet]
         # ComfyUI itself fails to schedule a LoRA on weights that have scales.
         return [job for job in jobs if job.lora != "scheduled" or self.weights not in hollow.QUANTISED]
 
@@ -101,8 +122,10 @@ class Model:
         if self.network == "Wan VAE":
             return _decoding(job, backend)
         model = self._loader(self._file(job.checkpoint))
-        if job.lora == "loaded":
-            model = Node("LoraLoaderModelOnly", model=model, lora_name=self._lora().name, strength_model=1.0)
+        for strength in job.strengths if job.lora == "loaded" else ():
+            model = Node("LoraLoaderModelOnly", model=model, lora_name=self._lora().name, strength_model=strength)
+        if job.is_offloaded:
+            model = Node("CountPatching", model=Node("OffloadWeights", model=model))
         if job.eviction:
             model = Node("EvictWeights", model=model, step=2, is_within_step=job.eviction == "within a step")
         if job.is_cancelled:
@@ -186,6 +209,8 @@ class Outcome:
     result: torch.Tensor | None
     #: How far Quickstep's counters moved.
     moved: Counter[str]
+    #: In each step of an offloaded job, the number of weights to which ComfyUI has added a LoRA.
+    patched: list[int]
 
 
 def work_through(
@@ -207,4 +232,4 @@ def work_through(
         result = None if job.is_cancelled else server.latent_of(prompt_id)
         after = server.status()
         moved = Counter({name: after[name] - before[name] for name in after if type(after[name]) is int})
-        yield Outcome(job, result, moved)
+        yield Outcome(job, result, moved, list(map(int, re.findall(r"Patched (\d+)", server.log[start:]))))

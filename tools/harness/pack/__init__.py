@@ -6,7 +6,9 @@ import sys
 import time
 import weakref
 from typing import Any
+from unittest import mock
 
+import comfy.lora
 import comfy.model_management
 import comfy.sd
 import folder_paths
@@ -130,6 +132,36 @@ def EvictWeights(model: Any, step: int, is_within_step: bool) -> Any:
         model.set_model_patch_replace(around_transformer_block, "dit", "double_block", 1)
     else:
         _before_step(model, step, evict)
+    return (model,)
+
+
+@_node(("MODEL",), model="MODEL")
+def OffloadWeights(model: Any) -> Any:
+    """Keep weights off the card from the first step on, as if it were too small."""
+    model = model.clone()
+
+    def offload() -> None:
+        patcher = comfy.model_management.loaded_models(only_currently_used=True)[0]
+        patcher.partially_unload(patcher.offload_device, patcher.loaded_size())
+        for pages in getattr(patcher.model, "dynamic_vbars", {}).values():
+            pages.set_watermark(0)
+
+    _before_step(model, 0, offload)
+    return (model,)
+
+
+@_node(("MODEL",), model="MODEL")
+def CountPatching(model: Any) -> Any:
+    """Print how many weights ComfyUI has patched during each step."""
+    model = model.clone()
+
+    def wrapper(executor: Any, *args: Any) -> Any:
+        with mock.patch.object(comfy.lora, "calculate_weight", wraps=comfy.lora.calculate_weight) as counted:
+            result = executor(*args)
+        print(f"Patched {counted.call_count}", flush=True)
+        return result
+
+    model.add_wrapper(WrappersMP.CALC_COND_BATCH, wrapper)
     return (model,)
 
 
