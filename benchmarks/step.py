@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from harness.host import import_comfyui, import_quickstep
@@ -120,6 +121,8 @@ def ours(network: torch.nn.Module, blocks: ComfyBlocks, call: Callable[[], Any])
     run.close()
     if (report := STATUS.report())["eager_calls"] > eager_calls:
         print(f"Some blocks ran eagerly: {report['fallbacks']}")
+    gains = {each["block"]: each["eager_seconds"] / each["compiled_seconds"] for each in report["timings"]}
+    print("Slower compiled so far:", {block: round(gain, 2) for block, gain in gains.items() if gain < 1})
 
 
 def race(title: str, calls: Calls, rounds: int, counted: Callable[[], Any] | None = None) -> dict[str, Any]:
@@ -191,6 +194,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the gains in")
     options = parser.parse_args()
+    torch.set_num_threads(psutil.cpu_count(logical=False))  # as OpenVINO does, whatever OMP_NUM_THREADS says
     rows = []
     for name in options.models:
         rows += [vae_row(options.rounds)] if name == "VAE" else model_rows(name, options.rounds, options.peers)

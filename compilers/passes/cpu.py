@@ -17,7 +17,9 @@ _NARROW = 192  # below this, the transforms cost what the products save
 _MOST_PATCHES = 256
 _MOST_PIXELS = 4096
 _FEWEST_TILES = 24  # with fewer, reading four times the weights takes longer than the products that are saved
-_MOST_TILES = 256  # at once, which keeps the intermediate results in the cache and their pages mapped
+#: A band of tiles takes about this much once transformed. That keeps it in the cache, and its pages mapped.
+_BAND_BYTES = 6 * 2**20
+_TILES_IN_BAND = (64, 256)
 
 
 def _squared(rows: list[list[float]]) -> Tensor:
@@ -49,7 +51,7 @@ def is_wide(weight: Tensor) -> bool:
 def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tuple[Tensor, list[Any], list[int]]:
     """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest."""
     (outputs, inputs, *kernel), (batch, _, height, width) = weight.shape, size
-    tiles = math.prod(_band(batch, height, width))
+    tiles = math.prod(_band(batch, height, width, max(inputs, outputs)))
     if [kernel, *geometry[:2]] != [[3, 3], [1, 1], [1, 1]] or min(inputs, outputs) < _NARROW or tiles < _FEWEST_TILES:
         return weight, geometry, [batch, inputs, height, width]
     transformed = (_KERNEL @ weight.reshape(-1, 9).T).view(36 * outputs, inputs, 1, 1)
@@ -109,8 +111,8 @@ def _by_patches(x: Tensor, weight: Tensor, bias: Tensor, padding: Sequence[int],
 
 
 def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    batch, height, width, _ = x.shape
-    pictures, rows, columns = _band(batch, height, width)
+    batch, height, width, inputs = x.shape
+    pictures, rows, columns = _band(batch, height, width, max(inputs, len(bias)))
     tiles = pictures * rows * columns
     biases = pad(bias[None], [0, 0, _EVERYWHERE, 35 - _EVERYWHERE]).flatten()
     result = x.new_empty(batch, height, width, len(bias))
@@ -131,12 +133,13 @@ def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return result
 
 
-def _band(batch: int, height: int, width: int) -> tuple[int, int, int]:
+def _band(batch: int, height: int, width: int, channels: int) -> tuple[int, int, int]:
     """Return the pictures, rows and columns of tiles to take at once. All bands are alike, for one layout."""
     rows, columns = -(-height // 4), -(-width // 4)
-    if batch * rows * columns <= _MOST_TILES:
+    most = min(max(_BAND_BYTES // (36 * 4 * channels), _TILES_IN_BAND[0]), _TILES_IN_BAND[1])
+    if batch * rows * columns <= most:
         return batch, rows, columns
-    bands = min(rows, -(-rows * columns // _MOST_TILES))
+    bands = min(rows, -(-rows * columns // most))
     return 1, -(-rows // bands), columns
 
 
