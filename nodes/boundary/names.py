@@ -76,7 +76,7 @@ NAMES: dict[Feature, dict[str, str]] = {
     },
     Feature.PINS: {
         "comfy.pinned_memory": "pin_memory(module,subset,size) get_pin(module,subset) _pins _pin_state pin stack_index "
-        "balancer_entry",
+        "balancer_entry balancer_priority _steal_pin",
         "comfy.memory_management": "interpret_gathered_like(tensors,gathered) vram_aligned_size tensors_to_geometries",
         "comfy.model_management": "cast_to_gathered(tensors,r,non_blocking,stream) sync_stream(device,stream) "
         "get_aimdo_cast_buffer(offload_stream,device)",

@@ -131,6 +131,8 @@ def _buffer_bytes(layer: Any) -> int:
 
 def _move(owner: Any, successor: Any) -> None:
     entry, successor._pin_state = owner._pins.pop(_SUBSET), owner._pin_state
+    # With a new priority, the old owner would take another's pin whenever memory is short.
+    owner._pins[_SUBSET] = {"balancer_priority": entry["balancer_priority"]}
     vars(successor).setdefault("_pins", {})[_SUBSET] = entry
     stack, index = owner._pin_state[_SUBSET][1], entry["stack_index"]
     stack[index] = (successor, stack[index][1])

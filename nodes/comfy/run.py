@@ -28,7 +28,7 @@ from .memory import ModelMemory, memory_of
 from .options import ComfyOptions
 from .recorder import counting_pauses
 from .substitutions import unknown_originals
-from .vram import ComfyMemory, may_page
+from .vram import ComfyMemory, may_page, waiting_for_stolen_pins
 from .weights import ComfyWeights
 
 #: Our wrappers, callbacks and attachments are kept under this.
@@ -74,7 +74,7 @@ class CompiledRun:
             self._user.network.pass_over(reason_for(error), self._report)
             raise
         try:
-            with counting_pauses(), patched_weights.patched_by(patcher), session.routing():
+            with counting_pauses(), patched_weights.patched_by(patcher), waiting_for_stolen_pins(), session.routing():
                 yield session
         finally:
             memory.list_as_loaded(device)

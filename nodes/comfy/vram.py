@@ -72,6 +72,30 @@ class ComfyMemory(HostMemory):
                     device_for(device).empty_cache()
 
 
+@contextmanager
+def waiting_for_stolen_pins() -> Iterator[None]:
+    """Within this context, a pin that changes its owner is not refilled while the card may still be reading it.
+
+    Short of memory, ComfyUI gives one layer's pinned copy to another. We queue uploads further ahead than it does.
+    """
+    pins: Any = sys.modules.get("comfy.pinned_memory")
+    if (steal := getattr(pins, "_steal_pin", None)) is None:
+        yield
+        return
+
+    def steal_and_wait(*args: Any, **kwargs: Any) -> Any:
+        if is_stolen := steal(*args, **kwargs):
+            torch.cuda.synchronize()
+        return is_stolen
+
+    pins._steal_pin = steal_and_wait
+    try:
+        yield
+    finally:
+        if pins._steal_pin is steal_and_wait:
+            pins._steal_pin = steal
+
+
 def may_page(device: torch.device) -> bool:
     """Say whether this ComfyUI has dynamic VRAM for a device, whatever it now calls the parts."""
     return device.type == "cuda" and "comfy_aimdo" in sys.modules

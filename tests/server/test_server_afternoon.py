@@ -116,6 +116,16 @@ def test_an_offloaded_model_gets_its_lora_once(vram, name, backend, server_with)
     assert not re.findall(r".*(?:Traceback|soft GPU:|pin_count).*", server.log[start:])
 
 
+@pytest.mark.parametrize("lora", ["", "loaded"])
+def test_pins_that_change_their_owner_give_no_wrong_weights(lora, server_with):
+    server, job = server_with("dynamic"), Job("", lora=lora, is_offloaded=True, most_pins=14, steps=5, late="side")
+    model = replace(MODELS["fp16"], samplings=[job, replace(job, prompt_seed=3)])
+    expected = list(work_through(server, model, None))
+    for plain, ours in zip(expected, work_through(server, model, "torchscript"), strict=True):
+        assert ours.moved["compiled_calls"] > 0 == ours.moved["eager_calls"]
+        assert distance(ours.result, plain.result) < FP16 / 8
+
+
 @pytest.mark.parametrize(("vram", "name"), [("static", "fp16"), swept("dynamic", "UNet")])
 def test_the_switch_replays_whole_steps_from_job_to_job(vram, name, server_with):
     server, job = server_with(vram), Job("", has_controlnet=name == "UNet", late="side")

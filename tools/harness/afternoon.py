@@ -41,6 +41,8 @@ class Job:
     #: A loaded LoRA is added once at each of these.
     strengths: tuple[float, ...] = (1.0,)
     is_offloaded: bool = False
+    #: The most layers that ComfyUI may keep in pinned memory, if that is short.
+    most_pins: int = 0
     has_controlnet: bool = False
     #: When ComfyUI takes the weights off the card: "within a step", "between steps" or never.
     eviction: str = ""
@@ -126,6 +128,8 @@ class Model:
             model = Node("LoraLoaderModelOnly", model=model, lora_name=self._lora().name, strength_model=strength)
         if job.is_offloaded:
             model = Node("CountPatching", model=Node("OffloadWeights", model=model))
+        if job.most_pins:
+            model = Node("LimitPins", model=model, most=job.most_pins)
         if job.eviction:
             model = Node("EvictWeights", model=model, step=2, is_within_step=job.eviction == "within a step")
         if job.is_cancelled:

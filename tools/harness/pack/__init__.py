@@ -150,6 +150,20 @@ def OffloadWeights(model: Any) -> Any:
     return (model,)
 
 
+@_node(("MODEL",), model="MODEL", most="INT")
+def LimitPins(model: Any, most: int) -> Any:
+    """Let dynamic VRAM pin only so many layers, as when the host is short of memory."""
+    model = model.clone()
+
+    def wrapper(executor: Any, network: Any, *args: Any) -> Any:
+        pins = network.dynamic_pins[network.current_patcher.load_device]["weights"][1]
+        with mock.patch.object(comfy.model_management, "ensure_pin_budget", lambda *_, **__: len(pins) < most):
+            return executor(network, *args)
+
+    model.add_wrapper(WrappersMP.CALC_COND_BATCH, wrapper)
+    return (model,)
+
+
 @_node(("MODEL",), model="MODEL")
 def CountPatching(model: Any) -> Any:
     """Print how many weights ComfyUI has patched during each step."""
