@@ -13,7 +13,6 @@ from host_support import all_compiled, assert_differs
 from harness.families import FAMILIES, with_lora
 from harness.gguf_models import FOLDER, FORMATS, packed_model, real_pack
 from quickstep.compilers.runtime.plan import Plan
-from support import case
 
 WAN = FAMILIES["Wan"]
 
@@ -75,7 +74,7 @@ class Patcher(comfy.model_patcher.ModelPatcher):
 
 
 SMALL_PACK = SimpleNamespace(ops=Operations, tensor=Packed, patcher=Patcher)
-REAL = {"is_available": FOLDER is not None}
+needs_pack = pytest.mark.skipif(FOLDER is None, reason="QUICKSTEP_GGUF_PACK names no copy of ComfyUI-GGUF")
 
 
 @pytest.fixture
@@ -90,8 +89,12 @@ def programs(monkeypatch):
     [
         (False, "Q8_0", "torchscript"),
         (False, "Q8_0", "aoti"),
-        *[case(True, name, backend, **REAL) for name in FORMATS for backend in ("torchscript", "aoti")],
-        case(True, "Q4_K", "inductor", **REAL),
+        *[
+            pytest.param(True, name, backend, marks=needs_pack)
+            for name in FORMATS
+            for backend in ("torchscript", "aoti")
+        ],
+        pytest.param(True, "Q4_K", "inductor", marks=needs_pack),
     ],
 )
 def test_weights_are_unpacked_in_the_program_and_one_build_serves_every_lora(is_real, name, backend, programs):
