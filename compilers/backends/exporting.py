@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..devices import device_for
 from ..ir.program import tensors_in
 from ..ir.sizes import Symbols
-from ..passes.fusible import for_weights
+from ..passes.fusible import fusible_dtype_views
 from ..support.machine import torch_release
 from .base import Job
 from .numerics import replacements
@@ -29,7 +29,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
                 for size, expr in zip(tensor.shape, shape, strict=True):
                     if isinstance(expr, list) and expr[0] == "dim":
                         torch._check(size == inputs[expr[1]].shape[expr[2]])
-            return program.run(inputs, written_out | for_weights(program) | replacements(program))
+            return program.run(inputs, written_out | fusible_dtype_views(program) | replacements(program))
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]

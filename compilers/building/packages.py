@@ -219,7 +219,7 @@ class Packages:
 
     def _get(self, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
         key, package = request.keys(backend)[-1], self._stored(backend, request, pace)
-        outdated = [key for each in request.acceptable for key in each.keys(backend)[:-1]]
+        outdated = (old for each in request.acceptable for old in each.keys(backend)[:-1])
         if package is None and any(self._store.documents("packages", each) for each in outdated):
             request.reporter.remark(Reason(Code.BUILT_AGAIN, f"Some blocks need a new build, because {OUTDATED}."))
         if package is None and (lack := backend.missing(request.device)):

@@ -36,6 +36,8 @@ TRANSIENT_FAILURE = Topic(Lifetime.RUN)
 FAILED_CAPTURE = Topic(Lifetime.MODEL)
 #: A kind of block agreed with eager in its first call, and differed in a later one.
 LATE_MISMATCH = Topic(Lifetime.MODEL)
+#: A block failed after writing into its inputs, so all blocks work on copies.
+FAILED_IN_PLACE = Topic(Lifetime.MODEL)
 #: Why a package could not be built or loaded. A restart may find the tools mended.
 FAILED_BUILD = Topic(Lifetime.PROCESS)
 #: A race or a build ran out of memory.

@@ -21,10 +21,10 @@ Operation = tuple[str, list[Any], dict[str, Any], list[int]]
 #: The place of an output among a call's inputs, outputs and weights, the place of the tensor that it is a view of, and
 #: the operators that lead from there to it. Each takes the view so far, and its one number picks among its results.
 View = tuple[int, int, list[Operation]]
-#: By the number of axes.
 VIEW_AS_DTYPE = "aten.view.dtype"
 #: Ends the name of a package that writes into its inputs.
 IN_PLACE = "-in-place"
+#: By the number of axes.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 

@@ -58,14 +58,14 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
 
 
 def _view_as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Inductor reads bytes as a wider type only from a copy of them, which takes a kernel. Joining them fuses."""
+    """View a tensor as another dtype. Pairs of bytes are joined by shifts, which fuse where a view takes a kernel."""
     if x.dtype != torch.uint8 or dtype.itemsize != 2:
         return x.view(dtype)
     return (x[..., 0::2].to(torch.int16) | (x[..., 1::2].to(torch.int16) << 8)).view(dtype)
 
 
-def for_weights(program: Program) -> dict[str, Callable[..., Any]]:
-    """Return the views to write out as copies. That is safe if they look only at weights, which nothing writes into."""
+def fusible_dtype_views(program: Program) -> dict[str, Callable[..., Any]]:
+    """Return a replacement for `view(dtype)`, if the program views only weights so. Nothing writes into those."""
     weights = set(range(program.first_weight, len(program.inputs)))
     for name, args, _, results in program.steps:
         if name != "constant" and operator(name).is_view and args[0]["value"] in weights:

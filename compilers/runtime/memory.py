@@ -12,8 +12,6 @@ class Memory:
         self.history = History()
         #: Someone else has captured a CUDA graph of the model, or of a part of it.
         self.is_captured_by_another = False
-        #: A block has failed after writing into its inputs, so from now on all work on copies.
-        self.has_failed_in_place = False
 
     def __bool__(self) -> bool:
         return bool(self.derived or self.graphs)

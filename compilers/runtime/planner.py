@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from ..blocks.arguments import Call
+from ..cache.evidence import FAILED_IN_PLACE
 from ..support.reasons import Code, Reason
 from ..tracing.trace import Refusal
 from .outcomes import Compiled, Eager, Outcome, Split
@@ -32,9 +33,9 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
     if not trace.suits_layouts([*call.tensors, *[weight.resident for weight in block.weights]]):
         return _unsupported("what it does depends on the memory layout of a tensor that is not contiguous")
     package = supply.get(Need(site.path, block, call, match, trace), meanwhile)
-    memory = supply.memory
+    may_write_in_place = not supply.catalogue.evidence.get(FAILED_IN_PLACE, "any block", supply.memory)
     sizes = match.shapes, match.broken_assumptions
-    plan = Plan(block, trace, package, *sizes, supply.host, memory.derived, not memory.has_failed_in_place)
+    plan = Plan(block, trace, package, *sizes, supply.host, supply.memory.derived, may_write_in_place)
     if call.torch_state.disabled_attention and plan.has_attention_built_in:
         return _unsupported("some of torch's attention kernels are switched off, and its package has one built in")
     plan.prepare()

@@ -14,6 +14,7 @@ from ..blocks.discovery import find_pieces
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
 from ..blocks.values import NeedsPython
+from ..cache.evidence import FAILED_IN_PLACE
 from ..devices import device_for
 from ..devices.cuda import is_capturing
 from ..settings import Settings
@@ -236,7 +237,7 @@ class Session:
                     is_live = True
                     result = stated.finish(self._run_plan(site, plan, call, outputs))
         except InputsOverwritten:
-            self._memory.has_failed_in_place = True
+            self._supply.catalogue.evidence.keep(FAILED_IN_PLACE, "any block", True, self._memory)
             raise
         except WrongAtSizeOne:
             self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)

@@ -16,6 +16,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from ...compilers.devices.cuda import is_capturing
 from ..boundary.names import Feature, has
 from . import packed
 from .vram import is_paged
@@ -78,7 +79,7 @@ def take(layer: Any, device: torch.device, cast: Hashable) -> Pair | None:
 
 def keep(layer: Any, weight: Tensor, bias: Tensor | None, cast: Hashable) -> None:
     """Keep what ComfyUI's cast has just given, if it would do the same work again at the next step."""
-    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         return
     if is_paged(layer, weight.device):
         is_streamed = getattr(layer, "_prefetch", {}).get("signature", "none") is None
@@ -126,7 +127,7 @@ def free_duplicates(patcher: Any) -> None:
         pins.free_newest(patcher, lambda owner: owner in _paged and pins.pin_of(_paged[owner]) is not None)
 
 
-def extra_bytes() -> int:
+def _extra_bytes() -> int:
     """Count the host memory that all kept weights take beyond what ComfyUI had."""
     return sum(kept.extra_bytes for kept in [*_static.values(), *_paged.values()])
 
@@ -162,7 +163,7 @@ def _keep_static(layer: Any, function: Any, pair: Pair, patches: Hashable, cast:
 
 def _has_room_for(size: int) -> bool:
     """Say whether our own copies would then take at most half of the memory that is free without them."""
-    return bool(extra_bytes() + 2 * size <= psutil.virtual_memory().available)
+    return bool(_extra_bytes() + 2 * size <= psutil.virtual_memory().available)
 
 
 def _paged_functions(layer: Any) -> list[Any]:

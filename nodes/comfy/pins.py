@@ -14,6 +14,8 @@ import comfy.pinned_memory
 import torch
 from torch import Tensor
 
+from .packed import is_wrapper
+
 _SUBSET = "weights"
 
 
@@ -110,7 +112,7 @@ def free_newest(patcher: Any, is_spare: Callable[[Any], bool]) -> None:
 
 
 def _plain_parts(tensor: Any) -> list[Tensor]:
-    if hasattr(tensor, "__tensor_flatten__"):
+    if is_wrapper(tensor):
         return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
     return [] if tensor is None else [tensor]
 
