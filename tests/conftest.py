@@ -89,9 +89,13 @@ def cache(tmp_path_factory):
 def hub(monkeypatch, tmp_path):
     """A loopback Hub, for this process and for those that it starts. Everything of `fleet` is trusted."""
     from huggingface_hub import constants
+    from huggingface_hub.utils import _http
 
     from harness.hub import TOKEN, LoopbackHub
 
+    # An earlier test may have left a request that retries its ended Hub. Each refused connection would close the
+    # client that huggingface_hub shares between threads, and so cut this test's requests off.
+    monkeypatch.setattr(_http, "close_session", lambda: None, raising=False)
     with LoopbackHub() as server:
         settings = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
         for name, value in (
