@@ -20,11 +20,16 @@ import comfy.sd
 from harness.families import FULL_SIZE, make_model, sample
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.status import STATUS
-from quickstep.compilers.runtime.verifier import Covered
+from quickstep.compilers.runtime.verifier import Covered, History
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
+from quickstep.nodes.comfy.memory import memory_of
 
 STEPS = 20
-MODELS = {"SD1.5": {"size": (32, 32), "tokens": 77}, "Wan": {"size": (32, 32), "tokens": 77, "cfg": 1.0}}
+MODELS = {
+    "SD1.5": ("SD1.5", {"size": (32, 32), "tokens": 77}),
+    "SD1.5-512": ("SD1.5", {"size": (64, 64), "tokens": 77}),
+    "Wan": ("Wan", {"size": (32, 32), "tokens": 77, "cfg": 1.0}),
+}
 FIRST_SIZE, NEW_SIZES = (256, 256), [(192, 256), (264, 200), (224, 328), (312, 296), (384, 272)]
 
 
@@ -36,13 +41,14 @@ def timed(function: Callable[..., Any], *args: Any) -> float:
 
 def measure_runs(name: str, backend: str) -> None:
     """Print the comparisons' share of a first run after a restart, and of the next."""
-    model = ApplyStableFastUnet().apply(make_model(FULL_SIZE[name]), False, backend)[0]
+    family, inputs = MODELS[name]
+    model = ApplyStableFastUnet().apply(make_model(FULL_SIZE[family]), False, backend)[0]
     for _ in range(2):  # builds, and then timings
-        sample(model, steps=1, **MODELS[name])
-    shared_catalogue().covered = Covered()
+        sample(model, steps=1, **inputs)
+    shared_catalogue().covered, memory_of(model.model.diffusion_model).history = Covered(), History()
     for title in ("first run", "later run"):
         before = STATUS.report()
-        seconds = timed(lambda: sample(model, steps=STEPS, **MODELS[name]))
+        seconds = timed(lambda: sample(model, steps=STEPS, **inputs))
         after = STATUS.report()
         spent = after["seconds"]["compare"] - before["seconds"]["compare"]
         compared, compiled, eager = (after[n] - before[n] for n in ("comparisons", "compiled_calls", "eager_calls"))
@@ -65,8 +71,12 @@ def measure_vae(backend: str, rounds: int) -> None:
     for number in range(rounds):
         shared_catalogue().covered = Covered()
         pictures = [torch.rand(1, height + 8 * number, width, 3) for height, width in NEW_SIZES]
-        pairs = [[timed(there_and_back, vae, picture) for vae in (ours, plain)] for picture in pictures]
-        ratios.append(sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs))
+        seconds = {ours: 0.0, plain: 0.0}
+        for turn, picture in enumerate(pictures, number):
+            # Whichever first needs more memory than before waits for the system's pages, so they take turns at that.
+            for vae in (ours, plain) if turn % 2 else (plain, ours):
+                seconds[vae] += timed(there_and_back, vae, picture)
+        ratios.append(seconds[ours] / seconds[plain])
     after = STATUS.report()
     counts = ", ".join(
         f"{after[n] - before[n]} {n}" for n in ("builds", "compiled_calls", "eager_calls", "comparisons")

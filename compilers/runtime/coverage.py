@@ -11,8 +11,9 @@ from .plan import Plan
 
 #: Kernels work on groups of numbers, and have other code for those that are left over.
 _GROUP = 8
+_LEAST_TOKENS = 16
 #: With fewer rows, 8-bit products take other kernels.
-_LEAST_TOKENS = 64
+_LEAST_TOKENS_IN_8_BITS = 64
 #: A crop is run on both sides, so it must be this many times smaller to save time.
 _LEAST_SAVING = 4
 #: With more numbers than this in an input, an index within the block may need more than 32 bits.
@@ -62,7 +63,8 @@ def _with_fewer_tokens(plan: Plan) -> Shapes:
     Last axes hold channels. An 8-bit product doesn't tell a trace their number, so no guard might keep it.
     """
     tokens = plan.shapes[0][1]
-    dropped = max(0, tokens - _LEAST_TOKENS - tokens % _GROUP)
+    least = _LEAST_TOKENS_IN_8_BITS if plan.block.rounds_inputs else _LEAST_TOKENS
+    dropped = max(0, tokens - least - tokens % _GROUP)
     crop = []
     for shape, (_, declared) in zip(plan.shapes, plan.trace.program.inputs, strict=False):
         is_long = [fixed is None and size >= tokens for size, fixed in zip(shape, declared, strict=True)]

@@ -42,18 +42,32 @@ class Sketch:
         return float(torch.linalg.vector_norm(self._values - other._values))
 
 
-def _fold(values: Tensor) -> Tensor:
+def _fold(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the buckets of the ordinary values, and those of the huge ones' signs."""
     if len(values) <= _BUCKETS:
-        return _apart(values)
+        ordinary, huge = _apart(values)
+        return ordinary, huge
+    has_huge = not all(bound.float().abs() <= _HUGE for bound in _bounds(values))
     chunks = values.split(_CHUNK)
-    generator = torch.Generator(values.device).manual_seed(0)
-    signs = torch.randint(2, [len(chunks[0]) + len(chunks)], generator=generator, device=values.device)
-    signs = signs.float().mul_(2).sub_(1)
+    signs = _signs(len(chunks[0]) + len(chunks), values.device)
     buckets = signs.new_zeros(2, _BUCKETS)
     for shift, chunk in enumerate(chunks):
-        signed = _apart(chunk).mul_(signs[shift : shift + len(chunk)])
-        buckets += torch.nn.functional.pad(signed, (0, -len(chunk) % _BUCKETS)).view(2, -1, _BUCKETS).sum(1)
-    return buckets
+        rows = _apart(chunk) if has_huge else chunk.float()[None]
+        signed = rows * signs[shift : shift + len(chunk)]
+        if rest := -len(chunk) % _BUCKETS:
+            signed = torch.nn.functional.pad(signed, (0, rest))
+        buckets[: len(rows)] += signed.view(len(rows), -1, _BUCKETS).sum(1)
+    return buckets[0], buckets[1]
+
+
+def _bounds(values: Tensor) -> tuple[Tensor, ...]:
+    """Return the least and the greatest value. 8-bit floats have no such reduction."""
+    return tuple(torch.aminmax(values if values.itemsize > 1 else values.half()))
+
+
+def _signs(count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator(device).manual_seed(0)
+    return torch.randint(2, [count], generator=generator, device=device, dtype=torch.float32).mul_(2).sub_(1)
 
 
 def _apart(values: Tensor) -> Tensor:

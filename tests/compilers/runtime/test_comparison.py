@@ -249,7 +249,7 @@ def test_a_transformers_first_call_is_compared_whole_and_a_later_one_on_few_toke
     model, x = Compiled(Stack(Layered(), Layered())), torch.randn(2, 515, 64)
     for _ in range(2):
         run_of(model, 1, x)
-    assert [shape[1] for _, shape in compared] == [515, 67, 515]
+    assert [shape[1] for _, shape in compared] == [515, 19, 515]
 
 
 class Resizing(Convolving):
