@@ -1,11 +1,11 @@
 """Operators for fp32 on a CPU that take any width, so that blocks which differ only in width share a build.
 
-`convolve` has three methods, and picks one by the shape of the weight that it is given.
+`convolve` has four methods, and picks one by the shape of the weight that it is given.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,49 +13,89 @@ from torch.nn.functional import pad
 
 ONE_BY_ONE = [[0, 0], [1, 1], [1, 1]]
 _WIDE = 1024
-_NARROW = 192  # below this, the transforms cost what the products save
+_NARROW = 128  # below this, the transforms cost what the products save
 _MOST_PATCHES = 256
 _MOST_PIXELS = 4096
-_FEWEST_TILES = 24  # with fewer, reading four times the weights takes longer than the products that are saved
+_FEWEST_TILES = 24  # with fewer, reading the larger weights takes longer than the products that are saved
 #: A band of tiles takes about this much once transformed. That keeps it in the cache, and its pages mapped.
 _BAND_BYTES = 6 * 2**20
 _TILES_IN_BAND = (64, 256)
 
-
-def _squared(rows: list[list[float]]) -> Tensor:
-    matrix = torch.tensor(rows, dtype=torch.float64, device="cpu")
-    return torch.kron(matrix, matrix).float()
+Matrix = list[list[float]]
 
 
-# Winograd's F(4x4, 3x3) on the points 0, 1, -1, 2, -2 and infinity: 36 products for 16 pixels, in place of 144.
-_INTO = _squared(
-    [
+class Tiling(NamedTuple):
+    """One of Winograd's methods for 3x3 kernels. It computes a square tile of pixels from fewer products."""
+
+    #: The pixels along a tile's side.
+    side: int
+    #: The matrices that transform a tile's input, a kernel, and the products.
+    into: Tensor
+    kernel: Tensor
+    back: Tensor
+
+    @classmethod
+    def of(cls, into: Matrix, kernel: Matrix, back: Matrix) -> "Tiling":
+        """Extend the transforms of one axis to two."""
+        matrices = [torch.tensor(rows, dtype=torch.float64, device="cpu") for rows in (into, kernel, back)]
+        return cls(len(back), *[torch.kron(matrix, matrix).float() for matrix in matrices])
+
+    @property
+    def products(self) -> int:
+        return len(self.into)
+
+    @property
+    def bias_place(self) -> int:
+        """The product for the point 1 on both axes, which `back` adds once to every pixel."""
+        return self.side + 3
+
+
+#: F(4x4, 3x3) on the points 0, 1, -1, 2, -2 and infinity: 36 products in place of 144, from 4 times the weights.
+_LARGE_TILES = Tiling.of(
+    into=[
         [4, 0, -5, 0, 1, 0],
         [0, -4, -4, 1, 1, 0],
         [0, 4, -4, -1, 1, 0],
         [0, -2, -1, 2, 1, 0],
         [0, 2, -1, -2, 1, 0],
         [0, 4, 0, -5, 0, 1],
-    ]
+    ],
+    kernel=[[1 / n, p / n, p * p / n] for p, n in ((0, 4), (1, -6), (-1, -6), (2, 24), (-2, 24))] + [[0, 0, 1]],
+    back=[[p**power for p in (0, 1, -1, 2, -2)] + [power == 3] for power in range(4)],
 )
-_KERNEL = _squared([[1 / n, p / n, p * p / n] for p, n in ((0, 4), (1, -6), (-1, -6), (2, 24), (-2, 24))] + [[0, 0, 1]])
-_BACK = _squared([[p**power for p in (0, 1, -1, 2, -2)] + [power == 3] for power in range(4)])
-_EVERYWHERE = 7  # the product that `_BACK` adds to all 16 pixels once, and so the place for the bias
+#: F(2x2, 3x3) on the points 0, 1, -1 and infinity: 16 products in place of 36, from 1.8 times the weights.
+_SMALL_TILES = Tiling.of(
+    into=[[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
+    kernel=[[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]],
+    back=[[1, 1, 1, 0], [0, 1, -1, 1]],
+)
+_TILINGS = {tiling.products: tiling for tiling in (_LARGE_TILES, _SMALL_TILES)}
 
 
 def is_wide(weight: Tensor) -> bool:
-    """Say whether `convolve` is fastest on the weight as it is stored."""
+    """Say whether `convolve` takes the weight as it is stored faster than in oneDNN's direct form."""
     return weight.shape[0] >= _WIDE and weight.shape[2:] == (3, 3)
+
+
+def tiling_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> Tiling | None:
+    """Return the tiles by which a convolution is fastest, if it has any. Wide weights get the smaller copy."""
+    (outputs, inputs, *kernel), (batch, _, height, width) = weight.shape, size
+    if [kernel, *geometry[:2]] != [[3, 3], [1, 1], [1, 1]] or min(inputs, outputs) < _NARROW:
+        return None
+    for tiling in [_SMALL_TILES] if is_wide(weight) else [_LARGE_TILES, _SMALL_TILES]:
+        if math.prod(_band(tiling, batch, height, width, max(inputs, outputs))) >= _FEWEST_TILES:
+            return tiling
+    return None
 
 
 def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tuple[Tensor, list[Any], list[int]]:
     """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest."""
-    (outputs, inputs, *kernel), (batch, _, height, width) = weight.shape, size
-    tiles = math.prod(_band(batch, height, width, max(inputs, outputs)))
-    if [kernel, *geometry[:2]] != [[3, 3], [1, 1], [1, 1]] or min(inputs, outputs) < _NARROW or tiles < _FEWEST_TILES:
+    (outputs, inputs, *_), (batch, _, height, width) = weight.shape, size
+    if (tiling := tiling_for(weight, geometry, size)) is None:
         return weight, geometry, [batch, inputs, height, width]
-    transformed = (_KERNEL @ weight.reshape(-1, 9).T).view(36 * outputs, inputs, 1, 1)
-    return transformed, [*ONE_BY_ONE, 36], [1, 36 * inputs, tiles, 1]
+    tiles, groups = math.prod(_band(tiling, batch, height, width, max(inputs, outputs))), tiling.products
+    transformed = (tiling.kernel @ weight.reshape(-1, 9).T).view(groups * outputs, inputs, 1, 1)
+    return transformed, [*ONE_BY_ONE, groups], [1, groups * inputs, tiles, 1]
 
 
 def convolve(
@@ -112,31 +152,36 @@ def _by_patches(x: Tensor, weight: Tensor, bias: Tensor, padding: Sequence[int],
 
 def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     batch, height, width, inputs = x.shape
-    pictures, rows, columns = _band(batch, height, width, max(inputs, len(bias)))
+    tiling = _TILINGS[weight.shape[0] // len(bias)]
+    side, count = tiling.side, tiling.products
+    pictures, rows, columns = _band(tiling, batch, height, width, max(inputs, len(bias)))
     tiles = pictures * rows * columns
-    biases = pad(bias[None], [0, 0, _EVERYWHERE, 35 - _EVERYWHERE]).flatten()
+    into, back = tiling.into.expand(tiles, -1, -1), tiling.back.expand(tiles, -1, -1)
+    biases = pad(bias[None], [0, 0, tiling.bias_place, count - 1 - tiling.bias_place]).flatten()
     result = x.new_empty(batch, height, width, len(bias))
     for first in range(0, batch, pictures):
-        for top in range(0, height, 4 * rows):
-            band = x[first : first + pictures, max(top - 1, 0) : top + 4 * rows + 1]
+        for top in range(0, height, side * rows):
+            band = x[first : first + pictures, max(top - 1, 0) : top + side * rows + 1]
             above = 1 if top == 0 else 0
-            band = pad(band, [0, 0, 1, 4 * columns + 1 - width, above, 4 * rows + 2 - band.shape[1] - above])
-            patches = band.unfold(1, 6, 4).unfold(2, 6, 4).permute(0, 1, 2, 4, 5, 3).reshape(tiles, 36, -1)
-            products = _multiply(torch.bmm(_INTO.expand(tiles, -1, -1), patches).flatten(1), weight, biases, 36)
-            pixels = torch.bmm(_BACK.expand(tiles, -1, -1), products.view(tiles, 36, -1))
-            pixels = pixels.view(pictures, rows, columns, 4, 4, -1).transpose(2, 3)
-            target = result[first : first + pictures, top : top + 4 * rows]
+            band = pad(band, [0, 0, 1, side * columns + 1 - width, above, side * rows + 2 - band.shape[1] - above])
+            patches = band.unfold(1, side + 2, side).unfold(2, side + 2, side).permute(0, 1, 2, 4, 5, 3)
+            transformed = torch.bmm(into, patches.reshape(tiles, count, -1))
+            products = _multiply(transformed.flatten(1), weight, biases, count)
+            pixels = torch.bmm(back, products.view(tiles, count, -1))
+            pixels = pixels.view(pictures, rows, columns, side, side, -1).transpose(2, 3)
+            target = result[first : first + pictures, top : top + side * rows]
             if target.numel() == pixels.numel():
                 target.view(pixels.shape).copy_(pixels)
             else:
-                target.copy_(pixels.reshape(pictures, 4 * rows, 4 * columns, -1)[:, : target.shape[1], :width])
+                target.copy_(pixels.reshape(pictures, side * rows, side * columns, -1)[:, : target.shape[1], :width])
     return result
 
 
-def _band(batch: int, height: int, width: int, channels: int) -> tuple[int, int, int]:
+def _band(tiling: Tiling, batch: int, height: int, width: int, channels: int) -> tuple[int, int, int]:
     """Return the pictures, rows and columns of tiles to take at once. All bands are alike, for one layout."""
-    rows, columns = -(-height // 4), -(-width // 4)
-    most = min(max(_BAND_BYTES // (36 * 4 * channels), _TILES_IN_BAND[0]), _TILES_IN_BAND[1])
+    rows, columns = -(-height // tiling.side), -(-width // tiling.side)
+    fitting = _BAND_BYTES // (tiling.products * torch.float32.itemsize * channels)
+    most = min(max(fitting, _TILES_IN_BAND[0]), _TILES_IN_BAND[1])
     if batch * rows * columns <= most:
         return batch, rows, columns
     bands = min(rows, -(-rows * columns // most))

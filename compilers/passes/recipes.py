@@ -23,9 +23,9 @@ class Recipe:
     #: The weight goes to `cpu.convolve`, in whichever form is fastest for its shape and the size.
     is_adaptive: bool = False
 
-    def takes_as_it_is(self, weight: Tensor) -> bool:
+    def takes_as_it_is(self, weight: Tensor, size: Sequence[int]) -> bool:
         if self.is_adaptive:
-            return cpu.is_wide(weight)
+            return cpu.is_wide(weight) and cpu.tiling_for(weight, self.geometry, size) is None
         return not self.geometry and weight.is_contiguous(memory_format=torch.channels_last)
 
     def stand_in(self, weight: Tensor) -> Tensor:
@@ -35,6 +35,10 @@ class Recipe:
         # The strides must say channels-last even along axes of size 1: oneDNN picks its output layout by them.
         rows = self._as_kernel(weight).permute(0, 2, 3, 1).contiguous()
         return rows.view(-1).view(rows.shape).permute(0, 3, 1, 2)
+
+    def prepared_bytes(self, weight: Tensor, size: Sequence[int]) -> int:
+        tiling = cpu.tiling_for(weight, self.geometry, size) if self.is_adaptive else None
+        return weight.nbytes if tiling is None else weight.nbytes * tiling.products // 9
 
     def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
         """Return oneDNN's form, and a name for its layout."""

@@ -107,7 +107,8 @@ class DerivedWeights:
                     return held
             if held is not None:
                 held.unmark()
-            has_room = copies.pop(weight.name, None) is not None or memory.has_room(source.nbytes, source.device)
+            needed = recipe.prepared_bytes(source, size)
+            has_room = copies.pop(weight.name, None) is not None or memory.has_room(needed, source.device)
             if not has_room or self._rewrites > _MOST_REWRITES:
                 return None
             tensor, layout = _prepare(use, recipe, source, size)

@@ -234,7 +234,7 @@ class Plan:
             self._generation, self._ready, self._prepared, self._copies = -1, None, {}, []
             for index, (recipe, size) in self._packed.items():
                 weight = self.block.weights[index]
-                if weight.resident is None or recipe.takes_as_it_is(weight.resident):
+                if weight.resident is None or recipe.takes_as_it_is(weight.resident, size):
                     self._prepared[index] = weight.resident
                 elif (copy := self._derived.get(weight, recipe, size, self._host.memory)) is None:
                     self._prepared[index] = None
@@ -247,8 +247,8 @@ class Plan:
     def _form(self, index: int, source: Tensor) -> Tensor:
         if index not in self._recipes:
             return _dense(source)
-        recipe = self._recipes[index][0]
-        if index not in self._packed and not recipe.takes_as_it_is(source):
+        recipe, size = self._recipes[index]
+        if index not in self._packed and not recipe.takes_as_it_is(source, size):
             source = self._host.weights.channels_last(self.block, self.block.weights[index], source)
         prepared = self._prepared.get(index)
         return recipe.stand_in(source) if prepared is None else prepared

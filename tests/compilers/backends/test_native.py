@@ -67,7 +67,7 @@ class Convolving(nn.Module):
 
 
 def test_widths_share_a_build_whichever_method_convolves(model):
-    """The three layers convolve directly, by Winograd's tiles and by patches."""
+    """The layers convolve directly, by Winograd's large and small tiles, and at the smallest size by patches."""
     widths = [(32, 192), (192, 200), (200, 1024)]
     model = Compiled(Stack(*[Convolving(*pair) for pair in widths]), model.settings.backend)
     assert model.check(image(2, 16, 16) + 5)["builds"] <= 1
