@@ -46,7 +46,8 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         attributes: dict[str, Any] = _TRACED | packed.twin_attributes(module)
         form = attributes["format"]
         get = functools.partial(_cast_packed, module, form, shapes, dtypes, dtype, device)
-        how = {"rounds_input": True, "multiplies_in_python": not form.is_traceable}
+        is_widened = "FP8" in form.settings.get("layout_type", "") and form.settings.get("_full_precision_mm")
+        how = {"rounds_input": not is_widened, "multiplies_in_python": not form.is_traceable}
         return Layer(base, attributes, shapes, get, pin, dtypes, methods=METHODS, **how)
     if fetch is _dequantise_gguf and gguf.can_unpack_in_graph(module):
         return gguf.layer_for(module, dtype, device, _TRACED, pin, METHODS)
@@ -84,7 +85,7 @@ def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module]
     linear, is_patched = comfy.ops.disable_weight_init.Linear, bool(module.weight_function or module.bias_function)
     if hasattr(module, "_full_precision_mm"):
         is_emulated = module._full_precision_mm and "INT8" not in str(getattr(module, "layout_type", ""))
-        if not is_patched and not is_emulated and packed.is_wrapper(module.weight):
+        if not is_patched and packed.is_wrapper(module.weight) and (not is_emulated or _can_widen_in_graph(module)):
             return packed.PackedLinear, _cast
         return (linear if getattr(module, "pre_quant_scale", None) is None else None), _cast
     is_scaled = getattr(module, "scale_weight", None) is not None
@@ -95,6 +96,15 @@ def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module]
     if not is_patched and module.weight.dtype == torch.float8_e4m3fn:
         return packed.PackedLinear, _cast
     return (linear if _REQUANTISES else None), _cast  # older releases round a patched weight at each call
+
+
+def _can_widen_in_graph(module: Any) -> bool:
+    """Say whether an fp8 weight may go in as it is stored, to be widened just before its product.
+
+    Under dynamic VRAM, ComfyUI adds a LoRA to the widened weight, and multiplies by the sum without rounding it.
+    """
+    has_paged_lora = any(getattr(module, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
+    return "FP8" in module.layout_type and "MXFP8" not in module.layout_type and not has_paged_lora
 
 
 @functools.cache

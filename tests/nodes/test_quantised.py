@@ -73,6 +73,20 @@ def test_a_format_runs_in_the_program_and_is_built_once(name, backend, operators
     compiled(model, backend, builds=0, apart=apart, size=(10, 14), tokens=20)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [QUICK_BACKEND, "inductor"])
+def test_fp8_that_the_card_cannot_multiply_is_widened_in_the_program(backend, operators):
+    model = quantised_model(WAN, "fp8", torch.bfloat16 if ON_GPU else torch.float32)
+    for layer in model.model.modules():
+        if hasattr(layer, "_full_precision_mm"):
+            layer._full_precision_mm = True  # as ComfyUI sets it before the RTX 40 series
+    apart = 0.02 if ON_GPU else 1e-4
+    plain = compiled(model, backend, apart=apart).result
+    assert any("dequantize" in operator for operator in operators)
+    assert not any("scaled_mm" in operator for operator in operators)
+    assert distance(compiled(with_lora(model), backend, apart=apart).result, plain) > 0.1
+
+
 @pytest.mark.parametrize("name", ["fp8", "int8 convrot"])
 def test_a_step_replays_as_one_graph(name, monkeypatch):
     monkeypatch.setattr(Cpu, "graph_driver", StandInDriver)
