@@ -132,6 +132,12 @@ def install(target: Any, name: str, options: Options) -> Any:
         raise UserError(f"{getattr(target, '__name__', type(target).__name__)} has no method {name!r}.")
     if name == "forward" and hasattr(target, "decode"):
         STATUS.note('Only forward is compiled. A pipeline calls a VAE\'s decode, so pass method="decode" for that.')
+    if (
+        name == "forward"
+        and hasattr(target, "generate")
+        and getattr(getattr(target, "config", None), "is_encoder_decoder", False)
+    ):
+        STATUS.note('Only forward is compiled. generate() calls an encoder outside it, so pass method="generate".')
     present = vars(target).get(name)
     if is_class:
         is_inherited = present is None or getattr(present, "is_inherited", False)

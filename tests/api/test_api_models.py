@@ -116,3 +116,20 @@ def test_the_examples_of_the_manual(hub, tmp_path):
     status = json.loads(python("\n".join([*examples, "import json; print(json.dumps(quickstep.status()))"]), tmp_path))
     assert status["compiled_calls"] > 0 == status["eager_calls"], status["fallbacks"]
     assert "quickstep.json" in hub.repos["fleet/encoder"].files
+
+
+@torch.no_grad()
+def test_an_encoder_that_generate_calls_outside_forward():
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = WhisperConfig(d_model=32, encoder_layers=2, decoder_layers=2, max_source_positions=50, **heads)
+    model, audio = WhisperForConditionalGeneration(config).eval(), torch.randn(1, 80, 100)
+    expected = model.generate(audio, max_new_tokens=3)
+    with counting() as moved:
+        quickstep.uncompile(quickstep.compile(model, backend="torchscript"))
+    assert 'method="generate"' in moved.notes
+    with counting() as moved:
+        actual = quickstep.compile(model, backend="torchscript", method="generate").generate(audio, max_new_tokens=3)
+    assert torch.equal(actual, expected) and moved["compiled_calls"] >= config.encoder_layers
+    assert "EncoderDecoderCache" in moved.fallbacks
