@@ -6,6 +6,7 @@ import torch
 from harness.families import sample
 from harness.server import distance
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
+from quickstep.nodes.comfy.frames import AT_AN_END
 from support import counting
 
 DEVICE = comfy.model_management.get_torch_device()
@@ -38,7 +39,7 @@ def all_compiled(patcher, backend=QUICK_BACKEND, builds=None, **settings):
 
 @torch.inference_mode()
 def same_decoding(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwargs):
-    """Assert that the node changes nothing in a VAE's result, and that all its blocks ran compiled."""
+    """Assert that the node changes nothing in a VAE's result, and that only a video's ends ran eagerly."""
     torch.manual_seed(0)
     with counting() as moved:
         actual = getattr(ApplyStableFastVAE().apply(vae, backend)[0], method)(*args, **kwargs)
@@ -47,7 +48,8 @@ def same_decoding(vae, method, *args, backend=QUICK_BACKEND, builds=None, **kwar
         expected = getattr(vae, method)(*args, **kwargs)
     assert_close(actual, expected)
     assert expected.std() > 0.05
-    assert moved["compiled_calls"] > 0 == moved["eager_calls"] == idle["compiled_calls"], moved.fallbacks
+    assert moved["compiled_calls"] > 0 == idle["compiled_calls"], moved.fallbacks
+    assert moved.reasons == ({AT_AN_END} if moved["eager_calls"] else set())
     assert builds in (None, moved["builds"])
     return moved
 

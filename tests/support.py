@@ -83,6 +83,7 @@ def counting():
         after = STATUS.report()
         moved.update({name: after[name] - before[name] for name in after if type(after[name]) is int})
         moved.notes = " | ".join(after["notes"])
+        moved.reasons = {entry["reason"] for entry in after["fallbacks"]}
         moved.fallbacks = " | ".join(f"{entry['block']}: {entry['reason']}" for entry in after["fallbacks"])
 
 

@@ -57,6 +57,8 @@ class Restated(NamedTuple):
     kwargs: dict[str, Any]
     #: Turns the result into that of the call which this one stands for.
     finish: Callable[[Any], Any] = lambda result: result
+    #: Why this call is not worth a build, if it isn't.
+    not_worth_building: str | None = None
 
 
 #: One call of a foreign package: its arguments by name, in its order, and a function that converts its result.

@@ -216,6 +216,9 @@ class Session:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
             call = Call(module, stated.args, stated.kwargs, host.options.name)
+            if stated.not_worth_building:
+                decision.positions = call.positions
+                raise Fallback(stated.not_worth_building)
             if call.has_objects and not self._supply.catalogue.may_open(type(module), call, host.blocks.most_builds):
                 call = Call(module, stated.args, stated.kwargs, host.options.name, depth=0)
             decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(

@@ -2,6 +2,9 @@
 
 A program can keep nothing. So each such block is put as a function that takes the frames that it has kept, and returns
 those to keep. There is one way of keeping them for each of three makers.
+
+At a video's ends, a block has fewer frames to work on, and each such call would need a build of its own. Those of Wan
+and HunyuanVideo run eagerly, since they are a small part of the work. LTX's few large chunks are all compiled.
 """
 
 import inspect
@@ -15,6 +18,9 @@ from ...compilers.blocks.host import Restated
 
 #: LTX's modules each have a dictionary of this name, by thread.
 STATE = "temporal_cache_state"
+AT_AN_END = "the first and last frames of a video would each need builds of their own"
+#: The frames that a causal convolution keeps, once it has seen so many.
+_KEPT_FRAMES = 2
 
 
 class Window(nn.Module):
@@ -46,8 +52,13 @@ class _Wan(Window):
             position[0] += used
             return output
 
-        most = 2 if hasattr(self.block, "residual") or "down" in self.block.mode else 1  # type: ignore[operator]
-        return Restated(self, (x, cache[position[0] : position[0] + most]), others, finish)
+        is_residual = hasattr(self.block, "residual")
+        most = 2 if is_residual or "down" in self.block.mode else 1  # type: ignore[operator]
+        slots = cache[position[0] : position[0] + most]
+        # A downsampler keeps one frame. A resampler of pixels alone keeps none, and is shown the next block's.
+        least = _KEPT_FRAMES if is_residual or "up" in self.block.mode else 1  # type: ignore[operator]
+        is_filled = bool(slots) and isinstance(slots[0], Tensor) and slots[0].shape[2] >= least
+        return Restated(self, (x, slots), others, finish, None if is_filled else AT_AN_END)
 
     def forward(self, x: Tensor, slots: list[Any], **others: Any) -> tuple[Tensor, list[Any], int]:
         slots, position = list(slots), [0]
@@ -59,7 +70,7 @@ class _Hunyuan(Window):
 
     def restate(self, x: Tensor, others: dict[str, Any]) -> Restated | None:
         old, new = others.pop("conv_carry_in", None), others.pop("conv_carry_out", None)
-        mine = None if old is None else old[: self._count(_is_carried)]
+        mine = None if old is None else old[: self._count(is_carried)]
 
         def finish(result: Any) -> Any:
             output, left, added = result
@@ -69,7 +80,8 @@ class _Hunyuan(Window):
                 new.extend(added)
             return output
 
-        return Restated(self, (x, mine), others, finish)
+        is_at_an_end = (old is None) != (new is None)  # with neither, this is the whole video
+        return Restated(self, (x, mine), others, finish, AT_AN_END if is_at_an_end else None)
 
     def forward(self, x: Tensor, old: list[Tensor] | None, **others: Any) -> tuple[Tensor, int, list[Tensor]]:
         old, new = None if old is None else list(old), list[Tensor]()
@@ -123,7 +135,7 @@ def _states(block: nn.Module) -> list[Any]:
     return [vars(part)[STATE] for part in block.modules() if STATE in vars(part)]
 
 
-def _is_carried(module: nn.Module) -> bool:
+def is_carried(module: nn.Module) -> bool:
     return type(module).__name__ == "CarriedConv3d"
 
 
@@ -132,7 +144,7 @@ def window_for(module: nn.Module) -> Window | None:
     parameters, home = inspect.signature(type(module).forward).parameters, type(module).__module__
     if home.startswith("comfy.ldm.wan.vae") and type(module).__name__ in ("ResidualBlock", "Resample"):
         return _Wan(module)
-    if "conv_carry_in" in parameters and any(map(_is_carried, module.modules())):
+    if "conv_carry_in" in parameters and any(map(is_carried, module.modules())):
         return _Hunyuan(module)
     return _Ltx(module) if STATE in vars(module) and home.startswith("comfy.ldm.lightricks.") else None
 

@@ -17,7 +17,7 @@ from ...compilers.blocks.host import Restated
 from ...compilers.settings import Settings
 from ...compilers.support.reasons import Code, Reason
 from ..boundary.net import overriding
-from .frames import Window, keeps_frames, window_for
+from .frames import Window, is_carried, keeps_frames, window_for
 from .host import ComfyBlocks, ComfyUser, is_patched
 from .run import CompiledRun
 from .substitutions import KEPT_FRAMES, is_known, is_stock
@@ -105,7 +105,7 @@ class VaeBlocks(ComfyBlocks):
 
         def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             for name, child in parent.named_children():
-                if hasattr(child, "optimized_attention"):
+                if hasattr(child, "optimized_attention") or is_carried(child):  # the latter is one convolution
                     continue
                 self._windows[child] = window = window_for(child) if is_known(KEPT_FRAMES) else None
                 if window is not None or ((child in repeated or is_flat(child)) and not keeps_frames(child)):

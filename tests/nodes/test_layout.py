@@ -62,10 +62,12 @@ def convolutional_vaes():
 @pytest.mark.parametrize("name", list(convolutional_vaes()))
 def test_a_vae(name, turned):
     vae = make_vae(name)
+    frames, *area = (1, *vae.small_size)[-3:]
+    latent = seeded_latent(vae, (8 * frames + 1 if frames > 2 else frames, *area))
     for _ in range(2):  # the first run also checks
         turned.clear()
-        same_decoding(vae, "decode", seeded_latent(vae), backend=BACKEND)
-    # Only the first block, and the one after attention, get their inputs from code that is not ours.
+        same_decoding(vae, "decode", latent, backend=BACKEND)
+    # Only the first block, the one after attention, and a video's first frames come from code that is not ours.
     assert sum(turned) < len(turned) / 5
 
 

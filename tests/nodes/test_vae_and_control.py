@@ -45,14 +45,14 @@ def test_a_video_keeps_its_cache_of_earlier_frames():
     same_decoding(vae, "decode", torch.randn(1, 16, 5, 4, 4))
     same_decoding(vae, "decode", torch.randn(1, 16, 7, 3, 5), builds=0)
     same_decoding(
-        vae, "decode_tiled", torch.randn(1, 16, 3, 6, 6), tile_x=4, tile_y=4, overlap=2, tile_t=3, overlap_t=1
+        vae, "decode_tiled", torch.randn(1, 16, 5, 6, 6), tile_x=4, tile_y=4, overlap=2, tile_t=5, overlap_t=1
     )
-    same_decoding(vae, "encode", torch.rand(5, 32, 32, 3))
+    same_decoding(vae, "encode", torch.rand(9, 32, 32, 3))
 
 
 def test_a_vae_is_freed():
     vae = comfy.sd.VAE(seeded.wan_vae_weights(width=8))
-    same_decoding(vae, "decode", torch.randn(1, 16, 2, 4, 4))
+    same_decoding(vae, "decode", torch.randn(1, 16, 3, 4, 4))
     network = weakref.ref(vae.first_stage_model)
     del vae
     gc.collect()

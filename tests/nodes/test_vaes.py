@@ -33,6 +33,18 @@ def test_longer_videos_and_encoding(name):
     same_decoding(vae, "encode", seeded_pixels(vae))
 
 
+@pytest.mark.parametrize("name", [CASES[name] for name, vae in VAES.items() if len(vae.size) == 3 and vae.size[0] > 1])
+def test_videos_of_all_lengths_take_at_most_ten_builds(name, interpreter):
+    vae = make_vae(name)
+    frames, *area = vae.small_size
+    decodes = [
+        same_decoding(vae, "decode", seeded_latent(vae, (frames + more, *area)), backend="interpreter")
+        for more in (1, 2, 17)
+    ]
+    assert 0 < sum(moved["builds"] for moved in decodes) <= 10
+    assert decodes[-1]["eager_calls"] < decodes[-1]["compiled_calls"] / 4
+
+
 @pytest.mark.parametrize("patch", [None, "a hook", "a method"])
 def test_builds_run_side_by_side_unless_a_patch_would_run_twice(patch, interpreter, monkeypatch):
     vae, calls = make_vae("Flux 2"), []

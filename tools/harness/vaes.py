@@ -94,12 +94,12 @@ def _minimax(is_full_size: bool) -> torch.nn.Module:
 
 
 VAES = {
-    "Wan": Vae("WAN21_T2V", _wan, (3, 6, 8)),
-    "Wan 2.2": Vae("WAN22_T2V", _wan22, (3, 4, 6)),
+    "Wan": Vae("WAN21_T2V", _wan, (5, 6, 8)),
+    "Wan 2.2": Vae("WAN22_T2V", _wan22, (4, 4, 6)),
     "Qwen-Image": Vae("QwenImage", _wan, (1, 6, 8)),  # Wan's architecture, on one frame
     "LTX-2": Vae("LTXAV", _ltx, (2, 3, 4), {"config": json.dumps({"vae": _ltx_config(True)})}),
-    "HunyuanVideo": Vae("HunyuanVideo", functools.partial(_kl, z_channels=16, conv3d=True, time_compress=4), (3, 6, 8)),
-    "HunyuanVideo 1.5": Vae("LTXAV", _hunyuan15, (3, 3, 4)),  # older releases keep its frames in another way
+    "HunyuanVideo": Vae("HunyuanVideo", functools.partial(_kl, z_channels=16, conv3d=True, time_compress=4), (5, 6, 8)),
+    "HunyuanVideo 1.5": Vae("LTXAV", _hunyuan15, (5, 3, 4)),  # older releases keep its frames in another way
     "MiniMax H3": Vae("MiniMaxH3", _minimax, (7, 3, 4)),
     "Flux 2": Vae("Flux2", functools.partial(_kl, z_channels=32, batch_norm_latent=True), (4, 6)),
 }
