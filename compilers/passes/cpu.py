@@ -17,9 +17,11 @@ _NARROW = 128  # below this, the transforms cost what the products save
 _MOST_PATCHES = 256
 _MOST_PIXELS = 4096
 _FEWEST_TILES = 24  # with fewer, reading the larger weights takes longer than the products that are saved
-#: A band of tiles takes about this much once transformed. That keeps it in the cache, and its pages mapped.
-_BAND_BYTES = 6 * 2**20
-_TILES_IN_BAND = (64, 256)
+#: A band of tiles takes one to two times this once transformed. That keeps it in the cache, and its pages mapped.
+_BAND_BYTES = 4 * 2**20
+_TILES_IN_BAND = (64, 128)
+#: oneDNN packs a weight in another layout for fewer rows than this, and repacking costs more than blank rows do.
+_STEADY_ROWS = 64
 
 Matrix = list[list[float]]
 
@@ -95,7 +97,7 @@ def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tupl
         return weight, geometry, [batch, inputs, height, width]
     tiles, groups = math.prod(_band(tiling, batch, height, width, max(inputs, outputs))), tiling.products
     transformed = (tiling.kernel @ weight.reshape(-1, 9).T).view(groups * outputs, inputs, 1, 1)
-    return transformed, [*ONE_BY_ONE, groups], [1, groups * inputs, tiles, 1]
+    return transformed, [*ONE_BY_ONE, groups], [1, groups * inputs, _padded_rows(tiles), 1]
 
 
 def convolve(
@@ -159,14 +161,16 @@ def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     into, back = tiling.into.expand(tiles, -1, -1), tiling.back.expand(tiles, -1, -1)
     biases = pad(bias[None], [0, 0, tiling.bias_place, count - 1 - tiling.bias_place]).flatten()
     result = x.new_empty(batch, height, width, len(bias))
+    transformed = x.new_empty(_padded_rows(tiles), count, inputs)
+    transformed[tiles:] = 0
     for first in range(0, batch, pictures):
         for top in range(0, height, side * rows):
             band = x[first : first + pictures, max(top - 1, 0) : top + side * rows + 1]
             above = 1 if top == 0 else 0
             band = pad(band, [0, 0, 1, side * columns + 1 - width, above, side * rows + 2 - band.shape[1] - above])
             patches = band.unfold(1, side + 2, side).unfold(2, side + 2, side).permute(0, 1, 2, 4, 5, 3)
-            transformed = torch.bmm(into, patches.reshape(tiles, count, -1))
-            products = _multiply(transformed.flatten(1), weight, biases, count)
+            torch.bmm(into, patches.reshape(tiles, count, -1), out=transformed[:tiles])
+            products = _multiply(transformed.flatten(1), weight, biases, count)[:tiles]
             pixels = torch.bmm(back, products.view(tiles, count, -1))
             pixels = pixels.view(pictures, rows, columns, side, side, -1).transpose(2, 3)
             target = result[first : first + pictures, top : top + side * rows]
@@ -181,11 +185,15 @@ def _band(tiling: Tiling, batch: int, height: int, width: int, channels: int) ->
     """Return the pictures, rows and columns of tiles to take at once. All bands are alike, for one layout."""
     rows, columns = -(-height // tiling.side), -(-width // tiling.side)
     fitting = _BAND_BYTES // (tiling.products * torch.float32.itemsize * channels)
-    most = min(max(fitting, _TILES_IN_BAND[0]), _TILES_IN_BAND[1])
-    if batch * rows * columns <= most:
+    least = min(max(fitting, _TILES_IN_BAND[0]), _TILES_IN_BAND[1])
+    if batch * rows * columns < 2 * least:
         return batch, rows, columns
-    bands = min(rows, -(-rows * columns // most))
+    bands = min(rows, max(1, rows * columns // least))
     return 1, -(-rows // bands), columns
+
+
+def _padded_rows(tiles: int) -> int:
+    return _STEADY_ROWS if _STEADY_ROWS // 2 < tiles < _STEADY_ROWS else tiles
 
 
 def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
