@@ -1,9 +1,9 @@
 """Measure what comparing compiled blocks with eager ones costs: in 20-step runs, and for a VAE at new sizes."""
 
 import argparse
+import functools
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from harness.families import FULL_SIZE, make_model, sample
 from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.runtime.verifier import Covered, History
+from quickstep.compilers.support.turns import take_turns, timed
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
 from quickstep.nodes.comfy.memory import memory_of
 
@@ -31,12 +32,6 @@ MODELS = {
     "Wan": ("Wan", {"size": (32, 32), "tokens": 77, "cfg": 1.0}),
 }
 FIRST_SIZE, NEW_SIZES = (256, 256), [(192, 256), (264, 200), (224, 328), (312, 296), (384, 272)]
-
-
-def timed(function: Callable[..., Any], *args: Any) -> float:
-    started = time.perf_counter()
-    function(*args)
-    return time.perf_counter() - started
 
 
 def measure_runs(name: str, backend: str) -> None:
@@ -63,6 +58,9 @@ def measure_vae(backend: str, rounds: int) -> None:
     def there_and_back(vae: Any, picture: torch.Tensor) -> None:
         vae.decode(vae.encode(picture))
 
+    def next_size(vae: Any, pictures: Iterator[torch.Tensor]) -> float:
+        return timed(there_and_back, vae, next(pictures))
+
     plain = comfy.sd.VAE(load_file(hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")))
     ours, ratios = ApplyStableFastVAE().apply(plain, backend)[0], []
     for vae in (ours, ours, plain):
@@ -71,12 +69,10 @@ def measure_vae(backend: str, rounds: int) -> None:
     for number in range(rounds):
         shared_catalogue().covered = Covered()
         pictures = [torch.rand(1, height + 8 * number, width, 3) for height, width in NEW_SIZES]
-        seconds = {ours: 0.0, plain: 0.0}
-        for turn, picture in enumerate(pictures, number):
-            # Whichever first needs more memory than before waits for the system's pages, so they take turns at that.
-            for vae in (ours, plain) if turn % 2 else (plain, ours):
-                seconds[vae] += timed(there_and_back, vae, picture)
-        ratios.append(seconds[ours] / seconds[plain])
+        vaes = {"ours": ours, "plain": plain}
+        entrants = {name: functools.partial(next_size, vae, iter(pictures)) for name, vae in vaes.items()}
+        times = take_turns(entrants, len(pictures))
+        ratios.append(sum(times["ours"]) / sum(times["plain"]))
     after = STATUS.report()
     counts = ", ".join(
         f"{after[n] - before[n]} {n}" for n in ("builds", "compiled_calls", "eager_calls", "comparisons")

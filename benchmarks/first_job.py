@@ -8,8 +8,13 @@ from pathlib import Path
 import torch
 
 from harness import seeded
+from harness.host import import_quickstep
 from harness.server import Server
 from harness.workflows import load_unet, sample, seeded_prompt
+
+import_quickstep()
+
+from quickstep.compilers.support.turns import speedup, take_turns
 
 FLAGS = [] if torch.cuda.is_available() else ["--cpu"]
 SETUPS = {
@@ -19,7 +24,7 @@ SETUPS = {
 }
 
 
-def measure(variables: dict[str, str], options: argparse.Namespace, goes_on: bool) -> tuple[float, str]:
+def measure(variables: dict[str, str], options: argparse.Namespace, goes_on: bool = False) -> tuple[float, str]:
     """Return the seconds of a new server's first job. If it `goes_on`, also say how a later one ran."""
     model, width = load_unet(seeded.unet_file(options.model)), seeded.UNETS[options.model]["context_dim"]
 
@@ -47,17 +52,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    times: dict[str, list[float]] = {title: [] for title in SETUPS}
-    later = {}
-    for number in range(options.rounds):
-        for title, variables in SETUPS.items():
-            seconds, later[title] = measure(variables, options, goes_on=number == options.rounds - 1)
-            times[title].append(seconds)
-    usual = statistics.median(times["Switch off"])
+    times = take_turns(
+        {title: lambda each=each: measure(each, options)[0] for title, each in SETUPS.items()}, options.rounds
+    )
+    later = {title: measure(variables, options, goes_on=True)[1] for title, variables in SETUPS.items()}
     print("| Server | First job, s | Range | Over off | The next job |\n|---|---|---|---|---|")
     for title, seconds in times.items():
         median, spread = statistics.median(seconds), f"{min(seconds):.2f} to {max(seconds):.2f}"
-        print(f"| {title} | {median:.2f} | {spread} | {median / usual:.2f}× | {later[title]} |")
+        print(
+            f"| {title} | {median:.2f} | {spread} | {1 / speedup(seconds, times['Switch off']):.2f}× | {later[title]} |"
+        )
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from harness.families import sample
 from harness.server import distance
 from harness.vaes import VAES, make_vae, seeded_latent
 from quickstep.compilers.runtime.status import STATUS
+from quickstep.compilers.support.turns import speedup, take_turns
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
 
 ROUNDS = 3
@@ -87,10 +88,10 @@ def compare(contenders: dict[str, Contender], is_profiled: bool, before_timing: 
     input(READY + "\n")
     ballast = before_timing()  # noqa: F841  (it holds memory)
     before = STATUS.report()
-    times = [[contender()[0] for contender in contenders.values()] for _ in range(ROUNDS)]
-    after, (_, *peers), (ours, theirs, *_) = STATUS.report(), contenders, results.values()
-    figures = [f"{statistics.median(row[0] for row in times):.4f} s"]
-    figures += [f"{statistics.median(t[i] / t[0] for t in times):.2f}× {name}" for i, name in enumerate(peers, 1)]
+    times = take_turns({name: lambda run=run: run()[0] for name, run in contenders.items()}, ROUNDS)
+    after, (first, *peers), (ours, theirs, *_) = STATUS.report(), contenders, results.values()
+    figures = [f"{statistics.median(times[first]):.4f} s"]
+    figures += [f"{speedup(times[first], times[name]):.2f}× {name}" for name in peers]
     figures.append(f"distance {distance(ours, theirs):.0e}")
     if soft_gpu.IS_PRESENT:
         figures = [f"rehearsed against {' and '.join(peers)}"]

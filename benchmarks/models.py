@@ -1,6 +1,7 @@
 """Time `quickstep.compile` on trained models, beside eager and `torch.compile`."""
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -46,15 +47,18 @@ def until_ready(name: str, compiler: str) -> float:
 
 
 def row(name: str) -> str:
+    from quickstep.compilers.support.turns import speedup, take_turns
+
     ready = {compiler: [until_ready(name, compiler) for _ in range(2)] for compiler in ("quickstep", "torch")}
     x = load(name)[1]
-    models = [compiled(load(name)[0], compiler) for compiler in ("quickstep", "eager", "torch")]
-    times = [[seconds(model, x) for model in models] for _ in range(ROUNDS + 2)][2:]
-    gains = [f"{statistics.median(turn[i] / turn[0] for turn in times):.2f}×" for i in (1, 2)]
+    models = {compiler: compiled(load(name)[0], compiler) for compiler in ("quickstep", "eager", "torch")}
+    entrants = {compiler: functools.partial(seconds, model, x) for compiler, model in models.items()}
+    take_turns(entrants, 2)  # to warm them
+    times = take_turns(entrants, ROUNDS)
+    gains = [f"{speedup(times['quickstep'], times[peer]):.2f}×" for peer in ("eager", "torch")]
     starts = [f"{ready['quickstep'][i]:.1f} s against {ready['torch'][i]:.1f} s" for i in (0, 1)]
-    return " | ".join(
-        ["", name, f"{statistics.median(turn[0] for turn in times) * 1000:.0f} ms", *gains, *starts, ""]
-    ).strip()
+    cells = [name, f"{statistics.median(times['quickstep']) * 1000:.0f} ms", *gains, *starts]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -20,16 +19,11 @@ from quickstep.compilers.runtime.catalogue import shared_catalogue
 from quickstep.compilers.runtime.memory import Memory
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
+from quickstep.compilers.support.turns import take_turns, timed
 from quickstep.nodes.comfy.host import ComfyUser
 from quickstep.nodes.comfy.run import CompiledRun
 
 ROUNDS = 40
-
-
-def seconds(function: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    function()
-    return time.perf_counter() - started
 
 
 def time_in_operators(function: Callable[[], Any]) -> float:
@@ -74,18 +68,18 @@ def main() -> None:
             else results.setdefault(router.module, router.plain(args, kwargs))
         )
 
-    working = new_session()
-    times: dict[str, list[float]] = {name: [] for name in ("eager", "operators", "idle", "between", "first", "later")}
-    for _ in range(ROUNDS):
-        times["eager"].append(seconds(step))
-        times["operators"].append(time_in_operators(step))
-        times["idle"].append(seconds(lambda: ours(idle)))
+    def between_blocks() -> float:
         with routed(map(Router, host.blocks.find(network).values()), remembered):
-            times["between"].append(seconds(step))
-    for _ in range(ROUNDS // 4):
-        times["first"].append(seconds(lambda: ours(new_session())))
-        ours(working)
-        times["later"].append(seconds(lambda: ours(working)))
+            return timed(step)
+
+    def later_step() -> float:
+        ours(working)  # as the step before it would have
+        return timed(ours, working)
+
+    working = new_session()
+    entrants = {"eager": lambda: timed(step), "operators": lambda: time_in_operators(step)}
+    times = take_turns(entrants | {"idle": lambda: timed(ours, idle), "between": between_blocks}, ROUNDS)
+    times |= take_turns({"first": lambda: timed(lambda: ours(new_session())), "later": later_step}, ROUNDS // 4)
     ms = {name: statistics.median(values) * 1000 for name, values in times.items()}
     overhead, python = ms["idle"] - ms["between"], ms["eager"] - ms["operators"]
     print(f"An eager step: {ms['eager']:.1f} ms, of which {python:.1f} ms are outside torch's operators.")

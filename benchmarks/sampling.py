@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import platform
 import statistics
@@ -15,8 +16,13 @@ import psutil
 import torch
 
 from harness import seeded
+from harness.host import import_quickstep
 from harness.server import Server, distance
 from harness.workflows import Node, load_unet, quickstep, sample, seeded_prompt
+
+import_quickstep()
+
+from quickstep.compilers.support.turns import speedup, take_turns
 
 ON_GPU = torch.cuda.is_available()
 BEST_FLAGS = ["--use-pytorch-cross-attention", "--force-channels-last"]
@@ -91,13 +97,16 @@ class Benchmark:
             self.run(name, server, size, 1)
             CONTENDERS[name].first_runs.append(server.last_seconds)
 
-    def take_turns(self, servers: dict[str, Server], size: int, steps: int, rounds: int) -> None:
-        for _ in range(rounds):
-            for name, server in servers.items():
-                contender = CONTENDERS[name]
-                with peak_memory(server, contender.peak_bytes, size):
-                    contender.latents[size] = self.run(name, server, size, steps)
-                contender.seconds.setdefault(size, []).append(server.last_seconds / steps)
+    def measure(self, servers: dict[str, Server], size: int, steps: int, rounds: int) -> None:
+        def step_seconds(name: str) -> float:
+            with peak_memory(servers[name], CONTENDERS[name].peak_bytes, size):
+                CONTENDERS[name].latents[size] = self.run(name, servers[name], size, steps)
+            return servers[name].last_seconds / steps
+
+        for name, seconds in take_turns(
+            {name: functools.partial(step_seconds, name) for name in servers}, rounds
+        ).items():
+            CONTENDERS[name].seconds[size] = seconds
 
 
 def print_tables(contenders: list[Contender], cases: list[tuple[int, int]]) -> None:
@@ -114,9 +123,7 @@ def print_tables(contenders: list[Contender], cases: list[tuple[int, int]]) -> N
         ran = [contender for contender in contenders if size in contender.seconds]
         for contender in ran:
             times = contender.seconds[size]
-            gain = statistics.median(
-                t / ours for t, ours in zip(times, CONTENDERS["quickstep"].seconds[size], strict=True)
-            )
+            gain = speedup(CONTENDERS["quickstep"].seconds[size], times)
             print(
                 f"| {size}², {steps} steps | {contender.title} | {statistics.median(times):.3g} | {gain:.2f}× "
                 f"| {contender.peak_bytes.get(size, 0) / 1e9:.1f} GB "
@@ -162,7 +169,7 @@ def main() -> None:
                 if "compile" in servers:  # it would compile the whole model again
                     servers.pop("compile").stop()
                 benchmark.run("quickstep", servers["quickstep"], size, 1)
-            benchmark.take_turns(servers, size, steps, options.rounds)
+            benchmark.measure(servers, size, steps, options.rounds)
     print_tables([CONTENDERS[name] for name in names], options.cases)
     print(f"\nAfter the restart: {restarted['builds']} builds, {restarted['seconds']['prepack']:.1f} s of prepacking.")
 

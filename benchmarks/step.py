@@ -7,7 +7,6 @@ import gc
 import itertools
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from harness.flops import Flops
 from harness.server import distance
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
+from quickstep.compilers.support.turns import speedup, take_turns, timed
 from quickstep.nodes.comfy.host import ComfyBlocks, ComfyUser
 from quickstep.nodes.comfy.run import CompiledRun
 from quickstep.nodes.comfy.vae import VaeBlocks
@@ -72,12 +72,6 @@ def peak() -> float:
         lambda: torch.ops.mkldnn._convolution_pointwise(picture, packed, None, *geometry, "none", [], ""),
     )
     return 2 * 2048**3 / min(timed(product) for product in products for _ in range(3))
-
-
-def timed(function: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    function()
-    return time.perf_counter() - started
 
 
 def most_megabytes(function: Callable[[], Any]) -> float:
@@ -131,22 +125,15 @@ def race(title: str, calls: Calls, rounds: int, counted: Callable[[], Any] | Non
         (counted or calls[EAGER])()
     expected = calls[EAGER]()
     distances = {name: distance(call(), expected) for name, call in calls.items() if name != EAGER}
-    peaks, times = [], {name: [] for name in calls}
-    for _ in range(rounds):
-        peaks.append(peak())
-        for name, call in calls.items():
-            times[name].append(timed(call))
+    times = take_turns({"peak": peak} | {name: functools.partial(timed, call) for name, call in calls.items()}, rounds)
+    peaks = times.pop("peak")
     row = {
         "title": title,
         "gflop": flops.total / 1e9,
         "peak": statistics.median(peaks) / 1e9,
         "share": statistics.median(flops.total / t / p for t, p in zip(times[OURS], peaks, strict=True)),
         "seconds": {name: statistics.median(values) for name, values in times.items()},
-        "gains": {
-            name: statistics.median(t / own for t, own in zip(values, times[OURS], strict=True))
-            for name, values in times.items()
-            if name != OURS
-        },
+        "gains": {name: speedup(times[OURS], values) for name, values in times.items() if name != OURS},
         "megabytes": {name: most_megabytes(calls[name]) for name in (EAGER, OURS)},
         "distances": distances,
     }

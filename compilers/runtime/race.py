@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,10 +16,7 @@ from ..devices import device_for
 from ..support.digests import as_document, digest
 from ..support.machine import program_stamp
 from ..support.tasks import Poll
-
-#: Each does its work once, and returns the seconds that it took.
-Entrants = Mapping[str, Callable[[], float]]
-Times = dict[str, float]
+from ..support.turns import Entrants, Times, one_round
 
 #: A difference below this ratio or these seconds can't be told from noise.
 _NOISE_RATIO, _NOISE_SECONDS = 1.02, 0.0002
@@ -49,9 +46,7 @@ def race(
         has_warm_times = rounds_done > 1 or (rounds_done == 1 and (is_warm or min(best.values()) > _LONG_CALL_SECONDS))
         if has_warm_times and spent > _MIN_RACE_SECONDS and not _contradicts(best, ranking):
             break
-        for name, run in entrants.items():
-            poll()
-            seconds = run()
+        for name, seconds in one_round(entrants, poll).items():
             best[name] = min(seconds, best.get(name, math.inf))
             spent += seconds
     return best

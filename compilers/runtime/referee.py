@@ -12,8 +12,9 @@ from ..devices import device_for
 from ..settings import Settings
 from ..support.errors import NoGraph, is_out_of_memory
 from ..support.reasons import Code, Reason
+from ..support.turns import Entrants
 from .plan import Plan
-from .race import Entrants, Estimate, Races, Standing, race
+from .race import Estimate, Races, Standing, race
 from .report import Report
 from .trial import Trial
 from .verifier import Compared
