@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import sys
 from collections import Counter
 
 import pytest
@@ -28,7 +27,8 @@ from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
 from quickstep.compilers.tracing.guards import Guards
 
-COMPILER_REMEDY = {"win32": "Build Tools", "darwin": "xcode-select"}.get(sys.platform, "apt install g++")
+#: Tests take the compiler away by naming a missing one in CXX.
+COMPILER_REMEDY = "Correct or unset CXX"
 IS_RECENT = is_recent(comfyui_path())
 needs_recent = pytest.mark.skipif(not IS_RECENT, reason=TOO_OLD)
 

@@ -17,8 +17,8 @@ from ..support.machine import torch_release
 _BUILD_TOOLS = 'Visual Studio Build Tools ("Desktop development with C++"), and start ComfyUI from its x64 prompt'
 _COMPILERS = {
     "win32": ("cl", _BUILD_TOOLS),
-    "darwin": ("clang++", "the Xcode command line tools (`xcode-select --install`)"),
-    "linux": ("g++", "g++ (on Debian or Ubuntu, `sudo apt install g++`)"),
+    "darwin": ("clang++", "the Xcode command line tools, with `xcode-select --install`"),
+    "linux": ("g++", "g++. On Debian or Ubuntu, run `sudo apt install g++`"),
 }
 #: The release of Triton that each release of torch is made for.
 _TRITON: dict[tuple[int, ...], str] = {
@@ -51,8 +51,9 @@ def missing_compiler() -> str | None:
     compiler, remedy = _compiler()
     if shutil.which(compiler):
         return None
-    origin = ", which CXX names," if "CXX" in os.environ else ""
-    return f"the C++ compiler {compiler}{origin} was not found. Install {remedy}"
+    if "CXX" in os.environ:
+        return f"the C++ compiler {compiler}, which CXX names, was not found. Correct or unset CXX"
+    return f"the C++ compiler {compiler} was not found. Install {remedy}"
 
 
 def missing_cuda_toolkit() -> str | None:
@@ -99,7 +100,7 @@ def missing_python_headers() -> str | None:
     """The portable build's Python comes without them. A compiler on Windows also needs the library to link to."""
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
     if not is_windows():
-        remedy = "Install them (on Debian or Ubuntu, `sudo apt install python3-dev`)"
+        remedy = "Install them. On Debian or Ubuntu, run `sudo apt install python3-dev`"
         return None if has_headers else f"Python's headers were not found. {remedy}"
     if has_headers and any(Path(sys.base_prefix, "libs").glob("python3?*.lib")):
         return None

@@ -12,6 +12,11 @@ from ..support.privacy import keep_private
 _NAME = r"[A-Za-z0-9][\w.-]{0,95}"
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HUBS = ("huggingface.co", "www.huggingface.co", "hf.co")
+#: The first words of the Hub's own pages. No owner has one of these names.
+_HUB_PAGES = frozenset(
+    "api blog collections datasets docs enterprise join learn login models new organizations papers posts pricing "
+    "settings spaces tasks".split()
+)
 _LONGEST = 1000
 
 
@@ -51,6 +56,8 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
     parts = [unquote(part.strip()) for part in _path_on_hub(text).replace("\\", "/").strip("/").split("/")]
     if len(parts) > 2 and parts[0] in ("datasets", "spaces"):
         raise UserError(f"{text} is among the Hub's {parts[0]}. Packages are kept in model repositories.")
+    if parts[0].lower() in _HUB_PAGES and _path_on_hub(text) != text:
+        raise UserError(f"{text} is a page of the Hub, and not a repository. Give owner/name, or a repository's link.")
     if len(parts) > 3 and parts[2] in ("tree", "blob", "blame", "raw", "resolve", "commit", "commits"):
         linked = "/".join(parts[3:6]) if parts[3] == "refs" else parts[3]
         if revision and linked not in (revision, "main"):

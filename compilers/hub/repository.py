@@ -106,9 +106,7 @@ class Repository:
         if not ours:
             if any(entry.program in outdated for entry in fitting):
                 raise self.lacking(f"its packages for this block are passed over, because {OUTDATED}. {_REPUBLISH}")
-            blocks = ", ".join(sorted({entry.block for entry in fitting}))
-            cause = f". Its packages ({blocks[:200]}) are for another model, precision or version of the model's code"
-            raise self.lacking(f"it has no package for this block{cause if blocks else ''}")
+            raise self.lacking(f"it has no package for this block{_difference(request, fitting)}")
         if (entry := next((e for e in ours if e.shape_guards.accept(request.shapes)), None)) is None:
             raise self.lacking("its package does not accept these sizes")
         file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
@@ -148,3 +146,20 @@ class Repository:
         if isinstance(result := self._results[key], BuildError):
             raise BuildError(str(result))
         return result  # type: ignore[no-any-return]
+
+
+def _difference(request: Request, entries: list[index.IndexEntry]) -> str:
+    """Say how a repository's packages can differ from the one that is needed. An index holds only their digests."""
+    if not (blocks := sorted({entry.block for entry in entries})):
+        return ""
+    if request.block not in blocks:
+        return f". Its packages ({', '.join(blocks)[:200]}) are for another model"
+    if any(name == "quickstep.call_out.default" for name, *_ in request.program.steps):
+        return (
+            ". Here a part of the block runs outside its package, as attention does under the attention setting or an "
+            "override. Publish from a run with the same choice, and the same precision and version of the model's code"
+        )
+    return (
+        ". Its packages for this class were made for other arguments, such as with or without a mask, or for another "
+        "width, precision or version of the model's code"
+    )

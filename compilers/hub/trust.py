@@ -32,6 +32,11 @@ def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
     return list({entry.identity: entry for entry in entries if entry}.values())
 
 
+def trusted_by_variable() -> list[Address]:
+    """List those that QUICKSTEP_TRUST names, which no request can withdraw."""
+    return [entry for entry in _in_variable(log.debug) if entry]
+
+
 def is_trusted(address: Address, note: Callable[[str], None] = log.debug) -> bool:
     names = {address.identity} if address.is_folder else {address.identity, address.identity.partition("/")[0] + "/*"}
     return any(entry.identity in names for entry in trusted(note))

@@ -34,6 +34,8 @@ _PATH = re.compile(
 _REPOSITORY = re.compile(r"(?<=://)[^\s'\"`]+|(?<![\w./\\*-])[\w-][\w.-]{0,95}[/\\][\w*][^\s'\"`:,;)]*")
 _CODE_FILE = re.compile(r"[\w.+-]+\.(py|pyd|so|dll|exe|h|cpp|lib)\b.*", re.IGNORECASE)
 _FOLDER_VARIABLES = "CXX CC CUDA_HOME CUDA_PATH TMPDIR TEMP HF_HOME HF_HUB_CACHE QUICKSTEP_DEBUG".split()
+#: These tell nothing of a person, and are ordinary words too.
+_COMMON_USERS = ("root", "user", "admin", "administrator", "comfy", "comfyui")
 _MOST_NAMES = 1000
 #: What users have typed as repositories and folders, the oldest first.
 _private: dict[str, None] = {}
@@ -60,7 +62,8 @@ def anonymiser() -> Callable[[str], str]:
     with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
         users.append(getpass.getuser())
     named = re.compile(rf"(?<!\w)(?:{known})(?!\w)", re.IGNORECASE)
-    user = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, filter(None, users))) or 'USER'})(?![^\W_])", re.I)
+    names = "|".join(re.escape(name) for name in users if name and name.lower() not in _COMMON_USERS) or "(?!)"
+    user = re.compile(rf"(?P<flag>(?<![\w-])--[a-z][a-z-]*)|(?<![^\W_])(?:{names})(?![^\W_])", re.IGNORECASE)
 
     def hide_path(path: re.Match[str]) -> str:
         return f"{_HIDDEN}/{path['last']}" if _CODE_FILE.fullmatch(path["last"]) else _HIDDEN
@@ -68,7 +71,7 @@ def anonymiser() -> Callable[[str], str]:
     def anonymous(text: str) -> str:
         text = named.sub(_MARK, _EMAIL.sub(_HIDDEN, without_secrets(text)))
         text = _REPOSITORY.sub(_HIDDEN, _PATH.sub(hide_path, text))
-        return user.sub("USER", text.replace(_MARK, _HIDDEN))
+        return user.sub(lambda match: match["flag"] or "USER", text.replace(_MARK, _HIDDEN))
 
     return anonymous
 

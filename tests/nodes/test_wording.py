@@ -1,10 +1,12 @@
 """What the user reads about a run, and what others must not read."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
 from harness.host import PROJECT
+from quickstep.compilers.devices import toolchain
 from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.runtime.report import Gain
 from quickstep.compilers.support.errors import UserError
@@ -84,6 +86,7 @@ def test_secrets_go(text, expected):
         (r"G:\My Drive (ada@mail.example)\x: it is gone", "***: it is gone"),
         ("/data/zoe/cache: full", "***: full"),
         ("torchinductor_zoe, zoetrope", "torchinductor_USER, zoetrope"),
+        ("--front-end-zoe, by zoe", "--front-end-zoe, by USER"),
         ("someone/client-blocks: it has moved to new-owner/blocks, which", "***: it has moved to ***, which"),
         ("/data/Smith, John/My blocks: there is no such folder", "***: there is no such folder"),
         ("'Client Work' is not a repository", "*** is not a repository"),
@@ -100,3 +103,16 @@ def test_names_go(text, expected, monkeypatch):
         with contextlib.suppress(UserError):
             parse_address(name)
     assert anonymiser()(text) == expected
+
+
+@pytest.mark.parametrize("link", ["https://huggingface.co/settings/tokens", "hf.co/Docs/hub"])
+def test_a_page_of_the_hub_is_no_repository(link):
+    with pytest.raises(UserError, match="is a page of the Hub"):
+        parse_address(link)
+
+
+def test_advice_on_a_compiler_ends_with_its_command(monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(toolchain.shutil, "which", lambda name: None)
+    monkeypatch.setattr(toolchain, "sys", SimpleNamespace(platform="linux"))
+    assert toolchain.missing_compiler().endswith("Install g++. On Debian or Ubuntu, run `sudo apt install g++`")

@@ -188,6 +188,10 @@ def test_another_platform(machine, message, fresh, hub):
 
 def test_another_model_or_size(fresh):
     assert "WanAttentionBlock) are for another model" in refusal(make_model(FAMILIES["Qwen-Image"]))
+    assert "were made for other arguments" in refusal(make_model(WAN.changed(ffn_dim=192)))
+    overridden = make_model(WAN)
+    overridden.model_options["transformer_options"]["optimized_attention_override"] = lambda f, *a, **k: f(*a, **k)
+    assert "as attention does under the attention setting or an override" in refusal(overridden)
     edit_index(fresh, lambda entry: entry["contract"]["required"].append(["Equality", ["dim", 0, 1], 7]))
     assert "does not accept these sizes" in refusal()
 
