@@ -16,6 +16,7 @@ from ..compilers.support.environment import cache_folder, misspelt_variables
 from ..compilers.support.errors import UserError
 from ..compilers.support.reporter import counted, log
 from ..compilers.support.switch import BACKEND_NAMES
+from .compare import compare
 from .warm import warm
 
 #: What a script reads, what a person reads, and whether all went well.
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may not fit the locale
     words = list(sys.argv[1:] if arguments is None else arguments)
-    cut = words.index("--") if "--" in words and words[0] in ("warm", "publish") else len(words)
+    cut = words.index("--") if "--" in words and words[0] in ("warm", "publish", "compare") else len(words)
     options = _parser().parse_args(words[:cut])
     options.flags = words[cut + 1 :]
     for message in misspelt_variables():
@@ -37,6 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.json:
             print(json.dumps({"error": str(error)}))
         print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Cancelled.", file=sys.stderr)
         return 1
     print(json.dumps(document, indent=2) if options.json else text)
     return 0 if is_well else 1
@@ -68,13 +72,19 @@ def _parser() -> argparse.ArgumentParser:
     publishing.add_argument("--dry-run", action="store_true", help="list the chosen packages, and send nothing")
     publishing.add_argument("--public", action="store_true", help="make a new repository public")
     publishing.add_argument("--variant", default="", help="publish under this variant's name")
-    warming = command(_warm)
-    warming.add_argument("workflow", help="a file from ComfyUI's Export (API); flags after -- go to ComfyUI")
-    for child in (publishing, warming):
+    warming, comparing = command(_warm), command(_compare)
+    for child in (publishing, warming, comparing):
         child.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
-    required = "build with this backend, and fail if a block can't have it"
-    warming.add_argument("--backend", type=lambda name: name.strip().lower(), choices=BACKEND_NAMES[1:], help=required)
-    warming.add_argument("--check", action="store_true", help="only read the file, and print what would be queued")
+    for child in (warming, comparing):
+        child.add_argument("workflow", help="a file from ComfyUI's Export (API); flags after -- go to ComfyUI")
+        required = "build with this backend, and fail if a block can't have it"
+        child.add_argument(
+            "--backend", type=lambda name: name.strip().lower(), choices=BACKEND_NAMES[1:], help=required
+        )
+        child.add_argument("--check", action="store_true", help="only read the file, and print what would be queued")
+    comparing.add_argument("--faster", action="store_true", help="also try settings that change the picture")
+    comparing.add_argument("--torch-compile", action="store_true", help="also try ComfyUI's TorchCompileModel")
+    comparing.add_argument("--output", default="", metavar="FILE", help="the page to write; WORKFLOW-compare.html here")
     return parser
 
 
@@ -166,3 +176,13 @@ def _warm(options: Any) -> Result:
     lines = [f"{builds}. {calls} ran compiled, {report['eager_calls']} eagerly."]
     lines += dict.fromkeys(f"Not compiled, because {fallback['reason']}." for fallback in report["fallbacks"])
     return report, "\n".join(lines + report["notes"]), report["compiled_calls"] > 0
+
+
+def _compare(options: Any) -> Result:
+    """Time a saved workflow with and without Quickstep, and write a page that shows both results."""
+    result = compare(options)
+    if options.check:
+        return result, json.dumps(result, indent=2, sort_keys=True), True
+    failures = [f"{each['name']}: {each['error']}" for each in result["contenders"] if each["error"]]
+    remarks = [*result["contenders"][1]["lines"], *result["notes"], *failures, f"The page is {result['page']}."]
+    return result, "\n\n".join([result["headline"], result["markdown"], "\n".join(remarks)]), True

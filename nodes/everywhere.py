@@ -18,6 +18,8 @@ from .sources import kinds_with_another_compiler
 _WISHES = ("everywhere", "build_in_background")
 #: Held during a job. A node may run a prompt of its own, which then belongs to that job.
 _job_lock = threading.Lock()
+#: Work of ours that waits in ComfyUI's queue, by the id of its empty prompt. It is given the executor.
+OWN_JOBS: dict[str, Callable[[Any], None]] = {}
 
 
 def execute(
@@ -33,17 +35,24 @@ def execute(
     if not _job_lock.acquire(blocking=False):
         return plain()
     try:
+        if (own_job := OWN_JOBS.pop(prompt_id, None)) is not None:
+            with BACKLOG.busy():
+                return own_job(executor)
         with BACKLOG.busy(), recording(prompt_id):
             switch = read_switch(STATUS)
-            switch |= _allowed(_wishes(extra_data or {}), switch)
-            if not switch["everywhere"] or is_too_old():
-                return plain()
-            from .comfy.switch import switched_on
-
-            with switched_on(_settings(switch), left_out=kinds_with_another_compiler(prompt)):
-                return plain()
+            return run_switched(plain, prompt, switch | _allowed(_wishes(extra_data or {}), switch))
     finally:
         _job_lock.release()
+
+
+def run_switched(plain: Callable[[], Any], prompt: Any, switch: dict[str, Any]) -> Any:
+    """Run a prompt, which `plain` does, under these settings of the switch."""
+    if not switch["everywhere"] or is_too_old():
+        return plain()
+    from .comfy.switch import switched_on
+
+    with switched_on(_settings(switch), left_out=kinds_with_another_compiler(prompt)):
+        return plain()
 
 
 def warm_up() -> None:

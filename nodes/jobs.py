@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..compilers.hub.trust import UntrustedError
 from ..compilers.runtime.status import STATUS
 from ..compilers.support.errors import MALFORMED, summary
 from ..compilers.support.machine import unsupported
@@ -21,7 +22,7 @@ from ..compilers.support.reporter import log
 from .boundary.names import Feature, has, server
 from .boundary.net import contained, entry_point
 from .network import Network
-from .sources import OURS, with_only_cached_users
+from .sources import OUR_NODES, OURS, for_other_outputs, with_only_cached_users
 from .words import WORDS
 
 #: How many jobs the page is shown, and how many keep their reports.
@@ -32,6 +33,10 @@ _WITHOUT_A_RUN = {
     "cancelled": "Stopped: the job was cancelled",
     "failed": "Stopped: the job failed at another node",
 }
+_WIRING = {
+    OUR_NODES["VAE"]: "Check that the node's output leads to VAE Decode or VAE Encode.",
+    OUR_NODES["CONTROL_NET"]: "Check that the node's output leads to Apply ControlNet.",
+}
 
 
 @dataclass
@@ -39,9 +44,12 @@ class _Record:
     networks: dict[object, Network] = field(default_factory=dict)
     #: What happened outside any network's run, such as an error of ours.
     remarks: list[Reason] = field(default_factory=list)
+    #: When the job before it ended. Messages from then on are this job's.
+    since: float = field(default_factory=lambda: _last_end)
 
 
 _records: dict[str, _Record] = {}
+_last_end = 0.0
 #: Why a node left its input as it was when it last ran. ComfyUI may cache that result for many jobs.
 passed_on: dict[str, str] = {}
 
@@ -70,6 +78,10 @@ def network_for(subject: str, node_ids: Sequence[str], name: str) -> Network:
     return _record_of(job).networks.setdefault((subject, name, *node_ids), Network(subject, name, node_ids, announce))
 
 
+def networks_of(job: str) -> list[Network]:
+    return list(_records.get(job, _Record()).networks.values())
+
+
 def _record_of(job: str) -> _Record:
     if job not in _records and len(_records) >= _MAX_RECORDS:
         _records.pop(next(iter(_records)), None)
@@ -79,13 +91,15 @@ def _record_of(job: str) -> _Record:
 @contextlib.contextmanager
 def recording(job: str) -> Iterator[None]:
     """Keep the remarks that are made within this context with a job, and log its reports at the end."""
+    global _last_end
     started = time.monotonic()
     _records.pop(job, None)  # a client may use an id again
+    _record_of(job)
     try:
         yield
     finally:
         with contained("The report"):
-            record = _record_of(job)
+            record, _last_end = _record_of(job), time.time()
             record.remarks = STATUS.remarks_since(started)
             for network in record.networks.values():
                 log.info("Quickstep: %s: %s.", network.title, ". ".join(network.summary()))
@@ -122,7 +136,7 @@ def recent_jobs() -> dict[str, Any]:
         entries = list(queue.get_history(max_items=_MOST_JOBS).values())
         entries += [{"prompt": item} for item in queue.currently_running.values()]
     events = list(map(_events, entries))
-    since = max((event["timestamp"] for each in events[-2:-1] for event in each.values()), default=0) / 1000
+    since = _records.get(entries[-1]["prompt"][1], _Record()).since if entries else _last_end
     return {"jobs": list(map(_job, entries, events)), **_notes_since(since)}
 
 
@@ -142,7 +156,7 @@ def _state(entry: dict[str, Any], events: dict[str, Any]) -> str:
 def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
     _, job, prompt, extra_data, outputs, *_ = entry["prompt"]
     state, workflow = _state(entry, events), {}
-    networks = list(_records.get(job, _Record()).networks.values())
+    networks = networks_of(job)
     with contextlib.suppress(*MALFORMED):
         saved = extra_data["extra_pnginfo"]["workflow"]
         workflow = {"id": str(saved["id"]), "nodes": len(saved["nodes"])}
@@ -158,17 +172,28 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
             return with_only_cached_users(prompt, outputs, set(events.get("execution_cached", {}).get("nodes", [])))
         return set()
 
+    @functools.cache
+    def left_out() -> set[str]:
+        with contextlib.suppress(*MALFORMED):
+            return for_other_outputs(prompt, outputs)
+        return set()
+
+    failure = _failure(events.get("execution_error", {}), prompt)
+
     def lines(node_id: str) -> list[str]:
-        if (error := events.get("execution_error", {})).get("node_id") == node_id:
-            return [summary(error["exception_message"].strip().partition("\n")[0], 1000)]
+        if failure and failure["node"] == node_id:
+            return [failure["message"]]
         ours = by_node.get(node_id, [])
+        if not ours and node_id in left_out():
+            return ["Quickstep did not run: this node was not part of the last job"]
         if ours or state != "done":
             return list(dict.fromkeys(line for each in ours for line in each.lines(state))) or [_WITHOUT_A_RUN[state]]
         if reason := unsupported() or passed_on.get(node_id):
             return ["Quickstep did not run", f"{reason.removesuffix('.')}."]
         if node_id in reused():
             return ["Nothing ran: ComfyUI reused its earlier result"]
-        return ["Quickstep did not run", *WORDS[Code.UNUSED]]
+        happened, advice = WORDS[Code.UNUSED]
+        return ["Quickstep did not run", happened, _WIRING.get(prompt[node_id]["class_type"], advice)]
 
     kinds = {key: node.get("class_type") for key, node in prompt.items()}
     return {
@@ -178,4 +203,15 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         "is_final": state != "running" and not any(each.is_preparing for each in networks),
         "nodes": {key: {"type": kind, "lines": lines(key)} for key, kind in kinds.items() if kind in OURS},
         "networks": [each.for_page(state) for each in networks],
+        "failure": failure,
     }
+
+
+def _failure(error: dict[str, Any], prompt: dict[str, Any]) -> dict[str, Any] | None:
+    """Describe a job's error, if one of our nodes has raised it. `untrusted` names what that node may not load."""
+    if error.get("node_type") not in OURS:
+        return None
+    name = prompt[error["node_id"]]["inputs"].get("repo_id")
+    is_untrusted = error["exception_type"].endswith(UntrustedError.__name__) and isinstance(name, str)
+    message = summary(error["exception_message"].strip().partition("\n")[0], 1000)
+    return {"node": error["node_id"], "message": message, "untrusted": name if is_untrusted else None}

@@ -54,13 +54,16 @@ class Network:
         """Return the status, with its headline first. `state` is the job's."""
         reports = list(self._reports)
         is_running = not reports or not all(report.is_finished for report in reports)
-        progress = next((report.progress for report in reversed(reports) if report.progress), "")
-        background = [f"In the background. {progress}"] if progress and self._in_background else []
+        progress, background = self._progress(), self._background()
         if is_running and state == "running":
             return ["Running", *background] if self._in_background else [progress or "Running"]
         if is_running or state == "cancelled":
             return [f"Stopped: the job {'was cancelled' if state == 'cancelled' else 'ended early'}", *background]
         return [*self.summary(), *background, *self._explanation()]
+
+    def headline_and_reason(self) -> list[str]:
+        """Return how much ran compiled, and why the rest did not."""
+        return [self.summary()[0], *self._explanation()]
 
     def summary(self) -> list[str]:
         """Return how much ran compiled, and the gain."""
@@ -75,6 +78,8 @@ class Network:
         return {
             "title": self.title,
             "lines": self.lines(state),
+            "background": self._background(),
+            "attention": list(dict.fromkeys(line for report in list(self._reports) for line in _attention(report))),
             "details": list(dict.fromkeys(line for report in list(self._reports) for line in _details(report))),
             "reasons": [
                 {"reason": each.details, "code": each.code.value, "blocks": blocks} for each, blocks in reasons
@@ -84,6 +89,13 @@ class Network:
     def as_numbers(self) -> dict[str, Any]:
         runs = [report.as_numbers() for report in list(self._reports)]
         return {"subject": self.subject, "class": self.name, "nodes": list(self.node_ids), "runs": runs}
+
+    def _progress(self) -> str:
+        return next((report.progress for report in reversed(self._reports) if report.progress), "")
+
+    def _background(self) -> list[str]:
+        progress = self._progress()
+        return [f"In the background. {progress}"] if progress and self._in_background else []
 
     def _gain(self) -> list[str]:
         """State the ratio of the largest run, and the seconds of all."""
@@ -116,6 +128,11 @@ def _details(report: Report) -> list[str]:
     if report.agreements:
         calls = counted(report.agreements, "call")
         lines.append(f"Compared with ComfyUI's own code: {calls}, at most {report.largest_difference:.3%} apart")
+    return lines
+
+
+def _attention(report: Report) -> list[str]:
+    lines = []
     if report.kernels:
         ratio = report.ratio_of(Source.ATTENTION)
         gain = f", an estimated {ratio:.2f}× as fast as the default" if ratio not in (None, 1) else ""

@@ -21,6 +21,7 @@ from ..compilers.support.switch import is_locked, parse_setting, plain_name, rea
 from . import metrics, ownership
 from .boundary.names import Feature, require, server
 from .comfy.kernels.advice import missing_kernels
+from .compare import routes as compare_routes
 from .everywhere import warm_up
 from .jobs import job_report, recent_jobs
 from .serving import as_route
@@ -45,6 +46,7 @@ def register() -> None:
     running.routes.post("/quickstep/trust/check")(as_route(_check_name))
     running.routes.post("/quickstep/switch")(as_route(_set_switch))
     running.routes.post("/quickstep/places")(as_route(_places, most_bytes=4 * 2**20))
+    compare_routes.register(running.routes)
 
 
 def _job(request: web.Request, body: Any) -> Any:
@@ -72,6 +74,7 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
         "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
         "downloads": download_folder(),
         "trusted": [address.name for address in trusted],
+        "trusted_by_variable": [address.name for address in trust.trusted_by_variable()],
         "trust_problems": problems,
         "switch": _switch(),
         "is_locked": is_locked(STATUS),
@@ -112,7 +115,7 @@ def _places(request: web.Request, body: Any) -> dict[str, Any]:
         raise UserError("The workflow can't be read, or its links form a circle.") from error
     open_ones = [source for source in sources if not source.is_taken]
     places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind]} for each in open_ones]
-    return {"places": places, "sources": len(sources)}
+    return {"places": places, "sources": len(sources), "switch": _switch()}
 
 
 def _computer(request: web.Request, body: Any) -> dict[str, Any]:
@@ -126,8 +129,10 @@ def _computer(request: web.Request, body: Any) -> dict[str, Any]:
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
     versions = {"quickstep": VERSION, "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", None)}
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
-    overview, last = _overview(request, body), [job["networks"] for job in recent_jobs()["jobs"][-1:]]
-    state = {name: overview[name] for name in ("switch", "trust_problems")} | {"last_run": last}
+    overview, jobs = _overview(request, body), recent_jobs()["jobs"][-1:]
+    state = {name: overview[name] for name in ("switch", "trust_problems")}
+    state["last_run"] = [job["networks"] for job in jobs]
+    state["last_failure"] = next((job["failure"]["message"] for job in jobs if job["failure"]), None)
     report = {**_computer(request, body), **state, "status": STATUS.report()}
     return {**versions, "flags": flags, **with_texts(anonymiser(), report)}
 

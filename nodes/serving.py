@@ -45,7 +45,7 @@ def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
 
 
 def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2**10) -> Any:
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         try:
             if request.method == "POST" and not _is_from_our_page(request):
                 raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
@@ -58,7 +58,7 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
         except Exception as error:
             log.error("Quickstep could not answer %s.", request.path, exc_info=error)
             reply, status = {"error": without_secrets(f"This failed, because {reason_for(error).details}.")}, 500
-        return reply if isinstance(reply, web.Response) else web.json_response(reply, status=status)
+        return reply if isinstance(reply, web.StreamResponse) else web.json_response(reply, status=status)
 
     return handle
 

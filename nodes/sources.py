@@ -32,7 +32,7 @@ class Source:
 
 def find_sources(prompt: dict[str, Any]) -> list[Source]:
     """Links that ComfyUI would refuse are left out. A prompt that is malformed or has a cycle raises an error."""
-    graph = _Graph(prompt)
+    graph = PromptGraph(prompt)
     names = {key: prompt[key]["class_type"] for key in graph.classes}
     compilers = {key for key, name in names.items() if name in OURS or _COMPILERS.search(name)}
     taken = {kind: graph.leading_to(compilers, kind) for kind in OUR_NODES}
@@ -64,19 +64,33 @@ def with_only_cached_users(prompt: dict[str, Any], outputs: list[str], cached: s
 
     A node may get it at first hand, or within something else.
     """
-    needed, waiting = dict[str, Any](), list(outputs)
-    while waiting:
-        if (key := waiting.pop()) not in needed:
-            needed[key] = prompt[key]
-            waiting += [value[0] for value in prompt[key]["inputs"].values() if type(value) is list]
-    graph, ran = _Graph(needed), needed.keys() - cached
+    needed = _needed_by(outputs, prompt)
+    graph, ran = PromptGraph(needed), needed.keys() - cached
     carriers = {"MODEL": ["GUIDER"], "VAE": ["GUIDER"], "CONTROL_NET": ["GUIDER", "CONDITIONING"]}
     used = {kind: graph.leading_to(ran, kind, *others) for kind, others in carriers.items()}
     ours = [key for key in cached & needed.keys() if needed[key]["class_type"] in OURS]
     return {key for key in ours if (key, 0) not in used[graph.output_type(key, 0)]}
 
 
-class _Graph:
+def for_other_outputs(prompt: dict[str, Any], outputs: list[str]) -> set[str]:
+    """Name the nodes that lead only to output nodes which the job has left out, as "Run selected" does."""
+    others = [key for key, node in prompt.items() if getattr(node_classes().get(node["class_type"]), "OUTPUT_NODE", 0)]
+    return _needed_by(others, prompt).keys() - _needed_by(outputs, prompt).keys()
+
+
+def _needed_by(outputs: list[str], prompt: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a prompt that these nodes need. Unlike `PromptGraph`, this reads nothing of the rest."""
+    needed, waiting = dict[str, Any](), list(outputs)
+    while waiting:
+        if (key := waiting.pop()) not in needed:
+            needed[key] = prompt[key]
+            waiting += [value[0] for value in prompt[key]["inputs"].values() if type(value) is list]
+    return needed
+
+
+class PromptGraph:
+    """The nodes of a prompt that this ComfyUI has, and the links between them."""
+
     def __init__(self, prompt: dict[str, Any]) -> None:
         self._prompt, known = prompt, node_classes()
         self.classes = {
@@ -98,19 +112,32 @@ class _Graph:
         is_pair = type(value) is list and list(map(type, value)) == [str, int] and value[0] in self.classes
         return is_pair and 0 <= value[1] < len(self.classes[value[0]].RETURN_TYPES)
 
+    def origins(self, node_id: str) -> set[str]:
+        """Name the nodes that a node gets its inputs from."""
+        return {origin for origin, _ in self._links[node_id].values()}
+
+    def upstream(self, targets: Iterable[str]) -> set[str]:
+        """Name these nodes, and all that they need."""
+        found, waiting = set[str](), list(targets)
+        while waiting:
+            if (node_id := waiting.pop()) not in found:
+                found.add(node_id)
+                waiting += self.origins(node_id)
+        return found
+
     def output_type(self, node_id: str, slot: int) -> Any:
         return self.classes[node_id].RETURN_TYPES[slot]
 
-    def _input_type(self, node_id: str, name: str) -> Any:
+    def input_type(self, node_id: str, name: str) -> Any:
         return self._declared(self.classes[node_id]).get(name, ["*"])[0]
 
     def takes(self, node_id: str, name: str, kind: str) -> bool:
-        return _may_be(self._input_type(node_id, name), kind)
+        return _may_be(self.input_type(node_id, name), kind)
 
     def is_given(self, node_id: str, kind: str) -> bool:
         linked = [name for name, value in self._prompt[node_id]["inputs"].items() if type(value) is list]
         received = [self.output_type(*link) for link in self._links[node_id].values()]
-        return kind in map(str, received + [self._input_type(node_id, name) for name in linked])
+        return kind in map(str, received + [self.input_type(node_id, name) for name in linked])
 
     def leading_to(self, targets: Iterable[str], *kinds: str) -> set[Output]:
         """Find the outputs of these kinds that reach a target, through patches, switches and reroutes."""

@@ -29,7 +29,7 @@ def use_clock(interpreter, monkeypatch):
     interpreter.spoil = compiled
     monkeypatch.setattr(Trial, "eager", in_a_trial)
     monkeypatch.setattr(session.Session, "_run_uncompiled", live)
-    monkeypatch.setattr(Cpu, "_clock", lambda self: clock.now)
+    monkeypatch.setattr(Cpu, "clock", lambda self: clock.now)
     for module in (referee, report, verifier):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=time.monotonic))
     return clock

@@ -10,6 +10,7 @@ python tools/run.py test-windows [pytest's arguments]   (Windows' Python and tor
 python tools/run.py benchmark [--help]                  (through ComfyUI servers)
 python tools/run.py benchmark-step [--help]             (each network's call, beside its peers)
 python tools/run.py benchmark-comparison [--help]       (what comparing with eager costs)
+python tools/run.py benchmark-compare [--help]          (Compare's ratio, beside one timed from outside)
 python tools/run.py benchmark-first-job [--help]        (the switch's first job, on an empty cache)
 python tools/run.py benchmark-overhead
 python tools/run.py benchmark-api
@@ -57,6 +58,7 @@ SCRIPTS = {
     "benchmark": "benchmarks/sampling.py",
     "benchmark-step": "benchmarks/step.py",
     "benchmark-comparison": "benchmarks/comparison.py",
+    "benchmark-compare": "benchmarks/compare.py",
     "benchmark-first-job": "benchmarks/first_job.py",
     "benchmark-overhead": "benchmarks/overhead.py",
     "benchmark-api": "benchmarks/models.py",

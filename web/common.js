@@ -30,8 +30,9 @@ export async function ask(route, body) {
   return answer;
 }
 
+// The second click of a double-click does nothing. It could meet another button, where the first has just been.
 export function button(label, action) {
-  const onclick = () => action().catch((error) => toast("error", error.message));
+  const onclick = (event) => event.detail < 2 && action().catch((error) => toast("error", error.message));
   return h("button", { type: "button", onclick }, label);
 }
 

@@ -1,5 +1,6 @@
 // What Quickstep did in ComfyUI's recent jobs, and which of them belongs to the open workflow.
 import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { ask, activeTab, rootGraph } from "./common.js";
 
 const CLAIMS = "Quickstep.jobs", MOST_KEPT = 300;
@@ -10,10 +11,13 @@ export const recent = Object.assign(new EventTarget(), { jobs: [], notes: [], co
 // Two tabs may hold copies of one workflow, so we note the tab from which each job was queued. A reload keeps its path.
 const tabs = new Map(JSON.parse(sessionStorage.getItem(CLAIMS) ?? "[]").map(([job, path]) => [job, { path }]));
 
+// Save As makes a new tab, whose workflow has a new id. By its path, this holds the job of the tab that was saved.
+const savedAs = new Map();
+
 export function jobOfOpenWorkflow() {
-  const graph = rootGraph();
-  return recent.jobs.findLast(({ prompt_id: id, workflow }) => workflow.id === graph.id &&
-    (tabs.has(id) ? tabs.get(id).path === activeTab()?.path : workflow.nodes === graph.nodes.length));
+  const graph = rootGraph(), tab = activeTab(), inherited = savedAs.get(tab?.path);
+  return recent.jobs.findLast(({ prompt_id: id, workflow }) => id === inherited || (workflow.id === graph.id &&
+    (tabs.has(id) ? tabs.get(id).path === tab?.path : workflow.nodes === graph.nodes.length)));
 }
 
 export function followJobs() {
@@ -23,6 +27,9 @@ export function followJobs() {
     if (tab && answer?.prompt_id) tabs.set(answer.prompt_id, tab);
     return answer;
   };
+  app.extensionManager.workflow.$onAction?.(({ name, args: [tab, path] }) => {
+    if (name === "saveAs" && tab === activeTab()) savedAs.set(path, jobOfOpenWorkflow()?.prompt_id);
+  });
   addEventListener("pagehide", () => {
     sessionStorage.setItem(CLAIMS, JSON.stringify([...tabs].slice(-MOST_KEPT).map(([job, tab]) => [job, tab.path])));
   });

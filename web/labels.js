@@ -5,6 +5,8 @@ import { NODES, h } from "./common.js";
 import { jobOfOpenWorkflow, recent } from "./jobs.js";
 import { nodesOnPath } from "./workflow.js";
 
+// Labels follow their nodes for this long after the canvas was last drawn, or the jobs have changed.
+const FOLLOW_MS = 1000;
 const REREAD_MS = 250, LEAST_WIDTH = 240, GAP = 6;
 const LEFT_OUT = ["Quickstep did not run: this node was not part of the last job"];
 
@@ -42,7 +44,7 @@ class Label {
 
 export function showLabels() {
   const layer = h("div", { className: "quickstep-layer" });
-  let labels = [], graph, lastRead = 0, isDrawing = false;
+  let labels = [], graph, lastRead = 0, followUntil = 0, isDrawing = false;
 
   function read() {
     const job = app.canvas.graph && jobOfOpenWorkflow();
@@ -62,13 +64,25 @@ export function showLabels() {
     }
     const frame = labels.length && layer.getBoundingClientRect();
     for (const label of labels) label.place(frame);
-    isDrawing = recent.jobs.length > 0 || labels.length > 0;
+    isDrawing = time < followUntil;
     if (isDrawing) requestAnimationFrame(draw);
+  }
+
+  function follow() {
+    if (!recent.jobs.length && !labels.length) return;
+    followUntil = performance.now() + FOLLOW_MS;
+    if (!isDrawing) requestAnimationFrame(draw);
+    isDrawing = true;
   }
 
   app.canvas.canvas.after(layer);
   recent.addEventListener("change", () => {
     lastRead = 0;
-    if (!isDrawing) draw(performance.now());
+    follow();
   });
+  const { onDrawForeground } = app.canvas;
+  app.canvas.onDrawForeground = function (...parameters) {
+    follow();
+    return onDrawForeground?.apply(this, parameters);
+  };
 }

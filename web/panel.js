@@ -1,5 +1,6 @@
 // The sidebar panel.
 import { ask, button, confirm, copy, counted, h, hint, prompt, size, toast } from "./common.js";
+import { Compare } from "./compare.js";
 import { recent, update } from "./jobs.js";
 import { chart, computer, kernels, lastRun } from "./sections.js";
 import { isOptedOut, optOut, speedUp } from "./workflow.js";
@@ -17,6 +18,7 @@ export class Panel {
       h("h2", {}, "Quickstep"), parts.silence,
       heading("Last run"), parts.run,
       heading("Speeding up"), parts.switch, parts.workflow, button("Speed up this workflow", speedUp),
+      heading("What do you gain?"), new Compare().root,
       heading("This computer"), parts.computer, parts.advice,
       heading("Cache"), parts.cache,
       heading("Trusted repositories"), parts.trusted, parts.grant,
@@ -59,14 +61,19 @@ export class Panel {
 
   showRun() {
     const said = this.computer?.next_step ? "slower_backend" : null;  // "This computer" has that advice
-    this.show("run", { job: recent.jobs.at(-1), notes: recent.notes.filter((_, index) => !said || recent.codes[index] !== said) }, lastRun);
+    const notes = recent.notes.filter((_, index) => !said || recent.codes[index] !== said);
+    const earlier = recent.jobs.slice(0, -1).filter((job) => !job.is_final).flatMap((job) => job.networks);
+    const offerTrust = this.isLocked ? null : (name) => this.changeTrust(name, true);
+    this.show("run", { job: recent.jobs.at(-1), earlier, notes, isLocked: this.isLocked }, (data) => lastRun(data, offerTrust));
   }
 
-  // Redraws a part only when its data changes, which keeps open details and typed text.
+  // Redraws a part only when its data changes, which keeps typed text. Details that were open stay so.
   show(name, data, draw) {
     if (this.shown.get(name) === JSON.stringify(data)) return;
     this.shown.set(name, JSON.stringify(data));
-    this.parts[name].replaceChildren(...draw(data));
+    const part = this.parts[name], wereOpen = [...part.querySelectorAll("details")].map((each) => each.open);
+    part.replaceChildren(...draw(data));
+    part.querySelectorAll("details").forEach((each, index) => { each.open = Boolean(wereOpen[index]); });
   }
 
   showWorkflow() {
@@ -89,7 +96,7 @@ export class Panel {
         ATTENTION.map((name) => h("option", { selected: name === attention }, name)));
       return [
         h("label", { className: "quickstep-row" }, box, "Speed up every workflow"),
-        ...(everywhere ? [h("label", { className: "quickstep-row" }, "Attention", choice)] : []),
+        h("label", { className: "quickstep-row", title: "For the box above, and for nodes that the button below adds" }, "Attention", choice),
         ...(everywhere && backend !== "auto" ? [hint(`The backend is ${backend}.`)] : []),
         ...(everywhere && repositories.length ? [hint(`Compiled blocks are loaded from ${repositories.join(", ")}.`)] : []),
         ...(isLocked ? [hint("This server's settings, cache and trusted repositories are locked.")] : []),
@@ -99,7 +106,8 @@ export class Panel {
     this.showWorkflow();
   }
 
-  showOverview({ cache, downloads, trusted, trust_problems: problems, switch: settings, is_locked: isLocked, missing_kernels: advice }) {
+  showOverview({ cache, downloads, trusted, trusted_by_variable: fixed, trust_problems: problems, switch: settings, is_locked: isLocked, missing_kernels: advice }) {
+    this.isLocked = isLocked;
     this.showSwitch(settings, isLocked);
     this.show("advice", advice, () => advice.map((text) => h("p", {}, text)));
     const line = (text, ...controls) => h("div", { className: "quickstep-row spread" }, h("span", {}, text), ...controls);
@@ -108,7 +116,7 @@ export class Panel {
       hint(`Downloads of “Load AOTI Blocks” are not counted or cleared here. They are in ${downloads}.`),
     ]);
     this.show("trusted", [trusted, problems], () => [
-      ...trusted.map((name) => line(name, isLocked ? [] : button("Remove", () => this.changeTrust(name, false)))),
+      ...trusted.map((name) => line(name, fixed.includes(name) ? hint("From QUICKSTEP_TRUST") : isLocked ? [] : button("Remove", () => this.changeTrust(name, false)))),
       ...problems.map((text) => h("p", {}, text)),
       ...(trusted.length + problems.length ? [] : [hint("None. Only loading compiled blocks needs them.")]),
     ]);
@@ -138,7 +146,8 @@ export class Panel {
   // The server's console shows a code for the change, which proves that its owner asks. Says whether it was made.
   async changeTrust(typed, trusted) {
     const { name } = await ask("trust/check", { name: typed, trusted });
-    const risk = `${name} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
+    const scope = name.endsWith("/*") ? `${name} covers all repositories of ${name.slice(0, -2)}, even later ones. Each` : name;
+    const risk = `${scope} holds native code. Once loaded, it can do anything that you can do on this computer. ` +
       "Go on only if you trust its owner.";
     const request = "Paste the code that has just appeared in the window in which ComfyUI was started.";
     const code = await prompt(trusted ? "Trust this repository?" : `Stop trusting ${name}?`, trusted ? `${risk} ${request}` : request);

@@ -4,7 +4,7 @@ import { NODES, h, toast } from "./common.js";
 import { followJobs } from "./jobs.js";
 import { showLabels } from "./labels.js";
 import { Panel } from "./panel.js";
-import { speedUp } from "./workflow.js";
+import { showNewNodes, speedUp } from "./workflow.js";
 
 const ALIASES = ["Quickstep", "compile", "speed up"];
 const SEARCHES_ALIASES = String(window.__COMFYUI_FRONTEND_VERSION__).localeCompare("1.39", "en", { numeric: true }) >= 0;
@@ -14,6 +14,8 @@ const COMMAND = {
   icon: "pi pi-bolt",
   function: () => speedUp().catch((error) => toast("error", error.message)),
 };
+
+let panel;
 
 app.registerExtension({
   name: "quickstep",
@@ -28,11 +30,14 @@ app.registerExtension({
       definitions[index] = { ...each, display_name: name, search_aliases: ALIASES };
     }
   },
+  afterConfigureGraph: () => panel?.showWorkflow(),
   setup() {
     document.head.append(h("link", { rel: "stylesheet", href: new URL("quickstep.css", import.meta.url) }));
     showLabels();
     followJobs();
-    const panel = new Panel(), { sidebarTab } = app.extensionManager;
+    app.canvas.canvas.addEventListener("litegraph:set-graph", showNewNodes);
+    panel = new Panel();
+    const { sidebarTab } = app.extensionManager;
     app.extensionManager.registerSidebarTab({
       id: "quickstep",
       icon: "pi pi-bolt",

@@ -15,14 +15,24 @@ const WITHOUT_NETWORKS = {
 
 const details = (title, ...content) => h("details", {}, h("summary", {}, title), ...content);
 
-export function lastRun({ job, notes }) {
-  const network = ({ title, lines: [headline, ...lines], details: how, reasons }) => h("div", { className: "quickstep-item" },
+// `earlier` are the networks of earlier jobs that are still being prepared.
+export function lastRun({ job, earlier, notes }, offerTrust) {
+  const network = ({ title, lines: [headline, ...lines], attention, details: how, reasons }) => h("div", { className: "quickstep-item" },
     h("div", { className: "quickstep-row spread" }, h("span", {}, title), h("b", {}, headline)),
-    lines.map((line) => h("p", {}, line)),
+    [...lines, ...attention].map((line) => h("p", {}, line)),
     how.length + reasons.length ? details("Details", how.map(hint),
       reasons.map(({ reason, blocks }) => hint(`${counted(blocks.length, "block")} not compiled, because ${reason}: ${blocks.join(", ")}`))) : []);
+  const { message, untrusted } = job?.failure ?? {};
   const empty = job ? WITHOUT_NETWORKS[job.state] : "Nothing has run yet. Tick the box below, or click the button, and queue a workflow.";
-  return [...(job?.networks.length ? job.networks.map(network) : [hint(empty)]), ...notes.map((note) => hint(note))];
+  const preparing = new Map(earlier.flatMap(({ title, background }) => background.map((line) => [title, line])));
+  for (const { title, background } of job?.networks ?? []) if (background.length) preparing.delete(title);
+  return [
+    ...(message ? [h("p", {}, message)] : []),
+    ...(untrusted && offerTrust ? [button("Trust it", () => offerTrust(untrusted))] : []),
+    ...(job?.networks.length || message ? job.networks.map(network) : [hint(empty)]),
+    ...[...preparing].map(([title, line]) => hint(`${title}, of an earlier job. ${line}`)),
+    ...notes.map((note) => hint(note)),
+  ];
 }
 
 // Messages put a command between backticks.
@@ -62,7 +72,7 @@ export function chart(timings) {
 export function kernels(calls) {
   if (!calls.length) return [hint("Set attention to “Fastest exact” or “Fastest”, and queue a workflow to compare the ways of computing it on your card.")];
   const row = ({ name, seconds, error, is_chosen: isChosen, dropped }) => [
-    h("tr", { className: isChosen ? "chosen" : "" }, h("td", {}, isChosen ? `${name} (in use)` : name),
+    h("tr", { className: isChosen ? "chosen" : "" }, h("td", {}, isChosen ? `${name} (won)` : name),
       h("td", {}, seconds === null ? "" : milliseconds(seconds)), h("td", {}, error === null ? "" : `${(100 * error).toFixed(2)}%`)),
     ...(dropped ? [h("tr", {}, h("td", { colSpan: 3, className: "quickstep-hint" }, `Not used, because ${dropped}.`))] : []),
   ];

@@ -98,10 +98,11 @@ class Device:
 
     def timed(self, function: Callable[[], T]) -> tuple[T, float]:
         """Also return the seconds that the device took over the function's work."""
-        started, result = self._clock(), function()
-        return result, self._clock() - started
+        started, result = self.clock(), function()
+        return result, self.clock() - started
 
-    def _clock(self) -> float:
+    def clock(self) -> float:
+        """Return the time in seconds, once the device has done all that it was given."""
         if self.is_card:
             torch.accelerator.synchronize(self.place)
         return time.perf_counter()

@@ -107,7 +107,7 @@ class Progress:
                 return
             done, total = self._units()
             self._percent = max(self._percent, min(99, int(100 * done / max(1.0, total))))
-            left = f", about {_in_words(self._seconds_left(done, total))} left" if self._is_waited_for else ""
+            left = f", about {duration_in_words(self._seconds_left(done, total))} left" if self._is_waited_for else ""
             self._say(f"Preparing: {self._percent}%{left}")
 
     def _units(self) -> tuple[float, float]:
@@ -155,5 +155,5 @@ class WaitingPace(Pace):
         self._poll_cancel()
 
 
-def _in_words(seconds: float) -> str:
+def duration_in_words(seconds: float) -> str:
     return f"{round(seconds / 60)} min" if seconds > 90 else f"{10 * max(1, math.ceil(seconds / 10))} s"

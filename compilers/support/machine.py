@@ -43,6 +43,11 @@ def _cpu_details() -> str:
     return Path("/proc/cpuinfo").read_text(encoding="utf-8") if platform.system() == "Linux" else platform.processor()
 
 
+def processor_name() -> str:
+    line = re.search(r"^model name\s*:(.*)$", _cpu_details(), re.MULTILINE)
+    return f"{(line[1].strip() if line else platform.processor()) or 'CPU'} (CPU)"
+
+
 def cpu_flags() -> list[str]:
     line = re.search(r"^(?:flags|Features)\s*:(.*)$", _cpu_details(), re.MULTILINE)
     return [flag for flag in (line[1].split() if line else []) if _INSTRUCTIONS.match(flag)]

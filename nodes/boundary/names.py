@@ -33,6 +33,7 @@ class Feature(enum.Enum):
     SWITCH = "speed up workflows that have none of its nodes"
     JOBS = "show what it did in each job"
     ROUTES = "show its panel"
+    COMPARE = "run a workflow in turns"
 
 
 #: For each feature, the words that each module's code must hold: names, attributes, keywords and keys. A function that
@@ -108,6 +109,16 @@ NAMES: dict[Feature, dict[str, str]] = {
     Feature.JOBS: {
         "server": "prompt_queue send_sync",
         "execution": "queue currently_running get_history max_items mutex",
+    },
+    Feature.COMPARE: {
+        "execution": "validate_prompt(prompt_id,prompt,partial_execution_list) "
+        "execute(self,prompt,prompt_id,extra_data,execute_outputs) executing display_node status_messages "
+        "history_result success put delete_queue_item delete_history_item OUTPUT_NODE",
+        "server": "number client_id queue_updated API_NODE",
+        "comfy_execution.progress": "get_progress_state dynprompt",
+        "comfy.samplers": "CFGGuider model_patcher",
+        "comfy.model_management": "interrupt_current_processing get_total_memory",
+        "folder_paths": "get_temp_directory",
     },
     Feature.ROUTES: {"server": "PromptServer instance routes app", "comfy.model_management": "get_torch_device"},
 }

@@ -83,6 +83,13 @@ class QuickstepMemory(torch.nn.Module):
 _memories: weakref.WeakKeyDictionary[Any, ModelMemory] = weakref.WeakKeyDictionary()
 
 
+def release_all() -> None:
+    """Give up what is kept for every model. The next run of each makes it again."""
+    for memory in list(_memories.values()):
+        memory.release()
+    comfy.model_management.soft_empty_cache()
+
+
 def memory_of(network: torch.nn.Module) -> ModelMemory:
     if (memory := _memories.get(network)) is None:
         memory = _memories[network] = ModelMemory()

@@ -1,5 +1,6 @@
 """The one way to run a network compiled in ComfyUI: a diffusion model, a ControlNet, a VAE, or a pack's own."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,6 +34,17 @@ from .weights import ComfyWeights
 
 #: Our wrappers, callbacks and attachments are kept under this.
 KEY = "quickstep"
+_is_suspended = threading.Event()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Within this context our nodes do nothing, in any thread."""
+    _is_suspended.set()
+    try:
+        yield
+    finally:
+        _is_suspended.clear()
 
 
 class CompiledRun:
@@ -59,8 +71,11 @@ class CompiledRun:
     def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session | None]:
         """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any.
 
-        It yields None, and does nothing, while someone else captures a CUDA graph.
+        It yields None, and does nothing, while we are `suspended` or someone else captures a CUDA graph.
         """
+        if _is_suspended.is_set():
+            yield None
+            return
         memory = self._memory = memory_of(network)
         if is_capturing():
             memory.is_captured_by_another = True

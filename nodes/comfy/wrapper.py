@@ -12,8 +12,10 @@ import comfy.model_patcher
 import comfy.patcher_extension
 from torch import nn
 
+from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
 from ...compilers.support.reasons import Code, Reason
+from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has
 from ..boundary.net import around, contained, entry_point
 from ..jobs import running_job
@@ -101,6 +103,12 @@ class Wrapper:
         repositories = (*self.settings.repositories, *switch.repositories)
         return dataclasses.replace(switch, repositories=repositories, waits_for_loads=True)
 
+    def _note_overruled_attention(self) -> None:
+        switch, own = SWITCH_SETTINGS.get(), self._completed_settings().attention
+        if switch is not None and switch.attention not in (AS_CHOSEN, own):
+            text = f"This model has our node, so the node's attention, \"{own}\", counts in place of the panel's."
+            STATUS.remark(Reason(Code.ATTENTION_KEPT, text))
+
     __call__ = around("The model", _call_next_wrapper, _call_compiled)
 
     def apply_model(self, plain: Callable[[], Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -116,6 +124,7 @@ class Wrapper:
             is_unet = not settings.repositories and has(Feature.UNET_LAYOUT) and UnetBlocks.suits(patcher, device)
             chosen = UnetBlocks(patcher) if is_unet else None
             self._runs[model] = CompiledRun(settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
+            self._note_overruled_attention()
         if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
             blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
         try:

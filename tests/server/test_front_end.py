@@ -186,6 +186,79 @@ def test_the_command_wires_subgraphs_in_one_step(page, server):
     wait_for(lambda: prompt_of(page) == before, 60, "the undo")
 
 
+def speed_up(page):
+    page.evaluate("app.extensionManager.command.execute('Quickstep.SpeedUp')")
+
+
+def test_a_double_click_adds_the_nodes_once_with_the_panels_attention_and_keeps_a_reroute_point(page, server):
+    load(page, without_our_nodes(example("SD1.5")))
+    page.evaluate("""() => {
+        const link = app.graph.links.get(app.graph.findNodesByType('KSampler')[0].inputs[0].link);
+        app.graph.createReroute([500, 100], link);
+        app.canvas.emitBeforeChange(), app.canvas.emitAfterChange();
+    }""")
+    before = prompt_of(page)
+    with page.expect_response(re.compile("/switch$")):
+        panel(page).get_by_label("Attention").select_option("Fastest exact")
+    try:
+        panel(page).get_by_role("button", name="Speed up this workflow").dblclick()
+        speed_up(page)
+        expect(page.get_by_text("has a Quickstep node").last).to_be_visible()
+    finally:
+        server.post("/quickstep/switch", {"attention": "Default"})
+    assert len(prompt_of(page)) == len(before) + 2
+    assert values(page, "ApplyStableFastUnet")["attention"] == "Fastest exact"
+    links = """() => {
+        const link = app.graph.links.get(app.graph.findNodesByType('KSampler')[0].inputs[0].link);
+        const { reroutes, floatingLinks } = app.graph;
+        return [app.graph.getNodeById(link.origin_id).type, reroutes.has(link.parentId), floatingLinks.size];
+    }"""
+    assert page.evaluate(links) == ["ApplyStableFastUnet", True, 0]
+    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    wait_for(lambda: prompt_of(page) == before, 60, "the undo")
+
+
+def test_the_command_mentions_a_bypassed_node_of_ours(page):
+    load(page, example("SD1.5"))
+    page.evaluate("app.graph.findNodesByType('ApplyStableFastUnet')[0].mode = 4")
+    speed_up(page)
+    expect(page.get_by_text("is there already, but bypassed").last).to_be_visible()
+    assert page.evaluate("app.graph.findNodesByType('ApplyStableFastUnet').length") == 1
+
+
+def test_new_nodes_are_in_view_and_apart_when_their_subgraph_is_entered(page):
+    page.evaluate("app.extensionManager.setting.set('Comfy.VueNodes.Enabled', true)")
+    try:
+        load(page, without_our_nodes(example("SD1.5")))
+        page.evaluate("app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('CheckpointLoaderSimple')))")
+        panel(page).get_by_role("button", name="Speed up this workflow").click()
+        expect(page.get_by_text("Added 2 nodes, 2 inside subgraphs").last).to_be_visible()
+        page.evaluate(
+            "() => { const n = app.graph.nodes.find(n => n.subgraph); app.canvas.openSubgraph(n.subgraph, n); }"
+        )
+        code = """() => {
+            const boxes = [...document.querySelectorAll('.lg-node')].map(each => each.getBoundingClientRect());
+            const left = document.querySelector('.quickstep-panel').getBoundingClientRect().right;
+            const room = 80 * app.canvas.ds.scale;
+            boxes.sort((a, b) => a.top - b.top);
+            return boxes.length === 3 && boxes[0].top > 90 && boxes[2].bottom < innerHeight &&
+                boxes.every((box, index) => box.left > left && (!index || box.top > boxes[index - 1].bottom + room));
+        }"""
+        page.wait_for_function(code, timeout=20_000)
+        screenshots(page, "new-nodes")
+    finally:
+        page.evaluate("app.canvas.setGraph(app.canvas.graph.rootGraph)")
+        page.evaluate("app.extensionManager.setting.set('Comfy.VueNodes.Enabled', false)")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.stem)
+def test_every_example_links_to_each_of_its_models(file):
+    for node in json.loads(file.read_text())["nodes"]:
+        named = {value for value in node.get("widgets_values") or () if str(value).endswith(".safetensors")}
+        assert named == {model["url"].rpartition("/")[2] for model in node["properties"].get("models", ())}
+
+
 def test_the_command_spares_nodes_that_are_not_installed(page):
     workflow = without_our_nodes(example("SD1.5"))
     decoder = next(node for node in workflow["nodes"] if node["type"] == "VAEDecode")
@@ -226,8 +299,9 @@ def test_the_switch_in_the_panel(page, server):
         assert_same(actual, expected)
         assert not re.search("ApplyStableFast|quickstep-", actual.info["workflow"] + actual.info["prompt"])
         expect(panel(page).locator(".quickstep-run")).to_contain_text(re.compile(r"Model.*\d+% compiled.*VAE"))
+        expect(panel(page).locator(".quickstep-run").get_by_text("Attention: ")).to_be_visible()
         panel(page).get_by_text("All since ComfyUI started").click()
-        expect(panel(page).get_by_role("table").first).to_contain_text(re.compile(r"\(in use\)[\d.]+ ms[\d.]+%"))
+        expect(panel(page).get_by_role("table").first).to_contain_text(re.compile(r"\(won\)[\d.]+ ms[\d.]+%"))
         screenshots(page, "switch")
 
         panel(page).get_by_label("But not this workflow").check()

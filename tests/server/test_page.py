@@ -214,6 +214,85 @@ def test_a_cancelled_build_and_builds_that_die(page, server):
     )
 
 
+def test_a_node_that_the_job_left_out_and_one_that_leads_nowhere(page, server):
+    open_model(page)
+    code = """() => {
+        const [image, preview, vae] = ['EmptyImage', 'PreviewImage', 'ApplyStableFastVAE'].map(kind => {
+            const node = LiteGraph.createNode(kind);
+            node.pos = [1100, 600];
+            return app.graph.add(node);
+        });
+        image.connect(0, preview, 0);
+        return String(preview.id);
+    }"""
+    preview = page.evaluate(code)
+    run(page, server)
+    expect(status_of(page, "ApplyStableFastVAE")).to_contain_text("leads to VAE Decode or VAE Encode")
+    page.evaluate("id => app.queuePrompt(0, 1, [id])", preview)
+    expect(status_of(page, UNET)).to_contain_text("not part of the last job")
+
+
+def test_the_nodes_attention_wins_and_notes_stay_with_their_job(page, server):
+    open_model(page)
+    server.post("/quickstep/switch", {"everywhere": True, "attention": "Fastest"})
+    try:
+        run(page, server)
+        expect(last_run(page)).to_contain_text("counts in place of the panel's")
+
+        panel(page).get_by_label("But not this workflow").check()
+        open_model(page)
+        assert not panel(page).get_by_label("But not this workflow").is_checked()
+    finally:
+        server.post("/quickstep/switch", {"everywhere": False, "attention": "Default"})
+    server.post("/history", {"clear": True})
+    run(page, server)
+    assert not any("in place of the panel's" in note for note in server.get("/quickstep/jobs")["notes"])
+
+
+def test_the_status_stays_through_save_as_and_then_needs_no_frames(page, server):
+    name, _ = open_model(page)
+    for new_name in (f"{name} saved", f"{name} saved again"):
+        run(page, server)
+        expect(status_of(page, UNET)).to_contain_text(ALL)
+        page.evaluate("void app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+        page.get_by_role("dialog").get_by_role("textbox").fill(new_name)
+        page.keyboard.press("Enter")
+        page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=new_name)
+        page.wait_for_timeout(600)
+        expect(status_of(page, UNET)).to_contain_text(ALL)
+    is_idle = """async () => {
+        const { requestAnimationFrame: original } = window, callers = [];
+        window.requestAnimationFrame = (draw) => { callers.push(new Error().stack); return original(draw); };
+        await new Promise(resolve => setTimeout(resolve, 300));
+        window.requestAnimationFrame = original;
+        return !callers.some(stack => stack.includes('labels.js'));
+    }"""
+    wait_for(lambda: page.evaluate(is_idle), 20, "the labels to rest")
+
+
+def test_work_for_an_earlier_job_stays_in_the_panel_with_details_open(page, server):
+    open_model(page)
+    run(page, server)
+    answer = server.get("/quickstep/jobs")
+    (last,) = answer["jobs"][-1:]
+    earlier = last | {"prompt_id": "earlier", "is_final": False, "networks": [dict(last["networks"][0], title="VAE")]}
+    page.route(
+        "**/quickstep/jobs", lambda route: route.fulfill(json=answer | {"jobs": [earlier, last | {"prompt_id": "x"}]})
+    )
+    try:
+        for percent in (10, 20):
+            earlier["networks"][0]["background"] = [f"In the background. Preparing: {percent}%"]
+            server.post("/queue", {"clear": True})  # any change of the queue makes the page ask again
+            expect(last_run(page)).to_contain_text(f"VAE, of an earlier job. In the background. Preparing: {percent}%")
+            if percent == 10:
+                last_run(page).locator("details").evaluate("details => { details.open = true; }")
+        expect(last_run(page).get_by_text("Backend: torchscript")).to_be_visible()
+    finally:
+        page.unroute("**/quickstep/jobs")
+        page.reload()
+        wait_until_ready(page)
+
+
 def paste_code(page, code):
     dialog = page.get_by_role("dialog").filter(has_text="Paste the code")
     dialog.get_by_role("textbox").fill(code)
@@ -234,7 +313,12 @@ def test_trusting_a_folder_that_is_made_later(page, server):
         page.keyboard.press("Escape")
 
     assert_refused()
+    expect(last_run(page)).to_contain_text(f"To use {folder}, trust it")
+    assert "trust it in the Quickstep panel" in server.get("/quickstep/diagnostics")["last_failure"]
     screenshots(page, "untrusted")
+    last_run(page).get_by_role("button", name="Trust it").click()
+    expect(page.get_by_role("dialog").filter(has_text=f"{folder} holds native code")).to_be_visible()
+    paste_code(page, "BBBB-BBBB-BBBB")
     box, dialog = panel(page).get_by_label("Repository to trust"), page.get_by_role("dialog").filter(has_text="native")
     box.fill("not a name")
     box.press("Enter")
@@ -261,8 +345,8 @@ def test_trusting_a_folder_that_is_made_later(page, server):
     expect(status_of(page, kind)).to_contain_text("it has no package for this block")
     assert page.evaluate("window.injected") is None
 
-    panel(page).locator(".quickstep-row", has_text=folder.name).get_by_role("button", name="Remove").click()
-    expect(page.get_by_role("dialog").filter(has_text="Stop trusting")).to_be_visible()
+    panel(page).locator(".quickstep-row", has_text=folder.name).get_by_role("button", name="Remove").dblclick()
+    expect(page.get_by_role("dialog").filter(has_text="Stop trusting")).to_have_count(1)
     paste_code(page, server.last_code)
     expect(panel(page).locator(".quickstep-trusted")).not_to_contain_text(folder.name)
     assert_refused()
@@ -292,7 +376,11 @@ def test_a_slow_hub_shows_progress_and_diagnostics_hold_no_secrets(page, server,
 
 def test_the_trust_list_follows_its_file(page, server):
     command = [sys.executable, PROJECT, "trust", "https://huggingface.co/studio/blocks/commits/main"]
-    expect(panel(page)).to_contain_text("fleet/*")
+    expect(panel(page)).to_contain_text("fleet/*From QUICKSTEP_TRUST")
+    panel(page).get_by_label("Repository to trust").fill("studio/*")
+    panel(page).get_by_role("button", name="Trust", exact=True).click()
+    expect(page.get_by_role("dialog").filter(has_text="covers all repositories of studio")).to_be_visible()
+    page.keyboard.press("Escape")
     subprocess.run(command, env=os.environ | {"QUICKSTEP_CONFIG": str(server.folder / "config")}, check=True)
     expect(panel(page).locator(".quickstep-trusted")).to_contain_text("studio/blocksRemove")
     (file := server.folder / "config" / "trusted.txt").write_text("studio/blocks\r\n", encoding="utf-16")

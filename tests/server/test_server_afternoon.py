@@ -10,9 +10,13 @@ from dataclasses import replace
 import pytest
 from host_support import ON_GPU
 
-from harness.afternoon import MODELS, OFFLOADED, Job, work_through
+import soft_gpu
+from harness import seeded
+from harness.afternoon import MODELS, OFFLOADED, UNET, Job, work_through
 from harness.guest_work import ON, free
 from harness.server import Server, distance, saving
+from harness.workflows import load_unet, quickstep, sample
+from quickstep.nodes.comfy.frames import AT_AN_END
 from support import needs_recent, swept
 
 pytestmark = [
@@ -74,8 +78,13 @@ def test_each_job_gives_plain_comfyuis_picture(vram, name, backend, server_with,
     shutil.rmtree(cache / "v1" / "verdicts", ignore_errors=True)  # so that the first job times its blocks
     expected, start, farthest = plain_afternoon(server, name), len(server.log), 0
     for plain, ours in zip(expected, work_through(server, MODELS[name], backend), strict=True):
-        job, moved = ours.job, ours.moved
-        assert moved["compiled_calls"] > 0 == moved["eager_calls"], (job.name, server.status()["fallbacks"])
+        job, moved, reasons = (
+            ours.job,
+            ours.moved,
+            {each["details"] for run in server.runs() for each in run["reasons"]},
+        )
+        assert moved["compiled_calls"] > 0 and reasons <= {AT_AN_END}, (job.name, reasons)
+        assert moved["eager_calls"] == 0 or name == "video VAE"
         if job.is_cancelled:
             continue
         assert (apart := distance(ours.result, plain.result)) < LIMITS[name], job.name
@@ -139,3 +148,14 @@ def test_the_switch_replays_whole_steps_from_job_to_job(vram, name, server_with)
         assert list(moved.values()) == [captures, (job.steps - 1) * (1 + job.has_controlnet), 0], server.status()[
             "notes"
         ]
+
+
+def test_compare_shows_distances_and_no_speed_for_an_emulated_card(server_with):
+    model = quickstep(load_unet(seeded.unet_file(UNET)), "torchscript")
+    job = server_with("dynamic").compare(saving(sample(model, (64, 64), steps=3)), faster=True)
+    assert job["state"] == "done", job["error"]
+    result, (plain, ours, *others) = job["result"], job["result"]["contenders"]
+    assert plain["distance"] == 0 < ours["distance"] < FP16 and ours["networks"][0]["runs"][0]["replays"] > 0
+    assert others and all(each["distance"] > 0 for each in others), [each["error"] for each in others]
+    assert all((each["seconds"] is None) == soft_gpu.IS_PRESENT for each in result["contenders"])
+    assert ("its speed was not measured" in result["headline"]) == soft_gpu.IS_PRESENT

@@ -44,13 +44,14 @@ def launches_of(run, *words):
     return sum(count for name, count in run.step.names.items() if any(word in name for word in words))
 
 
-def compiled_runs(server, backend, eager, before=plain, most=MOST):
+def compiled_runs(server, backend, eager, before=plain, most=MOST, eager_share=0):
     """Return a first run, a later one and one without graphs, each all compiled, within its memory, and quiet."""
     start = len(server.log)
     patches = [ours(backend), ours(backend), ours(backend, cuda_graph=False)]
     runs = [server.count(lambda source, patch=patch: patch(before(source))) for patch in patches]
     for run in runs:
-        assert run.moved["compiled_calls"] > 0 == run.moved["eager_calls"], server.status()["fallbacks"]
+        assert run.moved["compiled_calls"] > 0, server.status()["fallbacks"]
+        assert run.moved["eager_calls"] <= eager_share * run.moved["compiled_calls"], server.status()["fallbacks"]
         assert run.peak_memory <= most * eager.peak_memory
         assert run.attention == eager.attention
     assert not re.findall(r".*(?:cubin|Traceback|soft GPU:|pin_count|Warning:).*", server.log[start:])
@@ -105,7 +106,7 @@ def test_a_small_quantised_step_is_one_graph(weights, roomy):
 @pytest.mark.parametrize("backend", [swept(backend) for backend in BACKENDS])
 def test_a_video_vae(backend, roomy):
     roomy.change(CASES["Wan VAE"])
-    compiled_runs(roomy, backend, steady(roomy), most=1.27)
+    compiled_runs(roomy, backend, steady(roomy), most=1.27, eager_share=0.1)  # a video's ends run eagerly
 
 
 def test_thirty_wan_blocks_are_one_graph(roomy):

@@ -94,10 +94,10 @@ OFFLOADED = [
     replace(_OFFLOADED, name="after unloading", unloads_first=True, late="side"),
 ]
 DECODES = [
-    Job("the first video", size=(3, 4, 6)),
-    Job("another latent", prompt_seed=3, size=(3, 4, 6), late="main"),
-    Job("another size", size=(2, 6, 4), late="side"),
-    Job("after unloading", size=(3, 4, 6), unloads_first=True, late="side"),
+    Job("the first video", size=(5, 4, 6)),
+    Job("another latent", prompt_seed=3, size=(5, 4, 6), late="main"),
+    Job("another size", size=(4, 6, 4), late="side"),
+    Job("after unloading", size=(5, 4, 6), unloads_first=True, late="side"),
 ]
 
 

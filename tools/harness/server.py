@@ -158,6 +158,21 @@ class Server:
         self.last_prompt_id = str(response.json()["prompt_id"])
         return self.last_prompt_id
 
+    def start_compare(self, output: Node | dict[str, Any], **options: Any) -> str:
+        prompt = to_prompt(output) if isinstance(output, Node) else output
+        response = self.post("/quickstep/compare", {"prompt": prompt, **options})
+        if not response.ok:
+            raise WorkflowError(response.json()["error"])
+        return str(response.json()["id"])
+
+    def finish_compare(self, job: str) -> Any:
+        wait_for(lambda: self.get(f"/quickstep/compare/{job}")["progress"] is None, 3600, "Compare")
+        return self.get(f"/quickstep/compare/{job}")
+
+    def compare(self, output: Node | dict[str, Any], **options: Any) -> Any:
+        """Run Compare, and return the job's last state."""
+        return self.finish_compare(self.start_compare(output, **options))
+
     def finish(self, prompt_id: str, seconds: float = 3600) -> Any:
         """Wait for a prompt and return its history entry."""
         return wait_for(lambda: self.get(f"/history/{prompt_id}").get(prompt_id), seconds, "the workflow")

@@ -109,4 +109,5 @@ def environment(python: Path, mode: Mode) -> dict[str, str]:
     added = {name: os.pathsep.join(filter(None, [str(first), os.environ.get(name)])) for name, first in lists.items()}
     added |= dict.fromkeys(("CUDA_HOME", "TRITON_LIBCUDA_PATH", "SOFT_GPU"), str(folder))
     added["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"  # it builds sooner, and launches the same
+    added["QUICKSTEP_EMULATED"] = "1"
     return dict(os.environ) | added | mode_variables(folder, mode)

@@ -138,7 +138,7 @@ def test_what_a_killed_writer_left_is_removed_at_the_next_start(folder):
 def test_a_slow_build_is_timed_again_after_a_change(change, interpreter, tmp_path, monkeypatch, request):
     clock = SimpleNamespace(now=0.0, compiled=1.0)
     interpreter.spoil = lambda outputs: setattr(clock, "now", clock.now + clock.compiled) or outputs
-    monkeypatch.setattr(Cpu, "_clock", lambda self: clock.now)
+    monkeypatch.setattr(Cpu, "clock", lambda self: clock.now)
     model = Compiled(Net(), "auto")
     for _ in range(3):
         model.new_run()

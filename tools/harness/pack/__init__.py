@@ -1,5 +1,6 @@
 """A node pack for tests and benchmarks: prompts without a text encoder, and patches like other packs'."""
 
+import functools
 import gc
 import json
 import sys
@@ -288,6 +289,25 @@ def StallWrites(model: Any) -> Any:
 
     sys.addaudithook(stall)
     return (model,)
+
+
+@_node(("LATENT",), samples="LATENT")
+def PaidFor(samples: Any) -> Any:
+    """Stand for a node that calls a paid service."""
+    print("Charged", flush=True)
+    return (samples,)
+
+
+PaidFor.API_NODE = True
+
+
+@_node((), factor="FLOAT", nonce="INT")
+def SpoilBlocks(factor: float, nonce: int) -> Any:
+    """Scale each compiled block's result from now on, at a point that Quickstep's own comparison doesn't see."""
+    plan = next(module.Plan for name, module in sys.modules.items() if name.endswith(".compilers.runtime.plan"))
+    finish = getattr(plan.finish, "__wrapped__", plan.finish)
+    plan.finish = functools.wraps(finish)(lambda self, call, outputs: finish(self, call, [factor * t for t in outputs]))
+    return {}
 
 
 @_node((), model="MODEL")

@@ -1,0 +1,58 @@
+"""Compare a workflow with and without Quickstep, on a ComfyUI of our own, and write the result as one page."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..compilers.support.environment import unquoted
+from ..compilers.support.errors import UserError
+from .server import Server, own_server
+from .warm import read_workflow, require_backend
+
+
+def compare(options: Any) -> Any:
+    """Return the result, with the path of its `page`. With `--check`, return the prompt instead."""
+    workflow = Path(unquoted(options.workflow)).expanduser()
+    prompt, page = read_workflow(workflow, options.backend), _page_for(workflow, options.output)
+    if options.check:
+        return prompt
+    request = {"prompt": prompt, "faster": options.faster, "torch_compile": options.torch_compile}
+    with own_server(options.comfyui, options.flags, options.backend) as server:
+        job = server.ask("/quickstep/compare", request)
+        print(f"{job['text']} Ctrl+C cancels.", file=sys.stderr, flush=True)
+        result = _follow(job["id"], server)
+        html = server.fetch(f"/quickstep/compare/{job['id']}/page?download")
+    try:
+        page.write_bytes(html)
+    except OSError as error:
+        raise UserError(f"{page} can't be written: {error.strerror}. The result was:\n{result['markdown']}") from error
+    if options.backend is not None:
+        require_backend(options.backend, {"networks": result["contenders"][1]["networks"], "remarks": []})
+    return result | {"page": str(page)}
+
+
+def _page_for(workflow: Path, chosen: str) -> Path:
+    """Return where to write. A path that would fail, or lose another file, is refused before the long work."""
+    page = Path(unquoted(chosen) or ".").expanduser().absolute()
+    if page.is_dir():
+        page /= f"{workflow.stem}-compare.html"
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output must name a folder that exists, or a file that ends in .html, and not {chosen}.")
+    if not page.parent.is_dir() or not os.access(page if page.exists() else page.parent, os.W_OK):
+        raise UserError(f"{page} can't be written. Choose another place with --output.")
+    return page
+
+
+def _follow(job_id: str, server: Server) -> Any:
+    """Print the job's progress after each run, and return its result."""
+    shown = None
+    while progress := (job := server.ask(f"/quickstep/compare/{job_id}"))["progress"]:
+        if progress["share"] != shown:
+            shown = progress["share"]
+            print(f"Compare: {shown:.0%}. {progress['text']}.", file=sys.stderr, flush=True)
+        time.sleep(1)
+    if job["result"] is None:
+        raise UserError(job["error"] or "Compare was cancelled.")
+    return job["result"]

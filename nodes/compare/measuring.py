@@ -1,0 +1,203 @@
+"""Warm the contenders up, let them take turns, and gather what each has shown."""
+
+import contextlib
+import functools
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ...compilers.devices import device_for
+from ...compilers.support.environment import VERSION, variable
+from ...compilers.support.errors import UserError
+from ...compilers.support.machine import processor_name
+from ...compilers.support.turns import differ_clearly, speedup, take_turns
+from ..comfy.memory import release_all
+from ..jobs import networks_of
+from .contenders import PLAIN, QUICKSTEP, Contender, best_together
+from .media import write_media
+from .outputs import Result, distance, results_of
+from .runner import Measured, Runner
+from .schedule import Schedule
+from .steps import ReferenceSteps
+from .workflow import Workflow
+
+
+@dataclass
+class _Findings:
+    """What is known of one contender so far."""
+
+    contender: Contender
+    seconds: list[float] = field(default_factory=list)
+    node_seconds: dict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    warm_seconds: float = 0.0
+    peak_bytes: int | None = None
+    distances: list[float] = field(default_factory=list)
+    step_error: float | None = None
+    media: list[dict[str, Any]] = field(default_factory=list)
+    #: What Quickstep did for each network, in words and in numbers.
+    lines: list[str] = field(default_factory=list)
+    networks: list[dict[str, Any]] = field(default_factory=list)
+    error: str | None = None
+
+
+class Measurement:
+    def __init__(self, runner: Runner, workflow: Workflow, schedule: Schedule, job_id: str, folder: Path) -> None:
+        self._runner, self._workflow, self._schedule = runner, workflow, schedule
+        self._job_id, self._folder = job_id, folder
+        self._steps, self._reference = ReferenceSteps(), list[Result]()
+        self._findings: dict[str, _Findings] = {}
+        #: An emulated device's times would say nothing about a real one.
+        self._is_timed = not variable("QUICKSTEP_EMULATED")
+
+    def take(self, others: Sequence[Contender]) -> dict[str, Any]:
+        """Measure plain ComfyUI, Quickstep and the `others`. Return the result as plain data."""
+        self._warm_up_reference()
+        self._schedule.set_rounds(self._findings[PLAIN.name].warm_seconds if self._is_timed else None)
+        for contender in (QUICKSTEP, *others):
+            self._warm_up(contender)
+        working = [each for each in self._findings.values() if each.error is None]
+        seconds = {each.contender.name: each.warm_seconds for each in working}
+        if self._is_timed and (together := best_together(seconds, [each.contender for each in working])):
+            self._schedule.contenders += 1
+            self._warm_up(together)
+        entrants = {name: functools.partial(self._take_turn, each) for name, each in self._findings.items()}
+        times = take_turns(entrants, self._schedule.rounds)
+        for name, findings in self._findings.items():
+            findings.seconds = times[name] if self._is_timed and findings.error is None else []
+        return self._result()
+
+    def _run(self, contender: Contender, activity: str) -> Measured:
+        with self._schedule.run(f"{activity} {contender.name}"):
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            return self._runner.run(contender)
+
+    def _warm_up_reference(self) -> None:
+        """The first run loads. The second is the reference, and its memory holds nothing of Quickstep's."""
+        release_all()
+        self._run(PLAIN, "Warming up")
+        with self._steps.recording():
+            measured = self._run(PLAIN, "Warming up")
+        self._reference = results_of(self._workflow.captures, measured.values)
+        if not self._reference:
+            raise UserError("The workflow gave no picture, video, sound or latent, so there is nothing to compare.")
+        findings = self._findings[PLAIN.name] = _Findings(PLAIN, step_error=0.0 if self._steps.count else None)
+        findings.warm_seconds, findings.peak_bytes = measured.seconds, measured.peak_bytes
+        findings.media = [self._media(0, number, each, None) for number, each in enumerate(self._reference)]
+
+    def _warm_up(self, contender: Contender) -> None:
+        """The first run builds. The second ends Quickstep's own timings, and shows the error of single steps."""
+        findings = self._findings[contender.name] = _Findings(contender)
+        with self._unless_it_fails(findings):
+            self._run(contender, "Warming up")
+            with self._steps.following() as mean_error:
+                findings.warm_seconds = self._run(contender, "Warming up").seconds
+            findings.step_error = mean_error()
+
+    def _take_turn(self, findings: _Findings) -> float:
+        if findings.error is None:
+            with self._unless_it_fails(findings):
+                measured = self._run(findings.contender, "Timing" if self._is_timed else "Running")
+                for node, seconds in measured.node_seconds.items():
+                    findings.node_seconds[node].append(seconds)
+                if not findings.distances:
+                    self._keep_results(findings, measured)
+                return measured.seconds
+        return 0.0
+
+    @contextlib.contextmanager
+    def _unless_it_fails(self, findings: _Findings) -> Iterator[None]:
+        """A faster setting that this model doesn't take is listed with its error, and the others go on."""
+        try:
+            yield
+        except UserError as error:
+            if findings.contender is PLAIN:
+                raise
+            if findings.contender is QUICKSTEP:
+                raise UserError(f"{error} That happened only with Quickstep.") from error
+            findings.error = str(error)
+            self._schedule.contenders -= 1
+
+    def _keep_results(self, findings: _Findings, measured: Measured) -> None:
+        results = results_of(self._workflow.captures, measured.values)
+        if len(results) != len(self._reference):
+            raise UserError("The workflow gives another number of results from run to run.")
+        pairs = list(zip(results, self._reference, strict=True))
+        findings.distances = [distance(result.tensor, reference.tensor) for result, reference in pairs]
+        if findings.contender is PLAIN:
+            return
+        place = list(self._findings).index(findings.contender.name)
+        findings.media = [self._media(place, number, *pair) for number, pair in enumerate(pairs)]
+        findings.peak_bytes = measured.peak_bytes
+        networks = networks_of(self._job_id) if findings.contender.uses_quickstep else []
+        findings.lines = [f"{each.title}: {'. '.join(each.headline_and_reason())}" for each in networks]
+        findings.networks = [each.as_numbers() for each in networks]
+
+    def _media(self, place: int, number: int, result: Result, reference: Result | None) -> dict[str, Any]:
+        return write_media(result, reference, self._folder, f"{place}-{number}")
+
+    def _result(self) -> dict[str, Any]:
+        contenders = [self._as_data(findings) for findings in self._findings.values()]
+        plain, ours, *_ = contenders
+        winner = (ours if ours["speedup"] > 1 else plain)["name"] if ours["differs_clearly"] else None
+        places = self._workflow.model_outputs
+        return {
+            "contenders": contenders,
+            "winner": winner,
+            "is_timed": self._is_timed,
+            "rounds": self._schedule.rounds,
+            "outputs": [{"title": each.title, "kind": each.kind, "size": each.size} for each in self._reference],
+            "places": [{"node": key, "slot": slot, "type": self._workflow.class_of(key)} for key, slot in places],
+            "notes": self._workflow.notes,
+            "setup": self._setup(),
+        }
+
+    def _as_data(self, findings: _Findings) -> dict[str, Any]:
+        contender, seconds, reference = findings.contender, findings.seconds, self._findings[PLAIN.name].seconds
+        node_seconds = findings.node_seconds if seconds else {}
+        return {
+            "name": contender.name,
+            "seconds": statistics.median(seconds) if seconds else None,
+            "distance": None if findings.error else max(findings.distances),
+            "step_error": findings.step_error,
+            "all_seconds": seconds,
+            "speedup": speedup(seconds, reference) if seconds else None,
+            "differs_clearly": bool(seconds) and differ_clearly(seconds, reference),
+            "peak_bytes": findings.peak_bytes,
+            "nodes": [
+                {"id": node_id, "title": title, "seconds": statistics.median(each)}
+                for (node_id, title), each in node_seconds.items()
+                if 2 * len(each) > len(seconds)  # the others ran only because ComfyUI had dropped a cached result
+            ],
+            "media": [] if findings.error else findings.media,
+            "lines": findings.lines,
+            "networks": findings.networks,
+            "error": findings.error,
+            "change": {
+                "uses_quickstep": contender.uses_quickstep,
+                "nodes": list(map(asdict, contender.nodes)),
+                "our_inputs": dict(contender.our_inputs),
+            },
+        }
+
+    def _setup(self) -> dict[str, Any]:
+        """Describe the machine and the work, with nothing that the user has typed or named."""
+        device = device_for(comfy.model_management.get_torch_device())
+        return {
+            "device": device.model_name if device.is_card else processor_name(),
+            "is_card": device.is_card,
+            "system": device.description["system"],
+            "quickstep": VERSION,
+            "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", "unknown"),
+            "torch": str(torch.__version__),
+            "family": ", ".join(self._steps.families),
+            "weights": ", ".join(self._steps.weight_formats),
+            "size": self._reference[0].size,
+            "steps": self._steps.count,
+        }

@@ -1,0 +1,181 @@
+"""Run a contender once on ComfyUI's own executor, and measure that run."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import comfy.model_management
+import psutil
+
+from ...compilers.devices import device_for
+from ...compilers.runtime.status import STATUS
+from ...compilers.support.errors import UserError, summary
+from ...compilers.support.switch import read_switch
+from ..boundary.names import node_classes
+from ..comfy.run import suspended
+from ..everywhere import run_switched
+from ..jobs import recording
+from .contenders import Contender
+from .workflow import CAPTURE, Prompt, Workflow, effect_of, title_of
+
+_MEMORY_POLL_SECONDS = 0.05
+
+
+@dataclass
+class Measured:
+    seconds: float = 0.0
+    #: By the id and the title of each node that ran.
+    node_seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
+    peak_bytes: int = 0
+    #: What each capture got, by its index. A list among a node's outputs gives several values.
+    values: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Runner:
+    """Belongs to the thread that runs ComfyUI's jobs. It shares their cached results, so no model loads twice."""
+
+    def __init__(self, executor: Any, workflow: Workflow, job_id: str, extra_data: Mapping[str, Any]) -> None:
+        self._executor, self._workflow, self._job_id, self._extra_data = executor, workflow, job_id, extra_data
+        self._device = device_for(comfy.model_management.get_torch_device())
+
+    def run(self, contender: Contender) -> Measured:
+        """Raises UserError if the workflow fails, and ComfyUI's own error for Cancel."""
+        prompt, outputs = self._workflow.prompt(contender.nodes, contender.our_inputs)
+        executor, measured = self._executor, Measured()
+        listener = _Listener(executor.server, self._device.clock)
+        extra_data = {**self._extra_data, "client_id": self._job_id}
+        switch = {"everywhere": contender.uses_quickstep, "build_in_background": False, **contender.our_inputs}
+
+        def execute() -> None:
+            type(executor).execute(executor, prompt, self._job_id, extra_data, outputs)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_capturing(measured))
+            self._validate(prompt)
+            stack.enter_context(listener.standing_in(executor, self._job_id))
+            stack.enter_context(self._watching_memory(measured))
+            stack.enter_context(recording(self._job_id))
+            if not contender.uses_quickstep:
+                stack.enter_context(suspended())
+            started = self._device.clock()
+            run_switched(execute, prompt, read_switch(STATUS) | switch)
+            ended = self._device.clock()
+        self._require_success(prompt, listener)
+
+        measured.seconds = ended - started
+        for (node_id, start), (_, end) in pairwise([*listener.starts, ("", ended)]):
+            if node_id in prompt and node_id not in outputs:
+                measured.node_seconds[node_id, title_of(prompt[node_id])] += end - start
+        return measured
+
+    def _validate(self, prompt: Prompt) -> None:
+        """ComfyUI also converts the inputs to their declared types here."""
+        is_valid, error, _, by_node = asyncio.run(sys.modules["execution"].validate_prompt(self._job_id, prompt, None))
+        for node_id, node in by_node.items():
+            faults = "; ".join(f"{each['message']} ({each['details']})" for each in node["errors"])
+            raise UserError(f"ComfyUI refused “{title_of(prompt[node_id])}”: {summary(faults, 300)}.")
+        if not is_valid:
+            raise UserError(f"ComfyUI refused the workflow: {summary(error['message'], 300)}.")
+
+    def _require_success(self, prompt: Prompt, listener: "_Listener") -> None:
+        events = dict(self._executor.status_messages)
+        if "execution_interrupted" in events:
+            raise comfy.model_management.InterruptProcessingException
+        if listener.refusal:
+            raise UserError(listener.refusal)
+        if error := events.get("execution_error"):
+            message = summary(error["exception_message"].strip().partition("\n")[0], 300).removesuffix(".")
+            raise UserError(f"The workflow failed in “{title_of(prompt[error['node_id']])}”: {message}.")
+
+    @contextlib.contextmanager
+    def _watching_memory(self, measured: Measured) -> Iterator[None]:
+        """Note the peak on the whole card, since dynamic VRAM bypasses torch. On a CPU, note that of this process."""
+        is_over, total = threading.Event(), comfy.model_management.get_total_memory(self._device.place)
+
+        def watch() -> None:
+            while True:
+                is_card = self._device.is_card
+                used = total - self._device.free_memory() if is_card else psutil.Process().memory_info().rss
+                measured.peak_bytes = max(measured.peak_bytes, int(used))
+                if is_over.wait(_MEMORY_POLL_SECONDS):
+                    return
+
+        watcher = threading.Thread(target=watch, daemon=True, name="quickstep-memory")
+        watcher.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            watcher.join()
+
+
+class _Listener:
+    """Stands for the server while the executor runs. It notes when each node starts, and tells no client."""
+
+    def __init__(self, server: Any, clock: Callable[[], float]) -> None:
+        self._server, self._clock = server, clock
+        self.starts: list[tuple[str, float]] = []
+        #: Why it has stopped the run, if it has.
+        self.refusal: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._server, name)
+
+    @contextlib.contextmanager
+    def standing_in(self, executor: Any, client_id: str) -> Iterator[None]:
+        """Stand for the executor's server. Samplers send previews through the real one, so it gets an absent client."""
+        executor.server, self._server.client_id = self, client_id
+        try:
+            yield
+        finally:
+            executor.server, self._server.client_id = self._server, None
+
+    def send_sync(self, event: Any, data: Any, *recipient: Any) -> None:
+        """The executor sends "executing" before a node runs, and never for one whose result is cached."""
+        if event != "executing" or data["node"] is None:
+            return
+        node = sys.modules["comfy_execution.progress"].get_progress_state().dynprompt.get_node(data["node"])
+        if effect := effect_of(node["class_type"]):
+            self.refusal = (
+                f"Compare stopped before “{title_of(node)}”, which {effect}. It never runs such a node, and can only "
+                "reuse the result of your last job. Queue the workflow once and compare again, or bypass that node."
+            )
+            raise UserError(self.refusal)
+        self.starts.append((data["display_node"], self._clock()))
+
+
+class _CaptureNode:
+    """Hands its input to the run that is being measured."""
+
+    CATEGORY, FUNCTION, RETURN_TYPES = "_for_testing", "take", ()
+    OUTPUT_NODE = DEPRECATED = True  # a page that loads meanwhile hides a deprecated node
+    measured = Measured()
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"value": ("*", {}), "index": ("INT", {})}}
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, input_types: Any) -> bool:
+        return True
+
+    def take(self, value: Any, index: int) -> tuple[()]:
+        self.measured.values[index].append(value)
+        return ()
+
+
+@contextlib.contextmanager
+def _capturing(measured: Measured) -> Iterator[None]:
+    """Within this context, ComfyUI knows the node that captures results."""
+    node_classes()[CAPTURE], _CaptureNode.measured = _CaptureNode, measured
+    try:
+        yield
+    finally:
+        del node_classes()[CAPTURE]
+        _CaptureNode.measured = Measured()

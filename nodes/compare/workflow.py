@@ -1,0 +1,194 @@
+"""Turn a user's prompt into one that can run again and again, and saves nothing."""
+
+import copy
+import graphlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...compilers.support.errors import MALFORMED, UserError
+from ..boundary.names import node_classes
+from ..sources import OUR_NODES, Output, PromptGraph, find_sources
+
+Prompt = dict[str, Any]
+
+#: The class of the node that takes the place of each output node.
+CAPTURE = "QuickstepCapture"
+#: ComfyUI ignores an input that a node doesn't declare, except that a new value makes the node run again.
+_TURN = "quickstep_turn"
+_RESULT_TYPES = ("LATENT", "IMAGE", "VIDEO", "AUDIO")
+_FRAME_RATES = ("fps", "frame_rate")
+_MAX_CAPTURES = 6
+_turns = itertools.count()
+
+
+@dataclass(frozen=True)
+class NewNode:
+    """A node that takes a model and gives one."""
+
+    class_type: str
+    inputs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A result that an output node would have got."""
+
+    link: Output
+    title: str
+    #: Set where that node makes a video of its pictures.
+    frame_rate: float | None
+
+
+class Workflow:
+    """The part of a prompt that leads to its results. Raises UserError if there is nothing to compare."""
+
+    def __init__(self, prompt: Any) -> None:
+        try:
+            self._read(copy.deepcopy(prompt))
+        except MALFORMED as error:
+            raise UserError("The workflow can't be read, or its links form a circle.") from error
+
+    def _read(self, prompt: Prompt) -> None:
+        if missing := {node["class_type"] for node in prompt.values()} - node_classes().keys():
+            raise UserError(f"The workflow has nodes that are not installed: {', '.join(sorted(missing))[:300]}.")
+        outputs = [key for key, node in prompt.items() if _is_output(node["class_type"])]
+        prompt = _part_leading_to(outputs, prompt)
+        _link_past_saving_nodes(prompt)
+        graph = PromptGraph(prompt)
+        users = [key for each in find_sources(prompt) for key, _ in graph.users[each.node_id, each.slot]]
+        workers = {key for key in _downstream(users, graph) if _gives(graph, key, _RESULT_TYPES)}
+        repeated = _downstream(workers, graph)
+        left_out = _downstream([key for key in repeated if effect_of(prompt[key]["class_type"])], graph)
+
+        self.captures = _captures(prompt, graph, repeated - left_out, left_out)
+        if not self.captures:
+            raise UserError(
+                "This workflow makes no picture, video, sound or latent with a model or a VAE on this computer, "
+                "so there is nothing to compare."
+            )
+        paid = [key for key in prompt if key in left_out and _is_paid(prompt[key]["class_type"])]
+        self.notes = [f"“{title_of(prompt[key])}” is paid for, so it and all after it were left out." for key in paid]
+        self._prompt = _part_leading_to([capture.link[0] for capture in self.captures], prompt)
+        self._first_workers = [key for key in workers & self._prompt.keys() if not graph.origins(key) & repeated]
+        #: The outputs from which samplers get their models.
+        self.model_outputs = _model_outputs(PromptGraph(self._prompt))
+
+    def prompt(self, nodes: Sequence[NewNode], our_inputs: Mapping[str, Any]) -> tuple[Prompt, list[str]]:
+        """Return a prompt whose samplers and VAEs run afresh, and the ids of its captures.
+
+        The `nodes` go before each sampler, and `our_inputs` into each "Apply Stable Fast UNet".
+        """
+        prompt, turn = copy.deepcopy(self._prompt), next(_turns)
+        for node in prompt.values():
+            if node["class_type"] in OUR_NODES.values() and node["inputs"].get("build_in_background"):
+                node["inputs"]["build_in_background"] = False
+            if node["class_type"] == OUR_NODES["MODEL"]:
+                node["inputs"].update(our_inputs)
+        for key in self._first_workers:
+            prompt[key]["inputs"][_TURN] = turn
+        for output in self.model_outputs:
+            for node in reversed(nodes):
+                _insert_after(output, node, prompt)
+        ids = [f"{CAPTURE}-{index}" for index in range(len(self.captures))]
+        for index, (key, capture) in enumerate(zip(ids, self.captures, strict=True)):
+            prompt[key] = {"class_type": CAPTURE, "inputs": {"value": list(capture.link), "index": index}}
+        return prompt, ids
+
+    def class_of(self, node_id: str) -> str:
+        return str(self._prompt[node_id]["class_type"])
+
+
+def effect_of(class_type: str) -> str | None:
+    """Say why a node must not run an extra time, if it declares that."""
+    if _is_paid(class_type):
+        return "is paid for"
+    return "may save or send something" if _is_output(class_type) and class_type != CAPTURE else None
+
+
+def title_of(node: Mapping[str, Any]) -> str:
+    meta = node.get("_meta")
+    return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:100]
+
+
+def is_core(class_type: str) -> bool:
+    """Say whether ComfyUI itself brings a node."""
+    return not getattr(node_classes()[class_type], "RELATIVE_PYTHON_MODULE", "nodes").startswith("custom_nodes")
+
+
+def _is_output(class_type: str) -> bool:
+    return bool(getattr(node_classes()[class_type], "OUTPUT_NODE", False))
+
+
+def _is_paid(class_type: str) -> bool:
+    return bool(getattr(node_classes()[class_type], "API_NODE", False))
+
+
+def _gives(graph: PromptGraph, node_id: str, types: Sequence[str]) -> bool:
+    return any(str(kind) in types for kind in graph.classes[node_id].RETURN_TYPES)
+
+
+def _part_leading_to(targets: Iterable[str], prompt: Prompt) -> Prompt:
+    needed = PromptGraph(prompt).upstream(targets)
+    return {key: node for key, node in prompt.items() if key in needed}
+
+
+def _downstream(starts: Iterable[str], graph: PromptGraph) -> set[str]:
+    """Return these nodes, and all that get something from them."""
+    found = set(starts)
+    for key in graphlib.TopologicalSorter({key: graph.origins(key) for key in graph.classes}).static_order():
+        if graph.origins(key) & found:
+            found.add(key)
+    return found
+
+
+def _relink(old: Output, new: Output, prompt: Prompt) -> None:
+    for inputs in [node["inputs"] for node in prompt.values()]:
+        inputs.update({name: list(new) for name, value in inputs.items() if value == list(old)})
+
+
+def _link_past_saving_nodes(prompt: Prompt) -> None:
+    """ComfyUI's own nodes that save or show a result also pass it on. Their users can get it at first hand."""
+    for key, node in prompt.items():
+        kind, links = node["class_type"], [value for value in node["inputs"].values() if type(value) is list]
+        is_passing = kind.startswith(("Save", "Preview")) and _is_output(kind) and is_core(kind) and len(links) == 1
+        if is_passing and str(next(iter(node_classes()[kind].RETURN_TYPES), None)) in _RESULT_TYPES:
+            _relink((key, 0), tuple(links[0]), prompt)
+
+
+def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
+    key = f"{node.class_type}-after-{output[0]}-{output[1]}"
+    _relink(output, (key, 0), prompt)
+    prompt[key] = {"class_type": node.class_type, "inputs": {**node.inputs, "model": list(output)}}
+
+
+def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: set[str]) -> list[Capture]:
+    """List the results that go from repeated nodes into those that are left out. Latents come last."""
+    found: dict[Output, Capture] = {}
+    for link, users in graph.users.items():
+        for user, name in users if link[0] in repeated else ():
+            if user in left_out and any(graph.takes(user, name, kind) for kind in _RESULT_TYPES):
+                rates = [prompt[user]["inputs"].get(each) for each in _FRAME_RATES]
+                rate = next((_frame_rate(each) for each in rates if each is not None), None)
+                if link not in found or rate:
+                    found[link] = Capture(link, title_of(prompt[user]), rate)
+    return sorted(found.values(), key=lambda capture: graph.output_type(*capture.link) == "LATENT")[:_MAX_CAPTURES]
+
+
+def _frame_rate(value: Any) -> float:
+    """A link has no value yet, so its video is shown at a usual rate."""
+    return float(value) if type(value) in (int, float) and 0 < value <= 240 else 16.0
+
+
+def _model_outputs(graph: PromptGraph) -> list[Output]:
+    """Find the outputs from which samplers and guiders get a model, except those that lie after another such."""
+    outputs = [
+        link
+        for link, users in graph.users.items()
+        if any(
+            str(graph.input_type(user, name)) == "MODEL" and _gives(graph, user, (*_RESULT_TYPES, "GUIDER"))
+            for user, name in users
+        )
+    ]
+    return [link for link in outputs if not graph.leading_to([link[0]], "MODEL") & set(outputs)]
