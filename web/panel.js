@@ -96,7 +96,7 @@ export class Panel {
         ATTENTION.map((name) => h("option", { selected: name === attention }, name)));
       return [
         h("label", { className: "quickstep-row" }, box, "Speed up every workflow"),
-        h("label", { className: "quickstep-row", title: "For the box above, and for nodes that the button below adds" }, "Attention", choice),
+        h("label", { className: "quickstep-row" }, "Attention", choice),
         ...(everywhere && backend !== "auto" ? [hint(`The backend is ${backend}.`)] : []),
         ...(everywhere && repositories.length ? [hint(`Compiled blocks are loaded from ${repositories.join(", ")}.`)] : []),
         ...(isLocked ? [hint("This server's settings, cache and trusted repositories are locked.")] : []),

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ...compilers.support.reporter import counted
+
 _PAGE = Path(__file__).with_name("page")
 MEDIA_TYPES = {".png": "image/png", ".webm": "video/webm", ".wav": "audio/wav"}
 
@@ -28,7 +30,7 @@ def markdown(result: dict[str, Any]) -> str:
     setup = result["setup"]
     machine = f"{setup['device']}, {setup['system']}"
     versions = f"Quickstep {setup['quickstep']}, ComfyUI {setup['comfyui']}, torch {setup['torch']}"
-    work = [setup["family"], setup["weights"], setup["size"], f"{setup['steps']} steps" if setup["steps"] else ""]
+    work = [setup["family"], setup["weights"], setup["size"], counted(setup["steps"], "step") if setup["steps"] else ""]
     lines = [_escaped(f"{machine}. {versions}."), "", _escaped(", ".join(filter(None, work)) + "."), ""]
     lines += ["| Contender | Seconds | Speed | Distance | Step error |", "|---|---|---|---|---|"]
     for index, each in enumerate(result["contenders"]):

@@ -112,12 +112,12 @@ function outputViews(output, index, chosen, isLarge) {
   const show = (name) => (output.kind === "video"
     ? h("video", { src: sources[name], muted: true, loop: true, playsInline: true, preload: "auto" })
     : h("img", { src: sources[name], alt: "" }));
-  const largest = media.largest_levels < 1 ? "under one level of 255" : `${Math.round(media.largest_levels)} levels of 255`;
+  const largest = media.largest_levels < 1 ? "No pixel differs by one level of 255" : `At most ${Math.round(media.largest_levels)} levels of 255`;
   return reference.files.slice(0, media.files.length).map((file, number) => {
     const views = h("div", { className: isLarge ? "views large" : "views" },
       figure(plain.name, show(file)), figure(chosen.name, show(media.files[number])),
       figure("Drag to wipe from one to the other", slider(show(file), show(media.files[number]), "Wipe between the two")),
-      media.differences ? figure(`Their difference, ${media.gain}× as bright. At most ${largest}.`, show(media.differences[number])) : []);
+      media.differences ? figure(`Their difference, ${media.gain}× as bright. ${largest}.`, show(media.differences[number])) : []);
     if (output.kind === "video") playTogether([...views.querySelectorAll("video")]);
     return views;
   });
@@ -142,7 +142,7 @@ function copyButton() {
   return button;
 }
 
-const work = [setup.family, setup.weights, setup.size, setup.steps ? `${setup.steps} steps` : ""].filter(Boolean).join(", ");
+const work = [setup.family, setup.weights, setup.size, setup.steps ? `${setup.steps} step${setup.steps > 1 ? "s" : ""}` : ""].filter(Boolean).join(", ");
 const memory = setup.is_card ? "Peak memory is that of the whole card, which ComfyUI fills with weights where it can." : "Peak memory is that of ComfyUI's process.";
 const mayTryMore = isInComfyUI && contenders.length === 2 && result.places.length > 0;
 document.querySelector("main").append(
