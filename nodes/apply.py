@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ..compilers.runtime.status import STATUS  # noqa: F401  (a second copy of the pack looks for it here)
 from ..compilers.settings import Settings
 from ..compilers.support.errors import UserError
 from ..compilers.support.switch import AS_CHOSEN, ATTENTION, BACKEND_NAMES, parse_attention

@@ -117,8 +117,6 @@ class Device:
 
 class Cpu(Device):
     is_card, tuner, tolerance = False, OneDnnTuner, 1e-3
-    # These are part of the keys of stored timings and probes.
-    driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
 
     def without_aoti(self) -> str | None:
         return None

@@ -102,7 +102,7 @@ class Catalogue:
         self._require_room(variants, name)
         with pace.work(TRACE_SECONDS):
             free, trace = named or _free_axes(block, call), None
-            if (grown := _grown(shapes, named, self._known(key))) != shapes:
+            if (grown := _example_shapes(shapes, named)) != shapes:
                 trace = _trace(block, call, options, host, grown, free, pace)
             if not isinstance(trace, Trace) or fit(trace) is None:
                 trace = _trace(block, call, options, host, shapes, free, pace)
@@ -158,17 +158,14 @@ def _free_axes(block: Block, call: Call) -> FreeAxes:
     return [list(range(tensor.ndim - is_width(tensor))) for tensor in call.tensors]
 
 
-def _grown(shapes: Shapes, named: FreeAxes | None, outdated: list[Trace | Refusal]) -> Shapes:
-    """Return the shapes to trace with. A size of 1 would be built in, so batch 1 becomes 2.
+def _example_shapes(shapes: Shapes, named: FreeAxes | None) -> Shapes:
+    """Return the shapes to trace with. Batch 1 becomes 2, because sizes 0 and 1 are specialised.
 
-    The program depends on which inputs stay at 1. Following this block's outdated trace in that keeps its packages.
+    Beside an input with a larger batch, one of batch 1 is a table that the whole batch shares, and stays at 1.
     """
     batch = 2 if named else max([2, *[shape[0] for shape in shapes[:1] if shape]])
-    examples = [trace.example for trace in outdated if isinstance(trace, Trace) and trace.example]
-    if earlier := next((example for example in examples if list(example[0][:1]) > [1]), None):
-        free = named or [[0] if list(sizes[:1]) != [1] else [] for sizes in earlier]
-    else:
-        free = named or [[0] if all(other[0] < 2 for other in shapes if other) else [] for _ in shapes]
+    has_batch_one = all(shape[0] < 2 for shape in shapes if shape)
+    free = named or [[0] if has_batch_one else [] for _ in shapes]
     pairs = zip(shapes, free, strict=True)
     return [tuple(batch if n == 1 and axis in axes else n for axis, n in enumerate(shape)) for shape, axes in pairs]
 

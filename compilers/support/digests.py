@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-#: Fields that files know by another name.
-STORED_NAMES = {"guards": "conditions", "shape_guards": "contract"}
+#: Fields that manifests and repositories' indexes, which must keep opening, know by another name.
+STORED_NAMES = {"shape_guards": "contract"}
 
 
 def as_document(record: Any) -> dict[str, Any]:

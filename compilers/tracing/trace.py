@@ -89,8 +89,8 @@ class Trace:
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Trace":
         fields: Any = dict(document) | {"program": Program(**document["program"])}
-        guards, shape_guards = fields.pop(STORED_NAMES["guards"]), fields.pop(STORED_NAMES["shape_guards"])
-        fields["call_outs"] = [CallOutSite(*site) for site in fields["call_outs"] if fields.get("revision")]
+        guards, shape_guards = fields.pop("guards"), fields.pop(STORED_NAMES["shape_guards"])
+        fields["call_outs"] = [CallOutSite(*site) for site in fields["call_outs"]]
         return cls(Guards(**guards), ShapeGuards(**shape_guards), **fields)
 
 

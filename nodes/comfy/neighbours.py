@@ -44,5 +44,7 @@ def yields_to_another_copy() -> bool:
     module = sys.modules[holder.__module__]
     first, ours = Path(str(module.__file__)).parents[1], Path(__file__).parents[2]
     text = f"Quickstep is installed twice. {first} is in use. Remove it or {ours}."
-    getattr(module, "STATUS", STATUS).note_for_good(text)  # the panel shows the first copy's messages
+    # The panel shows the first copy's messages.
+    first_status = sys.modules.get(holder.__module__.replace(".nodes.apply", ".compilers.runtime.status"))
+    getattr(first_status, "STATUS", STATUS).note_for_good(text)
     return True
