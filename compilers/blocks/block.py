@@ -5,7 +5,6 @@ import inspect
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,42 +16,14 @@ from ..support.writes import storage_address
 from .arguments import dtype_name
 from .callouts import SIZED_LAYERS
 from .discovery import is_leaf
-from .host import HostWeights, Layer
+from .host import HostWeights
+from .parts import Layer, Part, Weight
 from .routing import CompiledMethod, Router, Trigger
 from .values import qualified_name
 from .watch import Watch
 
 MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One weight input of the graph."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    owner: nn.Module
-    name: str
-    # The tensor to pass as it is, or None if it must be produced for each call.
-    resident: Tensor | None
-
-
-@dataclass
-class Part:
-    """One of a block's modules."""
-
-    path: str
-    module: nn.Module
-    layer: Layer
-    attributes: dict[str, Any]
-    #: Its parameters and buffers, and any other tensor of its own that the block's classes know by name.
-    tensors: dict[str, Any]
-    #: Why its Python must run, if it must.
-    patch: str | None = None
-    #: The program calls out to that Python, which is known to share no state with the block.
-    called_out: bool = False
-    weights: list[int] = field(default_factory=list)
 
 
 class Block:
@@ -125,7 +96,7 @@ class Block:
         away = [part for part in parts if any(tensor.device != self.device for tensor in self._stored(part))]
         uploaded: dict[str, Sequence[Tensor]] = {}
         stack.callback(uploaded.clear)  # they are freed last, once their stream has been told to wait for the block
-        with self._source.uploading(self, stack) if away else nullcontext():
+        with self._source.uploading(self.module, self.parts, self.device, stack) if away else nullcontext():
             uploaded |= {part.path: self._fetch(part, stack) for part in away}
         return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 

@@ -5,50 +5,20 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..devices import device_for
 from ..support.errors import is_out_of_memory
+from .arguments import Call
+from .callouts import CallOut
 from .discovery import find_blocks
-
-if TYPE_CHECKING:
-    from .arguments import Call
-    from .block import Block, Weight
-    from .callouts import CallOut
+from .parts import Layer, Part, Weight
 
 #: A view of empty options that has entries of its own also has this one.
 STANDS_FOR_EMPTY = "quickstep_stands_for_empty"
-
-
-@dataclass(frozen=True)
-class Layer:
-    """How a module that manages its own weights appears in a graph."""
-
-    traced_as: type[nn.Module]
-    # Attributes that the traced copy has in place of the module's own.
-    attributes: dict[str, Any] = field(default_factory=dict)
-    # When the stored weights are not the ones to compute with: the shape of each real one, and a
-    # function that produces them in that order, valid until the stack closes.
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    fetch: Callable[[ExitStack], Sequence[Tensor]] | None = None
-    # Keeps the stored weights on the device until the stack closes, and returns them. It returns None,
-    # or is None, if `fetch` does more than launch the same kernels on them each time.
-    pin: Callable[[ExitStack], Sequence[Tensor] | None] | None = None
-    # The types of those weights that don't have the block's.
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    # It rounds its input to 8 bits or fewer, which turns a last digit into a whole step.
-    rounds_input: bool = False
-    # Its product is an operator of the program, but one that runs the host's Python.
-    multiplies_in_python: bool = False
-    # Its traced copy gets the attribute `call_out`, through which it runs some Python of its own.
-    calls_out: bool = False
-    # The layer's own Python must run on every call.
-    opaque: bool = False
-    # The methods of its class on which this reading rests.
-    methods: tuple[str, ...] = ()
 
 
 class Restated(NamedTuple):
@@ -122,7 +92,7 @@ class HostBlocks:
     def label(self, module: nn.Module, path: str) -> str:
         return f"{path} ({self.kind(module)})"
 
-    def free_axes(self, module: nn.Module, call: "Call") -> list[list[int]] | None:
+    def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
         """Name the axes of each tensor whose sizes may vary. None means all."""
         return None
 
@@ -161,7 +131,9 @@ class HostWeights:
             "forward" not in vars(layer) and type(layer).forward is nn.Linear.forward and is_torchs(nn.Linear.forward)
         )
 
-    def uploading(self, block: "Block", stack: ExitStack) -> AbstractContextManager[Any]:
+    def uploading(
+        self, block: nn.Module, parts: Sequence[Part], device: torch.device, stack: ExitStack
+    ) -> AbstractContextManager[Any]:
         """Return a context for fetching those of a block's weights that are stored on another device.
 
         The block's work is launched after the context ends, and before the stack closes.
@@ -180,7 +152,7 @@ class HostWeights:
         """
         return lambda: False
 
-    def channels_last(self, block: "Block", weight: "Weight", current: Tensor) -> Tensor:
+    def channels_last(self, block: nn.Module, weight: Weight, current: Tensor) -> Tensor:
         """Rearrange a convolution's weight where it lies, if the host allows that. Return the weight to use."""
         return current
 
@@ -197,7 +169,7 @@ class HostOptions:
         """Return the options as a trace of this block sees them, and as its guards do."""
         return {}
 
-    def traced(self, view: dict[str, Any], call_out: "CallOut") -> dict[str, Any]:
+    def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
         """Put whatever must call out into a sealed copy of the view."""
         return view
 

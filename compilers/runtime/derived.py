@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..blocks.block import Weight
 from ..blocks.host import HostMemory
+from ..blocks.parts import Weight
 from ..passes.recipes import Recipe
 from ..support.machine import return_free_pages
 from ..support.writes import unmark, write_stamp

@@ -249,7 +249,7 @@ class Plan:
             return _dense(source)
         recipe, size = self._recipes[index]
         if index not in self._packed and not recipe.takes_as_it_is(source, size):
-            source = self._host.weights.channels_last(self.block, self.block.weights[index], source)
+            source = self._host.weights.channels_last(self.block.module, self.block.weights[index], source)
         prepared = self._prepared.get(index)
         return recipe.stand_in(source) if prepared is None else prepared
 

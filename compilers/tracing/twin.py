@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..blocks.block import Block, Part, is_own_method
+from ..blocks.block import Block, is_own_method
 from ..blocks.callouts import CallOut, layer_stand_in
+from ..blocks.parts import Part
 from .guards import STORED_AS, Roots, own_attribute
 
 _EMPTY_MODULE = vars(nn.Module())  # no twin writes into these tables

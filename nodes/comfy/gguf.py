@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...compilers.blocks.host import Layer
+from ...compilers.blocks.parts import Layer
 from ...compilers.blocks.values import describe, qualified_name
 from ...compilers.support.digests import digest
 from ...compilers.support.errors import Fallback

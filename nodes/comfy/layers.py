@@ -15,7 +15,7 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ...compilers.blocks.host import Layer
+from ...compilers.blocks.parts import Layer
 from ...compilers.support.errors import Fallback
 from ..boundary.names import Feature, require
 from . import frames, gguf, packed, patched_weights, vram

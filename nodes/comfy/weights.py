@@ -1,7 +1,7 @@
 """Get a block's weights to the card, in the layout that its package takes."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -9,8 +9,9 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ...compilers.blocks.block import Block, Weight, is_own_method
+from ...compilers.blocks.block import is_own_method
 from ...compilers.blocks.host import HostWeights
+from ...compilers.blocks.parts import Part, Weight
 from . import packed, patched_weights
 from .layers import METHODS, has_foreign_functions, read_layer
 from .substitutions import CAST, is_known, is_stock, looking_once
@@ -50,16 +51,18 @@ class ComfyWeights(HostWeights):
         methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
         return is_own and all(map(is_stock, methods)) and is_known(CAST) and not has_foreign_functions(layer)
 
-    def uploading(self, block: Block, stack: ExitStack) -> AbstractContextManager[Any]:
+    def uploading(
+        self, block: torch.nn.Module, parts: Sequence[Part], device: torch.device, stack: ExitStack
+    ) -> AbstractContextManager[Any]:
         """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.
 
         A stream waits only for the block that used it last, so each upload runs beside the block before its own.
         """
-        if block.device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
             return nullcontext()
-        if not any(is_paged(part.module, block.device) for part in block.parts):
-            return _on_upload_stream(block, stack)
-        _prefetch(block, stack)
+        if not any(is_paged(part.module, device) for part in parts):
+            return _on_upload_stream(device, stack)
+        _prefetch(block, parts, device, stack)
         return nullcontext()
 
     def step(self, model: torch.nn.Module, options: dict[str, Any]) -> AbstractContextManager[Any]:
@@ -93,9 +96,9 @@ class ComfyWeights(HostWeights):
 
         return rewind
 
-    def channels_last(self, block: Block, weight: Weight, current: Tensor) -> Tensor:
+    def channels_last(self, block: torch.nn.Module, weight: Weight, current: Tensor) -> Tensor:
         """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
-        if type(block.module).__module__ != _UNET or not self.may_rearrange():
+        if type(block).__module__ != _UNET or not self.may_rearrange():
             return current
         layer: Any = weight.owner
         stored = getattr(layer, "_v_weight", None) if is_paged(layer, current.device) else layer.weight
@@ -126,11 +129,11 @@ def _rearrange(weight: Tensor, layout: torch.memory_format) -> Tensor:
 
 
 @contextmanager
-def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
-    if (stream := comfy.model_management.get_offload_stream(block.device)) is None:
+def _on_upload_stream(device: torch.device, stack: ExitStack) -> Iterator[None]:
+    if (stream := comfy.model_management.get_offload_stream(device)) is None:
         yield
         return
-    computing = torch.cuda.current_stream(block.device)
+    computing = torch.cuda.current_stream(device)
     stack.callback(stream.wait_stream, computing)  # the weights' memory goes back to this stream
     token = IS_ON_UPLOAD_STREAM.set(True)
     try:
@@ -141,21 +144,21 @@ def _on_upload_stream(block: Block, stack: ExitStack) -> Iterator[None]:
         computing.wait_stream(stream)
 
 
-def _prefetch(block: Block, stack: ExitStack) -> None:
+def _prefetch(block: torch.nn.Module, parts: Sequence[Part], device: torch.device, stack: ExitStack) -> None:
     """Use the queue through which ComfyUI's newest models fetch their own blocks."""
-    queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in block.parts if hasattr(p.module, "_v")]
+    queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in parts if hasattr(p.module, "_v")]
     # A layer that is called out may run twice, and would then add its LoRA to the same upload twice.
     if queues is None or any(hasattr(p.module, "_prefetch") or p.called_out for p in paged):
         return
     layers = list(dict.fromkeys(part.module for part in paged))
-    kept = patched_weights.to_upload(layers, block.device)
+    kept = patched_weights.to_upload(layers, device)
     others = [layer for layer in layers if layer not in kept]
-    queue: list[Any] = [None, others if kept else block.module, None]
-    stack.callback(_end_prefetch, queues, queue, block)
-    queues.prefetch_queue_pop(queue, block.device, block.module)
+    queue: list[Any] = [None, others if kept else block, None]
+    stack.callback(_end_prefetch, queues, queue, block, device)
+    queues.prefetch_queue_pop(queue, device, block)
     if kept:
-        queue[0] = (queue[0][0] or comfy.model_management.get_offload_stream(block.device), queue[0][1])
-        patched_weights.upload(kept, others, queue[0][0], block.device, stack)
+        queue[0] = (queue[0][0] or comfy.model_management.get_offload_stream(device), queue[0][1])
+        patched_weights.upload(kept, others, queue[0][0], device, stack)
     # Lest an attention patch upload something of its own over these weights, their buffer is ours until the block ends.
     buffers, stream = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS, queue[0][0]
     if stream in buffers:
@@ -168,7 +171,7 @@ def _return_buffer(buffers: dict[Any, Any], stream: Any, buffer: Any) -> None:
     buffers[stream] = buffer
 
 
-def _end_prefetch(queues: Any, queue: list[Any], block: Block) -> None:
+def _end_prefetch(queues: Any, queue: list[Any], block: torch.nn.Module, device: torch.device) -> None:
     if isinstance(queue[0], tuple) and queue[0][0] is not None:
-        queue[0][0].wait_stream(torch.cuda.current_stream(block.device))
-    queues.cleanup_prefetched_modules(block.module, list(block.module.modules()))
+        queue[0][0].wait_stream(torch.cuda.current_stream(device))
+    queues.cleanup_prefetched_modules(block, list(block.modules()))

@@ -18,7 +18,8 @@ from harness.families import FAMILIES, NARROW_UNET, RECENT, make_model, sample, 
 from harness.seeded import lora_weights
 from harness.server import distance
 from quickstep.compilers.blocks.block import Block
-from quickstep.compilers.blocks.host import Host, HostWeights, Layer
+from quickstep.compilers.blocks.host import Host, HostWeights
+from quickstep.compilers.blocks.parts import Layer
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.nodes.comfy.weights import ComfyWeights
 from support import Compiled, Stack, counting, needs_recent
@@ -97,7 +98,7 @@ def test_uploaded_weights_are_freed_only_after_their_stream_waits_for_the_block(
             uploads.append(weakref.ref(weight := torch.ones(4, 4)))
             return [weight]
 
-        def uploading(self, block, stack):
+        def uploading(self, block, parts, device, stack):
             stack.callback(lambda: were_alive.append(uploads[0]() is not None))
             return contextlib.nullcontext()
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from harness.server import distance
-from quickstep.compilers.blocks.host import Host, HostWeights, Layer
+from quickstep.compilers.blocks.host import Host, HostWeights
+from quickstep.compilers.blocks.parts import Layer
 from quickstep.compilers.runtime.comparison import flip_low_bits
 from quickstep.compilers.runtime.trial import Trial
 from quickstep.compilers.runtime.verifier import Verifier

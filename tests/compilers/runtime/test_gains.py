@@ -8,7 +8,8 @@ from clocks import use_clock
 from torch import nn
 
 import quickstep
-from quickstep.compilers.blocks.host import Host, HostBlocks, HostWeights, Layer
+from quickstep.compilers.blocks.host import Host, HostBlocks, HostWeights
+from quickstep.compilers.blocks.parts import Layer
 from quickstep.compilers.runtime import race
 from quickstep.compilers.runtime.race import Estimate
 from quickstep.compilers.runtime.report import Report, Source
