@@ -18,6 +18,8 @@ from quickstep.compilers.cache.manifest import Manifest
 from quickstep.compilers.cache.store import Store
 from quickstep.compilers.devices import device_for
 from quickstep.compilers.tracing.trace import Trace
+from quickstep.nodes.comfy.kitchen import decompositions
+from quickstep.nodes.comfy.kitchen.folding import with_activations_folded
 
 CARD = torch.device("cuda", 0)
 
@@ -55,10 +57,12 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
                 continue
             trace = by_program[manifest.program]
             keeps_layout = any(recipe.input < trace.program.first_weight for recipe in manifest.recipes)
-            program, _ = device_for(CARD).tuner(trace.program.in_place, keeps_layout).tune()
+            program, _ = device_for(CARD).tuner(with_activations_folded(trace.program.in_place), keeps_layout).tune()
             example = [*trace.example, *[shape for _, shape in trace.program.inputs[len(trace.example) :]]]
             try:
-                BACKENDS["inductor"].build(Job(program, example, CARD, {"_post_fusion_custom_pass": _count}))
+                BACKENDS["inductor"].build(
+                    Job(program, example, CARD, {"_post_fusion_custom_pass": _count}, decompositions.__file__)
+                )
             except _Counted as counted:
                 kernels, moved, least = counted.args
                 sizes = [f"{moved / 2**20:,.0f}", f"{least / 2**20:,.0f}", f"{moved / max(1, least):.2f}×"]

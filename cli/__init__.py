@@ -12,10 +12,10 @@ from ..compilers.cache import upkeep
 from ..compilers.cache.store import Store
 from ..compilers.hub import trust
 from ..compilers.hub.address import parse_address
+from ..compilers.support.choices import BACKEND_NAMES
 from ..compilers.support.environment import cache_folder, misspelt_variables
 from ..compilers.support.errors import UserError
 from ..compilers.support.reporter import counted, log
-from ..compilers.support.switch import BACKEND_NAMES
 from .compare import compare
 from .warm import warm
 

@@ -10,7 +10,7 @@ from ..compilers.support.environment import unquoted
 from ..compilers.support.errors import UserError
 from ..compilers.support.reasons import Code
 from ..compilers.support.reporter import Reporter
-from ..compilers.support.switch import read_switch
+from ..switch import read_switch
 from .server import Server, own_server
 
 _BUILDING_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE")

@@ -1,1 +1,1 @@
-"""Lazy, cached compilation of torch modules. Nothing in this package knows ComfyUI."""
+"""Lazy, cached compilation of torch modules. It uses nothing of ComfyUI's, though some advice for users names it."""

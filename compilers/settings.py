@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .support.switch import AS_CHOSEN
+from .support.choices import AS_CHOSEN
 
 if TYPE_CHECKING:
     from .hub.repository import Repository
@@ -20,7 +20,7 @@ class Settings:
     repositories: tuple["Repository", ...] = ()
     #: Inductor settings of the user's own.
     options: dict[str, Any] = field(default_factory=dict)
-    #: One of `switch.ATTENTION`. Only ComfyUI has kernels to choose from.
+    #: Which attention kernels may be chosen, in the host's words.
     attention: str = AS_CHOSEN
     #: With `background`, still wait for tracing and loading, and leave only the workers' builds for later.
     waits_for_loads: bool = False

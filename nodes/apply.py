@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..compilers.settings import Settings
+from ..compilers.support.choices import AS_CHOSEN, BACKEND_NAMES
 from ..compilers.support.errors import UserError
-from ..compilers.support.switch import AS_CHOSEN, ATTENTION, BACKEND_NAMES, parse_attention
+from ..switch import ATTENTION, parse_attention
 from .boundary.names import Feature
 from .boundary.net import entry_point
 from .passing import passes_on_failure, refuse_unless

@@ -9,7 +9,7 @@ from ..compilers.runtime.backlog import BACKLOG
 from ..compilers.runtime.status import STATUS
 from ..compilers.settings import Settings
 from ..compilers.support.errors import MALFORMED, UserError
-from ..compilers.support.switch import is_locked, parse_answer, plain_name, read_switch
+from ..switch import is_locked, parse_answer, plain_name, read_switch
 from .boundary.net import contained
 from .jobs import recording
 from .old_torch import is_too_old

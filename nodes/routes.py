@@ -17,7 +17,7 @@ from ..compilers.support.environment import VERSION, cache_folder
 from ..compilers.support.errors import MALFORMED, UserError
 from ..compilers.support.machine import unsupported
 from ..compilers.support.privacy import anonymiser, keep_private, with_texts, without_secrets
-from ..compilers.support.switch import is_locked, parse_setting, plain_name, read_switch, saved_switch, switch_file
+from ..switch import is_locked, parse_setting, plain_name, read_switch, saved_switch, switch_file
 from . import metrics, ownership
 from .boundary.names import Feature, require, server
 from .comfy.kernels.advice import missing_kernels

@@ -12,9 +12,9 @@ from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.support.environment import cache_folder, misspelt_variables
 from quickstep.compilers.support.errors import UserError
-from quickstep.compilers.support.switch import is_locked, parse_setting, read_switch
 from quickstep.nodes.everywhere import _wishes
 from quickstep.nodes.repositories import trusted_repositories
+from quickstep.switch import is_locked, parse_setting, read_switch
 from support import counting
 
 pytestmark = pytest.mark.quick

@@ -21,9 +21,9 @@ from quickstep.compilers.hub.address import parse_address
 from quickstep.compilers.hub.index import read_index, write_index
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.support.reporter import Reporter
-from quickstep.compilers.support.switch import read_switch
 from quickstep.compilers.tracing.trace import Trace
 from quickstep.nodes import NODE_CLASS_MAPPINGS
+from quickstep.switch import read_switch
 from support import counting
 
 pytestmark = pytest.mark.quick

@@ -24,6 +24,8 @@ class Job:
     device: torch.device
     #: Inductor settings of the user's own.
     options: dict[str, Any] = field(default_factory=dict)
+    #: A Python file with the host's decompositions of its own operators.
+    decompositions_file: str | None = None
 
 
 class Backend(ABC):

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..devices import device_for
 from ..ir.program import tensors_in
 from ..ir.sizes import Symbols
-from ..passes.fusible import fusible_dtype_views
+from ..passes.decompositions import decompositions, fusible_dtype_views
 from ..support.machine import torch_release
 from .base import Job
 from .numerics import replacements
@@ -19,7 +19,8 @@ from .numerics import replacements
 def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
     """Also return the inputs' symbolic sizes, which go on collecting what a compiler assumes about them."""
     program, symbols = job.program, []
-    written_out = {name: each for name, each in device_for(job.device).written_out.items() if name not in program.kept}
+    known = decompositions(job.decompositions_file) if device_for(job.device).uses_decompositions else {}
+    decomposed = {name: each for name, each in known.items() if name not in program.kept}
 
     class Root(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> Any:
@@ -29,7 +30,7 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
                 for size, expr in zip(tensor.shape, shape, strict=True):
                     if isinstance(expr, list) and expr[0] == "dim":
                         torch._check(size == inputs[expr[1]].shape[expr[2]])
-            return program.run(inputs, written_out | fusible_dtype_views(program) | replacements(program))
+            return program.run(inputs, decomposed | fusible_dtype_views(program) | replacements(program))
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import device_for
+from ..passes.host import HostPasses
 from ..support.errors import is_out_of_memory
 from .arguments import Call
 from .callouts import CallOut
@@ -249,6 +250,7 @@ class Host:
     options: HostOptions = field(default_factory=HostOptions)
     memory: HostMemory = field(default_factory=HostMemory)
     user: HostUser = field(default_factory=HostUser)
+    passes: HostPasses = field(default_factory=HostPasses)
     #: Its functions, by module and name, that manage memory or look for Cancel. They have no part in a result, and
     #: must not be stopped half way, so a trace doesn't follow them.
     unfollowed: frozenset[tuple[str, str]] = frozenset()

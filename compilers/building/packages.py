@@ -21,14 +21,15 @@ from ..cache.upkeep import prune, recently_used
 from ..devices import device_for
 from ..ir.program import Program
 from ..ir.sizes import ShapeGuards, Shapes
+from ..passes.host import HostPasses
 from ..passes.recipes import Recipe
+from ..support.choices import NO_BACKEND
 from ..support.digests import as_document, digest
 from ..support.environment import variable
 from ..support.errors import BuildError, TransientBuildError, is_out_of_memory, shortage_in, summary
 from ..support.pace import LOAD_SECONDS, Pace
 from ..support.reasons import Code, Reason
 from ..support.reporter import Reporter
-from ..support.switch import NO_BACKEND
 from ..support.tasks import Poll, Task
 from .builder import WORKER_BYTES, Builder
 from .debugging import record_build
@@ -104,6 +105,7 @@ class Request:
     keeps_layout: bool = False
     #: The program calls out to a patch, which may keep the tensors that it gets or gives.
     has_patches: bool = False
+    passes: HostPasses = field(default_factory=HostPasses)
     #: Hears of the builds and loads that this leads to.
     reporter: Reporter = field(default_factory=Reporter)
 
@@ -323,8 +325,11 @@ class Packages:
             raise BuildError.of(reason)
 
     def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
-        program, recipes = device_for(request.device).tuner(request.program, request.keeps_layout).tune()
-        job = Job(program, request.example, request.device, request.options_for(backend))
+        rewritten = request.passes.rewrite(request.program)
+        program, recipes = device_for(request.device).tuner(rewritten, request.keeps_layout).tune()
+        job = Job(
+            program, request.example, request.device, request.options_for(backend), request.passes.decompositions_file
+        )
         if poll is None or not backend.uses_worker:
             with request.reporter.timing("build"):
                 content, shape_guards = backend.build(job)

@@ -3,9 +3,8 @@
 import functools
 import platform
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 import psutil
@@ -18,10 +17,7 @@ from . import toolchain
 
 T = TypeVar("T")
 _LABELS = {"device": "the device ", "system": "", "torch": "torch ", "gpu": "the GPU architecture "}
-LINUX_ONLY = (
-    'was built on Linux, and Windows can\'t load it. Use "Apply Stable Fast UNet" in place of "Load AOTI Blocks": it '
-    "builds on this computer"
-)
+LINUX_ONLY = "was built on Linux, and Windows can't load it. Build on this computer instead"
 
 
 class Device:
@@ -30,8 +26,8 @@ class Device:
     #: It has memory of its own, which build workers share, and its kernels are Triton's and not C++.
     is_card = True
     tuner: type[Tuner] = Tuner
-    #: What Inductor is given in place of some operators.
-    written_out: Mapping[str, Any] = MappingProxyType({})
+    #: Inductor is given decompositions in place of some operators, and fuses them with their neighbours.
+    uses_decompositions = False
     #: The error that a comparison allows. Cards run fp32 convolutions with 10 bits of mantissa.
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.

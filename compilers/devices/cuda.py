@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ..passes.fusible import WRITTEN_OUT
 from ..passes.tuning import ChannelsLastTuner
 from . import toolchain
 from .base import Device, T
@@ -65,7 +64,7 @@ class CudaDriver:
 
 
 class Cuda(Device):
-    tuner, written_out, graph_driver = ChannelsLastTuner, WRITTEN_OUT, CudaDriver
+    tuner, uses_decompositions, graph_driver = ChannelsLastTuner, True, CudaDriver
     driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
 
     def without_aoti(self) -> str | None:

@@ -106,12 +106,12 @@ class Program:
     def layout(self, number: int, axes: int) -> torch.memory_format:
         return CHANNELS_LAST[axes] if number in self.channels_last else torch.contiguous_format
 
-    def run(self, inputs: Sequence[Tensor], written_out: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
-        """`written_out` has functions to run in place of some operators."""
+    def run(self, inputs: Sequence[Tensor], decomposed: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
+        """`decomposed` has functions to run in place of some operators."""
         values = {i: tensor.clone() if i in self.cloned_inputs else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
         for step in self.steps:
-            results = _apply(step, values, shapes, inputs[0].device, (written_out or {}).get(step[0]))
+            results = _apply(step, values, shapes, inputs[0].device, (decomposed or {}).get(step[0]))
             values.update(zip(step[3], results, strict=True))
         returned = self.outputs + self.cloned_inputs
         if self.writes_in_place and not returned:

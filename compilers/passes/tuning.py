@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.program import CHANNELS_LAST, Operation, Program, operands
-from .folding import with_activations_folded
 from .recipes import Recipe
 
 CONV, _CONV_3D = "aten.conv2d.default", "aten.conv3d.default"
@@ -32,7 +31,7 @@ class Tuner:
     def tune(self) -> tuple[Program, list[Recipe]]:
         """Return the program to build, and how to make the weights that it takes."""
         program, inputs = self._program, list(self._program.inputs)
-        for step in with_activations_folded(program, self._uses):
+        for step in program.steps:
             self._rewrite(step)
             self._steps[-1] = (*self._steps[-1][:3], step[3])
         for recipe in self._recipes:

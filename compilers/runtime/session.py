@@ -40,7 +40,7 @@ from .sites import Decision, Site
 from .supply import Supply
 from .verifier import Verifier, WrongAtSizeOne
 
-FOREIGN_CAPTURE = Reason(Code.NOTHING_TO_GAIN, "ComfyUI or another node records it in a CUDA graph of its own")
+FOREIGN_CAPTURE = Reason(Code.NOTHING_TO_GAIN, "other code records it in a CUDA graph of its own")
 _PREPARING = Reason(Code.PREPARING, "it is being prepared in the background")
 _OWN_ERROR = Reason(Code.OWN_ERROR, "Quickstep met an error of its own. Please report it")
 
@@ -107,7 +107,7 @@ class Session:
         self._memory.derived.unmark()
         self._supply.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
-            details = "its blocks were never called. The model or another node runs their parts itself, or skips them"
+            details = "its blocks were never called. The model or a patch runs their parts itself, or skips them"
             self.report.fall_back(type(self._model).__name__, Reason(Code.UNUSED, details))
 
     def let_go(self) -> None:

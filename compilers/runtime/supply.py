@@ -17,10 +17,10 @@ from ..devices import device_for
 from ..hub.repository import Repository
 from ..hub.spaces.foreign import ForeignFinder, foreign_file
 from ..settings import Settings
+from ..support.choices import NO_BACKEND
 from ..support.errors import BuildError, TransientBuildError
 from ..support.pace import BUILD_SECONDS, Pace, Postponed
 from ..support.reasons import Code, Reason
-from ..support.switch import NO_BACKEND
 from ..support.tasks import Task
 from ..tracing.guards import SharedWatches
 from ..tracing.trace import Trace
@@ -165,6 +165,7 @@ class Supply:
             in_background=settings.background,
             keeps_layout=blocks.keeps_layout(need.block.module),
             has_patches=trace.has_patches,
+            passes=self.host.passes,
             reporter=self.report,
         )
 

@@ -180,7 +180,7 @@ class Reader:
         if self._last_event != "opcode" or not self._running or not self._has_called_a_patch():
             return
         if not _module_of(self._running[-1][0]).startswith(self._host.options.own_modules):
-            raise NeedsPython(f"reads {label} after another node's attention has run")
+            raise NeedsPython(f"reads {label} after an attention override has run")
 
     def _refuse(self, frame: types.FrameType, refusal: NeedsPython) -> None:
         """Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on

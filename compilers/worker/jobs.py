@@ -20,10 +20,10 @@ _TWICE: Operation = ("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])
 _DOUBLE = Program([("float32", [None])], 1, [_TWICE], outputs=[1], written=[], imports=[], shapes=[])
 
 
-def build(backend: str, program: Any, example: list[list[int]], device: str, options: dict[str, Any]) -> dict[str, Any]:
+def build(backend: str, program: Any, device: str, **details: Any) -> dict[str, Any]:
     for module in program["imports"]:
         importlib.import_module(module)
-    content, shape_guards = BACKENDS[backend].build(Job(Program(**program), example, torch.device(device), options))
+    content, shape_guards = BACKENDS[backend].build(Job(Program(**program), device=torch.device(device), **details))
     Path("package").write_bytes(content)
     return {"file": "package", "shape_guards": vars(shape_guards)}
 

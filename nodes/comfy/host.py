@@ -6,11 +6,14 @@ import comfy.model_management
 from torch import nn
 
 from ...compilers.blocks.host import HostBlocks, HostUser
+from ...compilers.passes.host import HostPasses
 from ..boundary.names import is_cancel
 from ..jobs import network_for
 from ..unused import note_use
 from . import frames, gguf, packed, substitutions
 from .adapters import adapter_for
+from .kitchen import decompositions
+from .kitchen.folding import with_activations_folded
 from .substitutions import is_stock
 
 _UNFOLLOWED = {
@@ -25,6 +28,7 @@ _UNFOLLOWED = {
     "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation
 }
 UNFOLLOWED = frozenset((module, name) for module, names in _UNFOLLOWED.items() for name in names.split())
+PASSES = HostPasses(with_activations_folded, decompositions.__file__)
 
 
 def is_patched(network: nn.Module) -> bool:

@@ -17,12 +17,12 @@ from ...compilers.runtime.report import Report
 from ...compilers.runtime.session import FOREIGN_CAPTURE, Session
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ...compilers.support.choices import AS_CHOSEN
 from ...compilers.support.containment import reason_for
-from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
 from ..jobs import running_job
 from . import patched_weights
-from .host import UNFOLLOWED, ComfyBlocks, ComfyUser
+from .host import PASSES, UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .kernels.contest import Contest
 from .memory import ModelMemory, memory_of
@@ -59,6 +59,7 @@ class CompiledRun:
             options=self._options,
             memory=ComfyMemory(),
             user=user,
+            passes=PASSES,
             unfollowed=UNFOLLOWED,
             unknown_originals=unknown_originals,
         )

@@ -13,8 +13,8 @@ import comfy.model_patcher
 from torch import nn
 
 from ...compilers.settings import Settings
+from ...compilers.support.choices import AS_CHOSEN
 from ...compilers.support.reasons import Code, Reason
-from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has, require
 from ..boundary.net import Wrap, contained, wrap
 from ..jobs import network_for

@@ -14,8 +14,8 @@ from torch import nn
 
 from ...compilers.runtime.status import STATUS
 from ...compilers.settings import Settings
+from ...compilers.support.choices import AS_CHOSEN
 from ...compilers.support.reasons import Code, Reason
-from ...compilers.support.switch import AS_CHOSEN
 from ..boundary.names import Feature, has
 from ..boundary.net import around, contained, entry_point
 from ..jobs import running_job

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...compilers.support.switch import FASTEST
+from ...switch import FASTEST
 from ..boundary.names import node_classes
 from .workflow import NewNode, is_core
 

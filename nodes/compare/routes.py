@@ -9,7 +9,7 @@ from ...compilers.runtime.status import STATUS
 from ...compilers.support.errors import UserError
 from ...compilers.support.machine import unsupported
 from ...compilers.support.privacy import without_secrets
-from ...compilers.support.switch import is_locked, parse_answer
+from ...switch import is_locked, parse_answer
 from ..boundary.names import Feature, HostChanged, require
 from ..serving import as_route
 from .contenders import faster_settings, torch_compile

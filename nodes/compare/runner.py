@@ -16,7 +16,7 @@ import psutil
 from ...compilers.devices import device_for
 from ...compilers.runtime.status import STATUS
 from ...compilers.support.errors import UserError, summary
-from ...compilers.support.switch import read_switch
+from ...switch import read_switch
 from ..boundary.names import node_classes
 from ..comfy.run import suspended
 from ..everywhere import run_switched

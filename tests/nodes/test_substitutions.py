@@ -20,11 +20,11 @@ from harness.server import distance
 from quickstep.compilers.blocks.host import HostBlocks
 from quickstep.compilers.blocks.watch import Watch
 from quickstep.compilers.devices import Cpu
-from quickstep.compilers.passes.fusible import WRITTEN_OUT
 from quickstep.compilers.passes.tuning import ChannelsLastTuner
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.compilers.runtime.verifier import Compared, Verifier
 from quickstep.nodes.comfy import substitutions
+from quickstep.nodes.comfy.kitchen.decompositions import DECOMPOSITIONS
 from support import counting, needs_recent, swept, switch_guards_off
 
 WAN = FAMILIES["Wan"]
@@ -72,7 +72,7 @@ def same_as_eager(model, before, backend="torchscript", **settings):
 @pytest.mark.oldest
 def test_all_originals_are_known_in_this_comfyui():
     assert substitutions.unknown_originals() == ()
-    assert {name for name in WRITTEN_OUT if not name.startswith("aten.")} <= substitutions.SUBSTITUTIONS.keys()
+    assert DECOMPOSITIONS.keys() <= substitutions.SUBSTITUTIONS.keys()
 
 
 @needs_recent
@@ -167,7 +167,7 @@ def test_an_operator_of_comfy_kitchen_that_has_changed_runs_as_it_is(backend, pl
     if backend == "interpreter":
         request.getfixturevalue("interpreter")
     else:
-        monkeypatch.setattr(Cpu, "written_out", WRITTEN_OUT)
+        monkeypatch.setattr(Cpu, "uses_decompositions", True)
     before, program = all_compiled(model := make_model(WAN), backend), plans[-1].trace.program
     kitchen = sys.modules["comfy_kitchen.backends.eager"]
     rotate = kitchen.apply_rope1

@@ -20,7 +20,7 @@ from ....compilers.support.containment import or_plainly
 from ....compilers.support.digests import digest
 from ....compilers.support.errors import NoGraph
 from ....compilers.support.reasons import Code, Reason
-from ....compilers.support.switch import FASTEST
+from ....switch import FASTEST
 from ...boundary.net import contained, report
 from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
 from .contest import Contest, Run, amount_of

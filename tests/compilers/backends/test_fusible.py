@@ -6,7 +6,8 @@ import torch
 from host_support import DEVICE
 
 from harness.server import distance
-from quickstep.compilers.passes.fusible import WRITTEN_OUT
+from quickstep.compilers.passes.decompositions import decompositions
+from quickstep.nodes.comfy.kitchen import decompositions as kitchen
 
 pytestmark = [pytest.mark.quick, pytest.mark.gpu]
 
@@ -35,11 +36,14 @@ def arguments(name):
         yield noise(1, 8, 90, 70, dtype=torch.float32) + 300, 2
 
 
-@pytest.mark.parametrize("name", WRITTEN_OUT)
+DECOMPOSITIONS = decompositions(kitchen.__file__)
+
+
+@pytest.mark.parametrize("name", DECOMPOSITIONS)
 def test_it_equals_the_operator(name):
     space, operator, _ = name.split(".")
     for args in arguments(name):
-        both = [function(*args) for function in (WRITTEN_OUT[name], getattr(getattr(torch.ops, space), operator))]
+        both = [function(*args) for function in (DECOMPOSITIONS[name], getattr(getattr(torch.ops, space), operator))]
         for ours, theirs in zip(*[each if isinstance(each, tuple) else [each] for each in both], strict=True):
             assert ours.dtype == theirs.dtype
             # On a CPU, comfy_kitchen rounds to half precision before it rounds to 8 bits.

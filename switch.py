@@ -4,15 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .environment import config_folder, split_at_commas, unquoted, variable
-from .errors import MALFORMED, UserError, summary
-from .reporter import Reporter
+from .compilers.support.choices import AS_CHOSEN, BACKEND_NAMES, NO_BACKEND
+from .compilers.support.environment import config_folder, split_at_commas, unquoted, variable
+from .compilers.support.errors import MALFORMED, UserError, summary
+from .compilers.support.reporter import Reporter
 
-AS_CHOSEN, FASTEST_EXACT, FASTEST = ATTENTION = ("Default", "Fastest exact", "Fastest")
+FASTEST_EXACT, FASTEST = "Fastest exact", "Fastest"
+ATTENTION = (AS_CHOSEN, FASTEST_EXACT, FASTEST)
 _ANSWERS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-#: The switch's backend that builds nothing.
-NO_BACKEND = "none"
-BACKEND_NAMES = ("auto", "aoti", "inductor", "torchscript")
 _DEFAULTS = {
     "everywhere": False,
     "attention": AS_CHOSEN,

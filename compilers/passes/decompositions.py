@@ -1,5 +1,6 @@
 """Operators that Inductor can't see into, or compiles badly, written out so that it can fuse them."""
 
+import runpy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,37 +8,6 @@ import torch
 from torch import Tensor
 
 from ..ir.program import VIEW_AS_DTYPE, Program, operator
-
-_FP8 = {5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
-
-
-def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
-    most = torch.finfo(_FP8[code]).max
-    return (x.float() * scale.reciprocal()).clamp(-most, most).to(_FP8[code])
-
-
-def _rotate(x: Tensor, table: Tensor) -> Tensor:
-    """The table has a rotation matrix for each pair of neighbouring channels."""
-    pairs = torch.unflatten(x.float(), -1, (-1, 1, 2))
-    if x.ndim > 2 and 1 < x.shape[2] < table.shape[2]:  # it may be longer than the sequence
-        table = table[:, :, : x.shape[2]]
-    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).to(x.dtype)
-
-
-def _rotate_halves(x: Tensor, table: Tensor) -> Tensor:
-    """Here a channel's partner is in the other half."""
-    halves, columns = torch.unflatten(x.float(), -1, (2, 1, -1)), table.movedim(-3, -1)
-    return (
-        (columns[..., 0, :] * halves[..., 0, :, :] + columns[..., 1, :] * halves[..., 1, :, :]).flatten(-2).to(x.dtype)
-    )
-
-
-def _rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    return (torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
-
-
-def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    return (torch.nn.functional.layer_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
 
 
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
@@ -75,16 +45,7 @@ def fusible_dtype_views(program: Program) -> dict[str, Callable[..., Any]]:
     return {VIEW_AS_DTYPE: _view_as}
 
 
-WRITTEN_OUT: dict[str, Callable[..., Any]] = {
-    "comfy_kitchen.quantize_fp8.default": _quantise_fp8,
-    "comfy_kitchen.apply_rope1.default": _rotate,
-    "comfy_kitchen.apply_rope.default": lambda q, k, table: (_rotate(q, table), _rotate(k, table)),
-    "comfy_kitchen.apply_rope_split_half1.default": _rotate_halves,
-    "comfy_kitchen.apply_rope_split_half.default": lambda q, k, table: (
-        _rotate_halves(q, table),
-        _rotate_halves(k, table),
-    ),
-    "comfy_kitchen.rms_adaln.default": _rms_adaln,
-    "comfy_kitchen.adaln.default": _adaln,
-    "aten.group_norm.default": _group_norm,
-}
+def decompositions(host_file: str | None) -> dict[str, Callable[..., Any]]:
+    """Return our decompositions by operator name, with the `DECOMPOSITIONS` that a file of the host's defines."""
+    hosts = runpy.run_path(host_file)["DECOMPOSITIONS"] if host_file else {}
+    return {"aten.group_norm.default": _group_norm, **hosts}

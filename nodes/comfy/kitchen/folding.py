@@ -1,18 +1,23 @@
 """Let ComfyUI's int8 product apply the activation that comes before it, which saves a pass over the widest tensor."""
 
 from collections import Counter
+from dataclasses import replace
 
-from ..ir.program import Operation, Program
+from ....compilers.ir.program import Operation, Program, operands
 
 _INT8 = "comfy_kitchen.int8_linear.default"
 _INT8_DEFAULTS = [None, None, None, None, None, False, 256]
 _SWIGLU = ["aten.chunk", "aten.silu", "aten.mul"]
 
 
-def with_activations_folded(program: Program, uses: Counter[int]) -> list[Operation]:
-    """Only the steps just before a product are looked at, so nothing can have written into their tensors since."""
+def with_activations_folded(program: Program) -> Program:
+    """Return the program with each GELU or SwiGLU before an int8 matmul moved into that matmul.
+
+    Only the steps just before a product are looked at, so nothing can have written into their tensors since.
+    """
     if _INT8 in program.kept:
-        return program.steps
+        return program
+    uses = Counter([*operands(*program.steps), *program.outputs])
     steps: list[Operation] = []
     for step in program.steps:
         name, args, kwargs, results = step
@@ -24,7 +29,7 @@ def with_activations_folded(program: Program, uses: Counter[int]) -> list[Operat
                 step = (name, [steps[-length][1][0], *args[1:5], True, 256, activation], {}, results)
                 del steps[-length:]
         steps.append(step)
-    return steps
+    return replace(program, steps=steps)
 
 
 def _activation(steps: list[Operation], program: Program, uses: Counter[int]) -> tuple[str, int] | None:

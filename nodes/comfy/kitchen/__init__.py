@@ -1,0 +1,1 @@
+"""Passes for the operators of comfy_kitchen, which is ComfyUI's library of kernels."""
