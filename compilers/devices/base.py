@@ -28,6 +28,8 @@ class Device:
     tuner: type[Tuner] = Tuner
     #: Inductor is given decompositions in place of some operators, and fuses them with their neighbours.
     uses_decompositions = False
+    #: Its packages take weights in oneDNN's packed form, of which a model keeps copies.
+    prepacks_weights = False
     #: The error that a comparison allows. Cards run fp32 convolutions with 10 bits of mantissa.
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
@@ -112,7 +114,7 @@ class Device:
 
 
 class Cpu(Device):
-    is_card, tuner, tolerance = False, OneDnnTuner, 1e-3
+    is_card, tuner, prepacks_weights, tolerance = False, OneDnnTuner, True, 1e-3
 
     def without_aoti(self) -> str | None:
         return None

@@ -24,9 +24,8 @@ class Recipe:
     is_adaptive: bool = False
 
     def takes_as_it_is(self, weight: Tensor, size: Sequence[int]) -> bool:
-        if self.is_adaptive:
-            return cpu.is_wide(weight) and cpu.tiling_for(weight, self.geometry, size) is None
-        return not self.geometry and weight.is_contiguous(memory_format=torch.channels_last)
+        """Say whether a weight is fastest as it is stored, with no prepacked copy."""
+        return self.is_adaptive and cpu.is_wide(weight) and cpu.tiling_for(weight, self.geometry, size) is None
 
     def stand_in(self, weight: Tensor) -> Tensor:
         """Return a form that needs no preparation, and is right but slower."""

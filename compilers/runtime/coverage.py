@@ -26,7 +26,7 @@ def size_class(plan: Plan, call: Call) -> Hashable:
     shapes = [shape for index, shape in enumerate(plan.shapes) if index in plan.trace.program.used_inputs]
     sizes = shapes if _rounds_sizes(plan) else [[(n == 1, n % _GROUP) for n in shape] for shape in shapes]
     layouts = [tensor.is_contiguous() for tensor in call.tensors]
-    code = plan.kind, plan.package.name, plan.is_fully_tuned
+    code = plan.kind, plan.package.name, plan.weights.is_fully_prepacked
     return *code, repr(sizes), plan.broken_assumptions, *layouts, is_huge(call)
 
 

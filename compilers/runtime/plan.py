@@ -15,12 +15,13 @@ from ..blocks.values import qualified_name
 from ..building.packages import Package
 from ..hub.spaces.foreign import ForeignPackage
 from ..ir.program import CHANNELS_LAST
-from ..ir.sizes import Shapes, evaluate
+from ..ir.sizes import Shapes
 from ..support.digests import digest
 from ..support.errors import is_out_of_memory
-from ..support.strides import may_overlap
+from ..support.strides import dense, may_overlap
 from ..tracing.trace import Trace
-from .derived import Copy, DerivedWeights
+from .derived import DerivedWeights
+from .plan_weights import plan_weights
 
 AnyPackage = Package | ForeignPackage
 
@@ -43,24 +44,15 @@ class Plan:
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
         self.broken_assumptions = broken_assumptions
-        self._host, self._derived = host, derived
+        self._host = host
         first = trace.program.first_weight
-        for_weights = [recipe for recipe in package.recipes if recipe.input >= first]
-        self._recipes = {r.input - first: (r, [evaluate(size, shapes) for size in r.size]) for r in for_weights}
+        recipes = {recipe.input - first: recipe for recipe in package.recipes if recipe.input >= first}
+        self.weights = plan_weights(block, recipes, host, shapes, derived)
         turned = {recipe.input for recipe in package.recipes if recipe.input < first}
         self._layouts = [
             CHANNELS_LAST[len(s)] if i in turned else torch.contiguous_format for i, s in enumerate(shapes)
         ]
         self._gives_channels_last = bool(turned)
-        #: A GPU's weights get no lasting copies, since memory is what a card is shortest of.
-        self._packed = {index: entry for index, entry in self._recipes.items() if entry[0].geometry}
-        self._prepared: dict[int, Tensor | None] = {}
-        self._generation = -1
-        self._ready: list[Tensor] | None = None
-        self._derived_addresses: tuple[int, ...] = ()
-        #: The copies in `_prepared` with their sources, and the weights in `_ready` that are passed as they are.
-        self._copies: list[tuple[Copy, Tensor]] = []
-        self._unconverted: list[Tensor] = []
         #: The outputs that the package leaves in another tensor's memory, once it has run.
         self._aliased_outputs: list[int] | None = None
         self.is_foreign = isinstance(package, ForeignPackage)
@@ -80,8 +72,6 @@ class Plan:
         classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
         dtypes = sorted({dtype for dtype, _ in trace.program.inputs})
         self.kind = digest([classes, trace.program.operators_digest, dtypes, package.backend_name, block.is_resident])
-        #: A comparison in this run vouches for it.
-        self.is_verified = False
         self._has_run = False
         self._package_writes = isinstance(package, Package) and package.writes_in_place
         #: A call that fails after writing can't be repeated, so only one that calls no foreign Python writes in place.
@@ -91,7 +81,7 @@ class Plan:
         """Run a live call. The first works on copies, and so shows that the package runs at these sizes."""
         in_place = self._package_writes and self._may_write and self._has_run
         with ExitStack() as stack:
-            weights, answer = self.weights(stack), self.answer(call.tensors, call.options)
+            weights, answer = self.weights.current(stack), self.answer(call.tensors, call.options)
             try:
                 result = self.finish(call, self.execute(call.tensors, weights, answer, None, in_place))
             except Exception as error:
@@ -106,17 +96,6 @@ class Plan:
         """Say whether a compiler has picked one of torch's attention kernels for good."""
         is_native = not isinstance(self.package, Package) or self.package.backend.has_fixed_kernels
         return is_native and any("scaled_dot_product" in name for name, *_ in self.trace.program.steps)
-
-    @property
-    def is_fully_tuned(self) -> bool:
-        self.prepare()
-        return all(tensor is not None for tensor in self._prepared.values())
-
-    @property
-    def derived_addresses(self) -> tuple[int, ...]:
-        """Tell apart the derived weights that a call would read now from any others."""
-        self.prepare()
-        return self._derived_addresses
 
     def accepts(self, shapes: Shapes) -> bool:
         """Say whether the trace and the package hold for other sizes as far as they do for the plan's own."""
@@ -138,29 +117,6 @@ class Plan:
         copies_for_patches = isinstance(self.package, Package) and self.package.reuses_buffers
         return live_answer(self.trace.call_outs, self.block.module, tensors, options, copies_for_patches)
 
-    def weights(self, stack: ExitStack) -> list[Tensor]:
-        """Return the block's current weights in the forms that the package takes."""
-        self.prepare()
-        if self._ready is not None and all(map(Tensor.is_contiguous, self._unconverted)):  # the usual case
-            return self._ready
-        self._ready = None
-        sources = self.block.current_weights(stack)
-        weights = [self._form(index, source) for index, source in enumerate(sources)]
-        is_lasting = all(form is sources[i] or form is self._prepared.get(i) for i, form in enumerate(weights))
-        if self.block.is_resident and is_lasting and len(self._packed) == len(self._recipes):
-            self._ready = weights
-            self._unconverted = [source for index, source in enumerate(sources) if index not in self._recipes]
-        return weights
-
-    def weights_for_any_size(self, stack: ExitStack) -> list[Tensor]:
-        """Return them without the prepacked copies, which oneDNN takes very long to convert for another size."""
-        self.prepare()
-        sources = self.block.current_weights(stack)
-        return [
-            self._packed[index][0].stand_in(source) if index in self._packed else self._form(index, source)
-            for index, source in enumerate(sources)
-        ]
-
     def execute(
         self,
         tensors: Sequence[Tensor],
@@ -175,7 +131,7 @@ class Plan:
         """
         program = self.trace.program
         wanted = zip(tensors, shapes or self.shapes, self._layouts, strict=True)
-        inputs = [_dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted] + weights
+        inputs = [dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted] + weights
         for index in program.written if self._package_writes and not in_place else ():
             if may_overlap(inputs[index], tensors[index]):
                 inputs[index] = inputs[index].clone()
@@ -222,46 +178,3 @@ class Plan:
             if type(error) is RuntimeError and is_out_of_memory(error):  # hosts know it only by its own type
                 raise torch.OutOfMemoryError(str(error)) from error
             raise
-
-    def prepare(self) -> None:
-        """Make the prepacked copies of the weights, unless they are up to date."""
-        if self._generation == self._derived.generation and not all(
-            copy.is_of(source) for copy, source in self._copies
-        ):
-            self._derived.verify_again(mid_run=True)
-        if self._generation != self._derived.generation:
-            generation = self._derived.generation
-            self._generation, self._ready, self._prepared, self._copies = -1, None, {}, []
-            for index, (recipe, size) in self._packed.items():
-                weight = self.block.weights[index]
-                if weight.resident is None or recipe.takes_as_it_is(weight.resident, size):
-                    self._prepared[index] = weight.resident
-                elif (copy := self._derived.get(weight, recipe, size, self._host.memory)) is None:
-                    self._prepared[index] = None
-                else:
-                    self._prepared[index] = copy.tensor
-                    self._copies.append((copy, weight.resident))
-            self._derived_addresses = tuple(map(_address, self._prepared.values()))
-            self._generation = generation  # only now, as making a copy may run out of memory
-
-    def _form(self, index: int, source: Tensor) -> Tensor:
-        if index not in self._recipes:
-            return _dense(source)
-        recipe, size = self._recipes[index]
-        if index not in self._packed and not recipe.takes_as_it_is(source, size):
-            source = self._host.weights.channels_last(self.block.module, self.block.weights[index], source)
-        prepared = self._prepared.get(index)
-        return recipe.stand_in(source) if prepared is None else prepared
-
-
-def _address(tensor: Tensor | None) -> int:
-    if tensor is None:
-        return 0
-    return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())
-
-
-def _dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
-    """Native code assumes inputs without gaps, and GPU kernels also assume 16-byte alignment."""
-    if tensor.is_contiguous(memory_format=layout) and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
-        return tensor
-    return tensor.clone(memory_format=layout)

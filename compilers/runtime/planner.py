@@ -38,7 +38,7 @@ def decide(supply: Supply, decision: Decision, site: Site, call: Call, meanwhile
     plan = Plan(block, trace, package, *sizes, supply.host, supply.memory.derived, may_write_in_place)
     if call.torch_state.disabled_attention and plan.has_attention_built_in:
         return _unsupported("some of torch's attention kernels are switched off, and its package has one built in")
-    plan.prepare()
+    plan.weights.prepare()
     supply.report.use_package(package.name)
     if part := next((part for part in block.parts if part.patch), None):
         text = f"In some compiled blocks, {part.path} runs as before, because it has {part.patch}."

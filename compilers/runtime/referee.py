@@ -87,7 +87,10 @@ class Referee:
 
         A single pass could not earn back a race at each new size, so it takes that of a size up to eight times away.
         """
-        subject, size = ("block", plan.identity, plan.is_fully_tuned, plan.block.is_resident), call.amount.bit_length()
+        subject, size = (
+            ("block", plan.identity, plan.weights.is_fully_prepacked, plan.block.is_resident),
+            call.amount.bit_length(),
+        )
         offsets = (0, 1, -1, 2, -2) if self._host.blocks.makes_one_pass else (0,)
         keys = [Races.key(call.device, *subject, size + offset) for offset in offsets]
         return next((key for key in keys if self._races.standing(key)), keys[0])

@@ -96,7 +96,9 @@ class Replays:
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
-                return list(plan.execute(tensors, plan.weights(stack), plan.answer(tensors, call.options))), None
+                return list(
+                    plan.execute(tensors, plan.weights.current(stack), plan.answer(tensors, call.options))
+                ), None
 
         try:
             if obstacle := plan.unreplayable or self._why_no_gain([plan]):
@@ -220,7 +222,7 @@ class Replays:
     def _work(self, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Work:
         def pin(stack: ExitStack) -> Hashable | None:
             addresses = reading.pin_weights(stack)
-            return None if addresses is None else (addresses, *[plan.derived_addresses for plan in plans])
+            return None if addresses is None else (addresses, *[plan.weights.prepacked_addresses for plan in plans])
 
         return Work(function, key, pin, self._host.user.must_propagate, self._evidence)
 

@@ -44,7 +44,7 @@ class Trial:
 
     def compiled(self) -> tuple[Sequence[Tensor], float]:
         """Return the program's outputs, and the seconds that they took."""
-        self.plan.prepare()
+        self.plan.weights.prepare()
         return device_for(self.call.device).timed(self.launch)
 
     def launch(self) -> Sequence[Tensor]:
@@ -52,7 +52,7 @@ class Trial:
         plan = self.plan
         answer = plan.answer(self.tensors, self.copied_options())
         with self._unnoticed(), ExitStack() as stack:
-            weights = plan.weights_for_any_size(stack) if self._is_cropped else plan.weights(stack)
+            weights = plan.weights.for_any_size(stack) if self._is_cropped else plan.weights.current(stack)
             return plan.execute(self.tensors, weights, answer, self._shapes)
 
     @contextmanager

@@ -6,6 +6,7 @@ more that moves on from run to run.
 
 import contextlib
 import time
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -88,6 +89,8 @@ class Verifier:
         self._history, self._report = history, report
         self.calls, self._place = 0, history.next_place(max(1, blocks))
         self._passed: set[tuple[str, Hashable]] = set()
+        #: The plans for which a comparison in this run vouches.
+        self._verified: weakref.WeakSet[Plan] = weakref.WeakSet()
         self._rejected = dict[str, Reason]()
         #: The sizes of the model's own inputs. Where they change, each kind is compared again.
         self.step_sizes: Hashable = None
@@ -103,14 +106,14 @@ class Verifier:
 
     def verify(self, plan: Plan, call: Call) -> Compared:
         """Compare the call if it is due, and raise Fallback if it must run eagerly."""
-        if not plan.is_verified and self._evidence.get(LATE_MISMATCH, plan.kind, self._history):
+        if plan not in self._verified and self._evidence.get(LATE_MISMATCH, plan.kind, self._history):
             self._rejected[plan.kind] = _DIFFERED_LATE  # its first call would mislead this run in the same way
         if reason := self._rejected.get(plan.kind):
             raise Fallback(reason.details, reason.code)
         is_spot_check = self.is_due_within(1)
         self.count(1)
         compared = Compared()
-        if plan.is_verified and not is_spot_check:
+        if plan in self._verified and not is_spot_check:
             return compared
         kind, sizes = (plan.kind, self.step_sizes), size_class(plan, call)
         is_new = sizes not in self._covered.size_classes
@@ -124,7 +127,7 @@ class Verifier:
             self._passed.clear()
         self._covered.size_classes.add(sizes)
         self._passed.add(kind)
-        plan.is_verified = True
+        self._verified.add(plan)
         return compared
 
     def _compare(self, plan: Plan, call: Call, crop: Shapes | None, compared: Compared) -> bool:

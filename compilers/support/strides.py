@@ -24,6 +24,13 @@ def copy_with_strides(tensor: Tensor) -> Tensor:
         return tensor.as_strided([span(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
 
 
+def dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Return the tensor or a copy as native code needs it: without gaps, and on a GPU aligned to 16 bytes."""
+    if tensor.is_contiguous(memory_format=layout) and (tensor.is_cpu or tensor.data_ptr() % 16 == 0):
+        return tensor
+    return tensor.clone(memory_format=layout)
+
+
 def _byte_range(tensor: Tensor) -> tuple[int, int]:
     start = int(tensor.storage_offset())
     return start * tensor.element_size(), (start + span(tensor)) * tensor.element_size()

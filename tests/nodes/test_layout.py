@@ -26,7 +26,7 @@ BACKEND = "interpreter"
 @pytest.fixture(autouse=True)
 def turned(interpreter, monkeypatch):
     """For each input that a package takes channels-last, whether it came in another layout."""
-    dense, seen = plan._dense, []
+    dense, seen = plan.dense, []
 
     def noting(tensor, layout=torch.contiguous_format):
         if layout != torch.contiguous_format:
@@ -35,7 +35,7 @@ def turned(interpreter, monkeypatch):
 
     monkeypatch.setattr(Cpu, "tuner", ChannelsLastTuner)
     monkeypatch.setattr(HostBlocks, "allows_own_operators", False)
-    monkeypatch.setattr(plan, "_dense", noting)
+    monkeypatch.setattr(plan, "dense", noting)
     return seen
 
 
