@@ -13,25 +13,24 @@ from ..support.pace import Pace, Postponed
 from ..support.reporter import log
 from ..support.tasks import Task
 from ..support.torch_state import torch_state
-from ..tracing.trace import Trace
 from .backlog import BACKLOG
+from .planner import Planner
+from .provider import NeedsLiveCall
 from .sites import Site
-from .supply import Need, NeedsLiveCall, Supply
 
 
-def prepare_later(model: nn.Module, supply: Supply, site: Site, module: nn.Module, live_call: Call) -> None:
+def prepare_later(model: nn.Module, planner: Planner, site: Site, module: nn.Module, live_call: Call) -> None:
     """Put a block's call on the backlog. That keeps no tensor of the call, and ends when the model is freed."""
-    host, path, label = supply.host, site.path, site.label
+    context = planner.context
+    host, path, label = context.host, site.path, site.label
     call, options = live_call.without_data(), seal(host.options.view(module, live_call.options), "an option")
     default_dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
 
     def trace_and_fetch(pace: Pace) -> None:
         if (block := Block(module, host.weights, call.dtype, call.device)).obstacle:
             return
-        block, match = supply.match(block, call, options, pace)
-        if match is None or not isinstance(match.trace, Trace):
-            return
-        if isinstance(build := supply.fetch(Need(path, block, call, match, match.trace), pace), Task):
+        need = planner.request_for(path, block, call, options, pace)
+        if need is not None and isinstance(build := planner.packages.fetch(need, pace), Task):
             raise Postponed(build.done)
 
     def prepare(pace: Pace) -> None:
@@ -46,9 +45,9 @@ def prepare_later(model: nn.Module, supply: Supply, site: Site, module: nn.Modul
             if host.user.must_propagate(error) and not is_out_of_memory(error):
                 raise Postponed(lambda: True) from None  # a Cancel that came after its job had ended
             log.debug("Quickstep could not prepare %s in the background.", label, exc_info=error)
-            supply.report.fall_back(label, reason_for(error))
+            context.report.fall_back(label, reason_for(error))
 
-    supply.progress.follow(BACKLOG.add(model, (path, call.signature), prepare))
+    context.progress.follow(BACKLOG.add(model, (path, call.signature), prepare))
 
 
 def no_longer_waiting(model: nn.Module, site: Site, call: Call) -> None:

@@ -15,34 +15,39 @@ from ..blocks.arguments import Call, is_complete, unflatten
 from ..blocks.block import Block
 from ..blocks.routing import Router, handled_by
 from ..blocks.values import NeedsPython, seal
+from ..building.packages import Package
 from ..devices import device_for
 from ..ir.sizes import evaluate
 from ..support.errors import is_out_of_memory
+from ..support.pace import Postponed
 from ..support.reporter import log
+from ..support.tasks import Task
 from ..tracing.reader import unwatched
 from ..tracing.step import read_step
-from ..tracing.trace import Trace
+from .context import RunContext
+from .planner import Planner
 from .sites import Site
-from .supply import Need, Supply
 
 
-def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], supply: Supply) -> None:
+def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], planner: Planner) -> None:
     """Order the build of each block that one call of the model runs, as far as they can be traced."""
-    host = supply.host
+    context = planner.context
+    host = context.host
 
     def pretend(router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (site := sites.get(router.module)) is None:
             return router.plain(args, kwargs)
         with unwatched():
             host.user.poll()
-            supply.progress.meet(router.module)
+            context.progress.meet(router.module)
             inner = Call(router.module, args, kwargs, host.options.name)
             block = Block(router.module, host.weights, inner.dtype, inner.device)
-            block, match = supply.match(block, inner, host.options.view(router.module, inner.options), supply.pace)
-            if match is None or not isinstance(trace := match.trace, Trace):
+            view = host.options.view(router.module, inner.options)
+            if (need := planner.request_for(site.path, block, inner, view, context.pace)) is None:
                 raise NeedsPython("has a block that can't be traced")
-            supply.order(Need(site.path, block, inner, match, trace))
-            sizes = [[evaluate(size, match.shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
+            planner.packages.order(need)
+            trace, shapes = need.trace, need.match.shapes
+            sizes = [[evaluate(size, shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]
             return unflatten(trace.result, [*inner.tensors, *blanks])
 
@@ -64,36 +69,41 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], su
         rewind()
 
 
-def rehearsed(
-    work: Callable[[], Any], model: nn.Module, device: torch.device, supply: Supply, forget: Callable[[], None]
-) -> Any:
-    """Do the work without waiting for builds. If it needed any, wait, `forget` its decisions, and do it again."""
-    generators = [torch, *[torch.get_device_module(device)] * device_for(device).is_card]
-    states = [generator.get_rng_state() for generator in generators]
-    rewind = supply.host.weights.rewind_point(model)
+class Rehearsal:
+    """A run that orders its builds without waiting for them, and is repeated if it has ordered any."""
 
-    @functools.cache
-    def may_run_twice() -> bool:
-        reading = Block(model, supply.host.weights, torch.float32, device)
-        supply.report.is_rehearsing = not (reading.obstacle or reading.calls_out or model._forward_hooks)
-        return supply.report.is_rehearsing
+    def __init__(self, model: nn.Module, device: torch.device, context: RunContext) -> None:
+        self._model, self._device, self._context = model, device, context
+        #: It has gone on without a build, so its calls will be made again and don't count.
+        self.will_repeat = False
 
-    supply.may_put_off = may_run_twice
-    try:
-        result = work()
-        if not supply.report.is_rehearsing:
-            return result
-        del result
-    except torch.OutOfMemoryError:  # the workers may be the cause
-        if not supply.report.is_rehearsing:
-            raise
-    finally:
-        supply.may_put_off = lambda: False
-    supply.progress.expect_no_more()
-    supply.progress.wait()
-    forget()
-    rewind()
-    supply.report.start_again()
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_rng_state(state)
-    return work()
+    @functools.cached_property
+    def _may_run_twice(self) -> bool:
+        reading = Block(self._model, self._context.host.weights, torch.float32, self._device)
+        return not (reading.obstacle or reading.calls_out or self._model._forward_hooks)
+
+    def postpone(self, build: Task[Package]) -> None:
+        """Raise Postponed, so that the run goes on eagerly, unless the model has a patch that must not run twice."""
+        if self._may_run_twice:
+            self.will_repeat = True
+            raise Postponed(build.done)
+
+    def first_pass(self, work: Callable[[], Any]) -> Any:
+        """Do the work, and return its result. If it `will_repeat`, wait for its builds and undo its effects instead."""
+        generators = [torch, torch.get_device_module(self._device)] if device_for(self._device).is_card else [torch]
+        states = [generator.get_rng_state() for generator in generators]
+        rewind = self._context.host.weights.rewind_point(self._model)
+        try:
+            result = work()
+            if not self.will_repeat:
+                return result
+            del result
+        except torch.OutOfMemoryError:  # the workers may be the cause
+            if not self.will_repeat:
+                raise
+        self._context.progress.expect_no_more()
+        self._context.progress.wait()
+        rewind()
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_rng_state(state)
+        return None

@@ -51,8 +51,6 @@ class Report(Reporter):
         self.progress, self.is_preparing = "", False
         #: The seconds of work that a run without Quickstep would not have done.
         self.overhead = 0.0
-        #: The calls that are made now will be made again, and so don't count.
-        self.is_rehearsing = False
         self.work = self._compiled_work = 0
         self._started = time.perf_counter()
         self._ended: float | None = None
@@ -88,18 +86,16 @@ class Report(Reporter):
 
     def count_compiled(self, backend: str, work: int, compiled_work: int, estimate: "Estimate | None") -> None:
         """Count a compiled call. Its work is its matrix weights, times the tokens or pixels that it is given."""
-        if not self.is_rehearsing:
-            self.count("compiled_calls")
-            self.backends.add(backend)
-            self.work += work
-            self._compiled_work += compiled_work
-            self._has_untimed_blocks |= estimate is None or estimate.ratio is None
-            self.credit(Source.BLOCKS, estimate)
+        self.count("compiled_calls")
+        self.backends.add(backend)
+        self.work += work
+        self._compiled_work += compiled_work
+        self._has_untimed_blocks |= estimate is None or estimate.ratio is None
+        self.credit(Source.BLOCKS, estimate)
 
     def count_eager(self, work: int) -> None:
-        if not self.is_rehearsing:
-            self.count("eager_calls")
-            self.work += work
+        self.count("eager_calls")
+        self.work += work
 
     def credit(self, source: Source, estimate: "Estimate | None", calls: int = 1) -> None:
         """Add what some calls saved. Those that have too few timings save nothing."""
@@ -157,7 +153,7 @@ class Report(Reporter):
 
     def start_again(self) -> None:
         """End a rehearsal. All the time so far was overhead."""
-        self.is_rehearsing, self.overhead, self._has_untimed_blocks = False, self.seconds, False
+        self.overhead, self._has_untimed_blocks = self.seconds, False
         self._spent, self._saved = dict.fromkeys(Source, 0.0), dict.fromkeys(Source, 0.0)
         self.work = self._compiled_work = 0
 

@@ -1,5 +1,6 @@
 """One run of one model: answer each of its block calls."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,30 +15,32 @@ from ..blocks.discovery import find_pieces
 from ..blocks.host import Host
 from ..blocks.routing import Router, handled_by, routed
 from ..blocks.values import NeedsPython
+from ..building.packages import Package
 from ..cache.evidence import FAILED_IN_PLACE
 from ..devices import device_for
 from ..devices.cuda import is_capturing
 from ..settings import Settings
 from ..support.containment import or_plainly, reason_for
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
-from ..support.pace import Postponed
+from ..support.pace import Pace, Postponed
 from ..support.reasons import Code, Reason
 from ..support.reporter import log
+from ..support.tasks import Task
 from .background import no_longer_waiting, prepare_later
-from .backlog import BACKLOG
+from .backlog import BACKLOG, JobPace
 from .catalogue import Catalogue
-from .lookahead import look_ahead, rehearsed
+from .context import RunContext
+from .lookahead import Rehearsal, look_ahead
 from .memory import Memory
 from .outcomes import Compiled, Eager, Outcome, Preparing, Split
 from .plan import InputsOverwritten, Plan
-from .planner import decide
-from .progress import Progress
+from .planner import Planner
+from .progress import Progress, WaitingPace
 from .race import Races
 from .referee import Referee
 from .replays import Replays
 from .report import Report
 from .sites import Decision, Site
-from .supply import Supply
 from .verifier import Verifier, WrongAtSizeOne
 
 FOREIGN_CAPTURE = Reason(Code.NOTHING_TO_GAIN, "other code records it in a CUDA graph of its own")
@@ -74,8 +77,11 @@ class Session:
         self.replays = None
         if settings.cuda_graph:
             self.replays = Replays(model, host, memory.graphs, evidence, report, self._verifier, self.referee)
-        self._supply = Supply(host, settings, catalogue, memory, self.progress, report)
-        self.pace = self._supply.pace
+        poll = host.user.poll
+        self.pace: Pace = JobPace(BACKLOG, poll) if settings.waits_for_nothing else WaitingPace(self.progress, poll)
+        self._context = RunContext(host, settings, catalogue, memory, self.progress, report, self.pace)
+        self._planner = Planner(self._context)
+        self._rehearsal: Rehearsal | None = None
         #: The plans that have run. Each holds its block's weights.
         self.plans: set[Plan] = set()
         #: Something was left uncompiled for a reason that may pass.
@@ -101,11 +107,20 @@ class Session:
 
     def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
         """Do work that may be done twice, if that lets its builds run side by side."""
-        return rehearsed(work, self._model, device, self._supply, self.let_go)
+        rehearsal = self._rehearsal = Rehearsal(self._model, device, self._context)
+        try:
+            result = rehearsal.first_pass(work)
+        finally:
+            self._rehearsal = None
+        if not rehearsal.will_repeat:
+            return result
+        self.let_go()
+        self.report.start_again()
+        return work()
 
     def close(self) -> None:
         self._memory.derived.unmark()
-        self._supply.close()
+        self._planner.packages.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
             details = "its blocks were never called. The model or a patch runs their parts itself, or skips them"
             self.report.fall_back(type(self._model).__name__, Reason(Code.UNUSED, details))
@@ -129,7 +144,7 @@ class Session:
         with self._contained():
             self._host.user.poll()
             outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
-            if not self._is_capturing:
+            if not self._is_capturing and not self._will_repeat:
                 self._count(site, outcome)
         if isinstance(outcome, Compiled):
             return result
@@ -163,12 +178,16 @@ class Session:
                 routing = routed(self._pieces(site, module), self._call)
             case Eager(reason):
                 self.report.fall_back(site.label, reason)
-            case Preparing() if not self.report.is_rehearsing:
+            case Preparing() if not self._will_repeat:
                 self.report.fall_back(site.label, _PREPARING)
         options = call.options if call else {}
         answered = nullcontext() if answer is None else self._host.options.answering_first_attention(options, answer)
         with routing, self._host.options.choosing(options), answered:
             return plain()
+
+    @property
+    def _will_repeat(self) -> bool:
+        return self._rehearsal is not None and self._rehearsal.will_repeat
 
     @property
     def _is_capturing(self) -> bool:
@@ -219,7 +238,7 @@ class Session:
             if stated.not_worth_building:
                 decision.positions = call.positions
                 raise Fallback(stated.not_worth_building)
-            if call.has_objects and not self._supply.catalogue.may_open(type(module), call, host.blocks.most_builds):
+            if call.has_objects and not self._context.catalogue.may_open(type(module), call, host.blocks.most_builds):
                 call = Call(module, stated.args, stated.kwargs, host.options.name, depth=0)
             decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(
                 site, module, call
@@ -240,10 +259,10 @@ class Session:
                     is_live = True
                     result = stated.finish(self._run_plan(site, plan, call, outputs))
         except InputsOverwritten:
-            self._supply.catalogue.evidence.keep(FAILED_IN_PLACE, "any block", True, self._memory)
+            self._context.catalogue.evidence.keep(FAILED_IN_PLACE, "any block", True, self._memory)
             raise
         except WrongAtSizeOne:
-            self._supply.catalogue.distrust(plan.trace, plan.broken_assumptions)
+            self._context.catalogue.distrust(plan.trace, plan.broken_assumptions)
             self.let_go()
             return self._try_compiled(site, original, args, kwargs)
         except (Exception, NeedsPython) as error:
@@ -262,13 +281,13 @@ class Session:
 
     def _decide(self, decision: Decision, site: Site, module: nn.Module, call: Call) -> Outcome:
         try:
-            outcome = decide(self._supply, decision, site, call, self._look_ahead)
+            outcome = self._planner.decide(decision, site, call, functools.partial(self._before_waiting, call))
         except Postponed as postponed:
-            if self._supply.settings.background:
-                prepare_later(self._model, self._supply, site, module, call)
+            if self._context.settings.background:
+                prepare_later(self._model, self._planner, site, module, call)
             return Preparing(postponed.is_over)
         finally:
-            self._supply.leave_the_card_if_short(call)
+            self._planner.packages.leave_the_card_if_short(call)
         no_longer_waiting(self._model, site, call)
         return outcome
 
@@ -308,7 +327,7 @@ class Session:
             raise
         if device_for(call.device).is_card and is_out_of_memory(error):
             self.may_do_better = True
-            self._supply.leave_the_card()  # eager may fit, once our own memory is gone
+            self._planner.packages.leave_the_card()  # eager may fit, once our own memory is gone
             self._memory.graphs.give_up()
             return Eager(Reason(Code.NO_MEMORY, "the card has too little free memory to run it compiled at this size"))
         if self._host.user.must_propagate(error):
@@ -346,7 +365,10 @@ class Session:
         finally:
             self._step = None
 
-    def _look_ahead(self) -> None:
+    def _before_waiting(self, call: Call, build: Task[Package]) -> None:
+        """Find the run's other builds before it waits for its first, so that they can run side by side."""
+        if self._rehearsal is not None and self._planner.packages.has_room_for_worker(call):
+            self._rehearsal.postpone(build)
         if self._step is not None and not self._has_looked_ahead:
             self._has_looked_ahead = True
-            look_ahead(self._model, self._step, self._sites, self._supply)
+            look_ahead(self._model, self._step, self._sites, self._planner)

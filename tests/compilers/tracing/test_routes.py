@@ -160,12 +160,13 @@ class Tallying(Stack):
 
 
 def test_looking_ahead_repeats_no_write_through_a_view(interpreter, monkeypatch):
-    monkeypatch.setattr("quickstep.compilers.runtime.supply.Supply.order", lambda *args: None)
+    monkeypatch.setattr("quickstep.compilers.runtime.provider.PackageProvider.order", lambda *args: None)
     kind = type("Variant", (Block,), {"forward": lambda self, x: self.mlp(x)})
     model = Compiled(Tallying(kind(), kind()))
     model.model.register_buffer("tally", torch.zeros(2))
-    original = type(model.session._supply).get
-    monkeypatch.setattr(type(model.session._supply), "get", lambda s, need, look: look() or original(s, need, look))
+    provider = type(model.session._planner.packages)
+    original = provider.get
+    monkeypatch.setattr(provider, "get", lambda self, need, look: look(None) or original(self, need, look))
     model(X)
     assert model.model.tally.tolist() == [1, 0] and model.session.report.compiled_calls == 2
 
