@@ -17,7 +17,7 @@ from ..compilers.blocks.watch import Watch
 from ..compilers.devices import default_place
 from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.runtime.catalogue import shared_catalogue
-from ..compilers.runtime.memory import Memory
+from ..compilers.runtime.model_state import ModelState
 from ..compilers.runtime.session import Session
 from ..compilers.support.errors import UserError
 from ..compilers.support.reasons import Code, Reason
@@ -37,7 +37,7 @@ def offload_device() -> torch.device | None:
 class Runner:
     def __init__(self, function: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
         self.unit, self.options = Unit(function, module), options
-        self._host, self._memory = host_for(options), Memory()
+        self._host, self._memory = host_for(options), ModelState()
         self._local = threading.local()
         self._sessions: dict[int, Session] = {}
         self._sizes: object = None
@@ -94,14 +94,14 @@ class Runner:
 
     def _is_worth_retrying(self) -> bool:
         """A session keeps its failures, but a Hub that was down, a killed build or a full card may work by now."""
-        return self._local.session.may_do_better and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
+        return self._local.session.has_retryable_failure and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
         """Prepacked copies are sampled on each call, and are repacked for a new size."""
         sizes = [tensor.shape for tensor in tensors]
         if sizes != self._sizes:
-            self._memory.derived.verify_again()
-        self._memory.derived.reset_rewrite_count()
+            self._memory.prepacked.verify_again()
+        self._memory.prepacked.reset_rewrite_count()
         self._sizes = sizes
 
 

@@ -101,8 +101,8 @@ def _repository(source: File, variant: str, revision: str) -> Repository:
                 return _repository(file, variant, revision)
         except OSError as error:
             raise BuildError(str(error.strerror)) from error
-    if len(content := source.read(pt2.MOST_BYTES + 1)) > pt2.MOST_BYTES:
-        raise BuildError(f"it is past the limit of {pt2.MOST_BYTES >> 30} GiB")
+    if len(content := source.read(pt2.MAX_BYTES + 1)) > pt2.MAX_BYTES:
+        raise BuildError(f"it is past the limit of {pt2.MAX_BYTES >> 30} GiB")
     # Code that names a file vouches for it, as with torch's own loader. Trust guards against workflows.
     return Repository(Address(str(_unpacked(content)), is_folder=True), variant, is_vouched_for=True)
 
@@ -124,7 +124,7 @@ def _as_repository(content: bytes) -> pt2.Files:
         if not (member := next((name for name in archive.namelist() if name.endswith(f"extra/{_INDEX}")), None)):
             pt2.read_model(archive)
             return {"package.pt2": content}
-        entries, files = read_index(archive.open(member).read(index.MOST_BYTES + 1)), {}
+        entries, files = read_index(archive.open(member).read(index.MAX_BYTES + 1)), {}
         for i, name in enumerate(_model_names([entry.block for entry in entries])):
             package = pt2.pack({"model": pt2.read_model(archive, name)})
             entries[i] = replace(entries[i], sha256=hashlib.sha256(package).hexdigest())

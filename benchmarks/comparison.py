@@ -23,7 +23,7 @@ from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.runtime.verifier import Covered, History
 from quickstep.compilers.support.turns import take_turns, timed
 from quickstep.nodes import ApplyStableFastUnet, ApplyStableFastVAE
-from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.memory import state_of_model
 
 STEPS = 20
 MODELS = {
@@ -40,7 +40,7 @@ def measure_runs(name: str, backend: str) -> None:
     model = ApplyStableFastUnet().apply(make_model(FULL_SIZE[family]), False, backend)[0]
     for _ in range(2):  # builds, and then timings
         sample(model, steps=1, **inputs)
-    shared_catalogue().covered, memory_of(model.model.diffusion_model).history = Covered(), History()
+    shared_catalogue().covered, state_of_model(model.model.diffusion_model).history = Covered(), History()
     for title in ("first run", "later run"):
         before = STATUS.report()
         seconds = timed(lambda: sample(model, steps=STEPS, **inputs))

@@ -16,7 +16,7 @@ import_comfyui("--cpu", "--use-pytorch-cross-attention")
 from harness.families import FULL_SIZE, first_call, make_model
 from quickstep.compilers.blocks.routing import Router, routed
 from quickstep.compilers.runtime.catalogue import shared_catalogue
-from quickstep.compilers.runtime.memory import Memory
+from quickstep.compilers.runtime.model_state import ModelState
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.settings import Settings
 from quickstep.compilers.support.turns import take_turns, timed
@@ -38,7 +38,7 @@ def main() -> None:
     # All its blocks and layers, with next to nothing to compute.
     model = make_model(FULL_SIZE["SD1.5"].changed(model_channels=32))
     network = model.model.diffusion_model
-    host, memory = CompiledRun(Settings(), ComfyUser(network)).host, Memory()
+    host, memory = CompiledRun(Settings(), ComfyUser(network)).host, ModelState()
     args, kwargs = first_call(model, size=(8, 8), tokens=2)
     step = functools.partial(network, *args, **kwargs)
 

@@ -57,7 +57,9 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
                 continue
             trace = by_program[manifest.program]
             keeps_layout = any(recipe.input < trace.program.first_weight for recipe in manifest.recipes)
-            program, _ = device_for(CARD).tuner(with_activations_folded(trace.program.in_place), keeps_layout).tune()
+            program, _ = (
+                device_for(CARD).device_pass(with_activations_folded(trace.program.in_place), keeps_layout).tune()
+            )
             example = [*trace.example, *[shape for _, shape in trace.program.inputs[len(trace.example) :]]]
             try:
                 BACKENDS["inductor"].build(

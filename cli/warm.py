@@ -18,7 +18,7 @@ _OUR_NODES = (*_BUILDING_NODES, "LoadAOTIBlocks")
 #: The reasons that leave a block without a build which it could have had.
 _UNBUILT = {Code.MISSING_TOOLS, Code.BUILD_FAILED, Code.BUILD_DIED, Code.DISK_FULL, Code.NO_MEMORY, Code.NOT_LOADED}
 _UNBUILT |= {Code.DIFFERS, Code.DIFFERED_LATE, Code.TRACE_FAILED, Code.OWN_ERROR}
-_MOST_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 
 
 def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool, backend: str | None = None) -> Any:
@@ -67,8 +67,8 @@ def require_backend(backend: str, job: dict[str, Any]) -> None:
 def read_workflow(path: Path, backend: str | None = None) -> dict[str, Any]:
     """Return the prompt in a file, with our nodes set to wait for their builds, and to use the `backend`."""
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise UserError(f"{path} is past the limit of {_MOST_BYTES >> 20} MiB for a workflow.")
+        if path.stat().st_size > _MAX_BYTES:
+            raise UserError(f"{path} is past the limit of {_MAX_BYTES >> 20} MiB for a workflow.")
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}.") from error

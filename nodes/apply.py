@@ -65,11 +65,11 @@ class ApplyStableFastUnet:
     ) -> tuple[Any]:
         from .comfy import neighbours
         from .comfy.run import wants_graphs
-        from .comfy.wrapper import Wrapper, is_usual
+        from .comfy.wrapper import ApplyModelWrapper, has_diffusion_model
 
-        refuse_unless(is_usual(model), "model")
+        refuse_unless(has_diffusion_model(model), "model")
         clone = model.clone()
-        if (present := Wrapper.of(clone)).settings.backend is not None:
+        if (present := ApplyModelWrapper.of(clone)).settings.backend is not None:
             neighbours.note_repeated_node()
         chosen = {"backend": backend, "background": build_in_background, "attention": parse_attention(attention)}
         present.changed(unique_id, cuda_graph=wants_graphs(enable_cuda_graph), **chosen).attach(clone)
@@ -119,7 +119,7 @@ class ApplyStableFastVAE:
     def apply(
         self, vae: Any, backend: str = "auto", build_in_background: bool = False, unique_id: str | None = None
     ) -> tuple[Any]:
-        from .comfy.vae import compiled_vae, is_usual
+        from .comfy.vae import compiled_vae, is_comfy_vae
 
-        refuse_unless(is_usual(vae), "VAE")
+        refuse_unless(is_comfy_vae(vae), "VAE")
         return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)

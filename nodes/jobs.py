@@ -26,7 +26,7 @@ from .sources import OUR_NODES, OURS, for_other_outputs, with_only_cached_users
 from .words import WORDS
 
 #: How many jobs the page is shown, and how many keep their reports.
-_MOST_JOBS, _MAX_RECORDS = 30, 1000
+_MAX_JOBS, _MAX_RECORDS = 30, 1000
 _ENDINGS = {"execution_interrupted": "cancelled", "execution_error": "failed"}
 _WITHOUT_A_RUN = {
     "running": "Waiting for the job to get here",
@@ -133,7 +133,7 @@ def recent_jobs() -> dict[str, Any]:
     if (queue := job_queue()) is None:
         return {"jobs": [], **_notes_since(0)}
     with queue.mutex:
-        entries = list(queue.get_history(max_items=_MOST_JOBS).values())
+        entries = list(queue.get_history(max_items=_MAX_JOBS).values())
         entries += [{"prompt": item} for item in queue.currently_running.values()]
     events = list(map(_events, entries))
     since = _records.get(entries[-1]["prompt"][1], _Record()).since if entries else _last_end

@@ -50,7 +50,7 @@ class LoadAOTIBlocks:
         from ..compilers.hub import trust
         from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository
-        from .comfy.wrapper import Wrapper, is_usual
+        from .comfy.wrapper import ApplyModelWrapper, has_diffusion_model
 
         address = parse_address(repo_id, revision)
         try:
@@ -58,8 +58,8 @@ class LoadAOTIBlocks:
         except trust.UntrustedError as error:
             error.args = (f"To use {address.name}, trust it in the Quickstep panel in the sidebar.\n{error}",)
             raise
-        refuse_unless(is_usual(model), "model")
+        refuse_unless(has_diffusion_model(model), "model")
         clone = model.clone()
-        present = Wrapper.of(clone)
+        present = ApplyModelWrapper.of(clone)
         present.changed(unique_id, repositories=(*present.settings.repositories, repository)).attach(clone)
         return (clone,)

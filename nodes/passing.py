@@ -45,7 +45,7 @@ def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
     return decorate
 
 
-def refuse_unless(is_usual: bool, subject: str) -> None:
+def refuse_unless(is_supported: bool, subject: str) -> None:
     """Packs call things of their own a MODEL or a VAE, and the page's command can't tell."""
-    if not is_usual:
+    if not is_supported:
         raise Fallback(f"it is not of ComfyUI's own kind of {subject}", Code.UNSUPPORTED_NETWORK)

@@ -113,7 +113,7 @@ def _places(request: web.Request, body: Any) -> dict[str, Any]:
         sources = find_sources(body["prompt"])
     except MALFORMED as error:
         raise UserError("The workflow can't be read, or its links form a circle.") from error
-    open_ones = [source for source in sources if not source.is_taken]
+    open_ones = [source for source in sources if not source.is_already_compiled]
     places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind]} for each in open_ones]
     return {"places": places, "sources": len(sources), "switch": _switch()}
 

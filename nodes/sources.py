@@ -27,7 +27,7 @@ class Source:
     slot: int
     kind: str
     #: It is, or leads to, one of our nodes or another compile node.
-    is_taken: bool
+    is_already_compiled: bool
 
 
 def find_sources(prompt: dict[str, Any]) -> list[Source]:

@@ -43,7 +43,7 @@ class Record:
 Pair = collections.namedtuple("Pair", "value other")
 
 def holder(value):
-    return type("Holder", (), {"value": value, "get": classmethod(lambda kind: kind.value)})
+    return type("StackHolder", (), {"value": value, "get": classmethod(lambda kind: kind.value)})
 
 def with_attribute(owner, value):
     owner.value = value

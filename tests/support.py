@@ -21,7 +21,7 @@ from quickstep.compilers.cache.store import Store
 from quickstep.compilers.ir.program import Program
 from quickstep.compilers.ir.sizes import ShapeGuards
 from quickstep.compilers.runtime.catalogue import Catalogue, shared_catalogue
-from quickstep.compilers.runtime.memory import Memory
+from quickstep.compilers.runtime.model_state import ModelState
 from quickstep.compilers.runtime.session import Session
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.settings import Settings
@@ -137,7 +137,7 @@ class Compiled:
 
     def __init__(self, model, backend="interpreter", host=None, **settings):
         self.model, self.settings, self.host = model.eval(), Settings(backend, **settings), host or Host()
-        self.catalogue, self.memory = shared_catalogue(), Memory()
+        self.catalogue, self.memory = shared_catalogue(), ModelState()
         self.new_run()
 
     def new_run(self):

@@ -64,7 +64,7 @@ def test_finding_the_sources():
         prompt, last = chain(count)
         prompt["end"] = {"class_type": "PackCompiler", "inputs": {"model1": [last, 0]}}
         calls, found = calls_made(lambda: sources.find_sources(prompt))
-        assert [source.is_taken for source in found] == [True] * count
+        assert [source.is_already_compiled for source in found] == [True] * count
         return calls
 
     assert_linear(work)

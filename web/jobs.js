@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { ask, activeTab, rootGraph } from "./common.js";
 
-const CLAIMS = "Quickstep.jobs", MOST_KEPT = 300;
+const CLAIMS = "Quickstep.jobs", MAX_KEPT = 300;
 
 // The jobs from the oldest on, and the messages of the last with their codes. Its "change" event follows each update.
 export const recent = Object.assign(new EventTarget(), { jobs: [], notes: [], codes: [] });
@@ -31,7 +31,7 @@ export function followJobs() {
     if (name === "saveAs" && tab === activeTab()) savedAs.set(path, jobOfOpenWorkflow()?.prompt_id);
   });
   addEventListener("pagehide", () => {
-    sessionStorage.setItem(CLAIMS, JSON.stringify([...tabs].slice(-MOST_KEPT).map(([job, tab]) => [job, tab.path])));
+    sessionStorage.setItem(CLAIMS, JSON.stringify([...tabs].slice(-MAX_KEPT).map(([job, tab]) => [job, tab.path])));
   });
   // ComfyUI sends "status" to every browser when it connects, and when a job starts or ends.
   for (const event of ["quickstep.status", "status"]) api.addEventListener(event, update);
@@ -50,7 +50,7 @@ export async function update() {
     // An ended job stays after it has left the server's list. One that was still at work may have died with its server.
     const known = new Map([...recent.jobs, ...jobs].map((job) => [job.prompt_id, job]));  // each keeps its place
     const kept = [...known.values()].filter((job) => job.is_final || jobs.includes(job));
-    Object.assign(recent, { jobs: kept.slice(-MOST_KEPT), notes, codes });
+    Object.assign(recent, { jobs: kept.slice(-MAX_KEPT), notes, codes });
     recent.dispatchEvent(new Event("change"));
   }
   isAsking = false;

@@ -7,7 +7,7 @@ import { nodesOnPath } from "./workflow.js";
 
 // Labels follow their nodes for this long after the canvas was last drawn, or the jobs have changed.
 const FOLLOW_MS = 1000;
-const REREAD_MS = 250, LEAST_WIDTH = 240, GAP = 6;
+const REREAD_MS = 250, MIN_WIDTH = 240, GAP = 6;
 const LEFT_OUT = ["Quickstep did not run: this node was not part of the last job"];
 
 // Return the lines for each node in view. A subgraph's node shows the first line of each of ours within it.
@@ -37,7 +37,7 @@ class Label {
     const box = LiteGraph.vueNodesMode && document.querySelector(`.lg-node[data-node-id="${CSS.escape(id)}"]`)?.getBoundingClientRect();
     const x = box ? box.left - frame.left : (pos[0] + offset[0]) * scale;
     const y = box ? box.bottom - frame.top : (pos[1] + (flags.collapsed ? 0 : size[1]) + offset[1]) * scale;
-    const style = `width: ${Math.max(LEAST_WIDTH, size[0])}px; transform: translate(${x}px, ${y + GAP * scale}px) scale(${scale})`;
+    const style = `width: ${Math.max(MIN_WIDTH, size[0])}px; transform: translate(${x}px, ${y + GAP * scale}px) scale(${scale})`;
     if (style !== this.style) this.element.style.cssText = this.style = style;
   }
 }

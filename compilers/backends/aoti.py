@@ -47,7 +47,7 @@ class Aoti(Backend):
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
         if hasattr(inductor.config.aot_inductor, "enable_line_tables"):
             settings["aot_inductor.enable_line_tables"] = False
-        if not device_for(job.device).is_card:  # the wrapper is most of the build, and none of a CPU's run time
+        if not device_for(job.device).is_gpu:  # the wrapper is most of the build, and none of a CPU's run time
             settings["aot_inductor.compile_wrapper_opt_level"] = "O0"
         exported, symbols = export(job)
         settings |= settings_for(exported)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..support.headers import folder_in, locked, newest_first
 
-_MOST_KEPT = 8
+_MAX_KEPT = 8
 #: How a finished header starts, for g++ and for Clang. g++ writes this last of all.
 _FINISHED = (b"gpch", b"CPCH")
 
@@ -23,5 +23,5 @@ def tidy(folder: Path) -> None:
     """Remove the oldest headers, and any that a killed compiler left half made, which Inductor would take as done."""
     for age, file in enumerate(newest_first(folder)):
         with contextlib.suppress(OSError), locked(folder, file), file.open("rb") as content:
-            if age >= _MOST_KEPT or content.read(4) not in _FINISHED:
+            if age >= _MAX_KEPT or content.read(4) not in _FINISHED:
                 file.unlink()

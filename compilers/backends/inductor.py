@@ -81,7 +81,7 @@ class Inductor(Backend):
             archive.extractall(folder)
         sizes = json.loads((folder / _SIZES).read_bytes())
         lifted, folded = torch.load(folder / _CONSTANTS, weights_only=True)
-        call = _load_artifact(folder) if device_for(device).is_card else _load_with_libraries(folder, folded)
+        call = _load_artifact(folder) if device_for(device).is_gpu else _load_with_libraries(folder, folded)
         return lambda inputs: call([*[inputs[index].shape[axis] for index, axis in sizes], *lifted, *inputs])
 
 

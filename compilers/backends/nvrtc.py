@@ -23,7 +23,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _NARROW_TYPES = {torch.float16: "at::Half", torch.bfloat16: "at::BFloat16"}
 
 
-class Kernel:
+class NvrtcKernel:
     def __init__(self, inputs: int, body: str) -> None:
         parameters = ", ".join(f"T v{number}" for number in range(inputs))
         self.source = f"template <typename T> T quickstep_{digest([inputs, body])[:12]}({parameters}) {{ {body} }}"
@@ -50,7 +50,7 @@ class Kernel:
 @functools.cache
 def fault_on(device: torch.device) -> str | None:
     """Say why NVRTC can't make kernels for this card, if it can't."""
-    (kernel := Kernel(1, "return v0 + v0;"))([torch.ones(8, device=device)])
+    (kernel := NvrtcKernel(1, "return v0 + v0;"))([torch.ones(8, device=device)])
     return kernel.fault
 
 
@@ -60,21 +60,21 @@ def _rounded(value: str, dtype: torch.dtype) -> str:
 
 
 @functools.cache
-def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[Kernel, Program]:
+def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[NvrtcKernel, Program]:
     """Return the kernel for a run of steps on inputs of these dtypes, and the same steps as torch's operators."""
     steps, lines, known = json.loads(text), [], dict(enumerate(dtypes))
     for step in steps:
         (number,) = step[3]
         known[number] = functools.reduce(torch.promote_types, [known[each] for each in operands(step)])
         lines.append(f"T v{number} = {_rounded(str(formula(step)), known[number])};")
-    kernel = Kernel(len(dtypes), f"{' '.join(lines)} return v{number};")
+    kernel = NvrtcKernel(len(dtypes), f"{' '.join(lines)} return v{number};")
     return kernel, Program([], 0, steps, [number], [], [], [])
 
 
 @functools.cache
-def norm_kernel(eps: float, then_silu: bool, dtype: torch.dtype) -> Kernel:
+def norm_kernel(eps: float, then_silu: bool, dtype: torch.dtype) -> NvrtcKernel:
     norm = _rounded(f"(v0 - v1) / sqrtf(v2 * v2 + {eps!r}f) * v3 + v4", dtype)
-    return Kernel(5, f"T v5 = {norm}; return {'v5 / (1.0f + expf(-v5))' if then_silu else 'v5'};")
+    return NvrtcKernel(5, f"T v5 = {norm}; return {'v5 / (1.0f + expf(-v5))' if then_silu else 'v5'};")
 
 
 def _fused(tensors: list[Tensor], text: str) -> Tensor:

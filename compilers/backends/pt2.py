@@ -13,8 +13,8 @@ from typing import IO
 from ..support.errors import MALFORMED, BuildError, summary
 
 #: The most that one package may hold, packed or unpacked.
-MOST_BYTES = 2 * 2**30
-_MOST_MEMBERS = 10_000
+MAX_BYTES = 2 * 2**30
+_MAX_MEMBERS = 10_000
 _MEMBER = re.compile(r"(?:[^/]+/)?data/aotinductor/([^/]+)/([^/]+)")
 _LIBRARIES = (".so", ".pyd", ".dll")
 _HEADER = {"archive_format": b"pt2", "archive_version": b"0", ".data/version": b"6\n", "byteorder": b"little"}
@@ -29,8 +29,8 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
-            if len(members) > _MOST_MEMBERS or sum(member.file_size for member in members) > MOST_BYTES:
-                limit = f"{MOST_BYTES >> 30} GiB or {_MOST_MEMBERS} files"
+            if len(members) > _MAX_MEMBERS or sum(member.file_size for member in members) > MAX_BYTES:
+                limit = f"{MAX_BYTES >> 30} GiB or {_MAX_MEMBERS} files"
                 raise BuildError(f"the archive unpacks to more than the limit of {limit}")
             if any(not 0 <= m.header_offset <= archive.start_dir - m.compress_size for m in members):
                 raise zipfile.BadZipFile("a member reaches past the end")  # zipfile would first allocate that much

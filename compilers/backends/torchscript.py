@@ -113,7 +113,7 @@ def _source(program: Program) -> str:
     turns = [args[0]["value"] for name, args, *_ in program.steps if name.startswith("quickstep.call_out")]
     for name, args, kwargs, results in program.steps:
         is_turn = name == "aten.new_zeros.default" and results[0] in turns
-        lines.append(_statement(("aten.new_empty.default" if is_turn else name, args, kwargs, results)))
+        lines.append(_statement(Operation("aten.new_empty.default" if is_turn else name, args, kwargs, results)))
     returned = [f"v{index}" for index in program.outputs + program.cloned_inputs]
     lines.append(f"return [{', '.join(returned)}]")
     return (

@@ -19,7 +19,7 @@ from .values import Sealed, qualified_name, resolve
 Spec = Any
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _PLAIN = (Tensor, torch.nn.Parameter)
-_MOST_HELD = 64
+_MAX_HELD = 64
 #: How deep the objects among a block's arguments are opened up.
 DEPTH = 3
 
@@ -85,7 +85,7 @@ def _opened(value: Any, tensors: list[Tensor], *how: Any) -> Spec | None:
     except RecursionError:
         return None
     is_plain = all(type(t) is type(held[0]) or type(t) in _PLAIN for t in held) and len({t.device for t in held}) < 2
-    if not is_plain or len(held) > len(tensors) + _MOST_HELD or (parts[0] == "object" and not _has("tensor", spec)):
+    if not is_plain or len(held) > len(tensors) + _MAX_HELD or (parts[0] == "object" and not _has("tensor", spec)):
         return None
     tensors[:] = held
     return ("opened", *parts[:2], spec)

@@ -22,7 +22,7 @@ from .parts import Layer, Part, Weight
 STANDS_FOR_EMPTY = "quickstep_stands_for_empty"
 
 
-class Restated(NamedTuple):
+class FunctionalCall(NamedTuple):
     module: nn.Module
     args: Any
     kwargs: dict[str, Any]
@@ -71,7 +71,7 @@ class HostBlocks:
     #: Whether packages may call the operators of `passes/cpu.py`, and so load only where Quickstep is imported.
     allows_own_operators = True
     #: How many programs one block may need for one kind of call in a run, as the values that it reads change.
-    most_builds = 32
+    max_builds = 32
     #: A run calls each block once or a few times, as a VAE does.
     makes_one_pass = False
 
@@ -83,9 +83,9 @@ class HostBlocks:
         """Give some of the modules between blocks another `forward`, which computes the same."""
         return {}
 
-    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
+    def functionalize(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> FunctionalCall:
         """Put a call that changes its arguments as one that returns the changes."""
-        return Restated(module, args, kwargs)
+        return FunctionalCall(module, args, kwargs)
 
     def kind(self, module: nn.Module) -> str:
         return type(module).__name__

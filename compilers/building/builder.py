@@ -32,7 +32,7 @@ _WINDOWS_SHORTAGES = (0xC0000017, 0xC000012D)
 # Compilers must speak English, since only their words tell a passing shortage from a lasting fault.
 _ENVIRONMENT = {"AOTI_RUNTIME_CHECK_INPUTS": "1", "LANGUAGE": "en", "VSLANG": "1033"}
 #: A build that fails with less free space than this may have failed for want of it. Its headers take 150 MB.
-_LEAST_SPACE = 2**29
+_MIN_SPACE = 2**29
 _FULL_DISK_SECONDS = 600
 
 # Loads this package alone under a fixed name, whatever the folder and ComfyUI call it.
@@ -195,7 +195,7 @@ class Builder:
             self._pauses -= {owner} if owner else set(self._pauses)
 
     def _suspect_space(self, complaint: str) -> None:
-        if (free := free_space()) < _LEAST_SPACE:
+        if (free := free_space()) < _MIN_SPACE:
             advice = f"Free some space in {scratch_parent()}, or set TMPDIR to another folder"
             self._full_disk = (
                 f"a build failed with {free >> 20} MB free ({complaint}). {advice}",
@@ -207,7 +207,7 @@ class Builder:
     def _require_space(self) -> None:
         """After a build has filled the disk, don't make each run wait for another to fail."""
         reason, free, moment = self._full_disk
-        if reason and time.monotonic() - moment < _FULL_DISK_SECONDS and free_space() < free + _LEAST_SPACE:
+        if reason and time.monotonic() - moment < _FULL_DISK_SECONDS and free_space() < free + _MIN_SPACE:
             raise TransientBuildError(reason, Code.DISK_FULL)
 
     def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:

@@ -35,7 +35,7 @@ from .builder import WORKER_BYTES, Builder
 from .debugging import record_build
 from .probes import Probes
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 #: How many of the packages that were used last are loaded ahead of their use.
 _MAX_PRELOADED = 32
 #: Why the packages of a backend's earlier revision are passed over.
@@ -91,7 +91,7 @@ class Package:
 
 
 @dataclass(frozen=True)
-class Request:
+class BuildRequest:
     block: str
     program: Program
     #: The sizes of inputs and weights that the package must accept, and sizes without 1s to build it with.
@@ -119,7 +119,7 @@ class Request:
         return self.backend == "auto"
 
     @property
-    def acceptable(self) -> list["Request"]:
+    def acceptable(self) -> list["BuildRequest"]:
         """This request, and then the one for a package that does the same work on copies of its inputs."""
         if not self.program.writes_in_place:
             return [self]
@@ -159,7 +159,7 @@ class Packages:
     def is_building(self) -> bool:
         return not all(task.done() for task in list(self._tasks.values()))
 
-    def get(self, request: Request, pace: Pace) -> Package | Task[Package]:
+    def get(self, request: BuildRequest, pace: Pace) -> Package | Task[Package]:
         """Return a loaded package, or else its build in a worker. Ask again when that is done."""
         with self._lock:
             if task := self._tasks.get(request.name):
@@ -188,7 +188,7 @@ class Packages:
                         for package in self._candidates(key, backend, device):
                             package.load(self._store.reporter, pace)
 
-    def _choose(self, request: Request, pace: Pace, poll: Poll | None) -> Package:
+    def _choose(self, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
         """Return the package of the best backend that works. Only a task, which has a `poll`, may use a worker."""
         if request.backend == NO_BACKEND:
             return self._cached(request, pace)
@@ -211,7 +211,7 @@ class Packages:
         failures = [reason for reason in passed_over.values() if reason.code is not Code.MISSING_TOOLS]
         raise BuildError.of([*failures, *passed_over.values()][0])
 
-    def _cached(self, request: Request, pace: Pace) -> Package:
+    def _cached(self, request: BuildRequest, pace: Pace) -> Package:
         """Return the best package that the cache has."""
         for backend in BACKENDS.values():
             if package := self._stored(backend, request, pace):
@@ -219,7 +219,7 @@ class Packages:
                 return package
         raise BuildError("The cache has no build of them, and the backend is none", Code.NOT_LOADED)
 
-    def _get(self, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
+    def _get(self, backend: Backend, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
         key, package = request.keys(backend)[-1], self._stored(backend, request, pace)
         outdated = (old for each in request.acceptable for old in each.keys(backend)[:-1])
         if package is None and any(self._store.documents("packages", each) for each in outdated):
@@ -237,7 +237,7 @@ class Packages:
                 raise self._failure(package.name, error.reason) from error
         return package
 
-    def _stored(self, backend: Backend, request: Request, pace: Pace) -> Package | None:
+    def _stored(self, backend: Backend, request: BuildRequest, pace: Pace) -> Package | None:
         """Find a package in the cache. One that copies its inputs serves too, unless a new build costs nothing."""
         is_free = not backend.uses_worker and request.backend != NO_BACKEND
         for each in [request] if is_free else request.acceptable:
@@ -246,11 +246,11 @@ class Packages:
                 return package
         return None
 
-    def _find(self, key: str, backend: Backend, request: Request) -> Package | None:
+    def _find(self, key: str, backend: Backend, request: BuildRequest) -> Package | None:
         candidates = self._candidates(key, backend, request.device)
         return next((package for package in candidates if package.shape_guards.accept(request.shapes)), None)
 
-    def _find_of_another_machine(self, backend: Backend, request: Request, pace: Pace) -> Package | None:
+    def _find_of_another_machine(self, backend: Backend, request: BuildRequest, pace: Pace) -> Package | None:
         """Find a package in a cache that was filled elsewhere, as in a container's image. Say why one can't serve."""
         here, mismatches = device_for(request.device), []
         for machine in self._machines_in_cache(pace):
@@ -289,7 +289,7 @@ class Packages:
                 details = manifest.shape_guards, manifest.recipes, spares_buffers, manifest.writes_in_place
                 yield known.setdefault(name, Package(backend, file, device, *details))
 
-    def _build_once(self, key: str, backend: Backend, request: Request, pace: Pace, poll: Poll | None) -> Package:
+    def _build_once(self, key: str, backend: Backend, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
         attempt = digest([key, request.example])
         if request.is_auto and (fault := self.probes.known_fault(backend, request.device)):
             raise BuildError(fault, Code.MISSING_TOOLS)
@@ -324,9 +324,9 @@ class Packages:
         if reason := self._evidence.get(FAILED_BUILD, key):
             raise BuildError.of(reason)
 
-    def _build(self, key: str, backend: Backend, request: Request, poll: Poll | None) -> None:
+    def _build(self, key: str, backend: Backend, request: BuildRequest, poll: Poll | None) -> None:
         rewritten = request.passes.rewrite(request.program)
-        program, recipes = device_for(request.device).tuner(rewritten, request.keeps_layout).tune()
+        program, recipes = device_for(request.device).device_pass(rewritten, request.keeps_layout).tune()
         job = Job(
             program, request.example, request.device, request.options_for(backend), request.passes.decompositions_file
         )
@@ -348,7 +348,7 @@ class Packages:
         if backend.name == "aoti" and (path := self._store.file("packages", key, file)):
             self._after_build(manifest, path)
 
-    def _in_worker(self, backend: Backend, job: Job, request: Request, poll: Poll) -> tuple[bytes, ShapeGuards]:
+    def _in_worker(self, backend: Backend, job: Job, request: BuildRequest, poll: Poll) -> tuple[bytes, ShapeGuards]:
         def require_probe() -> None:
             """The probe follows the first build, when a worker is warm, and so holds up no other build."""
             if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
@@ -369,11 +369,11 @@ class Packages:
 
 def _room_for_workers(device: torch.device, reporter: Reporter) -> int:
     """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
-    chosen = variable("QUICKSTEP_WORKERS") or str(_MOST_WORKERS)
+    chosen = variable("QUICKSTEP_WORKERS") or str(_MAX_WORKERS)
     if not (is_number := chosen.isdecimal()):
         reporter.note(f"QUICKSTEP_WORKERS is {chosen[:40]!r}, not a whole number such as 2, and is passed over.")
-    limits = [int(chosen) if is_number else _MOST_WORKERS, psutil.cpu_count(logical=False) or 1]
+    limits = [int(chosen) if is_number else _MAX_WORKERS, psutil.cpu_count(logical=False) or 1]
     limits.append(psutil.virtual_memory().available // WORKER_BYTES)
-    if device_for(device).is_card:
+    if device_for(device).is_gpu:
         limits.append(device_for(device).free_memory() // WORKER_BYTES - 1)  # sampling needs some too
     return max(1, min(limits))

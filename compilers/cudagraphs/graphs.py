@@ -24,9 +24,9 @@ from ..support.sketch import Sketch
 from .capturable import Capturable
 
 #: How many kinds of call one block, or the whole model, keeps a graph for.
-MOST_GRAPHS = 4
+MAX_GRAPHS = 4
 _MAX_NEEDS = 1000
-_MOST_RETIRED = 8
+_MAX_RETIRED = 8
 _NO_ROOM = "the card has too little free memory for one"
 _OFFLOADED = "weights are offloaded, or are patched at each call"
 
@@ -84,7 +84,7 @@ class Graphs:
     def new_run(self) -> None:
         self._captures.clear()
         self._has_given_up = False
-        if self._made > 2 * len(self) + _MOST_RETIRED:
+        if self._made > 2 * len(self) + _MAX_RETIRED:
             self.release()
 
     def release(self) -> None:
@@ -119,7 +119,7 @@ class Graphs:
                 raise NoGraph(_NO_ROOM) from None
             graphs = self._graphs.setdefault(site, {})
             graphs[work.key] = graph
-            if len(graphs) > MOST_GRAPHS:
+            if len(graphs) > MAX_GRAPHS:
                 del graphs[next(iter(graphs))]
             return unflatten(graph.result, outputs), is_new
 
@@ -132,7 +132,7 @@ class Graphs:
             if work.pin(stack) is None:
                 raise NoGraph(_OFFLOADED)
         self._captures[site] = self._captures.get(site, 0) + 1
-        if self._captures[site] > 2 * MOST_GRAPHS:
+        if self._captures[site] > 2 * MAX_GRAPHS:
             raise NoGraph("sizes or weights keep changing within the run")
         if len(self._needs) >= _MAX_NEEDS:
             self._needs.clear()

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from ..passes.onednn import OneDnnTuner
-from ..passes.tuning import Tuner
+from ..passes.device_pass import DevicePass
+from ..passes.onednn import OneDnnPass
 from ..support.machine import cpu_flags
 from . import toolchain
 
@@ -24,8 +24,8 @@ class Device:
     """The defaults suit a card about which nothing more is known."""
 
     #: It has memory of its own, which build workers share, and its kernels are Triton's and not C++.
-    is_card = True
-    tuner: type[Tuner] = Tuner
+    is_gpu = True
+    device_pass: type[DevicePass] = DevicePass
     #: Inductor is given decompositions in place of some operators, and fuses them with their neighbours.
     uses_decompositions = False
     #: Its packages take weights in oneDNN's packed form, of which a model keeps copies.
@@ -101,7 +101,7 @@ class Device:
 
     def clock(self) -> float:
         """Return the time in seconds, once the device has done all that it was given."""
-        if self.is_card:
+        if self.is_gpu:
             torch.accelerator.synchronize(self.place)
         return time.perf_counter()
 
@@ -114,7 +114,7 @@ class Device:
 
 
 class Cpu(Device):
-    is_card, tuner, prepacks_weights, tolerance = False, OneDnnTuner, True, 1e-3
+    is_gpu, device_pass, prepacks_weights, tolerance = False, OneDnnPass, True, 1e-3
 
     def without_aoti(self) -> str | None:
         return None

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..passes.tuning import ChannelsLastTuner
+from ..passes.device_pass import ChannelsLastPass
 from . import toolchain
 from .base import Device, T
 
@@ -64,7 +64,7 @@ class CudaDriver:
 
 
 class Cuda(Device):
-    tuner, uses_decompositions, graph_driver = ChannelsLastTuner, True, CudaDriver
+    device_pass, uses_decompositions, graph_driver = ChannelsLastPass, True, CudaDriver
     driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
 
     def without_aoti(self) -> str | None:

@@ -11,8 +11,8 @@ from ..support.digests import as_document, encode
 from ..support.errors import MALFORMED, BuildError, summary
 
 FORMAT = 1
-MOST_BYTES = 16 * 2**20
-_MOST_PACKAGES = 10_000
+MAX_BYTES = 16 * 2**20
+_MAX_PACKAGES = 10_000
 _LONGEST_TEXT = 2000
 
 
@@ -39,15 +39,15 @@ def index_name(variant: str) -> str:
 
 def read_index(content: bytes) -> list[IndexEntry]:
     """An entry that can't be understood is passed over, since a later release may have written it."""
-    if len(content) > MOST_BYTES:
-        raise BuildError(f"the index is past the limit of {MOST_BYTES >> 20} MiB")
+    if len(content) > MAX_BYTES:
+        raise BuildError(f"the index is past the limit of {MAX_BYTES >> 20} MiB")
     try:
         document = json.loads(content)
         if document["format"] != FORMAT:
             found = f"{document['format']!r:.20}"
             raise BuildError(f"the index has format {found}, and this Quickstep reads {FORMAT}. Update Quickstep")
-        if len(document["packages"]) > _MOST_PACKAGES:
-            raise BuildError(f"the index is past the limit of {_MOST_PACKAGES} packages")
+        if len(document["packages"]) > _MAX_PACKAGES:
+            raise BuildError(f"the index is past the limit of {_MAX_PACKAGES} packages")
         entries = []
         for entry in document["packages"]:
             with contextlib.suppress(*MALFORMED):
@@ -63,6 +63,6 @@ def write_index(entries: list[IndexEntry], onto: bytes | None = None) -> bytes:
     """Add entries to an index, keeping all that it holds, even fields that a later release has added."""
     document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
     document["packages"] += map(as_document, entries)
-    if len(content := encode(document)) > MOST_BYTES or len(document["packages"]) > _MOST_PACKAGES:
+    if len(content := encode(document)) > MAX_BYTES or len(document["packages"]) > _MAX_PACKAGES:
         raise BuildError("its index is full. Publish to another repository, or as another variant")
     return content

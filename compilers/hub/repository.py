@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..backends import BACKENDS, pt2
-from ..building.packages import OUTDATED, Package, Request
+from ..building.packages import OUTDATED, BuildRequest, Package
 from ..cache.store import Store
 from ..devices import device_for
 from ..support.environment import cache_folder
@@ -86,9 +86,9 @@ class Repository:
     def entries(self, poll: Poll) -> list[index.IndexEntry]:
         if (name := index.index_name(self.variant(poll))) not in self.listing(poll):
             return []
-        return self.once("index", lambda: index.read_index(self.fetch(name, index.MOST_BYTES, poll).read_bytes()))
+        return self.once("index", lambda: index.read_index(self.fetch(name, index.MAX_BYTES, poll).read_bytes()))
 
-    def package(self, request: Request, poll: Poll, pace: Pace) -> Package:
+    def package(self, request: BuildRequest, poll: Poll, pace: Pace) -> Package:
         """Return a loaded package that Quickstep built, after every check."""
         revisions = [each.names(BACKENDS["aoti"]) for each in request.acceptable]
         names, outdated = [each[-1] for each in revisions], [name for each in revisions for name in each[:-1]]
@@ -109,7 +109,7 @@ class Repository:
             raise self.lacking(f"it has no package for this block{_difference(request, fitting)}")
         if (entry := next((e for e in ours if e.shape_guards.accept(request.shapes)), None)) is None:
             raise self.lacking("its package does not accept these sizes")
-        file = self.fetch(entry.file, pt2.MOST_BYTES, poll, entry.sha256)
+        file = self.fetch(entry.file, pt2.MAX_BYTES, poll, entry.sha256)
         if (key := (entry.sha256, request.device)) not in _loaded:
             details = entry.shape_guards, entry.recipes, entry.options == sparing, entry.writes_in_place
             package = Package(BACKENDS["aoti"], file, request.device, *details)
@@ -148,7 +148,7 @@ class Repository:
         return result  # type: ignore[no-any-return]
 
 
-def _difference(request: Request, entries: list[index.IndexEntry]) -> str:
+def _difference(request: BuildRequest, entries: list[index.IndexEntry]) -> str:
     """Say how a repository's packages can differ from the one that is needed. An index holds only their digests."""
     if not (blocks := sorted({entry.block for entry in entries})):
         return ""

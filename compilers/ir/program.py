@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +16,33 @@ from torch import Tensor
 from ..support.digests import digest
 from .sizes import Expr, Shapes, evaluate
 
-#: Operator, arguments, keyword arguments, and the numbers of the tensors that it returns.
-Operation = tuple[str, list[Any], dict[str, Any], list[int]]
-#: The place of an output among a call's inputs, outputs and weights, the place of the tensor that it is a view of, and
-#: the operators that lead from there to it. Each takes the view so far, and its one number picks among its results.
-View = tuple[int, int, list[Operation]]
+
+class Operation(NamedTuple):
+    """One call of an operator. It is stored as a JSON list of these four fields."""
+
+    #: The operator's name under `torch.ops`, such as "aten.add.Tensor", or "constant".
+    op: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    #: The numbers of the tensors that it returns.
+    results: list[int]
+
+
+class View(NamedTuple):
+    """An output that is a view of another tensor. Places count a call's inputs, then its outputs, then its weights."""
+
+    place: int
+    source: int
+    #: The operators that lead from the source to it. Each takes the view so far, and picks one of its results.
+    steps: list[Operation]
+
+    @classmethod
+    def read(cls, fields: Sequence[Any]) -> "View":
+        """Return the view that a stored JSON list describes."""
+        place, source, steps = fields
+        return cls(place, source, [Operation(*step) for step in steps])
+
+
 VIEW_AS_DTYPE = "aten.view.dtype"
 #: Ends the name of a package that writes into its inputs.
 IN_PLACE = "-in-place"
@@ -47,6 +69,10 @@ class Program:
     kept: list[str] = field(default_factory=list)
     #: A way to build the program, which its package's name states. The digest does not.
     writes_in_place: bool = False
+
+    def __post_init__(self) -> None:
+        """Turn steps that were read from JSON, as lists, into operations."""
+        object.__setattr__(self, "steps", [Operation(*step) for step in self.steps])
 
     @functools.cached_property
     def digest(self) -> str:

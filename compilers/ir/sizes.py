@@ -19,7 +19,7 @@ Expr = Any
 Shapes = Sequence[Sequence[Any]]
 #: For each input, the axes whose sizes may vary.
 FreeAxes = list[list[int]]
-_MOST_BITS = 1024
+_MAX_BITS = 1024
 
 
 def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -28,7 +28,7 @@ def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _power(base: Any, exponent: Any) -> Any:
     """An index may come from anyone, and Python would work out an integer of any length."""
-    if type(base) is type(exponent) is int and base.bit_length() * exponent > _MOST_BITS:
+    if type(base) is type(exponent) is int and base.bit_length() * exponent > _MAX_BITS:
         raise OverflowError("a size is too large")
     return base**exponent
 

@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 ONE_BY_ONE = [[0, 0], [1, 1], [1, 1]]
 _WIDE = 1024
 _NARROW = 128  # below this, the transforms cost what the products save
-_MOST_PATCHES = 256
-_MOST_PIXELS = 4096
-_FEWEST_TILES = 24  # with fewer, reading the larger weights takes longer than the products that are saved
+_MAX_PATCHES = 256
+_MAX_PIXELS = 4096
+_MIN_TILES = 24  # with fewer, reading the larger weights takes longer than the products that are saved
 #: A band of tiles takes one to two times this once transformed. That keeps it in the cache, and its pages mapped.
 _BAND_BYTES = 4 * 2**20
 _TILES_IN_BAND = (64, 128)
@@ -85,7 +85,7 @@ def tiling_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> Tili
     if [kernel, *geometry[:2]] != [[3, 3], [1, 1], [1, 1]] or min(inputs, outputs) < _NARROW:
         return None
     for tiling in [_SMALL_TILES] if is_wide(weight) else [_LARGE_TILES, _SMALL_TILES]:
-        if math.prod(_band(tiling, batch, height, width, max(inputs, outputs))) >= _FEWEST_TILES:
+        if math.prod(_band(tiling, batch, height, width, max(inputs, outputs))) >= _MIN_TILES:
             return tiling
     return None
 
@@ -120,7 +120,7 @@ def _blank_result(
 def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last pictures."""
     # On channels-last pictures torch adds pixels one by one in fp32, which is exact enough only for a band.
-    rows = x.shape[2] if x.is_contiguous() else max(1, _MOST_PIXELS // x.shape[3])
+    rows = x.shape[2] if x.is_contiguous() else max(1, _MAX_PIXELS // x.shape[3])
     bands = [band for each in x.split(1) for band in each.split(rows, 2)]
     moments = [torch.batch_norm_update_stats(band, None, None, 0.0) for band in bands]
     shape = (len(x), -1, groups, x.shape[1] // groups)
@@ -145,7 +145,7 @@ def _by_patches(x: Tensor, weight: Tensor, bias: Tensor, padding: Sequence[int],
     result = x.new_empty(*patches.shape[:3], len(bias))
     if not weight.is_contiguous():
         weight, patches = weight.permute(0, 2, 3, 1), patches.permute(0, 1, 2, 4, 5, 3)
-    rows = max(1, _MOST_PATCHES // (patches.shape[0] * patches.shape[2]))
+    rows = max(1, _MAX_PATCHES // (patches.shape[0] * patches.shape[2]))
     for band, target in zip(patches.split(rows, 1), result.split(rows, 1), strict=True):
         products = _multiply(weight.flatten(1), band.reshape(-1, weight[0].numel(), 1, 1), None, 1)
         torch.add(products.T.view(target.shape), bias, out=target)

@@ -9,8 +9,8 @@ from ..ir.program import Operation, Program
 from ..ir.sizes import Expr
 from ..support.machine import has_fast_blas
 from .cpu import ONE_BY_ONE
+from .device_pass import CONV, CONV_DEFAULTS, DevicePass, with_defaults
 from .recipes import Recipe
-from .tuning import CONV, CONV_DEFAULTS, Tuner, with_defaults
 
 _LINEAR, _GROUP_NORM = "aten.linear.default", "aten.group_norm.default"
 _ONEDNN = "mkldnn._convolution_pointwise.default"
@@ -20,8 +20,8 @@ _GROUP_NORM_DEFAULTS = [None, None, None, None, 1e-5, True]
 
 def for_any_width(program: Program) -> Program:
     """Let the widths of a convolutional block vary like its other sizes. On a CPU that costs no speed."""
-    tuner = OneDnnTuner(program)
-    steps = [step for step in program.steps if tuner.is_tunable(step)]
+    device_pass = OneDnnPass(program)
+    steps = [step for step in program.steps if device_pass.is_tunable(step)]
     convolutions = [with_defaults(args, CONV_DEFAULTS) for name, args, *_ in steps if name == CONV]
     is_plain = all(bias and max(dilation) == groups == 1 for _, _, bias, _, _, dilation, groups in convolutions)
     kernels = [program.shapes[weight["value"]][2:] for _, weight, *_ in convolutions]
@@ -34,7 +34,7 @@ def for_any_width(program: Program) -> Program:
     return replace(program, inputs=inputs)
 
 
-class OneDnnTuner(Tuner):
+class OneDnnPass(DevicePass):
     def is_tunable(self, step: Operation) -> bool:
         """Say whether the step is the only user of a weight that has a faster form here."""
         if not (self._owns_weight(step, CONV, 4) or self._owns_weight(step, _LINEAR, 2)):
@@ -74,7 +74,9 @@ class OneDnnTuner(Tuner):
         """Leave only a product and a sum for each pixel, which a compiler fuses with the activation."""
         emit = self._emit
         mean, variance = {"value": next(self._numbers)}, {"value": next(self._numbers)}
-        self._steps.append(("quickstep.group_moments.default", [x, groups], {}, [mean["value"], variance["value"]]))
+        self._steps.append(
+            Operation("quickstep.group_moments.default", [x, groups], {}, [mean["value"], variance["value"]])
+        )
         scale = emit("aten.mul.Tensor", emit("aten.rsqrt.default", emit("aten.add.Scalar", variance, eps)), weight)
         shift = emit("aten.sub.Tensor", bias, emit("aten.mul.Tensor", mean, scale))
         scale, shift = (emit("aten.unsqueeze.default", emit("aten.unsqueeze.default", t, 2), 3) for t in (scale, shift))

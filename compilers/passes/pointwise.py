@@ -9,7 +9,7 @@ from typing import Any
 from ..ir.program import Operation, Program, operands, operator
 
 FUSED, GROUP_NORM = "quickstep.fused.default", "quickstep.group_norm.default"
-_MOST_INPUTS = 8
+_MAX_INPUTS = 8
 #: Each operator in C++, over the names of its arguments.
 _FORMULAS = {
     "add": "{self} + {alpha} * {other}",
@@ -38,11 +38,11 @@ def with_pointwise_fused(program: Program) -> Program:
         name, args, kwargs, results = step
         source = movable.get(args[0]["value"]) if name in ("aten.silu.default", "aten.silu_.default") else None
         if source is not None:  # nothing else sees that tensor, so it need not be written
-            step = ("aten.silu.default", args, kwargs, results)
+            step = step._replace(op="aten.silu.default")
         if source is not None and runs[source][-1][0] == GROUP_NORM and not runs[source][-1][1][-1]:
-            runs[place] = [(GROUP_NORM, [*runs.pop(source)[-1][1][:-1], True], {}, results)]
+            runs[place] = [Operation(GROUP_NORM, [*runs.pop(source)[-1][1][:-1], True], {}, results)]
         elif name == "aten.group_norm.default" and len(args) >= 4 and None not in args[:4] and not kwargs:
-            runs[place] = [(GROUP_NORM, [*[*args, 1e-5][:5], False], {}, results)]
+            runs[place] = [Operation(GROUP_NORM, [*[*args, 1e-5][:5], False], {}, results)]
         elif formula(step) is None:
             runs[place] = [step]
             if name.startswith("quickstep.call_out") or (name != "constant" and operator(name)._schema.is_mutable):
@@ -51,7 +51,7 @@ def with_pointwise_fused(program: Program) -> Program:
         else:
             runs[place] = [step]
             for earlier in [movable[number] for number in operands(step) if number in movable]:
-                if runs[earlier][-1][0] != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MOST_INPUTS:
+                if runs[earlier][-1][0] != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MAX_INPUTS:
                     runs[place] = runs.pop(earlier) + runs[place]
         if uses[results[0]] == 1:
             movable[results[0]] = place
@@ -100,4 +100,4 @@ def _as_one(run: list[Operation]) -> Operation:
         (name, list(map(anew, args)), {key: anew(value) for key, value in kwargs.items()}, [numbers[results[0]]])
         for name, args, kwargs, results in run
     ]
-    return FUSED, [[{"value": number} for number in inputs], json.dumps(steps)], {}, run[-1][3]
+    return Operation(FUSED, [[{"value": number} for number in inputs], json.dumps(steps)], {}, run[-1].results)

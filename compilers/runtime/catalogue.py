@@ -35,8 +35,8 @@ from ..tracing.twin import Twin
 from .status import STATUS
 from .verifier import Covered
 
-MOST_VARIANTS = 32
-_MOST_OF_ONE_NAME = 512
+MAX_VARIANTS = 32
+_MAX_OF_ONE_NAME = 512
 
 _trace = STATUS.timing("export")(trace_call)
 
@@ -124,7 +124,7 @@ class Catalogue:
 
     def _require_room(self, variants: set[Hashable], name: str) -> None:
         """Refuse one trace too many. A monkey patch can change a block's key itself, so its class has a limit too."""
-        for count, most in ((len(variants), MOST_VARIANTS), (self._traced_here[name], _MOST_OF_ONE_NAME)):
+        for count, most in ((len(variants), MAX_VARIANTS), (self._traced_here[name], _MAX_OF_ONE_NAME)):
             if count >= most:
                 details = f"it keeps changing, and has reached the limit of {most} variants"
                 raise Untraceable(details, Code.KEEPS_CHANGING)

@@ -6,7 +6,7 @@ from ..blocks.host import Host
 from ..settings import Settings
 from ..support.pace import Pace
 from .catalogue import Catalogue
-from .memory import Memory
+from .model_state import ModelState
 from .progress import Progress
 from .report import Report
 
@@ -18,7 +18,7 @@ class RunContext:
     host: Host
     settings: Settings
     catalogue: Catalogue
-    memory: Memory
+    memory: ModelState
     progress: Progress
     report: Report
     #: Whether the run's own thread does slow work at once, or postpones it.

@@ -11,11 +11,11 @@ from .plan import Plan
 
 #: Kernels work on groups of numbers, and have other code for those that are left over.
 _GROUP = 8
-_LEAST_TOKENS = 16
+_MIN_TOKENS = 16
 #: With fewer rows, 8-bit products take other kernels.
-_LEAST_TOKENS_IN_8_BITS = 64
+_MIN_TOKENS_IN_8_BITS = 64
 #: A crop is run on both sides, so it must be this many times smaller to save time.
-_LEAST_SAVING = 4
+_MIN_SAVING = 4
 #: With more numbers than this in an input, an index within the block may need more than 32 bits.
 _HUGE = 2**27
 _RESAMPLING = ("upsample", "adaptive_", "fractional_")
@@ -48,7 +48,7 @@ def crop_of(plan: Plan, call: Call, may_drop_tokens: bool) -> Shapes | None:
         crop = _with_fewer_tokens(plan)
     else:
         return None
-    return crop if _LEAST_SAVING * math.prod(crop[0]) <= math.prod(first) and plan.accepts(crop) else None
+    return crop if _MIN_SAVING * math.prod(crop[0]) <= math.prod(first) and plan.accepts(crop) else None
 
 
 def _with_fewer_pixels(shapes: Shapes) -> Shapes:
@@ -63,7 +63,7 @@ def _with_fewer_tokens(plan: Plan) -> Shapes:
     Last axes hold channels. An 8-bit product doesn't tell a trace their number, so no guard might keep it.
     """
     tokens = plan.shapes[0][1]
-    least = _LEAST_TOKENS_IN_8_BITS if plan.block.rounds_inputs else _LEAST_TOKENS
+    least = _MIN_TOKENS_IN_8_BITS if plan.block.rounds_inputs else _MIN_TOKENS
     dropped = max(0, tokens - least - tokens % _GROUP)
     crop = []
     for shape, (_, declared) in zip(plan.shapes, plan.trace.program.inputs, strict=False):

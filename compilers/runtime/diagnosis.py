@@ -21,12 +21,12 @@ def diagnose(probing: bool, device: torch.device | None = None) -> dict[str, Any
     """With `probing`, each backend builds and runs a test, which takes up to a minute. None means that it works."""
     here = device_for(device := device or default_place())
     machine = {"python": platform.python_version(), "installation": installation(), **here.description}
-    if here.is_card:
+    if here.is_gpu:
         machine["card"] = here.model_name or f"The {device.type} graphics"
     wanted = ("triton", "triton-windows", "xformers", "sageattention", "stable-fast-pruna", "huggingface-hub")
     installed = {(d.name or "").lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
     machine |= {name: installed[name] for name in wanted if name in installed}
-    no_graphs = "this kind of card has none" if here.is_card else "no graphics card is in use"
+    no_graphs = "this kind of card has none" if here.is_gpu else "no graphics card is in use"
     features = {"cuda graphs": None if here.graph_driver else no_graphs, "cache": _cache_fault()}
     backends = {name: _backend_fault(backend, device, probing) for name, backend in BACKENDS.items()}
     best = next(name for name, fault in backends.items() if fault is None)

@@ -22,7 +22,7 @@ from ..support.errors import is_out_of_memory
 from ..support.pace import Postponed
 from ..support.reporter import log
 from ..support.tasks import Task
-from ..tracing.reader import unwatched
+from ..tracing.python_monitor import unwatched
 from ..tracing.step import read_step
 from .context import RunContext
 from .planner import Planner
@@ -58,7 +58,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], pl
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        cards = [call.device] if device_for(call.device).is_card else []
+        cards = [call.device] if device_for(call.device).is_gpu else []
         with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend):
             read_step(reading, host, args, kwargs)
     except (Exception, NeedsPython) as error:
@@ -90,7 +90,7 @@ class Rehearsal:
 
     def first_pass(self, work: Callable[[], Any]) -> Any:
         """Do the work, and return its result. If it `will_repeat`, wait for its builds and undo its effects instead."""
-        generators = [torch, torch.get_device_module(self._device)] if device_for(self._device).is_card else [torch]
+        generators = [torch, torch.get_device_module(self._device)] if device_for(self._device).is_gpu else [torch]
         states = [generator.get_rng_state() for generator in generators]
         rewind = self._context.host.weights.rewind_point(self._model)
         try:

@@ -20,8 +20,8 @@ from ..support.digests import digest
 from ..support.errors import is_out_of_memory
 from ..support.strides import dense, may_overlap
 from ..tracing.trace import Trace
-from .derived import DerivedWeights
 from .plan_weights import plan_weights
+from .prepacking import PrepackedWeightCache
 
 AnyPackage = Package | ForeignPackage
 
@@ -39,7 +39,7 @@ class Plan:
         shapes: Shapes,
         broken_assumptions: tuple[int, ...],
         host: Host,
-        derived: DerivedWeights,
+        prepacked_cache: PrepackedWeightCache,
         may_write_in_place: bool,
     ) -> None:
         self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
@@ -47,7 +47,7 @@ class Plan:
         self._host = host
         first = trace.program.first_weight
         recipes = {recipe.input - first: recipe for recipe in package.recipes if recipe.input >= first}
-        self.weights = plan_weights(block, recipes, host, shapes, derived)
+        self.weights = plan_weights(block, recipes, host, shapes, prepacked_cache)
         turned = {recipe.input for recipe in package.recipes if recipe.input < first}
         self._layouts = [
             CHANNELS_LAST[len(s)] if i in turned else torch.contiguous_format for i, s in enumerate(shapes)
@@ -104,7 +104,7 @@ class Plan:
         is_alike = all(each.broken_assumptions(others) == each.broken_assumptions(own) for each in guards)
         return is_alike and self.trace.takes_same_branches(shapes)
 
-    def hazard(self, call: Call) -> str | None:
+    def aliasing_hazard(self, call: Call) -> str | None:
         """A package takes its inputs as separate. Say how that would show in this call, if it would."""
         tensors = call.tensors
         for index in self.trace.program.written:

@@ -11,7 +11,7 @@ from ..devices import device_for
 from ..ir.sizes import Shapes, evaluate
 from ..passes.recipes import Recipe
 from ..support.strides import dense
-from .derived import Copy, DerivedWeights
+from .prepacking import PrepackedCopy, PrepackedWeightCache
 
 
 class PlanWeights:
@@ -70,7 +70,7 @@ class OneDnnWeights(PlanWeights):
     """Passes oneDNN's prepacked copies, which the model keeps from run to run where they fit in memory."""
 
     def __init__(
-        self, block: Block, recipes: dict[int, Recipe], host: Host, shapes: Shapes, cache: DerivedWeights
+        self, block: Block, recipes: dict[int, Recipe], host: Host, shapes: Shapes, cache: PrepackedWeightCache
     ) -> None:
         super().__init__(block, recipes, host)
         self._cache = cache
@@ -83,7 +83,7 @@ class OneDnnWeights(PlanWeights):
         #: Their fastest forms, with None where there is no room for one.
         self._prepacked: dict[int, Tensor | None] = {}
         #: The copies among those, each with its source.
-        self._copies: list[tuple[Copy, Tensor]] = []
+        self._copies: list[tuple[PrepackedCopy, Tensor]] = []
         self._addresses: tuple[int, ...] = ()
         self._generation = -1
 
@@ -139,7 +139,7 @@ class OneDnnWeights(PlanWeights):
 
 
 def plan_weights(
-    block: Block, recipes: dict[int, Recipe], host: Host, shapes: Shapes, cache: DerivedWeights
+    block: Block, recipes: dict[int, Recipe], host: Host, shapes: Shapes, cache: PrepackedWeightCache
 ) -> PlanWeights:
     """Return what prepares a block's weights on its device."""
     if device_for(block.device).prepacks_weights:

@@ -18,7 +18,7 @@ from .catalogue import Match
 from .context import RunContext
 from .outcomes import Compiled, Eager, Outcome, Split
 from .plan import Plan
-from .provider import Need, PackageProvider
+from .provider import PackageProvider, PackageRequest
 from .sites import Decision, Site
 
 
@@ -50,19 +50,21 @@ class Planner:
         trace = match.trace
         if isinstance(trace, Refusal):
             return Split(trace.reason)
-        if site.keeps_changing(call, trace.program.digest, host.blocks.most_builds):
+        if site.keeps_changing(call, trace.program.digest, host.blocks.max_builds):
             details = "a value that it reads keeps changing, and each change would need a build"
             return Split(Reason(Code.KEEPS_CHANGING, details))
         if not trace.suits_layouts([*call.tensors, *[weight.resident for weight in block.weights]]):
             return _unsupported("what it does depends on the memory layout of a tensor that is not contiguous")
-        return self._plan(Need(site.path, block, call, match, trace), before_waiting)
+        return self._plan(PackageRequest(site.path, block, call, match, trace), before_waiting)
 
-    def request_for(self, path: str, block: Block, call: Call, options: dict[str, Any], pace: Pace) -> Need | None:
+    def request_for(
+        self, path: str, block: Block, call: Call, options: dict[str, Any], pace: Pace
+    ) -> PackageRequest | None:
         """Trace a call ahead of its run, and return the package that it will need. None means that it has no trace."""
         block, match = self._match(block, call, options, pace)
         if match is None or not isinstance(match.trace, Trace):
             return None
-        return Need(path, block, call, match, match.trace)
+        return PackageRequest(path, block, call, match, match.trace)
 
     def _match(self, block: Block, call: Call, options: dict[str, Any], pace: Pace) -> tuple[Block, Match | None]:
         """Find or make the call's trace. Also return the block, which is read again if the trace shows other dtypes."""
@@ -72,12 +74,12 @@ class Planner:
         recast = block.in_compute_dtypes(match.trace.program)
         return (block, match) if recast is block else self._match(recast, call, options, pace)
 
-    def _plan(self, need: Need, before_waiting: Callable[[Task[Package]], None]) -> Outcome:
+    def _plan(self, need: PackageRequest, before_waiting: Callable[[Task[Package]], None]) -> Outcome:
         context, block = self.context, need.block
         package = self.packages.get(need, before_waiting)
         may_write_in_place = not context.catalogue.evidence.get(FAILED_IN_PLACE, "any block", context.memory)
         sizes = need.match.shapes, need.match.broken_assumptions
-        plan = Plan(block, need.trace, package, *sizes, context.host, context.memory.derived, may_write_in_place)
+        plan = Plan(block, need.trace, package, *sizes, context.host, context.memory.prepacked, may_write_in_place)
         if need.call.torch_state.disabled_attention and plan.has_attention_built_in:
             return _unsupported("some of torch's attention kernels are switched off, and its package has one built in")
         plan.weights.prepare()

@@ -9,7 +9,7 @@ import torch
 from ..blocks.arguments import Call
 from ..blocks.block import Block
 from ..building.builder import WORKER_BYTES
-from ..building.packages import Package, Request
+from ..building.packages import BuildRequest, Package
 from ..cache.evidence import SHORTAGE, TRANSIENT_FAILURE
 from ..devices import device_for
 from ..hub.repository import Repository
@@ -28,11 +28,11 @@ from .plan import AnyPackage
 #: A generous guess at a block's working memory, as a multiple of its inputs. Wan's is 11.
 _WORKING_MEMORY = 16
 
-Supplied = AnyPackage | Task[Package]
+PackageOrBuild = AnyPackage | Task[Package]
 
 
 @dataclass(frozen=True)
-class Need:
+class PackageRequest:
     path: str
     block: Block
     call: Call
@@ -56,21 +56,21 @@ class PackageProvider:
             self._builder.stop(only_idle=True)
         self._builder.resume(self)
 
-    def leave_the_card(self) -> None:
+    def pause_gpu_workers(self) -> None:
         """Keep workers off the card until the run ends, or waits for one."""
         self._builder.pause(self)
 
-    def leave_the_card_if_short(self, call: Call) -> None:
+    def pause_gpu_workers_if_short(self, call: Call) -> None:
         if (self._builder.has_workers or self._context.catalogue.packages.is_building) and not self.has_room_for_worker(
             call
         ):
-            self.leave_the_card()
+            self.pause_gpu_workers()
 
-    def order(self, need: Need) -> None:
+    def order(self, need: PackageRequest) -> None:
         with contextlib.suppress(BuildError):
             self.fetch(need, self._context.pace)
 
-    def get(self, need: Need, before_waiting: Callable[[Task[Package]], None]) -> AnyPackage:
+    def get(self, need: PackageRequest, before_waiting: Callable[[Task[Package]], None]) -> AnyPackage:
         """Return the loaded package. Raise Postponed where the run does not wait for it.
 
         `before_waiting` is given a build that the run is about to wait for, and may raise Postponed instead.
@@ -85,7 +85,7 @@ class PackageProvider:
                     self._wait(supplied, need.call, lambda build: None)
         return supplied
 
-    def fetch(self, need: Need, pace: Pace) -> Supplied:
+    def fetch(self, need: PackageRequest, pace: Pace) -> PackageOrBuild:
         """Return the loaded package, or else its build in a worker."""
         request = self._request(need)
         if not self._context.settings.repositories:
@@ -102,10 +102,10 @@ class PackageProvider:
         return supplied
 
     def has_room_for_worker(self, call: Call) -> bool:
-        is_on_card = device_for(call.device).is_card
-        return not is_on_card or self._context.host.memory.has_room(WORKER_BYTES + _card_bytes(call), call.device)
+        is_on_card = device_for(call.device).is_gpu
+        return not is_on_card or self._context.host.memory.has_room(WORKER_BYTES + _worker_gpu_bytes(call), call.device)
 
-    def _fetch_or_ask_for_memory(self, need: Need) -> Supplied:
+    def _fetch_or_ask_for_memory(self, need: PackageRequest) -> PackageOrBuild:
         """Fetch a package. If a build lacks memory, a host that can free some is told so once."""
         try:
             return self.fetch(need, self._context.pace)
@@ -115,7 +115,7 @@ class PackageProvider:
                 torch.OutOfMemoryError(f"Quickstep: {error}. Run it again."),
             )
             may_ask = not (
-                self._context.settings.background or device_for(need.call.device).is_card
+                self._context.settings.background or device_for(need.call.device).is_gpu
             )  # a card has been cleared
             may_ask = may_ask and error.code is Code.NO_MEMORY and self._context.host.user.must_propagate(shortage)
             if may_ask and not evidence.get(SHORTAGE, "build"):
@@ -127,8 +127,8 @@ class PackageProvider:
         self._builder.resume()
         try:
             before_waiting(task)
-            if device_for(call.device).is_card:
-                self._context.host.memory.make_room(_card_bytes(call), call.device)
+            if device_for(call.device).is_gpu:
+                self._context.host.memory.make_room(_worker_gpu_bytes(call), call.device)
             self._context.progress.wait()  # for all: the step needs them anyway, and blocks time best on a quiet machine
         except Postponed:
             raise
@@ -136,13 +136,13 @@ class PackageProvider:
             self._context.progress.cancel()
             raise
 
-    def _request(self, need: Need) -> Request:
+    def _request(self, need: PackageRequest) -> BuildRequest:
         trace, match, blocks, settings = need.trace, need.match, self._context.host.blocks, self._context.settings
         example = trace.example if match.broken_assumptions else match.shapes
-        is_shared = blocks.allows_own_operators and not device_for(need.call.device).is_card
+        is_shared = blocks.allows_own_operators and not device_for(need.call.device).is_gpu
         program = trace.shared_program if is_shared else trace.program
         widths = [weight.shape for weight in need.block.weights]
-        return Request(
+        return BuildRequest(
             block=blocks.kind(need.block.module),
             program=program.in_place if blocks.allows_own_operators else program,
             shapes=[*match.shapes, *widths],
@@ -157,7 +157,7 @@ class PackageProvider:
             reporter=self._context.report,
         )
 
-    def _loaded_or_built(self, need: Need, request: Request, pace: Pace) -> Supplied:
+    def _loaded_or_built(self, need: PackageRequest, request: BuildRequest, pace: Pace) -> PackageOrBuild:
         lacks = []
         for repository in self._context.settings.repositories:
             try:
@@ -177,7 +177,9 @@ class PackageProvider:
             self._context.report.remark(Reason(Code.NOT_IN_REPOSITORY, text))
         return self._built(request, pace)
 
-    def _from_repository(self, repository: Repository, need: Need, request: Request, pace: Pace) -> Supplied:
+    def _from_repository(
+        self, repository: Repository, need: PackageRequest, request: BuildRequest, pace: Pace
+    ) -> PackageOrBuild:
         """Load a block's package. Our own come first: they state their platform, and can be replayed."""
         name, adapter = repository.address.name, self._context.host.blocks.adapter(need.block.module, need.path)
         with self._context.progress.fetching(name, pace.poll) as poll:
@@ -193,7 +195,7 @@ class PackageProvider:
                 repository, adapter, self._context.host.memory, self._context.catalogue.evidence, self._builder, poll
             )
             package = foreign.package(
-                file, need.block, need.call, need.trace, lambda: self._context.memory.derived.generation
+                file, need.block, need.call, need.trace, lambda: self._context.memory.prepacked.generation
             )
         if package.tolerance:
             self._context.report.remark(
@@ -201,7 +203,7 @@ class PackageProvider:
             )
         return package
 
-    def _built(self, request: Request, pace: Pace) -> Supplied:
+    def _built(self, request: BuildRequest, pace: Pace) -> PackageOrBuild:
         """Find or build a package here. After a transient error, the next attempt is left to the next run."""
         evidence = self._context.catalogue.evidence
         if reason := evidence.get(TRANSIENT_FAILURE, request.program.digest, self):
@@ -220,6 +222,6 @@ class NeedsLiveCall(Exception):
     """The package can't be prepared from a call without its data."""
 
 
-def _card_bytes(call: Call) -> int:
+def _worker_gpu_bytes(call: Call) -> int:
     """Return what a worker may take on the card, where it tunes kernels on buffers of the call's own sizes."""
     return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in call.tensors)

@@ -99,7 +99,7 @@ class Referee:
         """Race a plan against its eager block. Its last outputs are left in `compared`, where they may serve."""
         trial, started = Trial(plan, call, self._host), time.perf_counter()
         # In a step, a block's uploads run beside the block before. So each side is timed right after a call of its own.
-        has_uploads = device_for(call.device).is_card and not plan.block.is_resident
+        has_uploads = device_for(call.device).is_gpu and not plan.block.is_resident
         reused_seconds = compared.seconds[1] if compared.seconds and compared.outputs is not None else 0.0
         discarded_seconds = reused_seconds
 

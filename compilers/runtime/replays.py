@@ -78,7 +78,7 @@ class Replays:
         self.is_capturing = False
         graphs.new_run()
 
-    def let_go(self) -> None:
+    def release_weights(self) -> None:
         self._reading, self._steps, self._watches = None, {}, {}
 
     def observe(self, outcome: Outcome, decision: Decision) -> None:

@@ -20,7 +20,7 @@ from ..cache.evidence import FAILED_IN_PLACE
 from ..devices import device_for
 from ..devices.cuda import is_capturing
 from ..settings import Settings
-from ..support.containment import or_plainly, reason_for
+from ..support.containment import reason_for, with_eager_fallback
 from ..support.errors import BuildError, Fallback, Untraceable, is_out_of_memory, summary
 from ..support.pace import Pace, Postponed
 from ..support.reasons import Code, Reason
@@ -31,7 +31,7 @@ from .backlog import BACKLOG, JobPace
 from .catalogue import Catalogue
 from .context import RunContext
 from .lookahead import Rehearsal, look_ahead
-from .memory import Memory
+from .model_state import ModelState
 from .outcomes import Compiled, Eager, Outcome, Preparing, Split
 from .plan import InputsOverwritten, Plan
 from .planner import Planner
@@ -56,7 +56,7 @@ class Session:
         model: nn.Module,
         host: Host,
         catalogue: Catalogue,
-        memory: Memory,
+        memory: ModelState,
         settings: Settings,
         report: Report | None = None,
     ) -> None:
@@ -85,7 +85,7 @@ class Session:
         #: The plans that have run. Each holds its block's weights.
         self.plans: set[Plan] = set()
         #: Something was left uncompiled for a reason that may pass.
-        self.may_do_better = False
+        self.has_retryable_failure = False
         self._unknown_originals = host.unknown_originals()
         #: The model's call, with which the first build can look ahead.
         self._step: Call | None = None
@@ -94,7 +94,7 @@ class Session:
         self._positions = 1
         if not blocks:
             report.fall_back(type(model).__name__, Reason(Code.NOTHING_TO_GAIN, "it has no repeated blocks"))
-        memory.derived.verify_again()
+        memory.prepacked.verify_again()
 
     @contextmanager
     def routing(self) -> Iterator[None]:
@@ -103,7 +103,7 @@ class Session:
             yield
         self._has_run = True
         self.progress.expect_no_more()
-        self._memory.derived.tidy()
+        self._memory.prepacked.tidy()
 
     def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
         """Do work that may be done twice, if that lets its builds run side by side."""
@@ -114,24 +114,24 @@ class Session:
             self._rehearsal = None
         if not rehearsal.will_repeat:
             return result
-        self.let_go()
+        self.release_weights()
         self.report.start_again()
         return work()
 
     def close(self) -> None:
-        self._memory.derived.unmark()
+        self._memory.prepacked.unmark()
         self._planner.packages.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
             details = "its blocks were never called. The model or a patch runs their parts itself, or skips them"
             self.report.fall_back(type(self._model).__name__, Reason(Code.UNUSED, details))
 
-    def let_go(self) -> None:
+    def release_weights(self) -> None:
         """Stop holding weights and their copies. A later call reads its block again."""
         for site in self._sites.values():
             site.clear()
         self.plans.clear()
         if self.replays is not None:
-            self.replays.let_go()
+            self.replays.release_weights()
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_in_foreign_capture():
@@ -148,7 +148,7 @@ class Session:
                 self._count(site, outcome)
         if isinstance(outcome, Compiled):
             return result
-        return or_plainly(
+        return with_eager_fallback(
             lambda plain: self._run_uncompiled(plain, site, router.module, outcome, call, result),
             lambda: router.plain(args, kwargs),
             self._on_error,
@@ -226,8 +226,8 @@ class Session:
         """
         if (unknown := self._host.unknown_originals()) != self._unknown_originals:
             self._unknown_originals = unknown
-            self.let_go()
-        stated, original = self._host.blocks.restate(module, args, kwargs), module
+            self.release_weights()
+        stated, original = self._host.blocks.functionalize(module, args, kwargs), module
         host, module, decision, call, result = self._host, stated.module, Decision(), None, None
         outcome: Outcome | None = None
         rewind, is_live = None, False
@@ -238,7 +238,7 @@ class Session:
             if stated.not_worth_building:
                 decision.positions = call.positions
                 raise Fallback(stated.not_worth_building)
-            if call.has_objects and not self._context.catalogue.may_open(type(module), call, host.blocks.most_builds):
+            if call.has_objects and not self._context.catalogue.may_open(type(module), call, host.blocks.max_builds):
                 call = Call(module, stated.args, stated.kwargs, host.options.name, depth=0)
             decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(
                 site, module, call
@@ -249,7 +249,7 @@ class Session:
                 with host.memory.lasting_allocations(), self.report.preparing():
                     decision.outcome = self._decide(decision, site, module, call)
             if isinstance(decision.outcome, Compiled):
-                if hazard := (plan := decision.outcome.plan).hazard(call):
+                if hazard := (plan := decision.outcome.plan).aliasing_hazard(call):
                     decision = Decision()  # for this call alone
                     raise Fallback(hazard)
                 dropped, outputs = self._judge(plan, call)
@@ -263,7 +263,7 @@ class Session:
             raise
         except WrongAtSizeOne:
             self._context.catalogue.distrust(plan.trace, plan.broken_assumptions)
-            self.let_go()
+            self.release_weights()
             return self._try_compiled(site, original, args, kwargs)
         except (Exception, NeedsPython) as error:
             if is_live and isinstance(error, UnexpectedAnswer) and error.slot == plan.first_attention:
@@ -287,7 +287,7 @@ class Session:
                 prepare_later(self._model, self._planner, site, module, call)
             return Preparing(postponed.is_over)
         finally:
-            self._planner.packages.leave_the_card_if_short(call)
+            self._planner.packages.pause_gpu_workers_if_short(call)
         no_longer_waiting(self._model, site, call)
         return outcome
 
@@ -321,19 +321,19 @@ class Session:
         if isinstance(error, NeedsPython):
             return Split(error.reason)
         if isinstance(error, Fallback):
-            self.may_do_better |= isinstance(error, BuildError)
+            self.has_retryable_failure |= isinstance(error, BuildError)
             return Split(error.reason) if isinstance(error, Untraceable) else Eager(error.reason)
         if call is None or self._is_capturing:  # in a capture, it is the capture's failure
             raise
-        if device_for(call.device).is_card and is_out_of_memory(error):
-            self.may_do_better = True
-            self._planner.packages.leave_the_card()  # eager may fit, once our own memory is gone
+        if device_for(call.device).is_gpu and is_out_of_memory(error):
+            self.has_retryable_failure = True
+            self._planner.packages.pause_gpu_workers()  # eager may fit, once our own memory is gone
             self._memory.graphs.give_up()
             return Eager(Reason(Code.NO_MEMORY, "the card has too little free memory to run it compiled at this size"))
         if self._host.user.must_propagate(error):
             raise
         if is_out_of_memory(error):
-            self.may_do_better = True
+            self.has_retryable_failure = True
             return Eager(Reason(Code.NO_MEMORY, "there is too little memory to run it compiled at this size"))
         return Eager(Reason(Code.OWN_ERROR, f"it failed when compiled ({summary(error)})"))
 
@@ -347,7 +347,7 @@ class Session:
         return site.pieces
 
     def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return or_plainly(
+        return with_eager_fallback(
             lambda plain: self._run_step(plain, args, kwargs), lambda: router.plain(args, kwargs), self._on_error
         )
 

@@ -15,7 +15,7 @@ from .catalogue import Match
 from .outcomes import Compiled, Outcome, Preparing
 from .plan import Plan
 
-_MOST_KINDS_OF_CALL = 64
+_MAX_KINDS_OF_CALL = 64
 #: One for each prompt.
 _CALLS_IN_A_STEP = 2
 
@@ -73,7 +73,7 @@ class Site:
 
     def keeps_changing(self, call: Call, program: str, most: int) -> bool:
         """Say whether this kind of call has needed too many programs already."""
-        if len(self._programs) > _MOST_KINDS_OF_CALL:
+        if len(self._programs) > _MAX_KINDS_OF_CALL:
             self._programs.clear()
         if len(known := self._programs.setdefault(call.signature, set())) < most:
             known.add(program)
@@ -86,7 +86,7 @@ class Site:
 
     def has_read(self, module: nn.Module, call: Call) -> bool:
         """Say whether the decisions so far were made for this block as it is now."""
-        if (block := self.block) is None or len(self._decisions) > _MOST_KINDS_OF_CALL:
+        if (block := self.block) is None or len(self._decisions) > _MAX_KINDS_OF_CALL:
             return False
         return block.module is module and (block.dtype, block.device) == (call.dtype, call.device) and block.unchanged()
 
@@ -97,6 +97,6 @@ class Site:
 
     def new_decision(self, call: Call) -> Decision:
         known = self._decisions.setdefault(call.signature, [])
-        lasting = [decision for decision in known[-_MOST_KINDS_OF_CALL:] if not decision._is_over]
+        lasting = [decision for decision in known[-_MAX_KINDS_OF_CALL:] if not decision._is_over]
         known[:] = [*lasting, Decision(positions=call.positions)]
         return known[-1]

@@ -12,7 +12,7 @@ from ..support.reasons import Code, Reason
 from ..support.reporter import Reporter, log
 
 COUNTERS = ("builds", "compiled_calls", "eager_calls", "captures", "replays", "timed_kernels", "comparisons")
-_MOST_ENTRIES = 1000
+_MAX_ENTRIES = 1000
 
 
 class Status(Reporter):
@@ -124,7 +124,7 @@ class Status(Reporter):
 
 def _add(entries: dict[Any, Any], key: Any, value: Any = None) -> None:
     entries[key] = value
-    if len(entries) > _MOST_ENTRIES:
+    if len(entries) > _MAX_ENTRIES:
         del entries[next(iter(entries))]
 
 

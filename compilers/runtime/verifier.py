@@ -33,8 +33,8 @@ _RUNS_FOR_A_LATER_STEP = 8
 #: A very long run has another after this many calls. As a prime, it reaches every block.
 _CALLS_APART = 4001
 #: A larger share of error is explained anew each time.
-_MOST_KNOWN_NOISE = 0.05
-_MOST_CLASSES = 10_000
+_MAX_KNOWN_NOISE = 0.05
+_MAX_CLASSES = 10_000
 
 
 class WrongAtSizeOne(Exception):
@@ -122,7 +122,7 @@ class Verifier:
             crop = None if is_new and is_huge(call) else crop_of(plan, call, may_drop_tokens=kind in self._passed)
             if not self._compare(plan, call, crop, compared):
                 raise self._rejection(plan, is_late=not is_first)
-        if len(self._covered.size_classes) > _MOST_CLASSES or len(self._passed) > _MOST_CLASSES:
+        if len(self._covered.size_classes) > _MAX_CLASSES or len(self._passed) > _MAX_CLASSES:
             self._covered.size_classes.clear()
             self._passed.clear()
         self._covered.size_classes.add(sizes)
@@ -152,7 +152,7 @@ class Verifier:
         if agreement is not None:
             self._report.agree(agreement.difference)
             if agreement.noise:
-                noise[plan.kind] = min(agreement.noise, _MOST_KNOWN_NOISE)
+                noise[plan.kind] = min(agreement.noise, _MAX_KNOWN_NOISE)
         return agreement is not None
 
     def _rejection(self, plan: Plan, is_late: bool) -> Exception:

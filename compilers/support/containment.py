@@ -9,7 +9,7 @@ from .reasons import Code, Reason
 T = TypeVar("T")
 
 
-def or_plainly(
+def with_eager_fallback(
     attempt: Callable[[Callable[[], T]], T], plain: Callable[[], T], on_error: Callable[[Exception], None]
 ) -> T:
     """Return `attempt(plain)`. If the attempt itself fails, return or raise what `plain` alone would have.

@@ -36,7 +36,7 @@ _CODE_FILE = re.compile(r"[\w.+-]+\.(py|pyd|so|dll|exe|h|cpp|lib)\b.*", re.IGNOR
 _FOLDER_VARIABLES = "CXX CC CUDA_HOME CUDA_PATH TMPDIR TEMP HF_HOME HF_HUB_CACHE QUICKSTEP_DEBUG".split()
 #: These tell nothing of a person, and are ordinary words too.
 _COMMON_USERS = ("root", "user", "admin", "administrator", "comfy", "comfyui")
-_MOST_NAMES = 1000
+_MAX_NAMES = 1000
 #: What users have typed as repositories and folders, the oldest first.
 _private: dict[str, None] = {}
 
@@ -44,7 +44,7 @@ _private: dict[str, None] = {}
 def keep_private(*names: str) -> None:
     """Have these names left out of the diagnostics. No pattern could find them all, as they may hold any letter."""
     _private.update(dict.fromkeys(name[:1000] for name in names if len(name) > 2 and name != "main"))
-    for oldest in list(_private)[:-_MOST_NAMES] if len(_private) > _MOST_NAMES else ():
+    for oldest in list(_private)[:-_MAX_NAMES] if len(_private) > _MAX_NAMES else ():
         _private.pop(oldest, None)
 
 

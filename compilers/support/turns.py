@@ -11,7 +11,7 @@ Entrants = Mapping[str, Callable[[], float]]
 Times = dict[str, float]
 
 #: A smaller gap, as a share of the shorter time or in seconds, is never called a difference.
-_LEAST_GAP, _LEAST_GAP_SECONDS = 0.03, 0.02
+_MIN_GAP, _MIN_GAP_SECONDS = 0.03, 0.02
 
 
 def timed(function: Callable[..., object], *args: object) -> float:
@@ -46,4 +46,4 @@ def differ_clearly(first: Sequence[float], second: Sequence[float]) -> bool:
     """Say whether two entrants' medians are further apart than both their spreads together."""
     shorter, longer = sorted(map(statistics.median, (first, second)))
     spreads = max(first) - min(first) + max(second) - min(second)
-    return len(first) > 1 and longer - shorter > max(spreads, _LEAST_GAP * shorter, _LEAST_GAP_SECONDS)
+    return len(first) > 1 and longer - shorter > max(spreads, _MIN_GAP * shorter, _MIN_GAP_SECONDS)

@@ -21,7 +21,7 @@ from ..blocks.host import STANDS_FOR_EMPTY
 from ..blocks.values import UNKNOWN, describe, is_constant, resolve
 from ..blocks.watch import ABSENT, Getter, Listing, Watch, is_same
 from ..support.digests import digest
-from .natives import has_native_attributes, is_native_descriptor_type, native_base
+from .allow_list import has_native_attributes, is_native_descriptor_type, native_base
 
 #: The number of the look-up that found the owner, the kind of step, its key, and the description or None for any.
 Lookup = tuple[int, str, Any, str | None]

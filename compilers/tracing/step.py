@@ -11,8 +11,8 @@ from ..blocks.values import NeedsPython
 from ..ir.program import written_by
 from ..support.watching import ONE_WATCHER
 from .guards import Guards, Roots
-from .reader import Reader
-from .reads import Reads
+from .python_monitor import PythonMonitor
+from .read_log import ReadLog
 
 
 def real_roots(model: Block) -> Roots:
@@ -22,9 +22,9 @@ def real_roots(model: Block) -> Roots:
 
 
 def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Guards]:
-    reads = Reads(real_roots(model))
+    reads = ReadLog(real_roots(model))
     with ONE_WATCHER, _WithoutWrites(reads):
-        result = Reader(reads, host).run(model.module, args, kwargs)
+        result = PythonMonitor(reads, host).run(model.module, args, kwargs)
     for tensor in reads.tensors:
         if reads.is_outside(tensor) and tensor.device != model.device:  # a graph would hold its numbers
             if tensor.ndim or not tensor.is_cpu:
@@ -38,7 +38,7 @@ class _WithoutWrites(TorchDispatchMode):
 
     is_observer = True
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: ReadLog) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._reads = reads
 

@@ -1,17 +1,14 @@
 """The questions about tensors and sizes to which a trace's fakes could give another answer than the real ones."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..blocks.values import NeedsPython
 from .guards import STORED_AS, Roots
-from .slots import ANYTHING_NEW, Holder, Slot, exactly
-
-if TYPE_CHECKING:
-    from .reads import Reads
+from .stack_values import ANYTHING_NEW, StackHolder, StackValue, exactly
 
 SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: The code through which Python tests a symbolic size, or turns it into text.
@@ -24,8 +21,8 @@ _ABOUT_STRIDES = ("stride", "is_contiguous", "storage_offset", "dim_order", "_ba
 class TensorUses:
     """Notes what the answer depends on, or else refuses. A refused block is traced once more with fixed sizes."""
 
-    def __init__(self, reads: "Reads", roots: Roots, is_symbolic: bool) -> None:
-        self._reads: Reads | None = reads
+    def __init__(self, guard_attribute: Callable[[Any, str], Any], roots: Roots, is_symbolic: bool) -> None:
+        self._guard_attribute: Callable[[Any, str], Any] | None = guard_attribute
         self._stored, self._is_symbolic, self._is_twin = roots.stored, is_symbolic, bool(roots.originals)
         #: The tests of sizes that the code has made.
         self.branches: list[torch.SymBool] = []
@@ -36,7 +33,7 @@ class TensorUses:
         self.is_layer_code = False
 
     def close(self) -> None:
-        self._reads = None  # a cycle would keep the model alive
+        self._guard_attribute = None  # a cycle would keep the model alive
 
     def size_method(self, name: str, size: Any) -> None:
         if name == "__repr__":
@@ -61,7 +58,7 @@ class TensorUses:
             if callable(answers[0]) or answers[0] != answers[1]:
                 raise NeedsPython(f"asks for the {name} of a weight as it is stored")
 
-    def class_test(self, subject: Slot, classes: Slot | None) -> None:
+    def class_test(self, subject: StackValue, classes: StackValue | None) -> None:
         """Account for `isinstance`, or with no classes for `type`."""
         if self.is_layer_code or not self._is_twin:
             return
@@ -88,10 +85,10 @@ class TensorUses:
 
     def _stored_weight(self, tensor: Tensor) -> Tensor | None:
         """Return the real weight that a tensor stands for, if it does, and guard what that is like."""
-        if self.is_layer_code or id(tensor) not in self._stored or self._reads is None:
+        if self.is_layer_code or id(tensor) not in self._stored or self._guard_attribute is None:
             return None
         twin, stored = self._stored[id(tensor)]
-        self._reads.attribute(twin, STORED_AS)
+        self._guard_attribute(twin, STORED_AS)
         return stored
 
 
@@ -102,4 +99,4 @@ def _classes_in(values: Sequence[Any]) -> list[type]:
 
 
 def _is_group(value: Any) -> bool:
-    return type(value) in (Holder, tuple) or type(value).__name__ in ("UnionType", "Union")
+    return type(value) in (StackHolder, tuple) or type(value).__name__ in ("UnionType", "Union")

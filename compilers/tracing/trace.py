@@ -21,8 +21,8 @@ from ..support.errors import MALFORMED, Untraceable, is_out_of_memory, summary
 from ..support.pace import Pace
 from ..support.reasons import Code, Reason
 from .guards import Guards
-from .reader import Reader
-from .reads import Reads
+from .python_monitor import PythonMonitor
+from .read_log import ReadLog
 from .twin import Twin
 
 if TYPE_CHECKING:
@@ -91,6 +91,7 @@ class Trace:
         fields: Any = dict(document) | {"program": Program(**document["program"])}
         guards, shape_guards = fields.pop("guards"), fields.pop(STORED_NAMES["shape_guards"])
         fields["call_outs"] = [CallOutSite(*site) for site in fields["call_outs"]]
+        fields["views"] = list(map(View.read, fields["views"]))
         return cls(Guards(**guards), ShapeGuards(**shape_guards), **fields)
 
 
@@ -113,7 +114,7 @@ class TwinRun:
         self.copies: list[Any] = []
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options, self.copies)
 
-    def run(self, reader: Reader) -> Any:
+    def run(self, reader: PythonMonitor) -> Any:
         token = IS_IN_TWIN.set(True)
         try:
             return reader.run(self.twin.module, self.args, self.kwargs)
@@ -133,7 +134,7 @@ def trace_call(
     inputs = [(shape, tensor.dtype) for shape, tensor in zip(example, call.tensors, strict=True)]
     tracer = Tracer(inputs, [(weight.shape, weight.dtype) for weight in block.weights], call.device, free, pace)
     twin_run = TwinRun(block, call, options, host, tracer.inputs, tracer.weights)
-    reads = Reads(twin_run.twin.roots, twin_run.options, twin_run.copies, is_symbolic=any(free))
+    reads = ReadLog(twin_run.twin.roots, twin_run.options, twin_run.copies, is_symbolic=any(free))
     pace.checkpoint()  # setting up can take seconds, and the block's own code must not run beside a job
     try:
         return _trace(tracer, twin_run, reads, host, example)
@@ -149,7 +150,7 @@ def trace_call(
     return Refusal(reads.guards(), reason)
 
 
-def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, example: Shapes) -> Trace:
+def _trace(tracer: "Tracer", twin_run: TwinRun, reads: ReadLog, host: Host, example: Shapes) -> Trace:
     def size(number: Any) -> Spec:
         return ("size", tracer.symbols.expr(number))
 
@@ -172,7 +173,7 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: Reads, host: Host, exampl
     call_out.option_writes = new_option_writes
     try:
         with tracer.recording():
-            output = twin_run.run(Reader(reads, host, lambda: call_out.has_called_a_patch))
+            output = twin_run.run(PythonMonitor(reads, host, lambda: call_out.has_called_a_patch))
     finally:
         call_out.option_writes, call_out.options = tuple, {}  # a cycle would keep the model alive
     if arguments() != before:

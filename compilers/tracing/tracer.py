@@ -27,10 +27,10 @@ from ..support.pace import Pace
 from ..support.torch_state import disabled_attention
 from ..support.watching import ONE_WATCHER
 from .aliases import Aliases
-from .reader import unwatched
+from .python_monitor import unwatched
 
 Examples = Sequence[tuple[Sequence[int], torch.dtype]]
-_MOST_CONSTANT_ELEMENTS = 256
+_MAX_CONSTANT_ELEMENTS = 256
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -105,15 +105,15 @@ class Tracer(TorchDispatchMode):
                 viewed = next(values_in(step[1][:1]), None)
                 if viewed is None or not _is_alias(tensor, self._values[viewed]):
                     break
-                chain.insert(0, (*self._encode_step(step)[:3], [step[3].index(firsts[id(tensor)])]))
+                chain.insert(0, self._encode_step(step)._replace(results=[step.results.index(firsts[id(tensor)])]))
                 tensor = self._values[viewed]
             if sources.get(id(tensor), place) == place:
                 unrelated.append(output)
             else:
-                views.append((place, sources[id(tensor)], chain))
+                views.append(View(place, sources[id(tensor)], chain))
         if any(_is_alias(a, b) and _overlap(a, b) for a, b in itertools.combinations(unrelated, 2)):
             raise Untraceable("two of its results share their memory")
-        return sorted(views, key=lambda view: firsts[id(outputs[view[0] - len(self.inputs)])])
+        return sorted(views, key=lambda view: firsts[id(outputs[view.place - len(self.inputs)])])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not FakeTensor and hasattr(kind, "__tensor_flatten__") for kind in types):
@@ -151,7 +151,7 @@ class Tracer(TorchDispatchMode):
         for tensor in tensors_in(result):
             self._numbers[id(tensor)] = len(self._values)
             self._values.append(tensor)
-        self._steps.append((*step, list(range(first, len(self._values)))))
+        self._steps.append(Operation(*step, list(range(first, len(self._values)))))
         return result
 
     @contextmanager
@@ -169,7 +169,7 @@ class Tracer(TorchDispatchMode):
         return [symbolic(axis, size) if size > 1 and axis in free else size for axis, size in enumerate(shape)]
 
     def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
-        if tensor.numel() > _MOST_CONSTANT_ELEMENTS:
+        if tensor.numel() > _MAX_CONSTANT_ELEMENTS:
             raise Untraceable("it builds a large tensor from Python data")
         with torch.utils._python_dispatch._disable_current_modes():
             return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
@@ -199,7 +199,7 @@ class Tracer(TorchDispatchMode):
 
     def _encode_step(self, step: Operation) -> Operation:
         name, args, kwargs, results = step
-        return name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results
+        return Operation(name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
 
     def _encode(self, item: Any) -> Any:
         if isinstance(item, list):

@@ -16,7 +16,7 @@ from ..hub.spaces.foreign import trial
 from ..ir.program import Operation, Program
 from ..passes import cpu  # noqa: F401  (they register operators)
 
-_TWICE: Operation = ("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])
+_TWICE = Operation("aten.mul.Tensor", [{"value": 0}, 2], {}, [1])
 _DOUBLE = Program([("float32", [None])], 1, [_TWICE], outputs=[1], written=[], imports=[], shapes=[])
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ...compilers.runtime.status import STATUS
-from ...compilers.support.containment import or_plainly, reason_for
+from ...compilers.support.containment import reason_for, with_eager_fallback
 from ...compilers.support.errors import Fallback, UserError
 from ...compilers.support.reasons import Reason
 from ...compilers.support.reporter import log
@@ -72,7 +72,7 @@ def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any])
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # another node compiles this call
             return original(*args, **kwargs)
-        return or_plainly(
+        return with_eager_fallback(
             lambda plain: ours(plain, *args, **kwargs),
             lambda: original(*args, **kwargs),
             functools.partial(report, subject),

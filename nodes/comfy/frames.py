@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...compilers.blocks.host import Restated
+from ...compilers.blocks.host import FunctionalCall
 
 #: LTX's modules each have a dictionary of this name, by thread.
 STATE = "temporal_cache_state"
@@ -30,7 +30,7 @@ class Window(nn.Module):
         super().__init__()
         self.block = block
 
-    def restate(self, x: Tensor, others: dict[str, Any]) -> Restated | None:
+    def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
         """None means that this call keeps nothing."""
         raise NotImplementedError
 
@@ -41,7 +41,7 @@ class Window(nn.Module):
 class _Wan(Window):
     """All blocks write into one list, at a position that they move on."""
 
-    def restate(self, x: Tensor, others: dict[str, Any]) -> Restated | None:
+    def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
         cache, position = others.pop("feat_cache", None), others.pop("feat_idx", None)
         if cache is None or position is None:
             return None
@@ -58,7 +58,7 @@ class _Wan(Window):
         # A downsampler keeps one frame. A resampler of pixels alone keeps none, and is shown the next block's.
         least = _KEPT_FRAMES if is_residual or "up" in self.block.mode else 1  # type: ignore[operator]
         is_filled = bool(slots) and isinstance(slots[0], Tensor) and slots[0].shape[2] >= least
-        return Restated(self, (x, slots), others, finish, None if is_filled else AT_AN_END)
+        return FunctionalCall(self, (x, slots), others, finish, None if is_filled else AT_AN_END)
 
     def forward(self, x: Tensor, slots: list[Any], **others: Any) -> tuple[Tensor, list[Any], int]:
         slots, position = list(slots), [0]
@@ -68,7 +68,7 @@ class _Wan(Window):
 class _Hunyuan(Window):
     """Each convolution takes its frames off the front of one list, and adds the new ones to another."""
 
-    def restate(self, x: Tensor, others: dict[str, Any]) -> Restated | None:
+    def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
         old, new = others.pop("conv_carry_in", None), others.pop("conv_carry_out", None)
         mine = None if old is None else old[: self._count(is_carried)]
 
@@ -81,7 +81,7 @@ class _Hunyuan(Window):
             return output
 
         is_at_an_end = (old is None) != (new is None)  # with neither, this is the whole video
-        return Restated(self, (x, mine), others, finish, AT_AN_END if is_at_an_end else None)
+        return FunctionalCall(self, (x, mine), others, finish, AT_AN_END if is_at_an_end else None)
 
     def forward(self, x: Tensor, old: list[Tensor] | None, **others: Any) -> tuple[Tensor, int, list[Tensor]]:
         old, new = None if old is None else list(old), list[Tensor]()
@@ -89,12 +89,14 @@ class _Hunyuan(Window):
 
 
 class _Ltx(Window):
-    def restate(self, x: Tensor, others: dict[str, Any]) -> Restated | None:
+    def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
         def finish(result: Any) -> Any:
             exchange(self.block, result[1])
             return result[0]
 
-        return Restated(self, (x, [kept.get(threading.get_ident()) for kept in _states(self.block)]), others, finish)
+        return FunctionalCall(
+            self, (x, [kept.get(threading.get_ident()) for kept in _states(self.block)]), others, finish
+        )
 
     def forward(self, x: Tensor, states: list[Any], **others: Any) -> tuple[Tensor, list[Any]]:
         before = exchange(self.block, states)

@@ -40,7 +40,7 @@ def is_patched(network: nn.Module) -> bool:
 
 class ComfyBlocks(HostBlocks):
     adapter = staticmethod(adapter_for)
-    most_builds = 4  # a pack may change a strength at every step
+    max_builds = 4  # a pack may change a strength at every step
 
 
 class ComfyUser(HostUser):

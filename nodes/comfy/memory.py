@@ -9,7 +9,7 @@ import comfy.model_patcher
 import comfy.patcher_extension
 import torch
 
-from ...compilers.runtime.memory import Memory
+from ...compilers.runtime.model_state import ModelState
 from ...compilers.runtime.session import Session
 from ...compilers.support.machine import return_free_pages
 from ..boundary.names import Feature, has
@@ -17,7 +17,7 @@ from ..boundary.net import entry_point
 from .vram import move_small_weights
 
 
-class ModelMemory(Memory):
+class ComfyModelState(ModelState):
     def __init__(self) -> None:
         super().__init__()
         self._token: Any = None
@@ -32,7 +32,7 @@ class ModelMemory(Memory):
         hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
         if hooks != self._hooks:
             self._hooks = hooks
-            self.derived.verify_again(mid_run=True)
+            self.prepacked.verify_again(mid_run=True)
 
     def keep_addresses(self, patcher: Any) -> None:
         if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
@@ -63,7 +63,7 @@ class ModelMemory(Memory):
         super().release()
         self._small_weights.clear()
         for session in self.sessions:
-            session.let_go()
+            session.release_weights()
         return_free_pages()
         if self._token is not None:  # a patcher also detaches when it is collected, which could be in mid-step
             self._token.callbacks.clear()
@@ -71,7 +71,7 @@ class ModelMemory(Memory):
 
 
 @entry_point("Unloading")
-def _on_detach(memory: "weakref.ref[ModelMemory]", *details: Any) -> None:
+def _on_detach(memory: "weakref.ref[ComfyModelState]", *details: Any) -> None:
     if (alive := memory()) is not None:
         alive.release()
 
@@ -80,7 +80,7 @@ class QuickstepMemory(torch.nn.Module):
     """ComfyUI's log names a loaded model by its class."""
 
 
-_memories: weakref.WeakKeyDictionary[Any, ModelMemory] = weakref.WeakKeyDictionary()
+_memories: weakref.WeakKeyDictionary[Any, ComfyModelState] = weakref.WeakKeyDictionary()
 
 
 def release_all() -> None:
@@ -90,7 +90,7 @@ def release_all() -> None:
     comfy.model_management.soft_empty_cache()
 
 
-def memory_of(network: torch.nn.Module) -> ModelMemory:
+def state_of_model(network: torch.nn.Module) -> ComfyModelState:
     if (memory := _memories.get(network)) is None:
-        memory = _memories[network] = ModelMemory()
+        memory = _memories[network] = ComfyModelState()
     return memory

@@ -25,7 +25,7 @@ from . import patched_weights
 from .host import PASSES, UNFOLLOWED, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .kernels.contest import Contest
-from .memory import ModelMemory, memory_of
+from .memory import ComfyModelState, state_of_model
 from .options import ComfyOptions
 from .recorder import counting_pauses
 from .substitutions import unknown_originals
@@ -65,7 +65,7 @@ class CompiledRun:
         )
         self._session: Session | None = None
         self._report: Report | None = None
-        self._memory: ModelMemory | None = None
+        self._memory: ComfyModelState | None = None
         self._patcher: Callable[[], Any] = lambda: None
 
     @contextmanager
@@ -77,7 +77,7 @@ class CompiledRun:
         if _is_suspended.is_set():
             yield None
             return
-        memory = self._memory = memory_of(network)
+        memory = self._memory = state_of_model(network)
         if is_capturing():
             memory.is_captured_by_another = True
             self._user.network.pass_over(FOREIGN_CAPTURE)
@@ -95,7 +95,7 @@ class CompiledRun:
         finally:
             memory.list_as_loaded(device)
 
-    def _start(self, network: nn.Module, device: torch.device, patcher: Any, memory: ModelMemory) -> Session:
+    def _start(self, network: nn.Module, device: torch.device, patcher: Any, memory: ComfyModelState) -> Session:
         report = self._report = self._report or self._user.network.begin(self._settings.background)
         if may_page(device):
             require(Feature.DYNAMIC_VRAM)

@@ -20,7 +20,7 @@ from ..boundary.net import Wrap, contained, wrap
 from ..jobs import network_for
 from . import control, neighbours, vae
 from .run import KEY, CompiledRun, wants_graphs
-from .wrapper import SWITCH_SETTINGS, Wrapper, is_usual
+from .wrapper import SWITCH_SETTINGS, ApplyModelWrapper, has_diffusion_model
 
 Plain = Callable[[], Any]
 
@@ -33,7 +33,7 @@ _PREVIEWS = Reason(Code.NOTHING_TO_GAIN, "it only makes previews between two ste
 class _Job:
     def __init__(self, settings: Settings, left_out: set[str]) -> None:
         self.left_out = left_out
-        self.wrapper = Wrapper(dataclasses.replace(settings, cuda_graph=wants_graphs(True)), ())
+        self.wrapper = ApplyModelWrapper(dataclasses.replace(settings, cuda_graph=wants_graphs(True)), ())
         self.control_settings = dataclasses.replace(self.wrapper.settings, attention=AS_CHOSEN)
         self.vae_settings = dataclasses.replace(settings, attention=AS_CHOSEN)
         #: The patchers that are sampling through our wrapper, by their models.
@@ -105,10 +105,10 @@ def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     if (job := _job) is not None:
         job.end_runs_of(patcher.model)
         _wrap_methods(job)
-        if not is_usual(patcher):
+        if not has_diffusion_model(patcher):
             if isinstance(patcher.model, comfy.model_base.BaseModel):  # other patchers hold ControlNets and the like
                 _pass_over("MODEL", patcher.model, _UNUSUAL)
-        elif not Wrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
+        elif not ApplyModelWrapper.is_on(patcher) and job.takes("MODEL", patcher.model.diffusion_model):
             job.wrapper.start_run(patcher)
             job.patchers[patcher.model] = patcher
     return plain()
@@ -131,7 +131,7 @@ def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
     """Answer a pack that asks for Quickstep by name, as docs/packs.md describes."""
-    if (job := _job) is None or key != KEY or not is_usual(patcher):
+    if (job := _job) is None or key != KEY or not has_diffusion_model(patcher):
         return plain()
     return plain() or (job.wrapper if job.takes("MODEL", patcher.model.diffusion_model) else None)
 
@@ -140,7 +140,7 @@ def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> An
     """Encode or decode compiled, except between two steps, where a VAE makes previews."""
     if (job := _job) is None or vae.has_our_node(autoencoder):
         return plain()
-    if not vae.is_usual(autoencoder):
+    if not vae.is_comfy_vae(autoencoder):
         _pass_over("VAE", autoencoder, _UNUSUAL)
         return plain()
     if job.wrapper.is_running:

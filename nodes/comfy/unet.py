@@ -9,7 +9,7 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor, nn
 
 from ...compilers.devices import device_for
-from ...compilers.passes.tuning import ChannelsLastTuner
+from ...compilers.passes.device_pass import ChannelsLastPass
 from .host import ComfyBlocks, is_patched
 from .options import has_wrappers
 from .substitutions import SPATIAL_TRANSFORMER, is_known, is_stock
@@ -29,7 +29,7 @@ class UnetBlocks(ComfyBlocks):
     def suits(patcher: Any, device: torch.device) -> bool:
         model = patcher and patcher.model.diffusion_model
         is_unet = type(model) is openaimodel.UNetModel and isinstance(model.input_blocks[0][0], nn.Conv2d)
-        return is_unet and device_for(device).tuner is ChannelsLastTuner
+        return is_unet and device_for(device).device_pass is ChannelsLastPass
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """torch's own norm would turn each input of a deep transformer channels-first."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from ...compilers.blocks.arguments import Call
 from ...compilers.blocks.discovery import find_blocks, is_flat
-from ...compilers.blocks.host import Restated
+from ...compilers.blocks.host import FunctionalCall
 from ...compilers.settings import Settings
 from ...compilers.support.reasons import Code, Reason
 from ..boundary.net import overriding
@@ -41,7 +41,7 @@ def base_class() -> Any:
     return comfy.sd.VAE
 
 
-def is_usual(vae: Any) -> bool:
+def is_comfy_vae(vae: Any) -> bool:
     network = getattr(vae, "first_stage_model", None)
     return isinstance(vae, base_class()) and isinstance(network, nn.Module) and hasattr(vae, "device")
 
@@ -131,8 +131,8 @@ class VaeBlocks(ComfyBlocks):
             return None
         return [[0, 3, 4] + [2] * (tensor.shape[2] > 2) if tensor.ndim == 5 else [0, 1] for tensor in call.tensors]
 
-    def restate(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Restated:
+    def functionalize(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> FunctionalCall:
         if (window := self._windows.get(module)) is None or not is_known(KEPT_FRAMES):
-            return Restated(module, args, kwargs)
+            return FunctionalCall(module, args, kwargs)
         _, (_, x), *others = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments.items()
-        return window.restate(x, dict(others)) or Restated(module, args, kwargs)
+        return window.functionalize(x, dict(others)) or FunctionalCall(module, args, kwargs)

@@ -105,7 +105,7 @@ def _pages(entry: Any) -> list[Any]:
     return list(getattr(getattr(entry.model, "model", None), "dynamic_vbars", {}).values())
 
 
-class Readmission:
+class EvictionRecovery:
     """Lets weights back onto the card that applying a LoRA has pushed off it. They would stay out for the whole run.
 
     That takes several times a weight's size, and we do it only in a step that prepares or compares a block. The next

@@ -15,7 +15,7 @@ from ...compilers.blocks.parts import Part, Weight
 from . import packed, patched_weights
 from .layers import METHODS, has_foreign_functions, read_layer
 from .substitutions import CAST, is_known, is_stock, looking_once
-from .vram import IS_ON_UPLOAD_STREAM, Readmission, is_paged, pinned
+from .vram import IS_ON_UPLOAD_STREAM, EvictionRecovery, is_paged, pinned
 
 _UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
 _BYPASS = "comfy.weight_adapter.bypass"
@@ -32,7 +32,7 @@ class ComfyWeights(HostWeights):
 
     def __init__(self) -> None:
         self._turned: dict[Any, torch.device] = {}
-        self._readmission = Readmission()
+        self._readmission = EvictionRecovery()
         #: Another's CUDA graph goes on reading a weight in the layout that it had when it was captured.
         self.may_rearrange: Callable[[], bool] = lambda: True
 

@@ -31,20 +31,22 @@ _UNUSED = Reason(
 )
 
 
-def is_usual(patcher: Any) -> bool:
+def has_diffusion_model(patcher: Any) -> bool:
     is_patcher = isinstance(patcher, comfy.model_patcher.ModelPatcher)
     return is_patcher and isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module)
 
 
-def _call_next_wrapper(wrapper: "Wrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_next_wrapper(wrapper: "ApplyModelWrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
     return executor(*args, **kwargs)
 
 
-def _call_compiled(plain: Callable[[], Any], wrapper: "Wrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_compiled(
+    plain: Callable[[], Any], wrapper: "ApplyModelWrapper", executor: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     return wrapper.apply_model(plain, executor.class_obj, args, kwargs)
 
 
-class Wrapper:
+class ApplyModelWrapper:
     """Shared by all clones downstream of one node, or by all models of a job. Between runs it holds nothing of them."""
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
@@ -52,7 +54,7 @@ class Wrapper:
         self._unused: weakref.WeakSet[Any] = weakref.WeakSet()
         self._runs: weakref.WeakKeyDictionary[Any, CompiledRun] = weakref.WeakKeyDictionary()
 
-    def __deepcopy__(self, memo: Any) -> "Wrapper":
+    def __deepcopy__(self, memo: Any) -> "ApplyModelWrapper":
         return self
 
     @staticmethod
@@ -60,7 +62,7 @@ class Wrapper:
         return bool(_attached(patcher))
 
     @classmethod
-    def of(cls, patcher: Any) -> "Wrapper":
+    def of(cls, patcher: Any) -> "ApplyModelWrapper":
         """Return what our nodes upstream have asked for, which may be nothing."""
         return next(iter(_attached(patcher)), None) or cls(Settings(backend=None), ())
 
@@ -68,8 +70,10 @@ class Wrapper:
     def is_running(self) -> bool:
         return bool(self._runs)
 
-    def changed(self, node_id: str | None, **changes: Any) -> "Wrapper":
-        return Wrapper(dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id])))
+    def changed(self, node_id: str | None, **changes: Any) -> "ApplyModelWrapper":
+        return ApplyModelWrapper(
+            dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id]))
+        )
 
     def attach(self, patcher: Any) -> None:
         kind, events = comfy.patcher_extension.WrappersMP.APPLY_MODEL, comfy.patcher_extension.CallbacksMP
@@ -151,5 +155,5 @@ class Wrapper:
             run.close()
 
 
-def _attached(patcher: Any) -> list[Wrapper]:
+def _attached(patcher: Any) -> list[ApplyModelWrapper]:
     return list(patcher.get_wrappers(comfy.patcher_extension.WrappersMP.APPLY_MODEL, KEY))

@@ -190,8 +190,8 @@ class Measurement:
         """Describe the machine and the work, with nothing that the user has typed or named."""
         device = device_for(comfy.model_management.get_torch_device())
         return {
-            "device": device.model_name if device.is_card else processor_name(),
-            "is_card": device.is_card,
+            "device": device.model_name if device.is_gpu else processor_name(),
+            "is_gpu": device.is_gpu,
             "system": device.description["system"],
             "quickstep": VERSION,
             "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", "unknown"),

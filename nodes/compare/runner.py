@@ -100,8 +100,8 @@ class Runner:
 
         def watch() -> None:
             while True:
-                is_card = self._device.is_card
-                used = total - self._device.free_memory() if is_card else psutil.Process().memory_info().rss
+                is_gpu = self._device.is_gpu
+                used = total - self._device.free_memory() if is_gpu else psutil.Process().memory_info().rss
                 measured.peak_bytes = max(measured.peak_bytes, int(used))
                 if is_over.wait(_MEMORY_POLL_SECONDS):
                     return

@@ -268,7 +268,7 @@ def test_offloading(tmp_path, monkeypatch):
         assert compiled_calls(net, plain.to(device), tokens(2, length).to(device)) == 5
     assert len(places) == 2 and not places & set(homes)
     assert [weight.data_ptr() for weight in net.blocks.parameters()] == homes
-    assert not net.forward.runner._memory.derived
+    assert not net.forward.runner._memory.prepacked
     with torch.enable_grad(), pytest.raises(quickstep.UserError, match="no_grad"):
         net(tokens().to(device))
 

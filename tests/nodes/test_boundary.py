@@ -10,10 +10,10 @@ from host_support import DEVICE, ON_GPU, assert_close, quickstep
 
 from harness.families import FAMILIES, NARROW_UNET, make_model, sample
 from harness.host import PROJECT
-from quickstep.compilers.support.containment import or_plainly
+from quickstep.compilers.support.containment import with_eager_fallback
 from quickstep.nodes.boundary import names
 from quickstep.nodes.boundary.names import NAMES, Feature
-from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.memory import state_of_model
 from support import IS_RECENT, counting
 
 quick = pytest.mark.quick
@@ -68,13 +68,13 @@ def test_a_function_whose_parameters_have_changed_turns_compiling_off(without):
 def test_what_comfyui_could_not_unload_is_not_kept(without):
     model = make_model(FAMILIES["Wan"])
     sample(quickstep(model))
-    assert memory_of(model.model.diffusion_model)
+    assert state_of_model(model.model.diffusion_model)
     comfy.model_management.unload_all_models()
     without("model_finalizer")
     with counting() as moved:
         assert_close(sample(quickstep(model)), sample(model))
     assert moved["compiled_calls"] > 0 and "model_finalizer" in moved.notes
-    assert not memory_of(model.model.diffusion_model)
+    assert not state_of_model(model.model.diffusion_model)
 
 
 @quick
@@ -99,7 +99,7 @@ def test_the_hosts_code_runs_once_and_its_own_error_gets_through(moment, is_thei
                 raise ours
 
     with pytest.raises(ValueError, match="theirs") if is_theirs else contextlib.nullcontext():
-        assert or_plainly(attempt, plain, heard.append) == 7
+        assert with_eager_fallback(attempt, plain, heard.append) == 7
     assert calls == [1] and heard == [ours] * (moment != "never")
 
 

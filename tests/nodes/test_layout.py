@@ -14,7 +14,7 @@ from harness.families import FAMILIES, NARROW_UNET, make_model, sample
 from harness.vaes import VAES, make_vae, seeded_latent
 from quickstep.compilers.blocks.host import HostBlocks
 from quickstep.compilers.devices import Cpu
-from quickstep.compilers.passes.tuning import ChannelsLastTuner
+from quickstep.compilers.passes.device_pass import ChannelsLastPass
 from quickstep.compilers.runtime import plan
 from quickstep.compilers.runtime.backlog import BACKLOG
 from quickstep.nodes import ApplyStableFastUnet
@@ -33,7 +33,7 @@ def turned(interpreter, monkeypatch):
             seen.append(tensor.stride(1) != 1)
         return dense(tensor, layout)
 
-    monkeypatch.setattr(Cpu, "tuner", ChannelsLastTuner)
+    monkeypatch.setattr(Cpu, "device_pass", ChannelsLastPass)
     monkeypatch.setattr(HostBlocks, "allows_own_operators", False)
     monkeypatch.setattr(plan, "dense", noting)
     return seen

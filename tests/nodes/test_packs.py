@@ -127,7 +127,7 @@ def stored_traces():
 
 
 def test_options_that_the_unet_only_passes_on_are_no_variants(interpreter, monkeypatch):
-    monkeypatch.setattr(catalogue, "MOST_VARIANTS", 3)
+    monkeypatch.setattr(catalogue, "MAX_VARIANTS", 3)
     model = make_model(NARROW_UNET)
     for number in range(5):
         model.model_options["transformer_options"] = {f"of_pack_{number}": 1}

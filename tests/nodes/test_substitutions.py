@@ -20,7 +20,7 @@ from harness.server import distance
 from quickstep.compilers.blocks.host import HostBlocks
 from quickstep.compilers.blocks.watch import Watch
 from quickstep.compilers.devices import Cpu
-from quickstep.compilers.passes.tuning import ChannelsLastTuner
+from quickstep.compilers.passes.device_pass import ChannelsLastPass
 from quickstep.compilers.runtime.plan import Plan
 from quickstep.compilers.runtime.verifier import Compared, Verifier
 from quickstep.nodes.comfy import substitutions
@@ -134,7 +134,7 @@ def test_a_wrapper_replaces_the_forward_of_sdxls_transformer_within_a_step(inter
                 patch.setattr(attention.SpatialTransformer, "forward", lambda *given: forward(*given) * 1.5)
             return run(*args, **kwargs)
 
-    monkeypatch.setattr(Cpu, "tuner", ChannelsLastTuner)
+    monkeypatch.setattr(Cpu, "device_pass", ChannelsLastPass)
     monkeypatch.setattr(HostBlocks, "allows_own_operators", False)
     before = all_compiled(model := make_model(FAMILIES["SDXL"]), "interpreter")
     model.add_wrapper("diffusion_model", wrapper)

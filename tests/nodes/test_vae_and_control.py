@@ -19,7 +19,7 @@ from harness.server import distance
 from quickstep.compilers.devices import Cpu
 from quickstep.compilers.passes.cpu import group_moments
 from quickstep.nodes import ApplyStableFastControlNet, ApplyStableFastVAE
-from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.memory import state_of_model
 from support import counting, swept
 
 
@@ -100,7 +100,7 @@ def test_a_controlnet_keeps_its_class_and_a_cancelled_run_holds_no_copies():
     model.set_model_unet_function_wrapper(cancel)
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         sample(model, control=ours)
-    kept = memory_of(ours.control_model).derived._copies.values()
+    kept = state_of_model(ours.control_model).prepacked._copies.values()
     copies = [weakref.ref(copy.tensor) for layer in kept for copy in layer.values()]
     comfy.model_management.unload_all_models()
     gc.collect()

@@ -13,7 +13,7 @@ from ...support.errors import MALFORMED, BuildError, summary
 
 
 @dataclass(frozen=True)
-class Slot:
+class PackageInput:
     dtype: str
     #: By axis, and only where the number is fixed.
     sizes: dict[int, int]
@@ -25,8 +25,8 @@ class Blueprint:
     device: str
     positional: int
     keywords: list[str]
-    inputs: list[Slot]
-    constants: dict[str, Slot]
+    inputs: list[PackageInput]
+    constants: dict[str, PackageInput]
     #: The structure of the result, as torch serialises it.
     result: str
 
@@ -56,14 +56,14 @@ def _text(variable: str, source: str) -> Any:
     return literal[3:-2] if literal.startswith('R"(') else json.loads(literal)
 
 
-def _input(name: str, source: str) -> Slot:
+def _input(name: str, source: str) -> PackageInput:
     def fixed(kind: str) -> dict[int, int]:
         return {int(axis): int(number) for number, axis in re.findall(rf"\((\d+) != {name}_{kind}\[(\d+)\]", source)}
 
     dtype = re.findall(rf"{name}_expected_dtype = aoti_torch_dtype_(\w+)", source)[0]
-    return Slot(dtype, fixed("size"), fixed("stride"))
+    return PackageInput(dtype, fixed("size"), fixed("stride"))
 
 
-def _constant(fields: dict[str, str]) -> Slot:
+def _constant(fields: dict[str, str]) -> PackageInput:
     sizes, strides = (dict(enumerate(map(int, re.findall(r"\d+", fields[name])))) for name in ("shape", "stride"))
-    return Slot(re.findall(r"cached_torch_dtype_(\w+)", fields["dtype"])[0], sizes, strides)
+    return PackageInput(re.findall(r"cached_torch_dtype_(\w+)", fields["dtype"])[0], sizes, strides)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...backends.aoti import open_loader
 from ...blocks.arguments import dtype_name
 from ...support.errors import BuildError
-from .blueprint import Blueprint, Slot
+from .blueprint import Blueprint, PackageInput
 
 # How torch names the tensors inside a tensor-subclass weight.
 _INNER = re.compile(r"(.+)\.parametrizations\.(\w+)\.original(\d+)")
@@ -28,7 +28,7 @@ def source_of(constant: str) -> str:
 
 def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     constants: dict[str, Tensor] = {}
-    groups: dict[str, dict[str, Slot]] = {}
+    groups: dict[str, dict[str, PackageInput]] = {}
     for name, slot in blueprint.constants.items():
         if _INNER.fullmatch(name):
             groups.setdefault(source_of(name), {})[name] = slot
@@ -44,7 +44,7 @@ def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str
     return {name: laid_out(tensor, blueprint.constants[name]) for name, tensor in constants.items()}
 
 
-def laid_out(tensor: Tensor, slot: Slot) -> Tensor:
+def laid_out(tensor: Tensor, slot: PackageInput) -> Tensor:
     if len(slot.strides) != tensor.ndim or 0 in slot.strides.values():
         return tensor.contiguous()
     strides = tuple(slot.strides[axis] for axis in range(tensor.ndim))
@@ -59,7 +59,7 @@ def _weight(weights: dict[str, Tensor], name: str) -> Tensor:
     return weights[name]
 
 
-def _quantise(weight: Tensor, slots: dict[str, Slot]) -> dict[str, Tensor]:
+def _quantise(weight: Tensor, slots: dict[str, PackageInput]) -> dict[str, Tensor]:
     """Symmetric 8-bit values with a scale for each row or for the whole weight, as torchao stores them."""
     (data_name, data), *others = sorted(slots.items())
     dtype = getattr(torch, data.dtype)

@@ -96,7 +96,7 @@ class ForeignFinder:
         if toolchain.is_windows():  # `spaces` runs only on Linux, so spare the download
             raise BuildError(f"its package {LINUX_ONLY}")
         kernels = repository.once("kernels", self._kernels)
-        file = repository.fetch(name, pt2.MOST_BYTES, self._poll)
+        file = repository.fetch(name, pt2.MAX_BYTES, self._poll)
         blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))
         if blueprint.device != (device := call.device.type):
             raise BuildError(f"its package needs the device {blueprint.device}, and the model runs on {device}")

@@ -16,7 +16,7 @@ from ....compilers.blocks.values import qualified_name
 from ....compilers.runtime.catalogue import shared_catalogue
 from ....compilers.runtime.race import Estimate, Standing
 from ....compilers.runtime.report import Source
-from ....compilers.support.containment import or_plainly
+from ....compilers.support.containment import with_eager_fallback
 from ....compilers.support.digests import digest
 from ....compilers.support.errors import NoGraph
 from ....compilers.support.reasons import Code, Reason
@@ -24,9 +24,9 @@ from ....switch import FASTEST
 from ...boundary.net import contained, report
 from ..attention import TAKEN_FOR_OVERRIDES, Attention, is_sdpa_replaced, preferences
 from .contest import Contest, Run, amount_of
-from .exact import MOST_ERROR, Exact, is_finite, rounding_error
+from .exact import MAX_ERROR, Exact, is_finite, rounding_error
 from .ledger import Finding, Ledger, Record, fingerprint
-from .offer import Kernel, is_capturable, kernels_beside
+from .offer import AttentionKernel, is_capturable, kernels_beside
 
 
 @dataclass
@@ -39,24 +39,24 @@ class _Kind:
     #: Whether an approximate kernel may serve them.
     is_lenient: bool
     #: The fastest first.
-    kernels: list[Kernel]
+    kernels: list[AttentionKernel]
     findings: dict[str, Finding]
     standing: Standing | None
     amount: int
-    usual: Kernel
-    chosen: Kernel
+    usual: AttentionKernel
+    chosen: AttentionKernel
     #: The calls that reached the chooser in all, and in the run's first step. A CUDA graph's calls don't.
     calls: int = 0
     first_step_calls: int = 0
 
-    def estimate(self, kernel: Kernel) -> Estimate | None:
+    def estimate(self, kernel: AttentionKernel) -> Estimate | None:
         if self.standing is None or kernel.name not in self.standing.ranking:
             return None
         usual = self.usual if self.usual.name in self.standing.ranking else kernel
         return self.standing.estimate(kernel.name, usual.name, self.amount)
 
-    def most_error(self, kernel: Kernel) -> float:
-        return MOST_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
+    def most_error(self, kernel: AttentionKernel) -> float:
+        return MAX_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
 
 
 class Chooser:
@@ -93,7 +93,7 @@ class Chooser:
             if callable(own := getattr(wish, "function", None)):
                 self.note("the model's file names a kernel for some layers")
                 return own(*args, **kwargs)  # type: ignore[no-any-return]
-        return or_plainly(
+        return with_eager_fallback(
             lambda plain: self._attend(plain, default, args, kwargs),
             lambda: default(*args, **kwargs),
             functools.partial(report, "The choice of attention"),
@@ -107,7 +107,7 @@ class Chooser:
             self._ran_uncapturable |= not is_capturable(qualified_name(default))
             return plain()
 
-        def run(kernel: Kernel, given: Attention) -> Tensor:
+        def run(kernel: AttentionKernel, given: Attention) -> Tensor:
             result = kernel.function(given.q, given.k, given.v, given.heads, **passed_on, **given.keywords())
             if (list(result.shape), result.dtype) != (call.result_size(), call.q.dtype):
                 raise ValueError("its result has another size or type")
@@ -198,7 +198,9 @@ class Chooser:
             self._passed.add((kernel.identity, kind.key))
         return result
 
-    def _checked(self, kind: _Kind, kernel: Kernel, call: Attention, run: Run, exact: Exact | None) -> Tensor | None:
+    def _checked(
+        self, kind: _Kind, kernel: AttentionKernel, call: Attention, run: Run, exact: Exact | None
+    ) -> Tensor | None:
         """Return None, and keep the reason, if the kernel fails."""
         try:
             result = run(kernel, call)
@@ -213,7 +215,7 @@ class Chooser:
         self._ledger.add(kernel.identity, kind.key, Record(error=distance))
         return result if distance <= kind.most_error(kernel) else None
 
-    def _fault(self, kind: _Kind, kernel: Kernel) -> str | None:
+    def _fault(self, kind: _Kind, kernel: AttentionKernel) -> str | None:
         if kernel.is_approximate and not kind.is_lenient:
             return "it is approximate"
         if (error := self._ledger.worst_error(kernel.identity)) == math.inf:
@@ -232,7 +234,7 @@ class Chooser:
             self._ledger.add(*self._passed.pop(), Record(self._sigma, self._sigma))
 
     def _show(self, kind: _Kind) -> None:
-        def row(kernel: Kernel) -> dict[str, Any]:
+        def row(kernel: AttentionKernel) -> dict[str, Any]:
             record = self._ledger.record(kernel.identity, kind.key)
             error = kind.findings[kernel.name].error if record is None else record.error
             error = None if error == math.inf else error

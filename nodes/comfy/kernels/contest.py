@@ -23,14 +23,14 @@ from ..attention import Attention
 from .exact import Exact, is_finite
 from .first_trials import NO_ROOM, WAITING, first_trials
 from .ledger import Finding, Ledger
-from .offer import Kernel, Unsuited
+from .offer import AttentionKernel, Unsuited
 
 #: What a mask takes from the score of a hidden key, and an error that only passing over the mask explains.
 _HIDDEN, _WITHOUT_MASK = 1e4, 0.25
 #: In a first race, another kernel must take less than this share of the default's time.
 _CLEARLY_FASTER = 0.97
 
-Run = Callable[[Kernel, Attention], Tensor]
+Run = Callable[[AttentionKernel, Attention], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Contest:
     progress: Progress
 
     def hold(
-        self, kernels: list[Kernel], call: Attention, kind: str, run: Run, ledger: Ledger
+        self, kernels: list[AttentionKernel], call: Attention, kind: str, run: Run, ledger: Ledger
     ) -> tuple[dict[str, Finding], Standing | None]:
         """Return each kernel's finding by its name, and the standing of those without a fault, if they have one."""
         findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
@@ -73,7 +73,7 @@ class Contest:
             return Finding("it does not take this kind of call, on this card and with this torch")
         return Finding(f"it raised an error ({summary(error, 200)})")
 
-    def _screen(self, kernel: Kernel, call: Attention, run: Run) -> Finding:
+    def _screen(self, kernel: AttentionKernel, call: Attention, run: Run) -> Finding:
         """Run a kernel once, and measure its error."""
         try:
             with _complaints_as_errors():
@@ -85,16 +85,18 @@ class Contest:
         is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
         return Finding("it does not follow this kind of mask") if is_deaf else Finding(None, error)
 
-    def _race(self, key: str, kernels: list[Kernel], call: Attention, run: Run, findings: dict[str, Finding]) -> None:
+    def _race(
+        self, key: str, kernels: list[AttentionKernel], call: Attention, run: Run, findings: dict[str, Finding]
+    ) -> None:
         """Race the kernels, each time on new copies. One that fails gets a finding, and then no times are kept."""
         device, standing = device_for(call.q.device), self.races.standing(key)
 
-        def as_in_use(kernel: Kernel, given: Attention) -> None:
+        def as_in_use(kernel: AttentionKernel, given: Attention) -> None:
             result = run(kernel, given)
             if not kernel.is_exact:
                 is_finite(result)
 
-        def timed(kernel: Kernel) -> float:
+        def timed(kernel: AttentionKernel) -> float:
             try:
                 with _complaints_as_errors():
                     if not findings[kernel.name].fault:
@@ -132,7 +134,7 @@ def _on_copies(call: Attention) -> Attention:
     return call
 
 
-def _edits_inputs(kernel: Kernel, call: Attention, used: Attention) -> bool:
+def _edits_inputs(kernel: AttentionKernel, call: Attention, used: Attention) -> bool:
     """A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention."""
     names = ("q", "v", "mask") if kernel.is_approximate else ("q", "k", "v", "mask")
     pairs = [(getattr(call, name), getattr(used, name)) for name in names if getattr(call, name) is not None]

@@ -11,7 +11,7 @@ _ROWS = 64
 #: How many numbers of the keys are held in fp32 at once.
 _CHUNK = 2**24
 #: The error that rounding explains, and the most that an approximate kernel may have.
-_ROUNDING, MOST_ERROR = {torch.float16: 2e-3, torch.bfloat16: 8e-3}, 0.08
+_ROUNDING, MAX_ERROR = {torch.float16: 2e-3, torch.bfloat16: 8e-3}, 0.08
 
 
 def rounding_error(dtype: torch.dtype) -> float:

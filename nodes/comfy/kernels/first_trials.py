@@ -20,7 +20,7 @@ from ....compilers.support.pace import TRIAL_SECONDS, Pace, Postponed
 from ....compilers.support.tasks import Poll
 from ..attention import Attention
 from .ledger import Finding, Ledger
-from .offer import Kernel
+from .offer import AttentionKernel
 
 NO_ROOM = Finding("there was too little memory for it in this run", is_passing=True)
 WAITING = Finding("it is tried once the work in the background is done", is_passing=True)
@@ -30,7 +30,7 @@ _workers = Builder(STATUS)
 
 
 def first_trials(
-    kernels: list[Kernel], call: Attention, ledger: Ledger, host: Host, pace: Pace, progress: Progress
+    kernels: list[AttentionKernel], call: Attention, ledger: Ledger, host: Host, pace: Pace, progress: Progress
 ) -> dict[str, Finding]:
     """Return a finding for each kernel that may not run in the server, by its name."""
     inputs, device, findings = _made_up_inputs(call), call.q.device, {}
@@ -72,7 +72,9 @@ def _made_up_inputs(call: Attention) -> dict[str, Any]:
     }
 
 
-def _trial(kernel: Kernel, inputs: dict[str, Any], device: torch.device, ledger: Ledger, poll: Poll) -> Finding:
+def _trial(
+    kernel: AttentionKernel, inputs: dict[str, Any], device: torch.device, ledger: Ledger, poll: Poll
+) -> Finding:
     if (finding := ledger.finding(kernel.identity, inputs)) is not None:
         return finding
     device_for(device).empty_cache()
@@ -92,7 +94,7 @@ def _trial(kernel: Kernel, inputs: dict[str, Any], device: torch.device, ledger:
     return finding
 
 
-def _way_to(kernel: Kernel) -> list[Any]:
+def _way_to(kernel: AttentionKernel) -> list[Any]:
     function = inspect.unwrap(kernel.function)
     name = str(getattr(function, "__module__", ""))
     parents = [name[:end] for end, letter in enumerate(name) if letter == "."]

@@ -34,7 +34,7 @@ class Unsuited(Exception):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class AttentionKernel:
     name: str
     function: Callable[..., Tensor]
     #: It is what would have run without us.
@@ -72,15 +72,17 @@ def is_capturable(function: str) -> bool:
     return function.endswith((":attention_pytorch", ":attention_xformers", ":attention_flash"))
 
 
-def kernels_beside(default: Callable[..., Tensor], device: torch.device) -> list[Kernel]:
+def kernels_beside(default: Callable[..., Tensor], device: torch.device) -> list[AttentionKernel]:
     """List the default first."""
     registered = comfy.ldm.modules.attention.REGISTERED_ATTENTION_FUNCTIONS
     names = (name for name, function in registered.items() if getattr(function, "__wrapped__", function) is default)
-    kernels, left_out = [Kernel(next(names, default.__name__), default, is_default=True)], set(_SLICING)
+    kernels, left_out = [AttentionKernel(next(names, default.__name__), default, is_default=True)], set(_SLICING)
     if device.type == "cuda" and not torch.version.hip:
-        kernels += [Kernel(name, functools.partial(_with_backend, *entry)) for name, entry in _TORCHS.items()]
+        kernels += [AttentionKernel(name, functools.partial(_with_backend, *entry)) for name, entry in _TORCHS.items()]
         left_out.add("pytorch")
-    return kernels + [Kernel(*each) for each in registered.items() if each[0] not in {*left_out, kernels[0].name}]
+    return kernels + [
+        AttentionKernel(*each) for each in registered.items() if each[0] not in {*left_out, kernels[0].name}
+    ]
 
 
 def _with_backend(backend: SDPBackend, takes: Callable[[Any], bool], *args: Any, **kwargs: Any) -> Tensor:

@@ -26,7 +26,7 @@ def with_activations_folded(program: Program) -> Program:
             is_private = args[0] == {"value": next(iter(steps[-1][3]), None)} and uses[args[0]["value"]] == 1
             if is_private and (found := _activation(steps, program, uses)):
                 activation, length = found
-                step = (name, [steps[-length][1][0], *args[1:5], True, 256, activation], {}, results)
+                step = Operation(name, [steps[-length].args[0], *args[1:5], True, 256, activation], {}, results)
                 del steps[-length:]
         steps.append(step)
     return replace(program, steps=steps)

@@ -143,7 +143,7 @@ function copyButton() {
 }
 
 const work = [setup.family, setup.weights, setup.size, setup.steps ? `${setup.steps} step${setup.steps > 1 ? "s" : ""}` : ""].filter(Boolean).join(", ");
-const memory = setup.is_card ? "Peak memory is that of the whole card, which ComfyUI fills with weights where it can." : "Peak memory is that of ComfyUI's process.";
+const memory = setup.is_gpu ? "Peak memory is that of the whole card, which ComfyUI fills with weights where it can." : "Peak memory is that of ComfyUI's process.";
 const mayTryMore = isInComfyUI && contenders.length === 2 && result.places.length > 0;
 document.querySelector("main").append(
   h("h1", {}, result.headline),

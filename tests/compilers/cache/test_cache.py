@@ -200,12 +200,12 @@ class Scaled(nn.Module):
 def test_ever_new_keys_reach_a_limit_and_the_cache_stays_within_its_own(changing, interpreter, monkeypatch):
     monkeypatch.setenv("QUICKSTEP_CACHE_GB", "0.00006")
     model, builds = Compiled(Stack(Scaled())), 0
-    for number in range(catalogue.MOST_VARIANTS + 3):
+    for number in range(catalogue.MAX_VARIANTS + 3):
         model.model.blocks[0].gain += changing == "attribute"
         moved = model.check(X, 0.5 + number * (changing == "argument"))
         builds += moved["builds"]
         assert upkeep.survey(model.catalogue.store)["bytes"] < 60_000 + 4 * 4096  # a timing follows each build
-    assert builds == catalogue.MOST_VARIANTS and "limit of 32 variants" in moved.fallbacks
+    assert builds == catalogue.MAX_VARIANTS and "limit of 32 variants" in moved.fallbacks
 
 
 @quick

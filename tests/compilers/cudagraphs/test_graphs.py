@@ -36,7 +36,7 @@ from quickstep.compilers.runtime.report import Source
 from quickstep.compilers.runtime.status import STATUS
 from quickstep.nodes import ApplyStableFastControlNet
 from quickstep.nodes.comfy.layers import read_layer
-from quickstep.nodes.comfy.memory import memory_of
+from quickstep.nodes.comfy.memory import state_of_model
 from quickstep.nodes.comfy.vram import move_small_weights
 from soft_gpu import counters
 from support import Compiled, Stack, counting, needs_recent
@@ -237,10 +237,10 @@ def test_weights_written_in_place(graphed):
 
 def test_sizes_are_captured_and_the_oldest_evicted(graphed):
     model = make_model(WAN, stored=torch.bfloat16)  # a CPU would repack fp32 weights for each size
-    sizes = [(8, 8 + 2 * n) for n in range(graphs.MOST_GRAPHS + 1)]
+    sizes = [(8, 8 + 2 * n) for n in range(graphs.MAX_GRAPHS + 1)]
     for size in sizes:
         assert_whole(graphed(model, size=size), captures=1)
-    assert len(memory_of(model.model.diffusion_model).graphs) == graphs.MOST_GRAPHS
+    assert len(state_of_model(model.model.diffusion_model).graphs) == graphs.MAX_GRAPHS
     assert_whole(graphed(model, size=sizes[1]), captures=0)
     assert_whole(graphed(model, size=sizes[0]), captures=1)
 
@@ -263,8 +263,8 @@ def test_the_flag_that_disables_graphs(monkeypatch):
 def test_unloading_drops_the_graphs(graphed):
     model = make_model(WAN)
     graphed(model)
-    kept = memory_of(model.model.diffusion_model).graphs
-    token = memory_of(model.model.diffusion_model)._token
+    kept = state_of_model(model.model.diffusion_model).graphs
+    token = state_of_model(model.model.diffusion_model)._token
     buffers = [weakref.ref(buffer) for buffer in kept._buffers.values()]
     comfy.model_management.unload_all_models()
     gc.collect()

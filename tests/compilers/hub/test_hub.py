@@ -207,7 +207,7 @@ def test_another_model_or_size(fresh):
 def test_a_bad_archive(member, message, fresh, monkeypatch):
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(member, bytes(2**21 if "large" in member else 1))
-    monkeypatch.setattr(pt2, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(pt2, "MAX_BYTES", 2**20)
     sha256 = hashlib.sha256(content.getvalue()).hexdigest()
     fresh.commit({f"packages/{sha256}.pt2": content.getvalue()})
     edit_index(fresh, lambda entry: entry.update(sha256=sha256))
@@ -215,7 +215,7 @@ def test_a_bad_archive(member, message, fresh, monkeypatch):
 
 
 def test_a_file_past_the_limit_is_not_downloaded(fresh, hub, monkeypatch):
-    monkeypatch.setattr(pt2, "MOST_BYTES", 1000)
+    monkeypatch.setattr(pt2, "MAX_BYTES", 1000)
     assert "past the limit" in refusal() and not hub.downloads
 
 

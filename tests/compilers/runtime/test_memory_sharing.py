@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from harness.server import distance
-from quickstep.compilers.runtime import derived
+from quickstep.compilers.runtime import prepacking
 from support import Compiled, Stack, swept
 
 
@@ -61,7 +61,7 @@ def test_one_value_of_a_weight_changes_in_the_middle_of_a_run(way, interpreter, 
         model, x = Compiled(Stack(Mixing(), Mixing())), torch.randn(2, 5, 64)
         values = WAYS_IN[way](model.model.blocks[1].linear.weight, tmp_path)
         before = model.check_compiled(x)
-        assert model.memory.derived
+        assert model.memory.prepacked
         values[7, 13] = 9.0
     assert distance(model.check_compiled(x), before) > 0.1
 
@@ -70,10 +70,10 @@ def test_one_value_of_a_weight_changes_in_the_middle_of_a_run(way, interpreter, 
 def test_a_weight_that_nobody_writes_is_not_read_again(interpreter, monkeypatch):
     model, x = Compiled(Stack(Mixing(), Mixing())), torch.randn(2, 5, 64)
     model.check_compiled(x)
-    monkeypatch.setattr(derived, "_fingerprint", None)
+    monkeypatch.setattr(prepacking, "_fingerprint", None)
     model.new_run()
     model.check_compiled(x)
-    assert model.memory.derived
+    assert model.memory.prepacked
 
 
 @pytest.mark.quick

@@ -179,7 +179,7 @@ def test_an_object_whose_class_has_been_replaced_keeps_its_own(model, monkeypatc
 
 
 def test_a_number_that_changes_at_each_step_causes_few_builds(model, monkeypatch):
-    monkeypatch.setattr(model.host.blocks, "most_builds", 4)
+    monkeypatch.setattr(model.host.blocks, "max_builds", 4)
     x, rows = torch.randn(2, 2, 5, 16)
     assert sum(model.check(x, closure(rows, step / 8))["builds"] for step in range(12)) == 5  # one is for the pieces
 
@@ -190,6 +190,6 @@ def test_an_object_that_no_code_reads_may_change_at_each_step():
             return x + self.mlp(x)
 
     model, (x, rows) = Compiled(Stack(Passing(), Passing())), torch.randn(2, 2, 5, 16)
-    model.host.blocks.most_builds = 4
+    model.host.blocks.max_builds = 4
     for step in range(40):
         model.check_compiled(x, Table(rows, step / 8))

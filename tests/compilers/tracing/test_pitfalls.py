@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from harness.server import distance
-from quickstep.compilers.tracing import instructions
+from quickstep.compilers.tracing import instruction_hooks
 from support import Compiled, Stack, counting
 
 pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("interpreter")]
@@ -364,7 +364,7 @@ def test_a_trace_within_another_leaves_the_outer_one_its_instructions():
                 heard[name] += event == "opcode"
             return frame.f_trace
 
-        with instructions.reporting_to(hook) as subscribe:
+        with instruction_hooks.reporting_to(hook) as subscribe:
             for step in (shared, then, shared):
                 sys.settrace(hook)
                 step()

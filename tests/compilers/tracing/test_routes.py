@@ -29,7 +29,7 @@ class Number(float):
     pass
 
 
-class Holder:
+class StackHolder:
     gain = 1.0
 
 
@@ -80,7 +80,7 @@ def caught(self, x):
         return self.mlp(x)
 
 
-HOLDER, OTHER = Holder(), Holder()
+HOLDER, OTHER = StackHolder(), StackHolder()
 PROXY, BY_ID = weakref.proxy(HOLDER), {id(HOLDER): 1.0, id(OTHER): 3.0}
 LEFT_TO_PYTHON = {
     "uses PROXY": lambda self, x: self.mlp(x) * PROXY.gain,
@@ -94,7 +94,7 @@ LEFT_TO_PYTHON = {
 def test_what_no_guard_can_see_is_left_to_python(reason, monkeypatch):
     model = model_of(LEFT_TO_PYTHON[reason])
     before = model.check(X)
-    monkeypatch.setattr(Holder, "gain", 3.0)
+    monkeypatch.setattr(StackHolder, "gain", 3.0)
     monkeypatch.setitem(globals(), "HOLDER", OTHER)
     model.model.blocks[1].mlp[0].weight.gain = 3.0
     assert reason in before.fallbacks and before["compiled_calls"] == 2

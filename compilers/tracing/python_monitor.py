@@ -18,13 +18,13 @@ from ..blocks.values import NeedsPython
 from ..blocks.watch import ABSENT
 from ..support.errors import summary
 from ..support.watching import ONE_WATCHER
-from . import instructions, natives
-from .access import Access
-from .frame import Frame
+from . import allow_list, instruction_hooks
+from .allow_list import CodeKind
+from .frame_stack import Frame
 from .guards import special_names
-from .natives import Code
-from .reads import Reads
-from .slots import exactly
+from .object_operations import ObjectOperations
+from .read_log import ReadLog
+from .stack_values import exactly
 from .tensor_uses import SIZE_METHODS
 
 _EVERYDAY = (LookupError, AttributeError, NameError, ImportError, StopIteration, GeneratorExit)
@@ -55,11 +55,11 @@ class _Collector(threading.local):
 _collector = _Collector()
 
 
-class Reader:
+class PythonMonitor:
     """Runs a function, and records in `reads` all that it reads. It raises NeedsPython at anything else."""
 
-    def __init__(self, reads: Reads, host: Host, has_called_a_patch: Callable[[], bool] = bool) -> None:
-        self._reads, self._access, self._host = reads, Access(reads, host.unfollowed), host
+    def __init__(self, reads: ReadLog, host: Host, has_called_a_patch: Callable[[], bool] = bool) -> None:
+        self._reads, self._access, self._host = reads, ObjectOperations(reads, host.unfollowed), host
         self._has_called_a_patch = has_called_a_patch
         #: The followed calls that are under way, the innermost last.
         self._running: list[tuple[types.FrameType, Frame]] = []
@@ -68,13 +68,13 @@ class Reader:
         self._refusal: str | None = None
         self._caught: str | None = None
         self._resumer: object = None
-        self._subscribe: instructions.Subscribe = _ignore
+        self._subscribe: instruction_hooks.Subscribe = _ignore
 
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the `forward` of the module's class."""
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
         previous, context = sys.gettrace(), contextvars.copy_context()
-        with ONE_WATCHER, _collector.watched(), instructions.reporting_to(self._on_event) as self._subscribe:
+        with ONE_WATCHER, _collector.watched(), instruction_hooks.reporting_to(self._on_event) as self._subscribe:
             self._reads.on_option, self._reads.on_data = self._on_option, self._on_data
             sys.settrace(self._on_event)
             try:
@@ -113,11 +113,11 @@ class Reader:
         is_direct = not self._running or frame.f_back is self._running[-1][0]
         if is_direct and id(code) in SIZE_METHODS:
             self._reads.tensor_uses.size_method(code.co_name, frame.f_locals["self"])
-        kind = natives.kind_of_code(module, code.co_name)
-        if kind is Code.OPAQUE or (module, code.co_name) in self._host.unfollowed:
+        kind = allow_list.kind_of_code(module, code.co_name)
+        if kind is CodeKind.OPAQUE or (module, code.co_name) in self._host.unfollowed:
             self._is_blind, frame.f_trace_lines = True, False
             return self._on_blind_event
-        if kind is Code.LIBRARY or (not is_direct and natives.is_standard(module)):
+        if kind is CodeKind.LIBRARY or (not is_direct and allow_list.is_standard(module)):
             for function in self._reads.functions(code):
                 self._access.enter(function, is_followed=False)
             return None

@@ -10,17 +10,17 @@ from typing import Any
 
 from ..blocks.values import NeedsPython, refuse_sealed
 from ..blocks.watch import ABSENT
-from .access import Access
 from .bytecode import Instruction, instructions
-from .slots import ANYTHING_NEW, Slot, exactly, holding, maybe
+from .object_operations import ObjectOperations
+from .stack_values import ANYTHING_NEW, StackValue, exactly, holding, maybe
 
-_NULL = Slot((), True)
+_NULL = StackValue((), True)
 
 
 class Frame:
-    def __init__(self, access: Access, code: types.CodeType) -> None:
+    def __init__(self, access: ObjectOperations, code: types.CodeType) -> None:
         self._access, self._reads, self._instructions = access, access.reads, instructions(code)
-        self._stack: list[Slot] = []
+        self._stack: list[StackValue] = []
         self._last: Instruction | None = None
         #: What the functions that the last instruction called have returned.
         self.returned: list[Any] = []
@@ -58,13 +58,13 @@ class Frame:
         self.returned.clear()
         self._takes_returned = False
 
-    def _take(self, instruction: Instruction) -> list[Slot]:
+    def _take(self, instruction: Instruction) -> list[StackValue]:
         """Remove the operands of an instruction that has one operand or one result."""
         start = max(0, min(instruction.before, instruction.after) - 1)
         operands, self._stack[start:] = self._stack[start:], []
         return operands
 
-    def _give(self, instruction: Instruction, result: Slot, rest: Slot = _NULL) -> None:
+    def _give(self, instruction: Instruction, result: StackValue, rest: StackValue = _NULL) -> None:
         self._stack.append(result)
         self._stack += [rest] * (instruction.after - len(self._stack))
 

@@ -14,7 +14,7 @@ import torch
 
 from ..blocks.values import is_named_by_repr
 
-_OURS = __name__.removesuffix("tracing.natives")
+_OURS = __name__.removesuffix("tracing.allow_list")
 _IS_IMMUTABLE = 1 << 8  # set on classes that are written in C
 #: Their Python is not followed. A function of theirs that a block loads is still guarded.
 _LIBRARIES = frozenset("torch einops numpy typing typing_extensions re inspect abc".split())
@@ -54,7 +54,7 @@ _TRANSPARENT = (
 )
 
 
-class Code(enum.Enum):
+class CodeKind(enum.Enum):
     FOLLOWED = enum.auto()
     #: It is not followed, but what it calls back is.
     LIBRARY = enum.auto()
@@ -63,24 +63,24 @@ class Code(enum.Enum):
 
 
 @functools.lru_cache(maxsize=8192)
-def kind_of_code(module: str, function: str = "") -> Code:
+def kind_of_code(module: str, function: str = "") -> CodeKind:
     package = module.partition(".")[0]
     if module.startswith(_OURS) or _BYSTANDERS.fullmatch(module) or function == "__del__":
-        return Code.OPAQUE
+        return CodeKind.OPAQUE
     if module.startswith(_FOLLOWED) and not (module.endswith(".module") and function in _MODULE_CALLS):
-        return Code.FOLLOWED
-    return Code.LIBRARY if package in _LIBRARIES else Code.FOLLOWED
+        return CodeKind.FOLLOWED
+    return CodeKind.LIBRARY if package in _LIBRARIES else CodeKind.FOLLOWED
 
 
 def is_followed(kind: type) -> bool:
-    return kind_of_code(kind.__module__) is Code.FOLLOWED
+    return kind_of_code(kind.__module__) is CodeKind.FOLLOWED
 
 
 def keeps_settings(kind: type) -> bool:
     """Say whether a library's code may read the attributes of such an object unseen, as in a layer of einops."""
     modules = [base.__module__ for base in kind.__mro__ if not is_standard(base.__module__)]
     is_plain = native_base(kind) is object and kind.__dictoffset__ and not is_named_by_repr(kind)
-    return bool(is_plain) and not issubclass(kind, torch.Tensor) and Code.LIBRARY in map(kind_of_code, modules)
+    return bool(is_plain) and not issubclass(kind, torch.Tensor) and CodeKind.LIBRARY in map(kind_of_code, modules)
 
 
 def is_standard(module: str) -> bool:
@@ -102,7 +102,7 @@ def is_transparent(kind: type) -> bool:
 
 def has_native_attributes(kind: type) -> bool:
     """Say whether attributes that a class lacks are found where a guard can't look, as in `torch.ops`."""
-    is_library = kind_of_code(kind.__module__) is Code.LIBRARY and not issubclass(kind, torch.nn.Module)
+    is_library = kind_of_code(kind.__module__) is CodeKind.LIBRARY and not issubclass(kind, torch.nn.Module)
     return issubclass(kind, threading.local) or (is_library and hasattr(kind, "__getattr__"))
 
 
@@ -142,7 +142,7 @@ def is_pure(function: Any) -> bool:
     if name == "_lru_cache_wrapper" or "importlib" in module or _SETTERS.fullmatch(name):
         return name == "set_grad_enabled"
     is_listed = f"{module}.{name}" in _PURE_FUNCTIONS or bool(_PURE_MODULES.fullmatch(module))
-    return is_listed or is_query(function) or kind_of_code(module) is Code.OPAQUE
+    return is_listed or is_query(function) or kind_of_code(module) is CodeKind.OPAQUE
 
 
 def is_unfollowed(value: Any) -> bool:
@@ -154,7 +154,7 @@ def is_unfollowed(value: Any) -> bool:
         return False
     maker = value if issubclass(kind, type) else kind
     is_native = kind is not types.FunctionType and native_base(maker) is maker
-    return is_native or kind_of_code(*place_of(value)) is not Code.FOLLOWED
+    return is_native or kind_of_code(*place_of(value)) is not CodeKind.FOLLOWED
 
 
 def may_call_method(owner: Any, name: str) -> bool:

@@ -18,13 +18,13 @@ from .status import STATUS
 
 # The layout that oneDNN chose for each convolution and input size, so that a new size repacks only what it must.
 _layouts: dict[str, bytes] = {}
-_MOST_LAYOUTS = 10_000
+_MAX_LAYOUTS = 10_000
 # Weights that are rewritten more often than this in one run, as by a LoRA on one prompt only, are not worth copying.
-_MOST_REWRITES = 3
+_MAX_REWRITES = 3
 
 
 @dataclass
-class Copy:
+class PrepackedCopy:
     tensor: Tensor
     layout: bytes
     #: The generation in which it was last handed out.
@@ -50,11 +50,11 @@ class Copy:
             unmark(storage)
 
 
-class DerivedWeights:
+class PrepackedWeightCache:
     """Holds at most one copy of each weight."""
 
     def __init__(self) -> None:
-        self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, Copy]] = weakref.WeakKeyDictionary()
+        self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, PrepackedCopy]] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         #: A result of `get` is good while this number stays the same.
         self.generation = 0
@@ -90,7 +90,7 @@ class DerivedWeights:
             self._has_left_gaps = False
             return_free_pages()
 
-    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> Copy | None:
+    def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> PrepackedCopy | None:
         """Return a resident weight's fast form, or None where the caller must use the recipe's stand-in."""
         source = weight.resident
         assert source is not None
@@ -109,17 +109,17 @@ class DerivedWeights:
                 held.unmark()
             needed = recipe.prepared_bytes(source, size)
             has_room = copies.pop(weight.name, None) is not None or memory.has_room(needed, source.device)
-            if not has_room or self._rewrites > _MOST_REWRITES:
+            if not has_room or self._rewrites > _MAX_REWRITES:
                 return None
             tensor, layout = _prepare(use, recipe, source, size)
             of_source = _fingerprint(source), write_stamp(source), weakref.ref(source.untyped_storage())
-            copies[weight.name] = Copy(tensor, layout, self.generation, *of_source)
+            copies[weight.name] = PrepackedCopy(tensor, layout, self.generation, *of_source)
             self._has_left_gaps = True
             return copies[weight.name]
 
 
 def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-    if len(_layouts) > _MOST_LAYOUTS:
+    if len(_layouts) > _MAX_LAYOUTS:
         _layouts.clear()
     with STATUS.timing("prepack"):
         tensor, _layouts[use] = recipe.prepare(source, size)

@@ -18,11 +18,11 @@ from ..blocks.objects import is_copy
 from ..blocks.routing import CompiledMethod
 from ..blocks.values import NeedsPython, Sealed, is_constant, refuse_sealed
 from ..blocks.watch import ABSENT, is_same
-from . import natives
+from . import allow_list
+from .allow_list import CONTAINERS, MAPPINGS, native_base
 from .guards import class_attribute, own_attribute
-from .natives import CONTAINERS, MAPPINGS, native_base
-from .reads import Reads, is_code, is_key
-from .slots import ANYTHING_NEW, Holder, Slot, exactly, holding, maybe
+from .read_log import ReadLog, is_code, is_key
+from .stack_values import ANYTHING_NEW, StackHolder, StackValue, exactly, holding, maybe
 from .tensor_uses import SIZES
 
 #: These reach a tensor's numbers without an operator, which the tracer would see.
@@ -34,8 +34,8 @@ _CLOSED = (*CONTAINERS, ContextVar, functools.partial)
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 
 
-class Access:
-    def __init__(self, reads: Reads, unfollowed: Container[tuple[str, str]]) -> None:
+class ObjectOperations:
+    def __init__(self, reads: ReadLog, unfollowed: Container[tuple[str, str]]) -> None:
         self.reads, self._unfollowed = reads, unfollowed
         #: The variables that outside functions have captured, by name.
         self._cells: dict[str, list[types.CellType]] = defaultdict(list)
@@ -66,23 +66,23 @@ class Access:
         for name in names:
             self.reads.attribute(kind, name)
 
-    def attribute(self, owner: Slot, name: str) -> Slot:
+    def attribute(self, owner: StackValue, name: str) -> StackValue:
         if owner.is_exact:
             return self._attribute_of(owner.values[0], name)
         self._of_tensors(name)
         if name != "__class__" or not owner.values:
             self.reads.tensor_uses.attribute(None, name)
-        found = [self._attribute_of(each, name) for each in owner.values if type(each) is not Holder]
+        found = [self._attribute_of(each, name) for each in owner.values if type(each) is not StackHolder]
         return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
 
-    def superclass(self, args: list[Slot], frame: types.FrameType) -> Slot:
+    def superclass(self, args: list[StackValue], frame: types.FrameType) -> StackValue:
         names = ("__class__", *frame.f_code.co_varnames[:1])
         args = args or [exactly(frame.f_locals.get(name)) for name in names]
         if not all(arg.is_exact for arg in args):
             raise NeedsPython("calls super() on a computed value")
         return exactly(super(*[arg.values[0] for arg in args]))
 
-    def item(self, container: Slot, key: Slot, may_lack: bool = False) -> Slot:
+    def item(self, container: StackValue, key: StackValue, may_lack: bool = False) -> StackValue:
         owner: Any = container.values[0] if container.is_exact else None
         index: Any = key.values[0] if key.is_exact else ABSENT
         base, reads = native_base(type(owner)), self.reads
@@ -98,7 +98,7 @@ class Access:
                 return exactly(owner[index])
         return maybe([*self.members(container, with_values=True), *self.compute([key]).values])
 
-    def contains(self, container: Slot, key: Slot) -> None:
+    def contains(self, container: StackValue, key: StackValue) -> None:
         if not any(native_base(type(each)) in MAPPINGS for each in container.values) or not container.is_exact:
             self.compute([container, key])
         elif key.is_exact and is_key(key.values[0]):
@@ -107,7 +107,7 @@ class Access:
             self.members(container)
             self.compute([key])
 
-    def test(self, slot: Slot) -> None:
+    def test(self, slot: StackValue) -> None:
         for value in filter(self.reads.is_outside, slot.values):
             has_truth = hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
             if value is self.reads.options:
@@ -115,7 +115,7 @@ class Access:
             elif has_truth:
                 self.reads.use([value], is_deep=False)
 
-    def members(self, container: Slot, with_values: bool = False) -> list[Any]:
+    def members(self, container: StackValue, with_values: bool = False) -> list[Any]:
         """Return the outside objects that may come out of a container, which is read only if it is outside itself."""
         reads = self.reads
         direct = [value for value in container.values if reads.is_outside(value)]
@@ -125,11 +125,13 @@ class Access:
             found += [value for each in direct if native_base(type(each)) in MAPPINGS for value in reads.values(each)]
         return found + reads.within(container.values)
 
-    def compute(self, operands: list[Slot]) -> Slot:
+    def compute(self, operands: list[StackValue]) -> StackValue:
         self.reads.refuse_copies(value for slot in operands for value in slot.values)
         return maybe(self.reads.use(self.reads.within(value for slot in operands for value in slot.values)))
 
-    def call(self, callee: Slot, args: list[Slot], is_plain: bool, frame: types.FrameType) -> tuple[Slot, bool]:
+    def call(
+        self, callee: StackValue, args: list[StackValue], is_plain: bool, frame: types.FrameType
+    ) -> tuple[StackValue, bool]:
         """Also say whether the result is just what a followed function returns. Plain calls have no keywords."""
         if callee.is_exact:
             return self._call(callee.values[0], args, is_plain, frame)
@@ -147,7 +149,7 @@ class Access:
                 self.reads.forget_number(cell, "cell_contents")
             raise NeedsPython(f"keeps state in {name}")
 
-    def store_attribute(self, target: Slot, name: Slot, value: Slot) -> None:
+    def store_attribute(self, target: StackValue, name: StackValue, value: StackValue) -> None:
         for owner in target.values:
             if issubclass(type(owner), Tensor):
                 raise NeedsPython("sets an attribute of a tensor")
@@ -159,7 +161,7 @@ class Access:
                     self.reads.forget_number(owner, name.values[0])
                     raise NeedsPython(f"keeps state in {self.reads.label(owner)}.{name.values[0]}")
 
-    def store_item(self, target: Slot, key: Slot, value: Slot) -> None:
+    def store_item(self, target: StackValue, key: StackValue, value: StackValue) -> None:
         owner, has_key = target.values[0] if target.is_exact else ABSENT, key.is_exact and is_key(key.values[0])
         if owner is self.reads.options and has_key:
             self.reads.write_option(key.values[0])
@@ -170,11 +172,11 @@ class Access:
         if type(owner) not in (dict, list):
             self.compute([key, value])
 
-    def change(self, target: Slot) -> None:
+    def change(self, target: StackValue) -> None:
         """Refuse to write into a container. Any other object's code is followed, and a tensor's operators are seen."""
         for owner in filter(self.reads.is_outside, target.values):
             kind = type(owner)
-            is_mutable = issubclass(kind, (*MAPPINGS, list, set, deque)) or not natives.is_transparent(kind)
+            is_mutable = issubclass(kind, (*MAPPINGS, list, set, deque)) or not allow_list.is_transparent(kind)
             if is_mutable and not issubclass(kind, tuple | frozenset | Tensor) and not callable(owner):
                 raise NeedsPython(f"changes {self.reads.label(owner)}")
 
@@ -182,7 +184,7 @@ class Access:
         if hasattr(Tensor, name):
             self.reads.attribute(Tensor, name)
 
-    def _attribute_of(self, owner: Any, name: str) -> Slot:
+    def _attribute_of(self, owner: Any, name: str) -> StackValue:
         reads, kind = self.reads, type(owner)
         if issubclass(kind, Tensor):
             self._of_tensors(name)
@@ -205,7 +207,7 @@ class Access:
             )
         if reads.is_outside(owner):
             found = reads.attribute(owner, name)
-        elif is_constant(owner) or not natives.is_followed(kind):
+        elif is_constant(owner) or not allow_list.is_followed(kind):
             return maybe(reads.within([owner]))
         elif native_base(kind) is kind:
             found = class_attribute(kind.__mro__, name)
@@ -217,7 +219,7 @@ class Access:
             return self._bound(found, owner, kind)
         return self._bound(own, None, owner) if issubclass(kind, type) else exactly(own)
 
-    def _missing(self, owner: Any, name: str) -> Slot:
+    def _missing(self, owner: Any, name: str) -> StackValue:
         """Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`."""
         reads, kind = self.reads, type(owner)
         if not reads.is_outside(owner):
@@ -228,11 +230,11 @@ class Access:
             return maybe(self.item(exactly(owner), exactly(name), may_lack=True).values)
         elif kind is types.MethodType:
             return self._attribute_of(owner.__func__, name)
-        elif not natives.is_transparent(kind) and native_base(kind) not in _CLOSED and not inspect.isroutine(owner):
+        elif not allow_list.is_transparent(kind) and native_base(kind) not in _CLOSED and not inspect.isroutine(owner):
             raise NeedsPython(f"uses {reads.label(owner)}")
         return ANYTHING_NEW
 
-    def _bound(self, member: Any, instance: Any, kind: type) -> Slot:
+    def _bound(self, member: Any, instance: Any, kind: type) -> StackValue:
         """Give what a member of a class becomes when it is reached through an instance, or through the class."""
         if isinstance(member, (types.FunctionType, staticmethod, classmethod, CompiledMethod, *_NATIVE_METHODS)):
             bound = member.__get__(instance, kind)  # type: ignore[union-attr]
@@ -242,7 +244,9 @@ class Access:
             return exactly(bound)
         return maybe([member]) if hasattr(type(member), "__get__") else exactly(member)
 
-    def _call(self, function: Any, args: list[Slot], is_plain: bool, frame: types.FrameType) -> tuple[Slot, bool]:
+    def _call(
+        self, function: Any, args: list[StackValue], is_plain: bool, frame: types.FrameType
+    ) -> tuple[StackValue, bool]:
         reads, kind = self.reads, type(function)
         refuse_sealed([function])
         if kind is types.MethodType:
@@ -254,7 +258,7 @@ class Access:
             return self._call(getattr(function, "function", None) or function.__func__, args, is_plain, frame)
         if issubclass(kind, nn.Module):
             return self._call_module(function, args, frame)
-        if natives.is_unfollowed(function):
+        if allow_list.is_unfollowed(function):
             return self._call_native(function, args, is_plain, frame), False
         if kind is types.FunctionType:
             if is_copy(function):  # it came as an argument, so its code is in the key and its cells are inputs
@@ -266,11 +270,13 @@ class Access:
             return holding(args), True
         names = ("__new__", "__init__") if issubclass(kind, type) else ("__call__",)
         methods = [value for name in names for value in self._attribute_of(function, name).values]
-        if all(map(natives.is_unfollowed, methods)):
+        if all(map(allow_list.is_unfollowed, methods)):
             return maybe([function, *self.compute(args).values]), False
         return maybe([function, *holding(args).values]), False
 
-    def _call_module(self, module: nn.Module, args: list[Slot], frame: types.FrameType) -> tuple[Slot, bool]:
+    def _call_module(
+        self, module: nn.Module, args: list[StackValue], frame: types.FrameType
+    ) -> tuple[StackValue, bool]:
         self._attribute_of(self.reads.class_of(module), "__call__")
         if self.reads.is_outside(module) and not self.reads.is_part(module):
             for name in ("_forward_hooks", "_forward_pre_hooks"):
@@ -278,14 +284,14 @@ class Access:
         result, is_returned = self.call(self._attribute_of(module, "forward"), args, False, frame)
         return result, is_returned and self.reads.is_part(module) and not self.reads.is_real  # a twin has no hooks
 
-    def _call_native(self, function: Any, args: list[Slot], is_plain: bool, frame: types.FrameType) -> Slot:
+    def _call_native(self, function: Any, args: list[StackValue], is_plain: bool, frame: types.FrameType) -> StackValue:
         reads, name, owner = self.reads, getattr(function, "__name__", ""), getattr(function, "__self__", None)
         if is_plain and (result := self._reflect(function, args, frame)) is not None:
             return result
-        if natives.place_of(function) in self._unfollowed:
+        if allow_list.place_of(function) in self._unfollowed:
             return ANYTHING_NEW
         values = tuple(arg.values[0] if arg.is_exact else ABSENT for arg in args)
-        if natives.is_query(function) and reads.is_outside(function):
+        if allow_list.is_query(function) and reads.is_outside(function):
             if is_plain and is_key(values):
                 return exactly(reads.asked(function, values))
             if "get_" in name or "current_" in name:
@@ -303,9 +309,9 @@ class Access:
             if issubclass(type(kind), type):  # an autograd function
                 reads.named(kind)
                 reads.attribute(kind, "forward")
-        return self.compute([exactly(owner), *args] if natives.is_instance(owner) else args)
+        return self.compute([exactly(owner), *args] if allow_list.is_instance(owner) else args)
 
-    def _call_on_container(self, owner: Slot, method: str, args: list[Slot], is_plain: bool) -> Slot:
+    def _call_on_container(self, owner: StackValue, method: str, args: list[StackValue], is_plain: bool) -> StackValue:
         if method in ("get", "pop", "__getitem__") and args and is_plain:
             if (found := self.item(owner, args[0], may_lack=method != "__getitem__")) is ANYTHING_NEW and args[1:]:
                 return args[1]
@@ -316,7 +322,7 @@ class Access:
             return holding(maybe(self.members(slot, with_values=method != "keys")) for slot in [owner, *args])
         return self.compute([owner, *args])
 
-    def _reflect(self, function: Any, args: list[Slot], frame: types.FrameType) -> Slot | None:
+    def _reflect(self, function: Any, args: list[StackValue], frame: types.FrameType) -> StackValue | None:
         """Account for the built-in functions that do what an instruction does."""
         if function is super:
             return self.superclass(args, frame)
@@ -350,7 +356,7 @@ class Access:
             return found[0]
         return maybe(value for slot in found + default for value in slot.values)
 
-    def _names(self, owner: Slot) -> list[str]:
+    def _names(self, owner: StackValue) -> list[str]:
         """A name that was computed may be any."""
         reads = self.reads
         return [name for each in reads.within(owner.values) for name in reads.read(each, "names", "")]

@@ -18,7 +18,7 @@ def with_defaults(args: list[Any], defaults: list[Any]) -> list[Any]:
     return args + defaults[len(args) :]
 
 
-class Tuner:
+class DevicePass:
     """Leaves the weights as they are. A subclass overrides `_rewrite`."""
 
     def __init__(self, program: Program, may_keep_layout: bool = False) -> None:
@@ -33,7 +33,7 @@ class Tuner:
         program, inputs = self._program, list(self._program.inputs)
         for step in program.steps:
             self._rewrite(step)
-            self._steps[-1] = (*self._steps[-1][:3], step[3])
+            self._steps[-1] = self._steps[-1]._replace(results=step.results)
         for recipe in self._recipes:
             dtype, shape = inputs[recipe.input]
             inputs[recipe.input] = (dtype, list(_ANY_KERNEL) if recipe.is_adaptive else [*shape, 1, 1][:4])
@@ -49,7 +49,7 @@ class Tuner:
     def _rewrite(self, step: Operation) -> None:
         """Emit operations of which the last gives the step's results."""
         name, args, kwargs, _ = step  # channels-last results can't always be viewed as the trace's were
-        self._steps.append(("aten.reshape.default" if name == "aten.view.default" else name, args, kwargs, []))
+        self._steps.append(Operation("aten.reshape.default" if name == "aten.view.default" else name, args, kwargs, []))
 
     def _owns_weight(self, step: Operation, operator: str, axes: int) -> bool:
         """Say whether the step is this operator, and the only user of a weight with so many axes."""
@@ -61,14 +61,14 @@ class Tuner:
 
     def _emit(self, name: str, *args: Any, **kwargs: Any) -> dict[str, int]:
         number = next(self._numbers)
-        self._steps.append((name, list(args), kwargs, [number]))
+        self._steps.append(Operation(name, list(args), kwargs, [number]))
         return {"value": number}
 
     def _channels_last(self, x: Any, layout: str = "channels_last") -> dict[str, int]:
         return self._emit("aten.contiguous.default", x, memory_format={"torch": layout})
 
 
-class ChannelsLastTuner(Tuner):
+class ChannelsLastPass(DevicePass):
     def _rewrite(self, step: Operation) -> None:
         if self._owns_weight(step, CONV, 4):
             x, weight, *others = with_defaults(step[1], CONV_DEFAULTS)

@@ -24,13 +24,13 @@ from ..blocks.arguments import flatten, is_complete, literal
 from ..blocks.routing import CompiledMethod
 from ..blocks.values import NeedsPython, Sealed, is_constant, qualified_name
 from ..blocks.watch import ABSENT
-from . import natives
+from . import allow_list
+from .allow_list import CONTAINERS, MAPPINGS, native_base
 from .guards import ROOT, Guards, Lookup, Roots, Walk
-from .natives import CONTAINERS, MAPPINGS, native_base
-from .slots import Holder
+from .stack_values import StackHolder
 from .tensor_uses import TensorUses
 
-_MOST_MEMBERS = 1024
+_MAX_MEMBERS = 1024
 #: What these hold is read as soon as they are met, since Python calls it without a look-up that we could see.
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -52,11 +52,11 @@ class _Record(Walk):
         self.known: dict[Any, int] = {}
 
 
-class Reads:
+class ReadLog:
     def __init__(
         self, roots: Roots, options: Any = None, copies: Iterable[Any] = (), is_symbolic: bool = False
     ) -> None:
-        self.tensor_uses = TensorUses(self, roots, is_symbolic)
+        self.tensor_uses = TensorUses(self.attribute, roots, is_symbolic)
         #: Is told of each value that a patch could change, as it is read, and may refuse.
         self.on_data: Callable[[str], object] = bool
         #: The code runs on the real modules, and not on a twin.
@@ -185,9 +185,9 @@ class Reads:
             seen.add(id(value))
             if self.is_outside(value):
                 found.append(value)
-            elif type(value) is Holder:
+            elif type(value) is StackHolder:
                 waiting += value
-            elif not issubclass(kind := type(value), _LEAVES) and natives.is_followed(kind):
+            elif not issubclass(kind := type(value), _LEAVES) and allow_list.is_followed(kind):
                 waiting += [kind, *gc.get_referents(value)]
         return found
 
@@ -216,11 +216,11 @@ class Reads:
     def require_pure(self, function: Any) -> None:
         """Refuse native code that may read or change more than its arguments."""
         owner = getattr(function, "__self__", None)
-        if type(function) in (types.BuiltinFunctionType, types.MethodWrapperType) and natives.is_instance(owner):
-            if self.is_outside(owner) and not natives.may_call_method(owner, function.__name__):
+        if type(function) in (types.BuiltinFunctionType, types.MethodWrapperType) and allow_list.is_instance(owner):
+            if self.is_outside(owner) and not allow_list.may_call_method(owner, function.__name__):
                 verb = "changes" if native_base(type(owner)) in CONTAINERS else "uses"
                 raise NeedsPython(f"{verb} {self.label(owner)}")
-        elif not natives.is_pure(function):
+        elif not allow_list.is_pure(function):
             raise NeedsPython(f"calls {self.label(function)}()")
 
     def _use(self, value: Any, is_deep: bool) -> list[Any]:
@@ -234,17 +234,17 @@ class Reads:
             return self._wrapped(value)
         if base is contextvars.ContextVar:
             return [self.read(value, "context", "")]
-        if base is types.SimpleNamespace or natives.keeps_settings(kind):
+        if base is types.SimpleNamespace or allow_list.keeps_settings(kind):
             return [self.attribute(value, "__dict__")]
-        if natives.is_unfollowed(value):
+        if allow_list.is_unfollowed(value):
             if is_deep:
                 self.require_pure(value)
-        elif not natives.is_transparent(kind) and not issubclass(kind, Tensor):
+        elif not allow_list.is_transparent(kind) and not issubclass(kind, Tensor):
             raise NeedsPython(f"uses {self.label(value)}")
         return []
 
     def _members(self, container: Any, part: str) -> list[Any]:
-        if len(container) > _MOST_MEMBERS:
+        if len(container) > _MAX_MEMBERS:
             raise NeedsPython(f"looks through {self.label(container)}, with its {len(container)} entries")
         if container is self.options:
             for key in container:
@@ -282,7 +282,7 @@ class Reads:
             self._functions.setdefault(id(value.__code__), []).append(value)
         elif issubclass(kind, _WRAPPER_TYPES):
             self._wrapped(value)
-        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType) and natives.is_instance(value.__self__):
+        elif kind in (types.BuiltinFunctionType, types.MethodWrapperType) and allow_list.is_instance(value.__self__):
             self.read(value, "attribute", "__self__")
 
 
