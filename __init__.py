@@ -1,4 +1,4 @@
-"""Quickstep: the same picture, sooner.
+"""Quickstep: the same image, sooner.
 
 Names are resolved on first use, so this package imports without ComfyUI, and without loading torch.
 """

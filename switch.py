@@ -19,10 +19,14 @@ _DEFAULTS = {
     "build_in_background": True,
     "repositories": [],
 }
-_MAX_REPOSITORIES, _MAX_NAME_LENGTH = 16, 1000
+_MAX_REPOSITORIES = 16
+_MAX_NAME_LENGTH = 1000
+#: Splitting asks the disk about every way to join the pieces, since a folder's path may hold commas.
+_MAX_COMMAS = 4 * _MAX_REPOSITORIES
 
 
 def parse_attention(text: Any) -> str:
+    """Return the member of `ATTENTION` that a text names, whatever its case and separators, or raise UserError."""
     words = " ".join(str(text).replace("_", " ").replace("-", " ").split()).capitalize()
     if words not in ATTENTION:
         raise UserError(f"attention is {str(text)[:40]!r}, and must be one of: {', '.join(ATTENTION)}.")
@@ -30,6 +34,7 @@ def parse_attention(text: Any) -> str:
 
 
 def parse_setting(name: str, value: Any) -> Any:
+    """Return a setting's value in its usual form. Raise UserError for an unknown name or an invalid value."""
     if name not in _DEFAULTS:
         raise UserError(f"There is no setting {name[:40]!r}. There are: {', '.join(_DEFAULTS)}.")
     parsers = {"attention": parse_attention, "backend": _parse_backend, "repositories": _parse_repositories}
@@ -37,18 +42,22 @@ def parse_setting(name: str, value: Any) -> Any:
 
 
 def _parse_backend(text: Any) -> str:
-    if (name := str(text).strip().lower()) not in (choices := (*BACKEND_NAMES, NO_BACKEND)) or text is None:
+    """Return the backend that a text names, or raise UserError."""
+    name = str(text).strip().lower()
+    choices = (*BACKEND_NAMES, NO_BACKEND)
+    if name not in choices or text is None:  # None would read as the backend "none"
         raise UserError(f"backend is {str(text)[:40]!r}, and must be one of: {', '.join(choices)}.")
     return name
 
 
 def _parse_repositories(value: Any) -> list[str]:
-    """Return the names in a list, or in a text that has commas or line ends between them."""
-    if isinstance(value, str) and value.count(",") <= 4 * _MAX_REPOSITORIES:
+    """Return the distinct names in a list, or in a text with commas or line ends between them, or raise UserError."""
+    if isinstance(value, str) and value.count(",") <= _MAX_COMMAS:
         value = [name for line in value.splitlines() for name in split_at_commas(line)]
-    is_list = isinstance(value, list) and all(isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH for name in value)
-    if is_list and len(names := list(dict.fromkeys(filter(None, map(unquoted, value))))) <= _MAX_REPOSITORIES:
-        return names
+    if isinstance(value, list) and all(isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH for name in value):
+        names = list(dict.fromkeys(name for name in map(unquoted, value) if name))
+        if len(names) <= _MAX_REPOSITORIES:
+            return names
     limits = f"at most {_MAX_REPOSITORIES} names or folders, of at most {_MAX_NAME_LENGTH} characters each"
     raise UserError(f"repositories must be a list of {limits}.")
 
@@ -63,7 +72,9 @@ def is_locked(reporter: Reporter) -> bool:
 
 
 def parse_answer(name: str, value: Any) -> bool:
-    if (answer := _ANSWERS.get(str(value).strip().lower())) is None:
+    """Return the boolean that a value such as "on" or 0 stands for, or raise UserError about the setting `name`."""
+    answer = _ANSWERS.get(str(value).strip().lower())
+    if answer is None:
         raise UserError(f"{name} is {str(value)[:40]!r}, and must be 1 or 0, or true or false.")
     return answer
 
@@ -74,12 +85,18 @@ def plain_name(typed: str) -> str:
 
 
 def switch_file() -> Path:
+    """Return the path of the file in which the switch's settings are saved."""
     return config_folder() / "switch.json"
 
 
 def read_switch(reporter: Reporter) -> dict[str, Any]:
-    """Return the settings. A variable wins over the file, and `fixed` names it under its setting."""
-    settings, fixed = dict(_DEFAULTS), {}
+    """Return the switch's settings: the defaults, overridden by the file, and then by environment variables.
+
+    The extra entry `fixed` maps each setting that a variable sets to that variable's name. What can't be used is
+    reported and ignored.
+    """
+    settings = dict(_DEFAULTS)
+    fixed = {}
     try:
         saved = saved_switch()
         settings |= {name: parse_setting(name, value) for name, value in saved.items() if name in settings}
@@ -88,15 +105,18 @@ def read_switch(reporter: Reporter) -> dict[str, Any]:
     except UserError as error:
         reporter.note(f"The switch is off, because {switch_file()} can't be used: {error}")
     for name in _DEFAULTS:
-        if text := variable(source := f"QUICKSTEP_{name.upper()}"):
+        source = f"QUICKSTEP_{name.upper()}"
+        if text := variable(source):
             try:
-                settings[name], fixed[name] = parse_setting(name, text), source
+                settings[name] = parse_setting(name, text)
+                fixed[name] = source
             except UserError as error:
                 reporter.note(f"{source} is passed over: {error}")
     return settings | {"fixed": fixed}
 
 
 def saved_switch() -> dict[str, Any]:
+    """Return the file's settings, unchecked, or {} if there is no file. Raise UserError if it can't be read."""
     try:
         return {plain_name(name): value for name, value in json.loads(switch_file().read_bytes()).items()}
     except FileNotFoundError:

@@ -15,6 +15,8 @@ from .entries import compile, runner_of
 
 @dataclass
 class Captured:
+    """The arguments of one call of a module's method."""
+
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     method: str = "forward"
@@ -24,6 +26,7 @@ Example = Captured | tuple[Any, ...] | Mapping[str, Any] | Tensor
 
 
 def as_captured(example: Example) -> Captured:
+    """Return an example as a call: a mapping gives keyword arguments, and a tuple or a tensor positional ones."""
     if isinstance(example, Mapping):
         return Captured(kwargs=dict(example))
     if isinstance(example, Captured):
@@ -37,8 +40,12 @@ class _Caught(BaseException):
 
 @contextmanager
 def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
-    """Stop the code within at the module's next call, and keep that call's arguments."""
-    captured, present = Captured(method=method), vars(module).get(method)
+    """Stop the code within at the module's next call, and keep that call's arguments.
+
+    Raise UserError if the code ends without such a call.
+    """
+    captured = Captured(method=method)
+    present = vars(module).get(method)
 
     def catch(*args: Any, **kwargs: Any) -> None:
         captured.args, captured.kwargs = args, kwargs

@@ -21,17 +21,25 @@ from .runner import Runner
 
 
 class InstanceEntry(CompiledMethod):
-    """Stands in one module's attributes. A copy of the module gets an entry of its own, for its own weights."""
+    """A compiled method of one module, kept among that module's attributes.
+
+    A copy of the module gets an entry of its own, for its own weights. `replaced` is what the module itself held under
+    that name before, or None if it used its class's method.
+    """
 
     # Not in `__dict__`, which `functools.wraps` copies into the wrappers that other libraries put around us.
     __slots__ = ("_runner", "module", "name", "options", "replaced")
 
     def __init__(self, module: nn.Module, name: str, options: Options, replaced: Any = None) -> None:
-        self.module, self.name, self.options, self.replaced = module, name, options, replaced
+        self.module = module
+        self.name = name
+        self.options = options
+        self.replaced = replaced
         self._runner: Runner | None = None
 
     @property
     def runner(self) -> Runner:
+        """The runner that answers the calls, made on first use."""
         if self._runner is None:
             own = _plain(getattr(type(self.module), self.name))
             function = own if self.replaced is None else _instead_of(own, self.replaced)
@@ -39,11 +47,15 @@ class InstanceEntry(CompiledMethod):
         return self._runner
 
     def plain(self) -> Any:
+        """Return the uncompiled method, bound to the module."""
         return self.replaced or types.MethodType(getattr(type(self.module), self.name), self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Pipelines choose what to pass by looking at `forward`."""
+        """The signature of the uncompiled method.
+
+        Pipelines choose what to pass by looking at `forward`.
+        """
         return inspect.signature(self.plain())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,10 +69,11 @@ class _Kept(CompiledMethod):
     """Keeps a module's runner for a FunctionEntry. Copies of the module start without one."""
 
     def __init__(self, owner: "FunctionEntry", runner: Runner) -> None:
-        self.owner, self.runner = owner, runner
+        self.owner = owner
+        self.runner = runner
 
     def __reduce__(self) -> Any:
-        return bool, ()
+        return bool, ()  # a copy holds False here, which `runner_for` replaces
 
 
 class FunctionEntry(CompiledMethod):
@@ -88,6 +101,7 @@ class FunctionEntry(CompiledMethod):
         return name if is_decorator else (FunctionEntry, (self.function, self.options))
 
     def runner_for(self, module: nn.Module) -> Runner:
+        """Return this method's runner for a module, made on first use. Raise UserError if it is not a torch module."""
         if not isinstance(module, nn.Module):
             raise UserError(f"Only a torch module's methods can be compiled, and {type(module).__name__} is not one.")
         key = f"_quickstep_{self.function.__qualname__}"
@@ -110,7 +124,8 @@ def compile(
     offload: bool = False,
 ) -> Any:
     """Compile a module (in place), a class, a method or a function, lazily. Without a target, return a decorator."""
-    if (backend := backend.strip().lower()) not in ("auto", *BACKENDS):
+    backend = backend.strip().lower()
+    if backend not in ("auto", *BACKENDS):
         raise UserError(f"There is no backend {backend!r}. Choose auto, {', '.join(BACKENDS)}.")
     settings = Settings(backend, cuda_graph, options=_inductor_options(options or {}))
     chosen = Options(settings, None if dynamic is None else Dimensions(dynamic), when, label, offload)
@@ -119,11 +134,16 @@ def compile(
 
 
 def install(target: Any, name: str, options: Options) -> Any:
+    """Compile a module's or a class's method `name` in place and return the target, or return a function's entry.
+
+    A bound method counts as a function. Raise UserError if the target can't be compiled.
+    """
     if isinstance(target, types.MethodType) and isinstance(target.__self__, nn.Module):
         return InstanceEntry(target.__self__, target.__name__, options)
     is_class = isinstance(target, type) and issubclass(target, nn.Module)
     if not is_class and not isinstance(target, nn.Module):
-        if not isinstance(target := _plain(target), types.FunctionType):
+        target = _plain(target)
+        if not isinstance(target, types.FunctionType):
             raise UserError(
                 f"A module, a module's class, a method or a function can be compiled, but not {target!r:.80}."
             )
@@ -165,6 +185,7 @@ def uncompile(target: Any) -> Any:
 
 
 def runner_of(module: nn.Module, name: str) -> Runner | None:
+    """Return the runner of a module's method, or None if it is compiled in neither the module nor its class."""
     for entry in vars(module).values():
         if isinstance(entry, InstanceEntry) and entry.name == name:
             return entry.runner
@@ -173,10 +194,13 @@ def runner_of(module: nn.Module, name: str) -> Runner | None:
 
 
 def _plain(function: Any) -> Any:
+    """Return the function that a `FunctionEntry` stands for. Anything else is returned as it is."""
     return function.function if isinstance(function, FunctionEntry) else function
 
 
 def _instead_of(own: Callable[..., Any], replaced: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method with the name and signature of `own` that calls `replaced`, which is already bound."""
+
     @functools.wraps(own)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return replaced(*args, **kwargs)
@@ -185,6 +209,7 @@ def _instead_of(own: Callable[..., Any], replaced: Callable[..., Any]) -> Callab
 
 
 def _inductor_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of the options as JSON data. Raise UserError if one is unknown to Inductor, or not plain data."""
     if not options:
         return {}
     from torch._inductor import list_options

@@ -20,6 +20,8 @@ from .dimensions import Dimensions, out_of_range
 
 @dataclass(frozen=True)
 class Options:
+    """What the user chose for one compiled function or method: mostly the arguments of `compile`."""
+
     settings: Settings = field(default_factory=Settings)
     dimensions: Dimensions | None = None
     when: bool | Callable[[], bool] = True
@@ -42,6 +44,7 @@ class Unit(nn.Module):
             self.__class__ = type("Unit", (Unit,), members)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function, or the method on its module."""
         return self.function(*args, **kwargs) if self.inner is None else self.function(self.inner, *args, **kwargs)
 
 
@@ -53,23 +56,34 @@ def bound(module: nn.Module) -> Callable[..., Any]:
 
 
 def host_for(options: Options) -> Host:
+    """Return the host that the compiler asks about a target with these options."""
     return Host(_Blocks(options), memory=_NoCopies() if options.offload else HostMemory())
 
 
 class _NoCopies(HostMemory):
+    """The memory of an offloaded model, which keeps no copies of its weights on a CPU."""
+
     def has_room(self, size: int, device: torch.device) -> bool:
+        """Say no for a CPU, and go by the free memory on other devices."""
         return device.type != "cpu" and super().has_room(size, device)
 
 
 class _Blocks(HostBlocks):
+    """Finds and names the blocks of a `Unit`, as the user's options ask."""
+
     allows_own_operators = False  # torch's loader must open what `save` writes
 
     def __init__(self, options: Options) -> None:
         self._options = options
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Return the blocks by path, or the whole unit under "" if there are none.
+
+        The options' paths come first, then the classes in the model's `_repeated_blocks`, then the model's structure.
+        """
         assert isinstance(model, Unit)
-        if (inner := model.inner) is None or "" in self._options.paths:
+        inner = model.inner
+        if inner is None or "" in self._options.paths:
             return {"": model}
         if self._options.paths:
             return {path: inner.get_submodule(path) for path in self._options.paths}
@@ -78,16 +92,23 @@ class _Blocks(HostBlocks):
         return declared or find_blocks(inner) or {"": model}
 
     def kind(self, module: nn.Module) -> str:
+        """Return the name of the module's class. For a unit, that of the user's function or module."""
         if isinstance(module, Unit) and module.inner is None:
             return getattr(module.function, "__name__", "function")
         return type(module.inner if isinstance(module, Unit) else module).__name__
 
     def label(self, module: nn.Module, path: str) -> str:
+        """Return a block's name for messages, after the user's own label if there is one."""
         name = super().label(module, path.removeprefix("inner.")) if path else self.kind(module)
         return f"{self._options.label}: {name}" if self._options.label else name
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
-        dimensions, function = self._options.dimensions, bound(module)
+        """Return the axes that the user named, for each tensor of a call. None means that all may vary.
+
+        Raise Fallback if a size is outside its range.
+        """
+        dimensions = self._options.dimensions
+        function = bound(module)
         if dimensions is None or not dimensions.concern(function):
             return None
         # Empty tensors carry the integer arguments, which always may vary.
@@ -95,19 +116,25 @@ class _Blocks(HostBlocks):
         for tensor, axis, limits in dimensions.find(function, *unflatten(call.spec, call.tensors)):
             if reason := out_of_range(tensor.shape[axis], limits):
                 raise Fallback(reason)
-            free[[id(known) for known in call.tensors].index(id(tensor))].add(axis)
+            position = [id(known) for known in call.tensors].index(id(tensor))
+            free[position].add(axis)
         return [sorted(axes) for axes in free]
 
     def adapter(self, module: nn.Module, path: str) -> Adapter:
+        """Return an adapter for a foreign package that was made from this same module."""
         adapter = _Same(module, path)
         adapter.kind = self.kind(module)
         return adapter
 
 
 class _Same(Adapter):
+    """Fits a block to a package that was made from the same implementation, by hiding the `Unit` around it."""
+
     def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the weights under the names that they have in the user's module."""
         prefix = "inner." if isinstance(self.module, Unit) else ""
         return {name.removeprefix(prefix): weight for name, weight in weights.items()}
 
     def signature(self) -> inspect.Signature:
+        """Return the signature of the user's function or method, without `self`."""
         return inspect.signature(bound(self.module))

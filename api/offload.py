@@ -8,18 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+#: Each weight starts at a multiple of this many bytes, as one that CUDA allocates by itself would.
 _ALIGNMENT = 256
 
 
 class Offload:
-    """Blocks take turns in two buffers, so each block's weights are always at the same addresses."""
+    """Copies each block's weights to the device for its call. The model's other weights move there for good.
+
+    Blocks take turns in two buffers, so each block's weights are always at the same addresses.
+    """
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-        self._blocks, self._device = list(blocks), device
+        self._blocks = list(blocks)
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._lock = threading.Lock()
         self._buffers = [torch.empty(0, dtype=torch.uint8, device=device)] * 2
+        #: For each buffer, the index of the block that it holds, and the copies of that block's weights.
         self._staged: dict[int, tuple[int, list[Tensor]]] = {}
+        #: Each weight of the running block, with the data that it gets back afterwards.
         self._homes: list[tuple[Tensor, Tensor]] = []
         inside = {id(tensor) for block in blocks for tensor in _tensors(block)}
         for tensor in _tensors(model):
@@ -31,6 +38,7 @@ class Offload:
 
     @contextmanager
     def staging(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
+        """Hook these blocks for one call of the model, so that each runs on copies of its weights on the device."""
         with self._lock, ExitStack() as stack:
             self._blocks = list(blocks)
             size = max(sum(_room(tensor) for tensor in _tensors(block)) for block in self._blocks)
@@ -44,6 +52,7 @@ class Offload:
             yield
 
     def _enter(self, index: int) -> None:
+        """Point a block's weights at their copies on the device, and start to copy the next block's."""
         copies = self._stage(index)
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
@@ -54,11 +63,13 @@ class Offload:
             tensor.data = copy
 
     def _leave(self) -> None:
+        """Point the weights back at the memory that they had before `_enter`."""
         while self._homes:
             tensor, home = self._homes.pop()
             tensor.data = home
 
     def _stage(self, index: int) -> list[Tensor]:
+        """Start to copy a block's weights into its buffer, unless they are there already. Return the copies."""
         holder, copies = self._staged.get(index % 2, (None, []))
         if holder != index:
             copies, start = [], 0
@@ -74,8 +85,10 @@ class Offload:
 
 
 def _tensors(module: nn.Module) -> list[Any]:
+    """Return a module's parameters and buffers."""
     return [*module.parameters(), *module.buffers()]
 
 
 def _room(tensor: Tensor) -> int:
+    """Return the bytes that a tensor takes in a buffer: its own, rounded up to the alignment."""
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT

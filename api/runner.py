@@ -26,18 +26,27 @@ from .host import Options, Unit, bound, host_for
 from .offload import Offload
 
 #: A session lasts for many calls. For its races, each of the first few is a run, and then so many together are.
-_FIRST_CALLS, _CALLS_IN_A_RUN = 3, 50
+_FIRST_CALLS = 3
+_CALLS_IN_A_RUN = 50
 
 
 def offload_device() -> torch.device | None:
-    """A CPU computes on the weights where they are, so there offloading only means keeping no copies."""
-    return place if (place := default_place()).type == "cuda" else None
+    """Return the GPU to which offloaded weights are copied, or None if the default device is not a CUDA one.
+
+    A CPU computes on the weights where they are, so there offloading only means keeping no copies.
+    """
+    device = default_place()
+    return device if device.type == "cuda" else None
 
 
 class Runner:
+    """Runs a function, or a method of one module, with its blocks compiled. Each thread has a session of its own."""
+
     def __init__(self, function: Callable[..., Any], module: nn.Module | None, options: Options) -> None:
-        self.unit, self.options = Unit(function, module), options
-        self._host, self._memory = host_for(options), ModelState()
+        self.unit = Unit(function, module)
+        self.options = options
+        self._host = host_for(options)
+        self._memory = ModelState()
         self._local = threading.local()
         self._sessions: dict[int, Session] = {}
         self._sizes: object = None
@@ -73,31 +82,42 @@ class Runner:
         return {BACKENDS["aoti"].package_names(plan.trace.program, plan.block.device)[-1] for plan in plans}
 
     def _is_in_range(self, session: Session, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Say whether the call's sizes are within the ranges that the user named. If not, report why it is eager."""
         dimensions = self.options.dimensions
-        for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs) if dimensions else ():
+        if dimensions is None:
+            return True
+        for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs):
             if reason := out_of_range(tensor.shape[axis], limits):
                 session.report.fall_back(self._host.blocks.label(self.unit, ""), Reason(Code.UNSUPPORTED_CALL, reason))
                 return False
         return True
 
     def _session(self) -> Session:
+        """Return this thread's session. A new one starts if the blocks have changed, or a failure is worth a retry."""
         local = self._local
         if not hasattr(local, "structure") or not local.structure.unchanged() or self._is_worth_retrying():
             local.blocks = list(self._host.blocks.find(self.unit).values())
             local.structure = _structure(self.unit, set(local.blocks) - {self.unit}, Watch())
             local.session = Session(self.unit, self._host, shared_catalogue(), self._memory, self.options.settings)
-            local.started, local.calls = time.monotonic(), 0
+            local.started = time.monotonic()
+            local.calls = 0
             alive = {thread.ident for thread in threading.enumerate()}
             self._sessions = {ident: session for ident, session in self._sessions.items() if ident in alive}
             self._sessions[threading.get_ident()] = local.session
         return local.session  # type: ignore[no-any-return]
 
     def _is_worth_retrying(self) -> bool:
-        """A session keeps its failures, but a Hub that was down, a killed build or a full card may work by now."""
+        """Say whether this thread's session has a failure that may pass, and is old enough to try again.
+
+        A session keeps its failures, but a Hub that was down, a killed build or a full GPU may work by now.
+        """
         return self._local.session.has_retryable_failure and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
-        """Prepacked copies are sampled on each call, and are repacked for a new size."""
+        """Have the prepacked weights checked again if the inputs' sizes have changed, and start a new run for them.
+
+        Prepacked copies are checked for writes on each call, and are repacked for a new size.
+        """
         sizes = [tensor.shape for tensor in tensors]
         if sizes != self._sizes:
             self._memory.prepacked.verify_again()
@@ -106,7 +126,7 @@ class Runner:
 
 
 def _structure(module: nn.Module, blocks: set[nn.Module], watch: Watch) -> Watch:
-    """Watch for blocks being added or replaced."""
+    """Add the module tree above the blocks to `watch` and return it, so that a new or replaced block is noticed."""
     watch.length(module._modules)
     watch.entries(module._modules, module._modules)
     for child in module.children():

@@ -33,7 +33,10 @@ _INDEX = index_name("")
 
 
 def save(module: nn.Module, file: File, method: str = "forward") -> list[str]:
-    """Write the blocks that the module has built into one `.pt2` archive. Return their model names within it."""
+    """Write the blocks that the module has built into one `.pt2` archive. Return their model names within it.
+
+    Raise UserError if it has run on no AOTI package.
+    """
     runner = runner_of(module, method)
     packages = cached_packages(shared_catalogue().store, runner.programs() if runner else ())
     if not packages:
@@ -54,7 +57,10 @@ def save(module: nn.Module, file: File, method: str = "forward") -> list[str]:
 def load(
     module: nn.Module, source: File, *, variant: str = "", revision: str = "", method: str = "forward"
 ) -> nn.Module:
-    """Run the module on the blocks of an archive, a repository or a folder. Only a compiled one builds others."""
+    """Run the module on the blocks of an archive, a repository or a folder, and return it.
+
+    Other blocks are built only if the module was compiled before. Raise UserError if the source can't be loaded.
+    """
     try:
         repository = _repository(source, variant, revision)
         repository.variant(lambda: None)
@@ -75,7 +81,8 @@ def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private:
         paths = _paths(module, repository)
     _attach(module, method, repository, paths)
     runner = runner_of(build(module, example), method)
-    if runner and (packages := cached_packages(shared_catalogue().store, runner.programs())):
+    packages = cached_packages(shared_catalogue().store, runner.programs()) if runner else []
+    if packages:
         try:
             publish(repository.address, shared_catalogue().store, packages, private=private)
         except UserError as error:  # the module is ready all the same
@@ -84,6 +91,7 @@ def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private:
 
 
 def _attach(module: nn.Module, method: str, repository: Repository, paths: tuple[str, ...]) -> None:
+    """Compile the method again with one more repository. If it was not compiled, it gets no backend to build with."""
     runner = runner_of(module, method)
     options = runner.options if runner else Options(Settings(backend=None))
     settings = replace(options.settings, repositories=(*options.settings.repositories, repository))
@@ -91,6 +99,10 @@ def _attach(module: nn.Module, method: str, repository: Repository, paths: tuple
 
 
 def _repository(source: File, variant: str, revision: str) -> Repository:
+    """Return the repository that a name, a folder or a `.pt2` file stands for.
+
+    Raise BuildError if the file can't be read or is too large.
+    """
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source).strip().strip('"')
         if "://" in text or not text.lower().endswith(".pt2"):
@@ -101,7 +113,8 @@ def _repository(source: File, variant: str, revision: str) -> Repository:
                 return _repository(file, variant, revision)
         except OSError as error:
             raise BuildError(str(error.strerror)) from error
-    if len(content := source.read(pt2.MAX_BYTES + 1)) > pt2.MAX_BYTES:
+    content = source.read(pt2.MAX_BYTES + 1)
+    if len(content) > pt2.MAX_BYTES:
         raise BuildError(f"it is past the limit of {pt2.MAX_BYTES >> 30} GiB")
     # Code that names a file vouches for it, as with torch's own loader. Trust guards against workflows.
     return Repository(Address(str(_unpacked(content)), is_folder=True), variant, is_vouched_for=True)
@@ -120,11 +133,17 @@ def _unpacked(content: bytes) -> Path:
 
 
 def _as_repository(content: bytes) -> pt2.Files:
+    """Return an archive's files as a repository has them: one package for each model, and an index.
+
+    An archive without our index is another tool's, and stays one package.
+    """
     with pt2.opened(io.BytesIO(content)) as archive:
-        if not (member := next((name for name in archive.namelist() if name.endswith(f"extra/{_INDEX}")), None)):
-            pt2.read_model(archive)
+        member = next((name for name in archive.namelist() if name.endswith(f"extra/{_INDEX}")), None)
+        if not member:
+            pt2.read_model(archive)  # only to refuse an archive that holds no usable model
             return {"package.pt2": content}
-        entries, files = read_index(archive.open(member).read(index.MAX_BYTES + 1)), {}
+        entries = read_index(archive.open(member).read(index.MAX_BYTES + 1))
+        files = {}
         for i, name in enumerate(_model_names([entry.block for entry in entries])):
             package = pt2.pack({"model": pt2.read_model(archive, name)})
             entries[i] = replace(entries[i], sha256=hashlib.sha256(package).hexdigest())
@@ -133,13 +152,17 @@ def _as_repository(content: bytes) -> pt2.Files:
 
 
 def _model_names(blocks: list[str]) -> list[str]:
-    """torch finds a model by the start of its name, so no name may begin another."""
+    """Return a name in the archive for each block, with its position in front.
+
+    torch finds a model by the start of its name, so no name may begin another.
+    """
     return [f"{index:03}_{block}" for index, block in enumerate(blocks)]
 
 
 def _paths(module: nn.Module, repository: Repository) -> tuple[str, ...]:
-    """Return the modules for which the repository has foreign packages."""
-    listing, variant = repository.listing(lambda: None), repository.variant(lambda: None)
+    """Return the paths of the modules for which the repository has foreign packages. "" is the whole module."""
+    listing = repository.listing(lambda: None)
+    variant = repository.variant(lambda: None)
 
     def has_package(kind: str, path: str) -> bool:
         return any(name in listing for name in package_names(kind, path, variant, listing))

@@ -24,10 +24,12 @@ Result = tuple[Any, str, bool]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command in `arguments`, or on the command line if they are None, and return the exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may not fit the locale
     words = list(sys.argv[1:] if arguments is None else arguments)
-    cut = words.index("--") if "--" in words and words[0] in ("warm", "publish", "compare") else len(words)
+    has_comfyui_flags = "--" in words and words[0] in ("warm", "publish", "compare")
+    cut = words.index("--") if has_comfyui_flags else len(words)
     options = _parser().parse_args(words[:cut])
     options.flags = words[cut + 1 :]
     for message in misspelt_variables():
@@ -47,10 +49,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands. The parsed `run` is the chosen command's function."""
     parser = argparse.ArgumentParser(prog="quickstep", description="The same picture, sooner.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[[Any], Result]) -> argparse.ArgumentParser:
+        """Add a command, which takes its name and its help from the function, and return its parser."""
         child = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
         child.add_argument("--json", action="store_true", help="print JSON, for a script")
         child.set_defaults(run=run)
@@ -72,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     publishing.add_argument("--dry-run", action="store_true", help="list the chosen packages, and send nothing")
     publishing.add_argument("--public", action="store_true", help="make a new repository public")
     publishing.add_argument("--variant", default="", help="publish under this variant's name")
-    warming, comparing = command(_warm), command(_compare)
+    warming = command(_warm)
+    comparing = command(_compare)
     for child in (publishing, warming, comparing):
         child.add_argument("--comfyui", default="", help="ComfyUI's folder, unless Quickstep is in its custom_nodes")
     for child in (warming, comparing):
@@ -89,13 +94,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _gigabytes(text: str) -> int:
-    if not math.isfinite(size := float(text)) or size < 0:
+    """Return the bytes in a number of gigabytes. Raise ValueError unless it is finite and not negative."""
+    size = float(text)
+    if not math.isfinite(size) or size < 0:
         raise ValueError(text)
     return int(size * 1e9)
 
 
 def _require_torch() -> None:
-    """The other commands start at once, because they don't import it."""
+    """Import torch, and raise UserError if it is too old.
+
+    The other commands start at once, because they don't import it.
+    """
     from ..compilers.support.machine import unsupported
 
     if reason := unsupported():
@@ -139,9 +149,12 @@ def _trust(options: Any) -> Result:
         raise UserError("Name the repository or folder to remove.")
     if options.place is not None:
         address = parse_address(options.place, may_be_owner=True)
-        (trust.revoke if options.remove else trust.grant)(address)
-        if not options.remove and (doubt := trust.doubt_about(address)):
-            log.warning(doubt)
+        if options.remove:
+            trust.revoke(address)
+        else:
+            trust.grant(address)
+            if doubt := trust.doubt_about(address):
+                log.warning(doubt)
     names = [address.name for address in trust.trusted(log.warning)]
     text = "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted."
     return {"trusted": names}, text, True
@@ -153,7 +166,8 @@ def _publish(options: Any) -> Result:
     from ..compilers.hub.publish import publish
     from .publishing import choose, describe, listing
 
-    address, store = parse_address(options.repo_id), Store(cache_folder())
+    address = parse_address(options.repo_id)
+    store = Store(cache_folder())
     chosen = choose(store, options.block, options.workflow, options.all, options.comfyui, options.flags)
     print(f"Chosen:\n{listing(chosen)}", file=sys.stderr if options.json else sys.stdout, flush=True)
     count = 0 if options.dry_run else publish(address, store, chosen, options.variant, private=not options.public)
@@ -172,7 +186,8 @@ def _warm(options: Any) -> Result:
     report = warm(options.workflow, options.comfyui, options.flags, options.check, options.backend)
     if options.check:
         return report, json.dumps(report, indent=2, sort_keys=True), True
-    builds, calls = counted(report["builds"], "build"), counted(report["compiled_calls"], "block call")
+    builds = counted(report["builds"], "build")
+    calls = counted(report["compiled_calls"], "block call")
     lines = [f"{builds}. {calls} ran compiled, {report['eager_calls']} eagerly."]
     lines += dict.fromkeys(f"Not compiled, because {fallback['reason']}." for fallback in report["fallbacks"])
     return report, "\n".join(lines + report["notes"]), report["compiled_calls"] > 0
@@ -184,5 +199,6 @@ def _compare(options: Any) -> Result:
     if options.check:
         return result, json.dumps(result, indent=2, sort_keys=True), True
     failures = [f"{each['name']}: {each['error']}" for each in result["contenders"] if each["error"]]
-    remarks = [*result["contenders"][1]["lines"], *result["notes"], *failures, f"The page is {result['page']}."]
+    with_quickstep = result["contenders"][1]  # the first is plain ComfyUI
+    remarks = [*with_quickstep["lines"], *result["notes"], *failures, f"The page is {result['page']}."]
     return result, "\n\n".join([result["headline"], result["markdown"], "\n".join(remarks)]), True

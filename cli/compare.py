@@ -13,9 +13,13 @@ from .warm import read_workflow, require_backend
 
 
 def compare(options: Any) -> Any:
-    """Return the result, with the path of its `page`. With `--check`, return the prompt instead."""
+    """Run Compare on a workflow, write its page, and return the result with the path of that `page`.
+
+    With `--check`, run nothing and return the prompt.
+    """
     workflow = Path(unquoted(options.workflow)).expanduser()
-    prompt, page = read_workflow(workflow, options.backend), _page_for(workflow, options.output)
+    prompt = read_workflow(workflow, options.backend)
+    page = _page_for(workflow, options.output)
     if options.check:
         return prompt
     request = {"prompt": prompt, "faster": options.faster, "torch_compile": options.torch_compile}
@@ -29,12 +33,16 @@ def compare(options: Any) -> Any:
     except OSError as error:
         raise UserError(f"{page} can't be written: {error.strerror}. The result was:\n{result['markdown']}") from error
     if options.backend is not None:
-        require_backend(options.backend, {"networks": result["contenders"][1]["networks"], "remarks": []})
+        with_quickstep = result["contenders"][1]  # the first is plain ComfyUI
+        require_backend(options.backend, {"networks": with_quickstep["networks"], "remarks": []})
     return result | {"page": str(page)}
 
 
 def _page_for(workflow: Path, chosen: str) -> Path:
-    """Return where to write. A path that would fail, or lose another file, is refused before the long work."""
+    """Return where to write the page.
+
+    Raise UserError, before the long work, for a path that would fail or lose another file.
+    """
     page = Path(unquoted(chosen) or ".").expanduser().absolute()
     if page.is_dir():
         page /= f"{workflow.stem}-compare.html"
@@ -46,9 +54,13 @@ def _page_for(workflow: Path, chosen: str) -> Path:
 
 
 def _follow(job_id: str, server: Server) -> Any:
-    """Print the job's progress after each run, and return its result."""
+    """Print the job's progress after each run, and return its result. Raise UserError if it fails or is cancelled."""
     shown = None
-    while progress := (job := server.ask(f"/quickstep/compare/{job_id}"))["progress"]:
+    while True:
+        job = server.ask(f"/quickstep/compare/{job_id}")
+        progress = job["progress"]
+        if not progress:
+            break
         if progress["share"] != shown:
             shown = progress["share"]
             print(f"Compare: {shown:.0%}. {progress['text']}.", file=sys.stderr, flush=True)

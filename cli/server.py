@@ -34,16 +34,24 @@ def own_server(comfyui: str, flags: Sequence[str], backend: str | None) -> Itera
 
 
 def _find_comfyui(chosen: str) -> Path:
-    if chosen := unquoted(chosen) or variable("COMFYUI_PATH"):
+    """Return ComfyUI's folder, or raise UserError.
+
+    It is sought in `chosen` or else COMFYUI_PATH. With neither, it is a folder above this file, or the current one.
+    """
+    chosen = unquoted(chosen) or variable("COMFYUI_PATH")
+    if chosen:
         folders = [Path(chosen).expanduser().absolute(), Path(chosen, "ComfyUI").expanduser().absolute()]
     else:
         folders = [*Path(__file__).parents, Path.cwd()]
-    if folder := next((f for f in folders if (f / "main.py").is_file() and (f / "comfy").is_dir()), None):
-        return folder
+    for folder in folders:
+        if (folder / "main.py").is_file() and (folder / "comfy").is_dir():
+            return folder
     raise UserError(f"ComfyUI was not found{f' in {chosen}' if chosen else ''}. Name its folder with --comfyui.")
 
 
 class Server:
+    """A ComfyUI process on a free local port, which writes its outputs into `scratch`."""
+
     def __init__(self, comfyui: Path, scratch: Path, flags: Sequence[str], backend: str | None) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -61,9 +69,14 @@ class Server:
         self.process = subprocess.Popen([sys.executable, str(comfyui / "main.py"), *flags, *ours], stdout=2, env=env)
 
     def ask(self, path: str, body: Any = None) -> Any:
+        """Send a request as `fetch` does, and return the reply's JSON."""
         return json.loads(self.fetch(path, body))
 
     def fetch(self, path: str, body: Any = None) -> bytes:
+        """GET a path, or POST `body` to it as JSON, and return the reply. Wait while the server is starting.
+
+        Raise UserError if it refuses the request or has exited.
+        """
         content = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + path, content, {"Content-Type": "application/json"})
         while self.process.poll() is None:
@@ -78,6 +91,7 @@ class Server:
 
 
 def _refusal(path: str, error: urllib.error.HTTPError) -> str:
+    """Return the message for the user about a request that the server refused."""
     if error.code in (404, 405):
         return "That ComfyUI did not load this Quickstep. Put it in its custom_nodes."
     text = error.read().decode(errors="replace")

@@ -22,13 +22,14 @@ _MAX_BYTES = 64 * 2**20
 
 
 def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool, backend: str | None = None) -> Any:
-    """Run a workflow, and return the server's status. With a `backend`, all its blocks must be built by that one."""
+    """Run a workflow, and return the server's status. With `only_check`, run nothing and return the prompt.
+
+    Raise UserError if the workflow fails or has nothing to build, or if a `backend` did not build all its blocks.
+    """
     path = Path(unquoted(file)).expanduser()
     prompt = read_workflow(path, backend)
-    if (
-        not any(node["class_type"] in _OUR_NODES for node in prompt.values())
-        and not read_switch(Reporter())["everywhere"]
-    ):
+    has_our_node = any(node["class_type"] in _OUR_NODES for node in prompt.values())
+    if not has_our_node and not read_switch(Reporter())["everywhere"]:
         raise UserError(f'{path} has no Quickstep node, so there is nothing to build. Add "Apply Stable Fast UNet".')
     if only_check:
         return prompt
@@ -41,15 +42,17 @@ def warm(file: str, comfyui: str, flags: Sequence[str], only_check: bool, backen
 
 
 def _run(prompt: dict[str, Any], server: Server) -> Any:
-    """Return the job's report."""
-    prompt_id = (queued := server.ask("/prompt", {"prompt": prompt}))["prompt_id"]
-    for number, node in queued.get("node_errors", {}).items():  # ComfyUI would run the other branches alone
+    """Queue a prompt, wait for it, and return the job's report. Raise UserError if it is refused or fails."""
+    queued = server.ask("/prompt", {"prompt": prompt})
+    prompt_id = queued["prompt_id"]
+    for node_id, node in queued.get("node_errors", {}).items():  # ComfyUI would run the other branches alone
         faults = "; ".join(f"{error['message']} ({error['details']})" for error in node["errors"])
-        raise UserError(f"ComfyUI refused node {number}, {node['class_type']}: {faults}")
+        raise UserError(f"ComfyUI refused node {node_id}, {node['class_type']}: {faults}")
     while not (entry := server.ask(f"/history/{prompt_id}").get(prompt_id)):
         time.sleep(0.5)
     if entry["status"]["status_str"] != "success":
-        details = entry["status"]["messages"][-1][1]
+        messages = entry["status"]["messages"]
+        _event, details = messages[-1]
         raise UserError(f"The workflow failed in {details.get('node_type')}: {details.get('exception_message')}")
     return server.ask(f"/quickstep/jobs/{prompt_id}")
 
@@ -57,7 +60,8 @@ def _run(prompt: dict[str, Any], server: Server) -> Any:
 def require_backend(backend: str, job: dict[str, Any]) -> None:
     """Raise UserError unless this backend has built all blocks in a job's report."""
     runs = [run for network in job["networks"] for run in network["runs"]]
-    for reason in [*[reason for run in runs for reason in run["reasons"]], *job["remarks"]]:
+    reasons = [reason for run in runs for reason in run["reasons"]]
+    for reason in [*reasons, *job["remarks"]]:
         if Code(reason["code"]) in _UNBUILT:
             raise UserError(f"Not all blocks were built with {backend}: {reason['details'].removesuffix('.')}.")
     if others := {name for run in runs for name in run["backends"]} - {backend}:
@@ -65,7 +69,10 @@ def require_backend(backend: str, job: dict[str, Any]) -> None:
 
 
 def read_workflow(path: Path, backend: str | None = None) -> dict[str, Any]:
-    """Return the prompt in a file, with our nodes set to wait for their builds, and to use the `backend`."""
+    """Return the prompt in a file, with our nodes set to wait for their builds, and to use the `backend`.
+
+    Raise UserError unless the file is a workflow in the API format.
+    """
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise UserError(f"{path} is past the limit of {_MAX_BYTES >> 20} MiB for a workflow.")
@@ -86,4 +93,5 @@ def read_workflow(path: Path, backend: str | None = None) -> dict[str, Any]:
 
 
 def _is_node(node: Any) -> bool:
+    """Say whether some JSON data has the form of a node in a prompt."""
     return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)

@@ -20,6 +20,7 @@ _ATTENTION_TIP = (
 
 
 def _inputs(**required: Any) -> dict[str, Any]:
+    """Return a node's `INPUT_TYPES`: these required inputs, and the optional and hidden ones that all three share."""
     backend = {"default": "auto", "tooltip": "Which compiler to use. auto takes the best that works on this computer."}
     return {
         "required": required,
@@ -32,6 +33,8 @@ def _inputs(**required: Any) -> dict[str, Any]:
 
 
 class ApplyStableFastUnet:
+    """The node that compiles a diffusion model."""
+
     DESCRIPTION = "Quickstep: the same picture, sooner. It compiles the model for your card once, on first use."
     CATEGORY = "loaders"
     RETURN_TYPES = ("MODEL",)
@@ -40,6 +43,7 @@ class ApplyStableFastUnet:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """Declare the node's inputs to ComfyUI."""
         model = ("MODEL", {"tooltip": "LoRAs and patches may come before or after this node."})
         inputs = _inputs(model=model, enable_cuda_graph=_GRAPH)
         inputs["optional"]["attention"] = (list(ATTENTION), {"default": AS_CHOSEN, "tooltip": _ATTENTION_TIP})
@@ -48,6 +52,7 @@ class ApplyStableFastUnet:
     @classmethod
     @entry_point("The job", lambda *args, **kwargs: True)
     def VALIDATE_INPUTS(cls, attention: Any = None) -> bool | str:
+        """Return True if `attention` is valid in any spelling, or else the message for ComfyUI to show."""
         try:
             return attention is None or bool(parse_attention(attention))  # a link has no value yet
         except UserError as error:
@@ -63,13 +68,15 @@ class ApplyStableFastUnet:
         build_in_background: bool = False,
         attention: str = AS_CHOSEN,
     ) -> tuple[Any]:
+        """Return a clone of the model that runs compiled. Nothing is built until it is used."""
         from .comfy import neighbours
         from .comfy.run import wants_graphs
         from .comfy.wrapper import ApplyModelWrapper, has_diffusion_model
 
         refuse_unless(has_diffusion_model(model), "model")
         clone = model.clone()
-        if (present := ApplyModelWrapper.of(clone)).settings.backend is not None:
+        present = ApplyModelWrapper.of(clone)
+        if present.settings.backend is not None:
             neighbours.note_repeated_node()
         chosen = {"backend": backend, "background": build_in_background, "attention": parse_attention(attention)}
         present.changed(unique_id, cuda_graph=wants_graphs(enable_cuda_graph), **chosen).attach(clone)
@@ -77,6 +84,8 @@ class ApplyStableFastUnet:
 
 
 class ApplyStableFastControlNet:
+    """The node that compiles a ControlNet."""
+
     DESCRIPTION = "Quickstep: speeds up a ControlNet by compiling it once, on first use."
     CATEGORY = "loaders"
     RETURN_TYPES = ("CONTROL_NET",)
@@ -85,6 +94,7 @@ class ApplyStableFastControlNet:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """Declare the node's inputs to ComfyUI."""
         control_net = ("CONTROL_NET", {"tooltip": "From the loader. Pass the output on to Apply ControlNet."})
         return _inputs(control_net=control_net, enable_cuda_graph=_GRAPH)
 
@@ -97,14 +107,18 @@ class ApplyStableFastControlNet:
         build_in_background: bool = False,
         unique_id: str | None = None,
     ) -> tuple[Any]:
+        """Return the ControlNet in a form that runs compiled."""
         from .comfy.control import compiled_control
         from .comfy.run import wants_graphs
 
         settings = Settings(backend, wants_graphs(enable_cuda_graph), build_in_background)
-        return (compiled_control(control_net, settings, [*filter(None, [unique_id])]),)
+        node_ids = [unique_id] if unique_id else []
+        return (compiled_control(control_net, settings, node_ids),)
 
 
 class ApplyStableFastVAE:
+    """The node that compiles a VAE."""
+
     DESCRIPTION = "Quickstep: speeds up decoding and encoding, whole or tiled, by compiling the VAE once."
     CATEGORY = "loaders"
     RETURN_TYPES = ("VAE",)
@@ -113,13 +127,17 @@ class ApplyStableFastVAE:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """Declare the node's inputs to ComfyUI."""
         return _inputs(vae=("VAE", {"tooltip": "From the loader. Pass the output on to VAE Decode or VAE Encode."}))
 
     @passes_on_failure("VAE", Feature.VAES)
     def apply(
         self, vae: Any, backend: str = "auto", build_in_background: bool = False, unique_id: str | None = None
     ) -> tuple[Any]:
+        """Return the VAE in a form that runs compiled, without CUDA graphs."""
         from .comfy.vae import compiled_vae, is_comfy_vae
 
         refuse_unless(is_comfy_vae(vae), "VAE")
-        return (compiled_vae(vae, Settings(backend, False, build_in_background), [*filter(None, [unique_id])]),)
+        settings = Settings(backend, cuda_graph=False, background=build_in_background)
+        node_ids = [unique_id] if unique_id else []
+        return (compiled_vae(vae, settings, node_ids),)

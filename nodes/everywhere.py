@@ -15,6 +15,7 @@ from .jobs import recording
 from .old_torch import is_too_old
 from .sources import kinds_with_another_compiler
 
+#: The switch's settings that a single job may override.
 _WISHES = ("everywhere", "build_in_background")
 #: Held during a job. A node may run a prompt of its own, which then belongs to that job.
 _job_lock = threading.Lock()
@@ -31,16 +32,21 @@ def execute(
     *rest: Any,
     **more: Any,
 ) -> Any:
-    """Stand in for ComfyUI's `PromptExecutor.execute`, which runs one job."""
+    """Run one job under the switch's settings, in the place of ComfyUI's `PromptExecutor.execute`.
+
+    `plain` calls the original. For an id in `OWN_JOBS`, that work runs instead.
+    """
     if not _job_lock.acquire(blocking=False):
         return plain()
     try:
-        if (own_job := OWN_JOBS.pop(prompt_id, None)) is not None:
+        own_job = OWN_JOBS.pop(prompt_id, None)
+        if own_job is not None:
             with BACKLOG.busy():
                 return own_job(executor)
         with BACKLOG.busy(), recording(prompt_id):
             switch = read_switch(STATUS)
-            return run_switched(plain, prompt, switch | _allowed(_wishes(extra_data or {}), switch))
+            wishes = _allowed(_wishes(extra_data or {}), switch)
+            return run_switched(plain, prompt, switch | wishes)
     finally:
         _job_lock.release()
 
@@ -58,13 +64,15 @@ def run_switched(plain: Callable[[], Any], prompt: Any, switch: dict[str, Any]) 
 def warm_up() -> None:
     """If the switch is on, load now what its first job would otherwise wait for."""
     with contained("The switch's first job"):
-        if (switch := read_switch(STATUS))["everywhere"] and not is_too_old():
+        switch = read_switch(STATUS)
+        if switch["everywhere"] and not is_too_old():
             from .comfy.warm_up import prepare_for_jobs
 
             prepare_for_jobs(_settings(switch))
 
 
 def _settings(switch: dict[str, Any]) -> Settings:
+    """Return the compiler's settings for those of the switch, without the repositories that are not trusted."""
     from .repositories import trusted_repositories
 
     return Settings(
@@ -87,7 +95,10 @@ def _allowed(wishes: dict[str, bool], switch: dict[str, Any]) -> dict[str, bool]
 
 
 def _wishes(extra_data: dict[str, Any]) -> dict[str, bool]:
-    """Read what a job asks for. The page keeps that in the workflow, and a script sends it beside its prompt."""
+    """Return the switch's settings that a job asks to override.
+
+    The page keeps them in the workflow, and a script sends them beside its prompt. The script's win.
+    """
     saved = {}
     with contextlib.suppress(*MALFORMED):
         saved = extra_data["extra_pnginfo"]["workflow"]["extra"]["quickstep"]
@@ -98,7 +109,8 @@ def _wishes(extra_data: dict[str, Any]) -> dict[str, bool]:
             STATUS.note('A prompt\'s "quickstep" is passed over. It must be an object, such as {"everywhere": true}.')
             continue
         for typed, value in given.items():
-            if (name := plain_name(typed)) in _WISHES:
+            name = plain_name(typed)
+            if name in _WISHES:
                 wishes[name] = _answer(name, value)
             else:
                 STATUS.note(f"A prompt's {typed[:40]!r} for Quickstep is passed over. There are: {', '.join(_WISHES)}.")
@@ -106,6 +118,7 @@ def _wishes(extra_data: dict[str, Any]) -> dict[str, bool]:
 
 
 def _answer(name: str, value: Any) -> bool:
+    """Return a wish's value as a boolean. One that can't be read is noted, and taken as False."""
     try:
         return parse_answer(name, value)
     except UserError:

@@ -25,8 +25,12 @@ from .network import Network
 from .sources import OUR_NODES, OURS, for_other_outputs, with_only_cached_users
 from .words import WORDS
 
-#: How many jobs the page is shown, and how many keep their reports.
-_MAX_JOBS, _MAX_RECORDS = 30, 1000
+#: How many jobs the page is shown.
+_MAX_JOBS = 30
+#: How many jobs keep their reports.
+_MAX_RECORDS = 1000
+#: Where the prompt's id lies in the tuples of ComfyUI's queue.
+_PROMPT_ID = 1
 _ENDINGS = {"execution_interrupted": "cancelled", "execution_error": "failed"}
 _WITHOUT_A_RUN = {
     "running": "Waiting for the job to get here",
@@ -41,6 +45,8 @@ _WIRING = {
 
 @dataclass
 class _Record:
+    """What Quickstep did in one job."""
+
     networks: dict[object, Network] = field(default_factory=dict)
     #: What happened outside any network's run, such as an error of ours.
     remarks: list[Reason] = field(default_factory=list)
@@ -60,29 +66,39 @@ def job_queue() -> Any:
 
 
 def running_job() -> str | None:
-    running = [] if (queue := job_queue()) is None else list(queue.currently_running.values())
-    return next((item[1] for item in running), None)
+    """Return the prompt id of the running job, or None if none runs or the queue can't be read."""
+    queue = job_queue()
+    running = [] if queue is None else list(queue.currently_running.values())
+    return next((item[_PROMPT_ID] for item in running), None)
 
 
 def network_for(subject: str, node_ids: Sequence[str], name: str) -> Network:
-    """Return the running job's record of the network of this class that these nodes speed up. The switch has none."""
+    """Return the running job's record of the network of class `name` that these nodes speed up.
+
+    With the switch alone, `node_ids` is empty. Outside a job, the record is a new one that is not kept.
+    """
 
     @entry_point("The page")
     def announce(network: Network) -> None:
+        """Send the network's status lines to the server's clients."""
         if node_ids:  # with the switch alone, clients get the events that they would get without it
             event = {"prompt_id": job, "nodes": list(node_ids), "lines": network.lines("running")}
             server().send_sync("quickstep.status", with_texts(without_secrets, event))
 
-    if (job := running_job()) is None:
+    job = running_job()
+    if job is None:
         return Network(subject, name, node_ids, lambda network: None)
-    return _record_of(job).networks.setdefault((subject, name, *node_ids), Network(subject, name, node_ids, announce))
+    key = (subject, name, *node_ids)
+    return _record_of(job).networks.setdefault(key, Network(subject, name, node_ids, announce))
 
 
 def networks_of(job: str) -> list[Network]:
+    """Return the networks that were seen in a job. An unknown job has none."""
     return list(_records.get(job, _Record()).networks.values())
 
 
 def _record_of(job: str) -> _Record:
+    """Return a job's record, and make one if it has none. The oldest is dropped at the limit."""
     if job not in _records and len(_records) >= _MAX_RECORDS:
         _records.pop(next(iter(_records)), None)
     return _records.setdefault(job, _Record())
@@ -99,7 +115,8 @@ def recording(job: str) -> Iterator[None]:
         yield
     finally:
         with contained("The report"):
-            record, _last_end = _record_of(job), time.time()
+            record = _record_of(job)
+            _last_end = time.time()
             record.remarks = STATUS.remarks_since(started)
             for network in record.networks.values():
                 log.info("Quickstep: %s: %s.", network.title, ". ".join(network.summary()))
@@ -107,15 +124,19 @@ def recording(job: str) -> Iterator[None]:
 
 def job_report(job: str) -> dict[str, Any] | None:
     """Return what Quickstep did in one job, as numbers and codes. None means that the job is not known."""
-    record, state = _records.get(job), None
-    if (queue := job_queue()) is not None:
+    record = _records.get(job)
+    state = None
+    queue = job_queue()
+    if queue is not None:
         with queue.mutex:
             if entry := queue.get_history(job).get(job):
                 state = _state(entry, _events(entry))
-            if any(item[1] == job for item in queue.queue):
-                record, state = _Record(), "queued"
+            if any(item[_PROMPT_ID] == job for item in queue.queue):
+                record = _Record()
+                state = "queued"
             if running_job() == job:
-                record, state = record or _Record(), "running"
+                record = record or _Record()
+                state = "running"
     if record is None:
         return None
     networks = list(record.networks.values())
@@ -130,33 +151,46 @@ def job_report(job: str) -> dict[str, Any] | None:
 
 def recent_jobs() -> dict[str, Any]:
     """List the jobs from the oldest on, with the messages of the last."""
-    if (queue := job_queue()) is None:
+    queue = job_queue()
+    if queue is None:
         return {"jobs": [], **_notes_since(0)}
     with queue.mutex:
         entries = list(queue.get_history(max_items=_MAX_JOBS).values())
         entries += [{"prompt": item} for item in queue.currently_running.values()]
     events = list(map(_events, entries))
-    since = _records.get(entries[-1]["prompt"][1], _Record()).since if entries else _last_end
+    if entries:
+        last_item = entries[-1]["prompt"]
+        since = _records.get(last_item[_PROMPT_ID], _Record()).since
+    else:
+        since = _last_end
     return {"jobs": list(map(_job, entries, events)), **_notes_since(since)}
 
 
 def _notes_since(moment: float) -> dict[str, Any]:
+    """Return the messages since a `time.time()`, and the code of each or None, as the page reads them."""
     notes = STATUS.notes_since(moment)
     return {"notes": list(notes), "note_codes": [code and code.value for code in notes.values()]}
 
 
 def _events(entry: dict[str, Any]) -> dict[str, Any]:
+    """Return the status messages of a history entry, as a dict from each event's name to its data."""
     return dict((entry.get("status") or {}).get("messages", []))
 
 
 def _state(entry: dict[str, Any], events: dict[str, Any]) -> str:
-    return next((_ENDINGS[name] for name in events if name in _ENDINGS), "done" if "status" in entry else "running")
+    """Return "running", "done", "cancelled" or "failed" for a job that has started."""
+    for name in events:
+        if name in _ENDINGS:
+            return _ENDINGS[name]
+    return "done" if "status" in entry else "running"
 
 
 def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
+    """Describe one job for the page: its state, its networks, its failure and the status lines of our nodes."""
     _, job, prompt, extra_data, outputs, *_ = entry["prompt"]
-    state, workflow = _state(entry, events), {}
+    state = _state(entry, events)
     networks = networks_of(job)
+    workflow = {}
     with contextlib.suppress(*MALFORMED):
         saved = extra_data["extra_pnginfo"]["workflow"]
         workflow = {"id": str(saved["id"]), "nodes": len(saved["nodes"])}
@@ -168,12 +202,15 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
 
     @functools.cache
     def reused() -> set[str]:
+        """Return the ids of our nodes whose users ComfyUI all took from its cache."""
         with contextlib.suppress(*MALFORMED):  # a part of the prompt that never runs may be anything
-            return with_only_cached_users(prompt, outputs, set(events.get("execution_cached", {}).get("nodes", [])))
+            cached = set(events.get("execution_cached", {}).get("nodes", []))
+            return with_only_cached_users(prompt, outputs, cached)
         return set()
 
     @functools.cache
     def left_out() -> set[str]:
+        """Return the ids of the nodes that lead only to outputs which the job left out."""
         with contextlib.suppress(*MALFORMED):
             return for_other_outputs(prompt, outputs)
         return set()
@@ -181,13 +218,15 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
     failure = _failure(events.get("execution_error", {}), prompt)
 
     def lines(node_id: str) -> list[str]:
+        """Return the status lines for one of our nodes, with the headline first."""
         if failure and failure["node"] == node_id:
             return [failure["message"]]
         ours = by_node.get(node_id, [])
         if not ours and node_id in left_out():
             return ["Quickstep did not run: this node was not part of the last job"]
         if ours or state != "done":
-            return list(dict.fromkeys(line for each in ours for line in each.lines(state))) or [_WITHOUT_A_RUN[state]]
+            distinct = list(dict.fromkeys(line for network in ours for line in network.lines(state)))
+            return distinct or [_WITHOUT_A_RUN[state]]
         if reason := unsupported() or passed_on.get(node_id):
             return ["Quickstep did not run", f"{reason.removesuffix('.')}."]
         if node_id in reused():
@@ -208,7 +247,10 @@ def _job(entry: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
 
 
 def _failure(error: dict[str, Any], prompt: dict[str, Any]) -> dict[str, Any] | None:
-    """Describe a job's error, if one of our nodes has raised it. `untrusted` names what that node may not load."""
+    """Describe a job's error, or return None unless one of our nodes raised it.
+
+    `untrusted` names the repository that the node may not load, if that was the error.
+    """
     if error.get("node_type") not in OURS:
         return None
     name = prompt[error["node_id"]]["inputs"].get("repo_id")

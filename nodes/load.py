@@ -8,6 +8,8 @@ from .passing import passes_on_failure, refuse_unless
 
 
 class LoadAOTIBlocks:
+    """The node that runs a diffusion model on the packages of a trusted repository or folder."""
+
     DESCRIPTION = "Quickstep, for Linux servers: loads a model's compiled code from a trusted repository or folder."
     CATEGORY = "loaders"
     RETURN_TYPES = ("MODEL",)
@@ -16,6 +18,8 @@ class LoadAOTIBlocks:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """Declare the node's inputs to ComfyUI."""
+
         def text(tooltip: str) -> Any:
             return ("STRING", {"default": "", "tooltip": tooltip})
 
@@ -34,7 +38,10 @@ class LoadAOTIBlocks:
     @classmethod
     @entry_point("The job")
     def IS_CHANGED(cls, repo_id: str | None = None, **inputs: Any) -> bool | str:
-        """When trust is withdrawn, the error belongs to this node, and not to the sampler. Pictures keep this value."""
+        """Return a value that changes with the repository's trust, so that ComfyUI then runs the node again.
+
+        When trust is withdrawn, the error belongs to this node, and not to the sampler. Saved images keep this value.
+        """
         from ..compilers.hub import trust
         from ..compilers.hub.address import parse_address
         from ..compilers.support.digests import digest
@@ -47,6 +54,10 @@ class LoadAOTIBlocks:
     def load(
         self, model: Any, repo_id: str, variant: str = "", revision: str = "", unique_id: str | None = None
     ) -> tuple[Any]:
+        """Return a clone of the model that takes packages from the repository.
+
+        Raise UserError if the repository is misnamed or not trusted.
+        """
         from ..compilers.hub import trust
         from ..compilers.hub.address import parse_address
         from ..compilers.hub.repository import Repository

@@ -36,6 +36,7 @@ def metrics() -> str:
 
 
 def _family(name: str, kind: str, text: str, samples: Mapping[str, float]) -> str:
+    """Return the text of one metric. `samples` maps each label, or "" for none, to its value."""
     name = f"quickstep_{name}"
     lines = [f"# HELP {name} {text}", f"# TYPE {name} {kind}"]
     lines += [f"{name}{{{label}}} {value}" if label else f"{name} {value}" for label, value in samples.items()]

@@ -13,14 +13,24 @@ _ABOUT_ATTENTION = (Code.ATTENTION_KEPT, Code.KERNEL_DROPPED)
 
 
 class Network:
+    """The reports of all the runs of one network in one job."""
+
     def __init__(self, subject: str, name: str, node_ids: Sequence[str], announce: Callable[["Network"], None]) -> None:
-        """`subject` is "Model", "VAE" or "ControlNet", and `name` is the network's class."""
-        self.subject, self.name, self.node_ids, self._announce = subject, name, node_ids, announce
+        """Start with no runs.
+
+        `subject` is "Model", "VAE" or "ControlNet", and `name` is the network's class. `announce` tells the page of a
+        change.
+        """
+        self.subject = subject
+        self.name = name
+        self.node_ids = node_ids
+        self._announce = announce
         self._reports: list[Report] = []
         self._in_background = False
 
     @property
     def title(self) -> str:
+        """The network's name for the user, such as "Model (Flux)"."""
         return f"{self.subject} ({self.name})"
 
     @property
@@ -31,15 +41,18 @@ class Network:
     def begin(self, in_background: bool) -> Report:
         """Start a run, and return its report."""
         self._in_background = in_background
-        self._reports.append(report := Report())
+        report = Report()
+        self._reports.append(report)
         self.announce()
         return report
 
     def end(self, report: Report) -> None:
+        """Finish a run's report, and tell the page."""
         report.finish()
         self.announce()
 
     def announce(self) -> None:
+        """Tell the page that the status has changed."""
         self._announce(self)
 
     def pass_over(self, reason: Reason, report: Report | None = None) -> None:
@@ -54,7 +67,8 @@ class Network:
         """Return the status, with its headline first. `state` is the job's."""
         reports = list(self._reports)
         is_running = not reports or not all(report.is_finished for report in reports)
-        progress, background = self._progress(), self._background()
+        progress = self._progress()
+        background = self._background()
         if is_running and state == "running":
             return ["Running", *background] if self._in_background else [progress or "Running"]
         if is_running or state == "cancelled":
@@ -69,11 +83,19 @@ class Network:
         """Return how much ran compiled, and the gain."""
         reports = list(self._reports)
         work = sum(report.work for report in reports)
-        share = sum(each.share * each.work for each in reports) / work if work else any(each.share for each in reports)
-        headline = f"{max(1, int(100 * share + 1e-9))}% compiled" if share else "Not compiled in this run"
+        if work:
+            share = sum(report.share * report.work for report in reports) / work
+        else:
+            share = any(report.share for report in reports)
+        if share:
+            percent = max(1, int(100 * share + 1e-9))  # rounded down, but not by a floating-point error
+            headline = f"{percent}% compiled"
+        else:
+            headline = "Not compiled in this run"
         return [headline, *self._gain()]
 
     def for_page(self, state: str) -> dict[str, Any]:
+        """Return what the panel shows of this network, as JSON data. `state` is the job's."""
         reasons = self._reasons().items()
         return {
             "title": self.title,
@@ -87,29 +109,42 @@ class Network:
         }
 
     def as_numbers(self) -> dict[str, Any]:
+        """Return the figures and codes of each run, as JSON data for scripts."""
         runs = [report.as_numbers() for report in list(self._reports)]
         return {"subject": self.subject, "class": self.name, "nodes": list(self.node_ids), "runs": runs}
 
     def _progress(self) -> str:
+        """Return the progress text of the latest run that has one, or ""."""
         return next((report.progress for report in reversed(self._reports) if report.progress), "")
 
     def _background(self) -> list[str]:
+        """Return a line on the work that goes on in the background, if there is any."""
         progress = self._progress()
         return [f"In the background. {progress}"] if progress and self._in_background else []
 
     def _gain(self) -> list[str]:
-        """State the ratio of the largest run, and the seconds of all."""
+        """Return a line with the speedup of the largest run and the seconds saved in all, if any ran compiled."""
         compiled = sorted([report for report in self._reports if report.compiled_calls], key=lambda each: -each.work)
         gains = list(filter(None, [report.gain() for report in compiled]))
-        if not compiled or compiled[0].gain() is None:
-            return ["The gain shows once a second run of this size has been timed"] if compiled else []
-        ratio, saved = gains[0].ratio, sum(gain.seconds_saved for gain in gains)
-        outcome = "saved" if saved >= 0 else "spent on preparing, which later runs mostly skip" if ratio > 1 else "lost"
+        if not compiled:
+            return []
+        if compiled[0].gain() is None:
+            return ["The gain shows once a second run of this size has been timed"]
+        ratio = gains[0].ratio
+        saved = sum(gain.seconds_saved for gain in gains)
+        if saved >= 0:
+            outcome = "saved"
+        elif ratio > 1:
+            outcome = "spent on preparing, which later runs mostly skip"
+        else:
+            outcome = "lost"
         return [f"An estimated {ratio:.2f}× as fast, {abs(saved):.1f} s {outcome}"]
 
     def _reasons(self) -> dict[Reason, list[str]]:
+        """Return the blocks that ran eagerly in any run, by reason."""
         found: dict[Reason, list[str]] = {}
-        for reason, blocks in [entry for report in list(self._reports) for entry in list(report.reasons.items())]:
+        entries = [entry for report in list(self._reports) for entry in list(report.reasons.items())]
+        for reason, blocks in entries:
             found[reason] = list(dict.fromkeys([*found.get(reason, []), *blocks]))
         return found
 
@@ -122,6 +157,7 @@ class Network:
 
 
 def _details(report: Report) -> list[str]:
+    """Return the panel's lines on a run's backends, CUDA graphs and comparisons."""
     lines = []
     if report.compiled_calls:
         lines += [f"Backend: {' and '.join(sorted(report.backends))}", _GRAPHS[report.graphs]]
@@ -132,6 +168,7 @@ def _details(report: Report) -> list[str]:
 
 
 def _attention(report: Report) -> list[str]:
+    """Return the panel's lines on the attention kernels that a run chose, kept or dropped."""
     lines = []
     if report.kernels:
         ratio = report.ratio_of(Source.ATTENTION)

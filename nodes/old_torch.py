@@ -5,6 +5,7 @@ from ..compilers.support.reasons import Code, Reason
 
 
 def is_too_old() -> bool:
+    """Say whether torch is too old for Quickstep. If it is, tell the user."""
     from ..compilers.support.machine import unsupported
 
     if details := unsupported():

@@ -30,13 +30,16 @@ def show_code(address: Address, is_trusted: bool, warning: str | None) -> None:
 
 
 def is_right(code: object, address: Address, is_trusted: bool) -> bool:
-    """Letter case, dashes and spaces don't count, nor do words that were copied along before the code."""
+    """Say whether this is the code that allows setting the address's trust to `is_trusted`.
+
+    Letter case, dashes and spaces don't count, nor do words that were copied along before the code.
+    """
     typed = re.sub("[^A-Z0-9]", "", str(code).upper())[-_LETTERS:]
     return hmac.compare_digest(typed, _code(address, is_trusted))
 
 
 def spend(code: object, address: Address, is_trusted: bool) -> None:
-    """Raise PermissionError unless the code is right. All codes so far then end."""
+    """Use up a code, which ends all codes so far. Raise PermissionError, and end none, if it is wrong."""
     global _secret
     if not is_right(code, address, is_trusted):
         problem = "That is not the code for this change" if code else "This needs a code"
@@ -46,5 +49,6 @@ def spend(code: object, address: Address, is_trusted: bool) -> None:
 
 
 def _code(address: Address, is_trusted: bool) -> str:
+    """Return the code for one change of trust, which holds until any code is spent."""
     message = f"{is_trusted} {address.identity}".encode(errors="backslashreplace")
     return base64.b32encode(hmac.digest(_secret, message, "sha256")).decode()[:_LETTERS]

@@ -14,13 +14,19 @@ from .old_torch import is_too_old
 
 
 def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
-    """Decorate the method of a node whose first input is the `subject` that it speeds up."""
+    """Return a decorator that makes a node's method return its first input unchanged if it can't do its work.
+
+    `subject` is the user's word for that input, and `feature` is what the node needs of ComfyUI. Cancel and UserError
+    are raised as usual.
+    """
 
     def decorate(method: F) -> F:
+        """Wrap the node's method."""
         signature = inspect.signature(method)
 
         @functools.wraps(method)
         def run(*args: Any, **kwargs: Any) -> Any:
+            """Call the method, or tell the user why not and return its first input."""
             inputs = signature.bind(*args, **kwargs).arguments
             _, given, *_ = inputs.values()
             node_id = inputs.get("unique_id")
@@ -46,6 +52,9 @@ def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
 
 
 def refuse_unless(is_supported: bool, subject: str) -> None:
-    """Packs call things of their own a MODEL or a VAE, and the page's command can't tell."""
+    """Raise Fallback unless the node's input is supported, so that the node passes it on.
+
+    Packs call things of their own a MODEL or a VAE, and the page's command can't tell.
+    """
     if not is_supported:
         raise Fallback(f"it is not of ComfyUI's own kind of {subject}", Code.UNSUPPORTED_NETWORK)

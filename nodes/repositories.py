@@ -13,11 +13,15 @@ from ..compilers.support.reasons import Code, Reason
 
 
 def trusted_repositories(names: Sequence[str]) -> tuple[Repository, ...]:
-    """Return those that are trusted now. The others fail no job, since no workflow has asked for them."""
+    """Return those of the named repositories that are trusted now, and remark on the others.
+
+    The others fail no job, since no workflow has asked for them.
+    """
     repositories = []
     for name in names:
         try:
-            trust.require_trust(address := parse_address(name))
+            address = parse_address(name)
+            trust.require_trust(address)
         except UserError as error:
             text = without_secrets(f"One of the switch's repositories is passed over. {error}")
             STATUS.remark(Reason(Code.UNTRUSTED, text))
@@ -28,5 +32,5 @@ def trusted_repositories(names: Sequence[str]) -> tuple[Repository, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _opened(address: Address) -> Repository:
-    """Keep a repository from job to job, with what it has listed and fetched."""
+    """Return the repository at an address. It is kept from job to job, with what it has listed and fetched."""
     return Repository(address, is_vouched_for=True)

@@ -27,9 +27,14 @@ from .jobs import job_report, recent_jobs
 from .serving import as_route
 from .sources import OUR_NODES, find_sources
 
+#: The limit for a request that holds a whole prompt.
+_MAX_PROMPT_BYTES = 4 * 2**20
+
 
 def register() -> None:
-    if (running := server()) is None:
+    """Add our routes to ComfyUI's server, if one runs. Raise HostChanged if it lacks what they need."""
+    running = server()
+    if running is None:
         return
     require(Feature.ROUTES)
     running.routes.get("/quickstep/status")(
@@ -45,31 +50,38 @@ def register() -> None:
     running.routes.post("/quickstep/trust")(as_route(_trust))
     running.routes.post("/quickstep/trust/check")(as_route(_check_name))
     running.routes.post("/quickstep/switch")(as_route(_set_switch))
-    running.routes.post("/quickstep/places")(as_route(_places, most_bytes=4 * 2**20))
+    running.routes.post("/quickstep/places")(as_route(_places, most_bytes=_MAX_PROMPT_BYTES))
     compare_routes.register(running.routes)
 
 
 def _job(request: web.Request, body: Any) -> Any:
-    if (report := job_report(request.match_info["prompt_id"].strip())) is None:
+    """Answer with one job's report, or with 404 if the job is not known."""
+    report = job_report(request.match_info["prompt_id"].strip())
+    if report is None:
         return web.json_response({"error": "There is no report of that job. The last 1,000 are kept."}, status=404)
     return with_texts(without_secrets, report)
 
 
 def _metrics(request: web.Request, body: Any) -> web.Response:
+    """Answer with the metrics, in the text format of Prometheus."""
     return web.Response(body=metrics.metrics().encode(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
 
 def _require_unlocked() -> None:
+    """Raise PermissionError if QUICKSTEP_LOCKED is set."""
     if is_locked(STATUS):
         raise PermissionError("QUICKSTEP_LOCKED is set on this server, so no request can change its cache or settings.")
 
 
 def _overview(request: web.Request, body: Any) -> dict[str, Any]:
-    cache, problems = upkeep.survey(Store(cache_folder(), STATUS)), list[str]()
+    """Answer with what the panel shows of the cache, trust, the switch and missing attention kernels."""
+    cache = upkeep.survey(Store(cache_folder(), STATUS))
+    problems: list[str] = []
     try:
         trusted = trust.trusted(problems.append)
     except UserError as error:
-        trusted, problems = [], [str(error)]
+        trusted = []
+        problems = [str(error)]
     return {
         "cache": {"bytes": cache["bytes"], "limit": cache["limit"], "packages": len(cache["packages"])},
         "downloads": download_folder(),
@@ -83,16 +95,22 @@ def _overview(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _switch() -> dict[str, Any]:
+    """Return the switch's settings without secrets, and keep its repositories' names out of the diagnostics."""
     settings = read_switch(STATUS)
     keep_private(*settings["repositories"])
     return settings | {"repositories": list(map(without_secrets, settings["repositories"]))}
 
 
 def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
+    """Save the settings in the request, and answer with the overview.
+
+    Raise UserError for an invalid value, an untrusted repository, or a change to what an environment variable sets.
+    """
     _require_unlocked()
     if not isinstance(body, dict):
         raise UserError('Send the settings to change, such as {"everywhere": true, "attention": "Fastest exact"}.')
-    given, present = {plain_name(name): value for name, value in body.items()}, read_switch(STATUS)
+    given = {plain_name(name): value for name, value in body.items()}
+    present = read_switch(STATUS)
     changes = {name: parse_setting(name, value) for name, value in given.items() if name != "fixed"}
     for name in changes.get("repositories", ()):
         trust.require_trust(parse_address(name))
@@ -113,12 +131,13 @@ def _places(request: web.Request, body: Any) -> dict[str, Any]:
         sources = find_sources(body["prompt"])
     except MALFORMED as error:
         raise UserError("The workflow can't be read, or its links form a circle.") from error
-    open_ones = [source for source in sources if not source.is_already_compiled]
-    places = [{"node": each.node_id, "slot": each.slot, "add": OUR_NODES[each.kind]} for each in open_ones]
+    uncompiled = [source for source in sources if not source.is_already_compiled]
+    places = [{"node": source.node_id, "slot": source.slot, "add": OUR_NODES[source.kind]} for source in uncompiled]
     return {"places": places, "sources": len(sources), "switch": _switch()}
 
 
 def _computer(request: web.Request, body: Any) -> dict[str, Any]:
+    """Answer with what works on this machine and what to install next, without building a test."""
     if reason := unsupported():
         return {"machine": {}, "best": None, "next_step": f"{reason}."}
     from ..compilers.runtime.diagnosis import diagnose  # loads the compiler
@@ -127,9 +146,11 @@ def _computer(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
+    """Answer with the anonymised versions, flags, settings and last job, for a bug report."""
     versions = {"quickstep": VERSION, "comfyui": getattr(sys.modules.get("comfyui_version"), "__version__", None)}
     flags = [word for word in sys.argv[1:] if word.startswith("--") and "=" not in word]
-    overview, jobs = _overview(request, body), recent_jobs()["jobs"][-1:]
+    overview = _overview(request, body)
+    jobs = recent_jobs()["jobs"][-1:]  # the last one, if there is any
     state = {name: overview[name] for name in ("switch", "trust_problems")}
     state["last_run"] = [job["networks"] for job in jobs]
     state["last_failure"] = next((job["failure"]["message"] for job in jobs if job["failure"]), None)
@@ -138,15 +159,20 @@ def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
+    """Clear the cache, and answer with the overview."""
     _require_unlocked()
     upkeep.clear(Store(cache_folder(), STATUS))
     return _overview(request, body)
 
 
 def _trust(request: web.Request, body: Any) -> dict[str, Any]:
+    """Grant or withdraw trust, and answer with the overview. Raise PermissionError without the console's code."""
     address = _address_to_trust(body)
     ownership.spend(body.get("code"), address, body["trusted"])
-    (trust.grant if body["trusted"] else trust.revoke)(address)
+    if body["trusted"]:
+        trust.grant(address)
+    else:
+        trust.revoke(address)
     return _overview(request, body) | {"warning": trust.doubt_about(address) if body["trusted"] else None}
 
 
@@ -164,6 +190,10 @@ def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _address_to_trust(body: Any) -> Address:
+    """Return the address in a request about trust.
+
+    Raise PermissionError on a locked server, and UserError for a malformed request.
+    """
     _require_unlocked()
     if not isinstance(body, dict) or not isinstance(body.get("name"), str) or type(body.get("trusted")) is not bool:
         raise UserError('Send {"name": "owner/name", "trusted": true or false, "code": ...}.')

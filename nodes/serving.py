@@ -20,9 +20,11 @@ _ROOT = Path(__file__).parents[1]
 
 
 def serve_files() -> str | None:
-    """Return WEB_DIRECTORY. ComfyUI serves our files under our folder's name, and fails to if a link must quote that.
+    """Have our scripts, help pages and example workflows served, and return the value for `WEB_DIRECTORY`.
 
-    The page also asks for help under only the part of the name before a dot or an @.
+    ComfyUI serves our files under our folder's name, and fails to if a link must quote that. The scripts are then
+    registered under another name, and the result is None. The page also asks for help under only the part of the name
+    before a dot or an @.
     """
     if server() is not None:
         _serve("/extensions", re.split("[.@]", _ROOT.name)[0], "/docs", _ROOT.glob("web/docs/*"))
@@ -34,10 +36,14 @@ def serve_files() -> str | None:
 
 
 def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
-    by_name, pattern = {file.name: file for file in files}, re.sub(r"\W", ".", pack)
+    """Add a route that serves these files, and no others, at `<start>/<pack><end>/<file name>`."""
+    by_name = {file.name: file for file in files}
+    pattern = re.sub(r"\W", ".", pack)
 
     async def handle(request: web.Request) -> web.FileResponse:
-        if (file := by_name.get(request.match_info["name"])) is None:
+        """Send the named file, or answer with 404."""
+        file = by_name.get(request.match_info["name"])
+        if file is None:
             raise web.HTTPNotFound
         return web.FileResponse(file)
 
@@ -45,25 +51,37 @@ def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
 
 
 def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2**10) -> Any:
+    """Return an aiohttp handler that calls `answer(request, body)` in a thread, and sends the result.
+
+    `body` is the JSON of a POST, of at most `most_bytes`, and otherwise None. A result that is not a response is sent
+    as JSON. An error is sent as {"error": message}, with the status 400, 403, 413 or 500.
+    """
+
     async def handle(request: web.Request) -> web.StreamResponse:
+        """Check the request, answer it, and turn any error into a reply."""
         try:
             if request.method == "POST" and not _is_from_our_page(request):
                 raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
             body = await _read_body(request, most_bytes) if request.method == "POST" else None
-            reply, status = await asyncio.to_thread(answer, request, body), 200
+            reply = await asyncio.to_thread(answer, request, body)
+            status = 200
         except web.HTTPRequestEntityTooLarge:
-            reply, status = {"error": f"A request may have at most {most_bytes >> 10} KiB."}, 413
+            reply = {"error": f"A request may have at most {most_bytes >> 10} KiB."}
+            status = 413
         except (PermissionError, UserError, ValueError) as error:
-            reply, status = {"error": without_secrets(str(error))}, 403 if isinstance(error, PermissionError) else 400
+            reply = {"error": without_secrets(str(error))}
+            status = 403 if isinstance(error, PermissionError) else 400
         except Exception as error:
             log.error("Quickstep could not answer %s.", request.path, exc_info=error)
-            reply, status = {"error": without_secrets(f"This failed, because {reason_for(error).details}.")}, 500
+            reply = {"error": without_secrets(f"This failed, because {reason_for(error).details}.")}
+            status = 500
         return reply if isinstance(reply, web.StreamResponse) else web.json_response(reply, status=status)
 
     return handle
 
 
 async def _read_body(request: web.Request, most_bytes: int) -> Any:
+    """Return a request's JSON. Raise UserError if it is not JSON, and aiohttp's 413 if it is too large."""
     try:
         return await request.clone(client_max_size=most_bytes).json()
     except (ValueError, LookupError, RecursionError) as error:
@@ -76,8 +94,10 @@ def _is_from_our_page(request: web.Request) -> bool:
     Behind a proxy that rewrites Host, only the browser knows that the page is ours, and over plain HTTP it doesn't say.
     Such a request is taken where that flag lets in every origin.
     """
-    origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
-    allowed = getattr(getattr(sys.modules.get("comfy.cli_args"), "args", None), "enable_cors_header", None)
+    origin = request.headers.get("Origin")
+    site = request.headers.get("Sec-Fetch-Site")
+    flags = getattr(sys.modules.get("comfy.cli_args"), "args", None)
+    allowed = getattr(flags, "enable_cors_header", None)
     if request.content_type != "application/json":
         return False
     if origin is not None and origin == allowed:

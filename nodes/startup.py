@@ -11,7 +11,10 @@ from .comfy import neighbours
 
 
 def register(shared_node: type) -> None:
+    """Have ComfyUI's server call us as it starts. `shared_node` is our node whose id another pack may use too."""
+
     async def on_startup(app: Any) -> None:
+        """Install the switch, and tell the user of a shared node id and of misspelt environment variables."""
         with contained("Each workflow that has none of our nodes"):
             from .everywhere import execute, warm_up
 

@@ -14,14 +14,22 @@ _waiting: dict[str, str] = {}
 
 
 def expect_use(node_id: str | None, subject: str) -> None:
-    """ComfyUI has no hook for the end of a prompt, so a thread waits for it."""
-    if node_id is None or (queue := job_queue()) is None:
+    """Tell the user if the running job completes without `note_use` having been called for this node.
+
+    ComfyUI has no hook for the end of a prompt, so a thread waits for it.
+    """
+    if node_id is None:
+        return
+    queue = job_queue()
+    if queue is None:
         return
     passed_on.pop(node_id, None)
-    prompt_id = _waiting[node_id] = running_job() or ""
+    prompt_id = running_job() or ""
+    _waiting[node_id] = prompt_id
 
     @entry_point("The page")
     def wait() -> None:
+        """Wait for the job to end, and report the node if it is still unused."""
         while running_job() == prompt_id:
             time.sleep(0.05)
         status = queue.get_history(prompt_id).get(prompt_id, {}).get("status") or {}
@@ -32,6 +40,7 @@ def expect_use(node_id: str | None, subject: str) -> None:
 
 
 def note_use(node_ids: Iterable[str]) -> None:
+    """Note that something went through these nodes, so that they are not reported as unused."""
     for node_id in node_ids:
         _waiting.pop(node_id, None)
 
@@ -45,6 +54,7 @@ def pass_on(node_ids: Sequence[str], subject: str, reason: Reason) -> None:
 
 
 def tell_unused(node_ids: Iterable[str], subject: str) -> None:
+    """Report that nothing ran through these nodes, and stop waiting for their use."""
     details = (
         f"no node ran the {subject} through Quickstep. Either none uses it, or another pack runs it in its own way"
     )

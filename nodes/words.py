@@ -62,4 +62,5 @@ URGENT = (Code.DIFFERED_LATE, Code.DIFFERS, Code.OWN_ERROR, Code.TRACE_FAILED, C
 
 
 def in_words(reason: Reason) -> str:
+    """Return the sentences that tell an artist what happened for this reason, and what to do."""
     return " ".join(WORDS[reason.code]).replace("{details}", reason.details)

@@ -21,6 +21,7 @@ def with_eager_fallback(
     errors: list[BaseException] = []
 
     def recorded() -> T:
+        """Call `plain`, and keep the result or the error of this latest call."""
         results.clear()
         errors.clear()
         try:
@@ -44,7 +45,7 @@ def with_eager_fallback(
 
 
 def reason_for(error: Exception) -> Reason:
-    """Say why something runs without Quickstep after this error."""
+    """Return the reason for which something runs without Quickstep after this error."""
     if isinstance(error, Fallback):
         return error.reason
     if is_out_of_memory(error):

@@ -16,12 +16,14 @@ def unquoted(text: str) -> str:
 
 
 def variable(name: str) -> str:
+    """Return an environment variable without spaces and quotes around it, or "" if it is not set."""
     return unquoted(os.environ.get(name, ""))
 
 
 def split_at_commas(text: str) -> list[str]:
     """Split a list of repositories and folders. The path of a folder that exists may hold commas itself."""
-    pieces, entries = text.split(","), []
+    pieces = text.split(",")
+    entries = []
     while pieces:
         ends = range(len(pieces), 1, -1)
         count = next((end for end in ends if os.path.isdir(as_path(",".join(pieces[:end])))), 1)
@@ -31,6 +33,7 @@ def split_at_commas(text: str) -> list[str]:
 
 
 def as_path(text: str) -> str:
+    """Return a typed path without spaces and quotes around it, and with `~` expanded."""
     return os.path.expanduser(text.strip(" \t\"'"))
 
 
@@ -39,7 +42,9 @@ def misspelt_variables() -> list[str]:
     messages = []
     for name in os.environ:
         prefix, _, rest = name.strip().upper().partition("_")
-        if prefix == "QUICKSTEP" and (close := difflib.get_close_matches(rest, _VARIABLES, 1, 0.75)):
+        if prefix != "QUICKSTEP":
+            continue
+        if close := difflib.get_close_matches(rest, _VARIABLES, n=1, cutoff=0.75):
             meant = f"QUICKSTEP_{close[0]}"
             if name != meant:
                 messages.append(f"The variable {name!r} is passed over. Did you mean {meant}?")
@@ -47,16 +52,20 @@ def misspelt_variables() -> list[str]:
 
 
 def cache_folder() -> Path:
+    """Return the cache's folder: QUICKSTEP_CACHE, or else the platform's usual place."""
     import platformdirs  # only now, so that the nodes load without it
 
-    return _folder("QUICKSTEP_CACHE") or platformdirs.user_cache_path("quickstep", False)
+    return _folder("QUICKSTEP_CACHE") or platformdirs.user_cache_path("quickstep", appauthor=False)
 
 
 def config_folder() -> Path:
+    """Return the folder of the saved settings: QUICKSTEP_CONFIG, or else the platform's usual place."""
     import platformdirs
 
-    return _folder("QUICKSTEP_CONFIG") or platformdirs.user_config_path("quickstep", False, roaming=True)
+    return _folder("QUICKSTEP_CONFIG") or platformdirs.user_config_path("quickstep", appauthor=False, roaming=True)
 
 
 def _folder(name: str) -> Path | None:
-    return Path(chosen).expanduser().absolute() if (chosen := variable(name)) else None
+    """Return the absolute path in an environment variable, or None if that is empty or not set."""
+    chosen = variable(name)
+    return Path(chosen).expanduser().absolute() if chosen else None

@@ -27,6 +27,7 @@ class Fallback(Exception):
 
     @property
     def reason(self) -> Reason:
+        """The error's code and message, as a reason to report."""
         return Reason(self.code, str(self))
 
 
@@ -45,6 +46,7 @@ class BuildError(Fallback):
 
     @classmethod
     def of(cls, reason: Reason) -> "BuildError":
+        """Return an error of this class with a reason's details and code."""
         return cls(reason.details, reason.code)
 
 
@@ -73,6 +75,7 @@ def shortage_in(output: str) -> Code | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Say whether an error that is not one of ours tells of a lack of memory, on any device."""
     is_ours = isinstance(error, Fallback | NoGraph | UserError)
     return not is_ours and shortage_in(f"{type(error).__name__}: {error}") is Code.NO_MEMORY
 

@@ -14,19 +14,24 @@ import filelock
 
 
 def folder_in(parent: Path, may_create: bool = False) -> Path | None:
-    """Return the folder, if it is this user's alone. Its headers go into code that we run."""
+    """Return the headers' folder in `parent`, or None if there is none that is this user's alone.
+
+    Its headers go into code that we run.
+    """
     if sys.platform == "win32":  # Inductor precompiles nothing there
         return None
     folder = parent / f"quickstep-headers-{os.getuid()}"
     with contextlib.suppress(OSError):
         if may_create:
             folder.mkdir(mode=0o700, exist_ok=True)
-        if (found := folder.lstat()).st_uid == os.getuid() and found.st_mode == stat.S_IFDIR | 0o700:
+        found = folder.lstat()
+        if found.st_uid == os.getuid() and found.st_mode == stat.S_IFDIR | 0o700:
             return folder
     return None
 
 
 def newest_first(folder: Path) -> list[Path]:
+    """Return the precompiled headers in a folder, the newest first, or none if one vanishes meanwhile."""
     with contextlib.suppress(FileNotFoundError):  # another process is removing one
         return sorted(folder.rglob("*.[gp]ch"), key=os.path.getmtime, reverse=True)
     return []

@@ -16,7 +16,10 @@ _UNQUOTABLE = re.compile(r'[&^%$`;,=!"“”„]')
 
 
 def installation() -> str:
-    """The desktop app sets its variable only for the server, so its files count too."""
+    """Return how this Python is installed: `PORTABLE`, `DESKTOP` or `PLAIN`.
+
+    The desktop app sets its variable only for the server, so its files count too.
+    """
     if any(Path(sys.executable).parent.glob("python*._pth")):
         return PORTABLE
     base = Path(sys.prefix).parent
@@ -35,7 +38,9 @@ def spelled(words: Sequence[str]) -> str:
         literal = ["'" + re.sub("(['‘’])", r"\1\1", word) + "'" for word in words]
         return f"`& {' '.join(literal)}` in PowerShell"
     # PowerShell runs a quoted path only after &, which cmd refuses. Both can start cmd.
-    return f"`{'cmd /c call ' * (quoted[0] != words[0])}{' '.join(quoted)}`"
+    is_program_quoted = quoted[0] != words[0]
+    prefix = "cmd /c call " if is_program_quoted else ""
+    return f"`{prefix}{' '.join(quoted)}`"
 
 
 def command(*words: str) -> str:
@@ -53,5 +58,10 @@ def installing(requirement: str) -> str:
 
 
 def _python() -> list[str]:
-    """The portable build starts without the user's own packages, so pip must not count those."""
-    return [sys.executable, *["-s"] * (installation() == PORTABLE)]
+    """Return the words of the command that starts this Python.
+
+    The portable build starts without the user's own packages, so pip must not count those.
+    """
+    if installation() == PORTABLE:
+        return [sys.executable, "-s"]
+    return [sys.executable]

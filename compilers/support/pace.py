@@ -4,7 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 #: Rough times of the kinds of slow work, in seconds.
-TRACE_SECONDS, LOAD_SECONDS, TRIAL_SECONDS, BUILD_SECONDS = 2.0, 0.5, 15.0, 60.0
+TRACE_SECONDS = 2.0
+LOAD_SECONDS = 0.5
+TRIAL_SECONDS = 15.0
+BUILD_SECONDS = 60.0
 
 
 class Postponed(BaseException):

@@ -37,47 +37,62 @@ _FOLDER_VARIABLES = "CXX CC CUDA_HOME CUDA_PATH TMPDIR TEMP HF_HOME HF_HUB_CACHE
 #: These tell nothing of a person, and are ordinary words too.
 _COMMON_USERS = ("root", "user", "admin", "administrator", "comfy", "comfyui")
 _MAX_NAMES = 1000
+_MAX_NAME_LENGTH = 1000
+#: A shorter HF_TOKEN is no real one, and hiding it would garble ordinary words.
+_MIN_TOKEN_LENGTH = 8
 #: What users have typed as repositories and folders, the oldest first.
 _private: dict[str, None] = {}
 
 
 def keep_private(*names: str) -> None:
     """Have these names left out of the diagnostics. No pattern could find them all, as they may hold any letter."""
-    _private.update(dict.fromkeys(name[:1000] for name in names if len(name) > 2 and name != "main"))
-    for oldest in list(_private)[:-_MAX_NAMES] if len(_private) > _MAX_NAMES else ():
-        _private.pop(oldest, None)
+    _private.update(dict.fromkeys(name[:_MAX_NAME_LENGTH] for name in names if len(name) > 2 and name != "main"))
+    if len(_private) > _MAX_NAMES:
+        for oldest in list(_private)[:-_MAX_NAMES]:
+            _private.pop(oldest, None)
 
 
 def without_secrets(text: str) -> str:
-    return _SECRETS.sub(_HIDDEN, text.replace(token, _HIDDEN) if len(token := variable("HF_TOKEN")) > 7 else text)
+    """Return a text with its passwords and tokens replaced by ***."""
+    token = variable("HF_TOKEN")
+    if len(token) >= _MIN_TOKEN_LENGTH:
+        text = text.replace(token, _HIDDEN)
+    return _SECRETS.sub(_HIDDEN, text)
 
 
 def anonymiser() -> Callable[[str], str]:
-    """Return a function that also takes out who the user is, and the owners and names of repositories and folders."""
+    """Return a function that takes secrets, the user's name, paths and repositories' names out of a text."""
     places = [*_private, *map(str, (cache_folder(), config_folder(), Path.home(), Path.cwd(), sys.prefix))]
-    places += [value for name in _FOLDER_VARIABLES if re.search(_SLASH, value := variable(name))]
+    places += [value for value in map(variable, _FOLDER_VARIABLES) if re.search(_SLASH, value)]
+    # An error may quote a path as `repr` does, with its backslashes doubled.
     spellings = {form for place in places if len(place) > 2 for form in (place, repr(place)[1:-1])}
     known = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
     users = [Path.home().name]
     with contextlib.suppress(OSError, KeyError):  # a container's user may have no name
         users.append(getpass.getuser())
     named = re.compile(rf"(?<!\w)(?:{known})(?!\w)", re.IGNORECASE)
-    names = "|".join(re.escape(name) for name in users if name and name.lower() not in _COMMON_USERS) or "(?!)"
+    personal = [name for name in users if name and name.lower() not in _COMMON_USERS]
+    names = "|".join(map(re.escape, personal)) or "(?!)"  # which matches nothing
     user = re.compile(rf"(?P<flag>(?<![\w-])--[a-z][a-z-]*)|(?<![^\W_])(?:{names})(?![^\W_])", re.IGNORECASE)
 
     def hide_path(path: re.Match[str]) -> str:
         return f"{_HIDDEN}/{path['last']}" if _CODE_FILE.fullmatch(path["last"]) else _HIDDEN
 
     def anonymous(text: str) -> str:
-        text = named.sub(_MARK, _EMAIL.sub(_HIDDEN, without_secrets(text)))
-        text = _REPOSITORY.sub(_HIDDEN, _PATH.sub(hide_path, text))
-        return user.sub(lambda match: match["flag"] or "USER", text.replace(_MARK, _HIDDEN))
+        """Return the text without anything that tells who the user is."""
+        text = without_secrets(text)
+        text = _EMAIL.sub(_HIDDEN, text)
+        text = named.sub(_MARK, text)
+        text = _PATH.sub(hide_path, text)
+        text = _REPOSITORY.sub(_HIDDEN, text)
+        text = text.replace(_MARK, _HIDDEN)
+        return user.sub(lambda match: match["flag"] or "USER", text)
 
     return anonymous
 
 
 def with_texts(change: Callable[[str], str], item: Any) -> Any:
-    """Change each text among the values of some JSON data."""
+    """Return a copy of some JSON data with `change` applied to each string among its values. Keys stay."""
     if isinstance(item, dict):
         return {key: with_texts(change, value) for key, value in item.items()}
     if isinstance(item, list | tuple):

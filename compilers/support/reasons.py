@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 
 class Code(str, Enum):
-    """Routes show these values, so they must stay. `nodes/words.py` has an artist's words for each."""
+    """The kinds of reason and remark.
+
+    Routes show these values, so they must stay. `nodes/words.py` has an artist's words for each.
+    """
 
     # Why blocks ran uncompiled
     PREPARING = "preparing"
@@ -45,9 +48,12 @@ class Code(str, Enum):
 
 
 class Reason(NamedTuple):
+    """Why something ran without Quickstep, or a remark on how it ran."""
+
     code: Code
     #: For a block or a network, a clause that can follow "because". For a remark, whole sentences.
     details: str
 
     def as_data(self) -> dict[str, str]:
+        """Return the reason as JSON data."""
         return {"code": self.code.value, "details": self.details}

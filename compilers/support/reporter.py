@@ -1,4 +1,7 @@
-"""Work that outlasts its caller, as a background build does, can't return what happened. It is given a reporter."""
+"""The logger, and the base class of the objects that are told what happened.
+
+Work that outlasts its caller, as a background build does, can't return what happened. It is given a reporter.
+"""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +12,13 @@ log = logging.getLogger("quickstep")
 
 
 class Reporter:
-    """This one only logs. The user sees those of `runtime/report.py` and `runtime/status.py`."""
+    """Takes messages, counts and timings. This one only logs the messages.
+
+    The user sees those of `runtime/report.py` and `runtime/status.py`.
+    """
 
     def note(self, text: str) -> None:
+        """Tell the user something, in whole sentences."""
         log.warning("Quickstep: %s", text)
 
     def remark(self, reason: Reason) -> None:
@@ -19,11 +26,15 @@ class Reporter:
         self.note(reason.details)
 
     def count(self, name: str, amount: int = 1) -> None:
+        """Add to the counter of this name. Here there are none."""
         pass
 
     def timing(self, name: str) -> AbstractContextManager[None]:
+        """Return a context whose time counts towards the phase of this name. Here nothing is timed."""
         return nullcontext()
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    """Return a count with its noun, such as "1 build" or "2 builds"."""
+    ending = "" if number == 1 else "s"
+    return f"{number} {thing}{ending}"

@@ -33,6 +33,7 @@ class Scratch:
         self._lock.acquire()
 
     def remove(self) -> None:
+        """Release the lock, and delete the folder with those that it has adopted."""
         self._lock.release()
         remove_folder(self.path)
 
@@ -50,6 +51,7 @@ def adopting(member: str) -> Iterator[None]:
     """Have the temporary folder into which torch unpacks this file removed along with our own."""
 
     def unpacked() -> set[str]:
+        """Return the paths of all copies of the file in temporary folders that are named as torch's are."""
         names = ("??????", "aotinductor_*")
         tops = [os.path.join(glob.escape(parent), name) for parent in _parents() for name in names]
         patterns = [os.path.join(top, *inner, member) for top in tops for inner in ([], ["*"])]
@@ -72,7 +74,10 @@ def adopting(member: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def readable_temporary_folder() -> Iterator[None]:
-    """Triton builds its launchers as a package loads, with a compiler that on Windows can't open every folder."""
+    """On Windows, use our own temporary folder within this context, if the usual path or user name is not plain.
+
+    Triton builds its launchers as a package loads, with a compiler that on Windows can't open every folder.
+    """
     if sys.platform != "win32" or _is_plain(tempfile.gettempdir() + getpass.getuser()):
         yield
         return
@@ -82,8 +87,10 @@ def readable_temporary_folder() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _temporary_folder_at(folder: str, *more_variables: str) -> Iterator[None]:
+    """Point `tempfile`, TMP, TEMP and these other environment variables at a folder within this context."""
     with _redirection:
-        before, usual = {name: os.environ.get(name) for name in ("TMP", "TEMP", *more_variables)}, tempfile.tempdir
+        before = {name: os.environ.get(name) for name in ("TMP", "TEMP", *more_variables)}
+        usual = tempfile.tempdir
         os.environ.update(dict.fromkeys(before, folder))
         tempfile.tempdir = folder
         try:
@@ -92,27 +99,35 @@ def _temporary_folder_at(folder: str, *more_variables: str) -> Iterator[None]:
             tempfile.tempdir = usual
             for name, value in before.items():
                 del os.environ[name]
-                os.environ.update({} if value is None else {name: value})
+                if value is not None:
+                    os.environ[name] = value
 
 
 def _is_plain(path: str) -> bool:
+    """Say whether a path is safe unquoted on a command line: ASCII, with no spaces or special characters."""
     return bool(re.fullmatch(r"[\w\-./:\\~]+", path, re.ASCII))
 
 
 def _may_be_ours(library: str) -> bool:
-    """Another program may have unpacked the same package at the same moment. Linux tells which file we have loaded."""
+    """Say whether this process may have loaded the library at this path.
+
+    Another program may have unpacked the same package at the same moment. Only Linux tells which file we have loaded.
+    """
     return sys.platform != "linux" or os.fsencode(os.path.realpath(library)) in Path("/proc/self/maps").read_bytes()
 
 
 def _parents() -> set[str]:
+    """Return the folders in which torch may make its temporary folders."""
     return {tempfile.gettempdir(), os.path.abspath("/tmp")}
 
 
 def _owner(path: Path) -> int:
+    """Return the id of the user who owns a path."""
     return path.stat().st_uid
 
 
 def remove_folder(folder: Path) -> None:
+    """Delete a scratch folder, and the folders of torch's that it has adopted. Errors are ignored."""
     for note in [*folder.glob("*.adopted"), *folder.glob(f"{_PREFIX}*/*.adopted")]:  # a worker's lies within
         with contextlib.suppress(OSError):
             adopted = Path(note.read_text(encoding="utf-8"))
@@ -122,7 +137,10 @@ def remove_folder(folder: Path) -> None:
 
 
 def scratch_parent() -> Path:
-    """Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters."""
+    """Return the folder in which to make scratch folders: one with a plain path, if any is writable.
+
+    Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters.
+    """
     usual = tempfile.gettempdir()
     for folder in (usual, os.environ.get("PROGRAMDATA", "/tmp"), "/var/tmp"):
         if _is_plain(folder) and os.access(folder, os.W_OK):
@@ -131,10 +149,12 @@ def scratch_parent() -> Path:
 
 
 def free_space() -> int:
+    """Return the free bytes on the disk that holds the scratch folders."""
     return shutil.disk_usage(scratch_parent()).free
 
 
 def _sweep(parent: Path) -> None:
+    """Delete the scratch folders in `parent` whose owners have died."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, filelock.Timeout):
             if not folder.is_symlink() and time.time() - folder.stat().st_mtime > _GRACE_SECONDS:

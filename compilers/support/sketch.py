@@ -15,9 +15,14 @@ _HUGE = 1e15
 
 
 class Sketch:
+    """A small summary of a tensor, from which its distance to another can be estimated.
+
+    A tensor of integers or booleans is kept whole.
+    """
+
     def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype = tensor.shape, tensor.dtype
-        #: Its numbers are whole, and so are never rounded.
+        #: Its elements are integers or booleans, and so are never rounded.
         self.is_exact = not (tensor.is_floating_point() or tensor.is_complex())
         if not self.is_exact:
             real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -27,14 +32,19 @@ class Sketch:
 
     @property
     def size(self) -> float:
+        """The estimated L2 norm of a floating-point tensor, without its huge values."""
         return float(torch.linalg.vector_norm(self._values))
 
     @property
     def has_nan(self) -> bool:
+        """Whether the tensor holds a NaN."""
         return bool(self._values.isnan().any())
 
     def distance(self, other: "Sketch") -> float:
-        """Tensors that don't hold floating-point numbers are either equal or infinitely far apart."""
+        """Estimate the L2 distance between the two tensors. It is infinite if their huge values differ.
+
+        Tensors whose elements are not floating-point are either equal or infinitely far apart.
+        """
         if self.is_exact or other.is_exact:
             return 0.0 if self.dtype == other.dtype and torch.equal(self._values, other._values) else torch.inf
         if not torch.equal(self._huge, other._huge):
@@ -66,6 +76,7 @@ def _bounds(values: Tensor) -> tuple[Tensor, ...]:
 
 
 def _signs(count: int, device: torch.device) -> Tensor:
+    """Return `count` values of 1 or -1, which look random and are the same at each call."""
     generator = torch.Generator(device).manual_seed(0)
     return torch.randint(2, [count], generator=generator, device=device, dtype=torch.float32).mul_(2).sub_(1)
 

@@ -1,4 +1,4 @@
-"""Where a tensor's numbers lie in memory."""
+"""Where a tensor's elements lie in memory."""
 
 import torch
 from torch import Tensor
@@ -32,5 +32,6 @@ def dense(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format)
 
 
 def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    """Return where a tensor's span starts and ends in its storage, in bytes. The end is exclusive."""
     start = int(tensor.storage_offset())
     return start * tensor.element_size(), (start + span(tensor)) * tensor.element_size()

@@ -11,7 +11,10 @@ Poll = Callable[[], None]
 
 
 class Task(futures.Future[T]):
-    """An executor's future can't be stopped once it runs, and its thread would keep the process from ending."""
+    """A future whose work starts at once on a daemon thread, and is given a poll through which it can be stopped.
+
+    An executor's future can't be stopped once it runs, and its thread would keep the process from ending.
+    """
 
     def __init__(self, work: Callable[[Poll], T]) -> None:
         super().__init__()
@@ -23,16 +26,19 @@ class Task(futures.Future[T]):
         self._is_stopped = True
 
     def wait(self, poll: Poll) -> "Task[T]":
+        """Wait until the work has ended, and return this task. `poll` may raise meanwhile to end the wait."""
         while not self.done():
             poll()
             futures.wait([self], 0.1)
         return self
 
     def _poll(self) -> None:
+        """Raise CancelledError if `stop` has been called."""
         if self._is_stopped:
             raise futures.CancelledError
 
     def _run(self, work: Callable[[Poll], T]) -> None:
+        """Do the work, and keep its result, or its error without the traceback."""
         try:
             self.set_result(work(self._poll))
         except BaseException as error:
@@ -40,5 +46,8 @@ class Task(futures.Future[T]):
 
 
 def in_task(work: Callable[[], T], poll: Poll) -> T:
-    """Wait for work that can't be interrupted, in a way that can."""
+    """Run work that can't be interrupted on another thread, and return its result.
+
+    `poll` raises to end the wait, and the work then goes on by itself.
+    """
     return Task(lambda _: work()).wait(poll).result()

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 class TorchState(NamedTuple):
+    """The settings of torch under which a block is called. The defaults are those of a fresh process."""
+
     #: The class of an active mode that may change results. No package would run its code.
     mode: str | None = None
     default_device: str | None = None
@@ -38,4 +40,5 @@ def torch_state() -> TorchState:
 
 
 def disabled_attention() -> tuple[str, ...]:
+    """Return the names of the backends of `scaled_dot_product_attention` that are switched off."""
     return tuple([name for name, is_enabled in _BACKENDS.items() if not is_enabled()])

@@ -11,18 +11,19 @@ Entrants = Mapping[str, Callable[[], float]]
 Times = dict[str, float]
 
 #: A smaller gap, as a share of the shorter time or in seconds, is never called a difference.
-_MIN_GAP, _MIN_GAP_SECONDS = 0.03, 0.02
+_MIN_GAP = 0.03
+_MIN_GAP_SECONDS = 0.02
 
 
 def timed(function: Callable[..., object], *args: object) -> float:
-    """Return the seconds of a call that has ended when it returns, unlike one that only launches work on a card."""
+    """Return the seconds of a call that has ended when it returns, unlike one that only launches work on a GPU."""
     started = time.perf_counter()
     function(*args)
     return time.perf_counter() - started
 
 
 def one_round(entrants: Entrants, poll: Poll = lambda: None) -> Times:
-    """Run each entrant once, in order."""
+    """Run each entrant once, in order, and return the seconds of each."""
     times = {}
     for name, run in entrants.items():
         poll()

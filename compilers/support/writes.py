@@ -20,7 +20,10 @@ _numbers = itertools.count()
 
 
 def unmark(storage: torch.UntypedStorage) -> None:
-    """Leave a storage as it was. Some releases of torch fail on a marked one that has been resized."""
+    """Take our copy-on-write mark off a storage, if it has one.
+
+    Some releases of torch fail on a marked one that has been resized.
+    """
     if _marks.pop(storage, None) is not None:
         storage.data_ptr()
 

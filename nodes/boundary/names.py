@@ -18,7 +18,10 @@ from ...compilers.support.reasons import Code, Reason
 
 
 class Feature(enum.Enum):
-    """Each value ends the sentence "Quickstep needs it to ..."."""
+    """A part of Quickstep that can be off by itself, if ComfyUI lacks a name that it needs.
+
+    Each value ends the sentence "Quickstep needs it to ...".
+    """
 
     BLOCKS = "compile blocks"
     MODELS = "speed up models"
@@ -131,6 +134,7 @@ class HostChanged(Fallback):
 
 
 def require(*features: Feature) -> None:
+    """Raise HostChanged if ComfyUI lacks a name that any of these features needs."""
     for feature in features:
         if name := _first_missing(feature):
             raise HostChanged(
@@ -150,7 +154,8 @@ def has(feature: Feature) -> bool:
 
 def read_ahead() -> bool:
     """Look up the names of all features now, and say whether blocks can be compiled."""
-    return {feature: _first_missing(feature) for feature in NAMES}[Feature.BLOCKS] is None
+    missing = {feature: _first_missing(feature) for feature in NAMES}
+    return missing[Feature.BLOCKS] is None
 
 
 def server() -> Any:
@@ -159,15 +164,18 @@ def server() -> Any:
 
 
 def node_classes() -> dict[str, Any]:
+    """Return the classes of all nodes that ComfyUI has loaded, by their ids in a prompt."""
     return getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
 
 
 def is_cancel(error: BaseException) -> bool:
+    """Say whether this is the error that ComfyUI raises when the user cancels a job."""
     return isinstance(error, getattr(sys.modules.get("comfy.model_management"), "InterruptProcessingException", ()))
 
 
 @functools.cache
 def _first_missing(feature: Feature) -> str | None:
+    """Return "<name> in <module>" for the first of a feature's names that ComfyUI lacks, or None if it has all."""
     for module, words in NAMES[feature].items():
         for word in words.split():
             if word not in _words_of(module):
@@ -177,7 +185,10 @@ def _first_missing(feature: Feature) -> str | None:
 
 @functools.cache
 def _words_of(module: str) -> frozenset[str]:
-    """Read a module's compiled code. The module itself would not do: packs replace its functions with their own."""
+    """Return the words in a module's compiled code, or none if there is no such module.
+
+    The module itself would not do: packs replace its functions with their own.
+    """
     try:
         spec: Any = importlib.util.find_spec(module)
     except ImportError:
@@ -186,6 +197,10 @@ def _words_of(module: str) -> frozenset[str]:
 
 
 def _words_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the names, the strings that are identifiers and the signatures in some code and all that it nests.
+
+    A function `f(a, b)` gives both "f(a)" and "f(a,b)", so that one which gains a parameter still matches.
+    """
     yield from (*code.co_names, *code.co_varnames, *code.co_cellvars)
     for count in range(1, code.co_argcount + 1):
         yield f"{code.co_name}({','.join(code.co_varnames[:count])})"

@@ -39,7 +39,7 @@ def report(subject: str, error: Exception) -> None:
 
 @contextlib.contextmanager
 def contained(subject: str) -> Iterator[None]:
-    """Go on after this context, even if its code fails."""
+    """Report an error within this context and go on after it. Cancel and UserError are raised as usual."""
     try:
         yield
     except Exception as error:
@@ -50,6 +50,8 @@ def entry_point(subject: str, fallback: Callable[..., Any] = lambda *args, **kwa
     """Decorate a function that ComfyUI calls. If it fails, `fallback` answers with the same arguments."""
 
     def decorate(function: F) -> F:
+        """Wrap the function, and keep its signature for ComfyUI to inspect."""
+
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with contained(subject):
@@ -70,6 +72,7 @@ def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any])
 
     @functools.wraps(original)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
+        """Call `ours`, and fall back on the original if it fails."""
         if torch.compiler.is_dynamo_compiling():  # another node compiles this call
             return original(*args, **kwargs)
         return with_eager_fallback(
@@ -83,7 +86,7 @@ def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any])
 
 
 def overriding(subject: str, base: Any, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a method for a subclass, which lies `around` whatever the base class has at the time of each call."""
+    """Return a method for a subclass that wraps, as `around` does, whatever the base class has at each call."""
 
     @functools.wraps(getattr(base, name))
     def inherited(*args: Any, **kwargs: Any) -> Any:
@@ -93,13 +96,15 @@ def overriding(subject: str, base: Any, name: str, ours: Callable[..., Any]) -> 
 
 
 class Wrap:
-    """Lies `around` a method of ComfyUI's, for calls through an instance.
+    """A descriptor that wraps a method of ComfyUI's as `around` does, for calls through an instance.
 
     Read from the class, it gives the original. So a pack that patches the same method never holds it, and replaces it.
     """
 
     def __init__(self, subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-        self._owner, self._name, self._own = owner, name, vars(owner).get(name)
+        self._owner = owner
+        self._name = name
+        self._own = vars(owner).get(name)  # None if the method is inherited
         self._original = getattr(owner, name)
         self._stand_in = around(subject, self._original, ours)
 
@@ -107,6 +112,7 @@ class Wrap:
         return self._original if instance is None else types.MethodType(self._stand_in, instance)
 
     def remove(self) -> None:
+        """Put the class back as it was, unless someone has replaced this wrap since."""
         if vars(self._owner).get(self._name) is not self:
             return
         if self._own is None:
@@ -116,8 +122,9 @@ class Wrap:
 
 
 def wrap(subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> Wrap | None:
-    """Put a wrap on a method, unless it has one, or is not a plain function."""
+    """Put a `Wrap` on a method and return it. None means that it has one already, or is not a plain function."""
     if not inspect.isfunction(inspect.getattr_static(owner, name)):
         return None
-    setattr(owner, name, new := Wrap(subject, owner, name, ours))
+    new = Wrap(subject, owner, name, ours)
+    setattr(owner, name, new)
     return new
