@@ -52,6 +52,8 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Program:
+    """The operators that a block runs, in order, with the inputs that they take and the outputs that they give."""
+
     #: The dtype and shape of each input, with None for a size that may vary. The weights come last.
     inputs: list[tuple[str, list[int | None]]]
     first_weight: int
@@ -76,6 +78,7 @@ class Program:
 
     @functools.cached_property
     def digest(self) -> str:
+        """The hash of what the program computes. Its imports, inner shapes and layouts have no part in it."""
         return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written, *self.kept])
 
     @functools.cached_property
@@ -85,27 +88,28 @@ class Program:
 
     @property
     def cloned_inputs(self) -> list[int]:
+        """The inputs that the program copies before it writes into them, and returns after its outputs."""
         return [] if self.writes_in_place else self.written
 
     @functools.cached_property
     def operators_digest(self) -> str:
-        """Tell apart programs that differ in more than their sizes and constants."""
-        return digest([name for name, *_ in self.steps])
+        """The hash of the operators' names alone, which is the same whatever the sizes and constants."""
+        return digest([step.op for step in self.steps])
 
     @functools.cached_property
     def takes_any_width(self) -> bool:
-        """Say whether the sizes of weights vary too."""
+        """Whether the sizes of weights vary too."""
         return any(None in shape for _, shape in self.inputs[self.first_weight :])
 
     @functools.cached_property
     def used_inputs(self) -> set[int]:
-        """Name the tensors whose values or sizes it reads."""
+        """The numbers of the tensors whose values or sizes it reads. Intermediate tensors are among them."""
         measured = re.findall(r"'dim', (\d+)", repr(self.steps))
         return {*operands(*self.steps), *self.outputs, *map(int, measured)}
 
     @functools.cached_property
     def weight_casts(self) -> dict[int, torch.dtype]:
-        """Map each weight that is only used through casts, all to one dtype of 16 bits or more, to that dtype."""
+        """The dtype of each weight that is only used through casts, all to one float dtype of 16 bits or more."""
         targets: dict[int, set[torch.dtype | None]] = {}
         for step in self.steps:
             for number in operands(step):
@@ -118,7 +122,7 @@ class Program:
 
     @property
     def keeps_layout(self) -> bool:
-        """Say whether activations come and go channels-last."""
+        """Whether activations come and go channels-last."""
         return 0 in self.channels_last
 
     def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
@@ -130,32 +134,41 @@ class Program:
         ]
 
     def layout(self, number: int, axes: int) -> torch.memory_format:
+        """Return the memory format of the input or output with this number, which has `axes` dimensions."""
         return CHANNELS_LAST[axes] if number in self.channels_last else torch.contiguous_format
 
     def run(self, inputs: Sequence[Tensor], decomposed: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
-        """`decomposed` has functions to run in place of some operators."""
+        """Run the operators one by one, and return the outputs, followed by the new values of `cloned_inputs`.
+
+        `inputs` include the weights. `decomposed` has functions to run in place of some operators, by name.
+        """
         values = {i: tensor.clone() if i in self.cloned_inputs else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
         for step in self.steps:
-            results = _apply(step, values, shapes, inputs[0].device, (decomposed or {}).get(step[0]))
-            values.update(zip(step[3], results, strict=True))
+            results = _apply(step, values, shapes, inputs[0].device, (decomposed or {}).get(step.op))
+            values.update(zip(step.results, results, strict=True))
         returned = self.outputs + self.cloned_inputs
         if self.writes_in_place and not returned:
             return (inputs[0].new_empty(0),)  # compilers need a result
         return tuple(values[i].contiguous(memory_format=self.layout(i, values[i].ndim)) for i in returned)
 
     def view(self, source: Tensor, steps: list[Operation], shapes: Shapes) -> Tensor:
+        """Take a view of `source` by the steps of a `View`. `shapes` are those of the program's inputs."""
         for step in steps:
-            viewed, *others = values_in(step[1])  # `view_as` and the like take only the others' sizes
+            viewed, *others = values_in(step.args)  # `view_as` and the like take only the others' sizes
             blanks = {n: torch.empty([evaluate(s, shapes) for s in self.shapes[n]], device="meta") for n in others}
-            source = _apply(step, blanks | {viewed: source}, shapes, source.device)[step[3][0]]
+            picked = step.results[0]
+            source = _apply(step, blanks | {viewed: source}, shapes, source.device)[picked]
         return source
 
 
 def _apply(
     step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device, function: Any = None
 ) -> list[Tensor]:
+    """Run one step on `values`, and return the tensors that it gives. `function` replaces its operator, if given."""
+
     def decode(item: Any) -> Any:
+        """Turn an argument from its JSON form into the value that the operator takes."""
         if isinstance(item, list):
             return [decode(member) for member in item]
         if not isinstance(item, dict):
@@ -170,12 +183,12 @@ def _apply(
         return getattr(torch, content)
 
     name, args, kwargs, _ = step
-    return tensors_in(
-        (function or operator(name))(*decode(args), **{key: decode(value) for key, value in kwargs.items()})
-    )
+    function = function or operator(name)
+    return tensors_in(function(*decode(args), **{key: decode(value) for key, value in kwargs.items()}))
 
 
 def operator(name: str) -> Any:
+    """Return the function that an `Operation.op` names."""
     return torch.tensor if name == "constant" else functools.reduce(getattr, name.split("."), torch.ops)
 
 
@@ -192,11 +205,16 @@ def named_dtypes(step: Operation) -> list[torch.dtype]:
 
 def cast_target(step: Operation) -> torch.dtype | None:
     """Return the dtype that a step casts to, or None if it is no cast."""
-    return next(iter(named_dtypes(step)), None) if step[0].startswith(("aten.to.", "aten._to_copy.")) else None
+    if not step.op.startswith(("aten.to.", "aten._to_copy.")):
+        return None
+    return next(iter(named_dtypes(step)), None)
 
 
 def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Attention and dropout are tagged as random, even where they are told to drop nothing."""
+    """Say whether an operator draws random numbers when it is given these arguments.
+
+    Attention and dropout are tagged as random, even where they are told to drop nothing.
+    """
     if torch.Tag.nondeterministic_seeded not in function.tags:
         return False
     named = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
@@ -206,6 +224,7 @@ def is_random(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
 
 
 def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors among an operator's arguments that its schema says it writes into."""
     return [
         tensor
         for position, parameter in enumerate(function._schema.arguments)
@@ -215,6 +234,7 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 
 def tensors_in(result: Any) -> list[Tensor]:
+    """Return the tensors in a value, looking into nested lists and tuples."""
     if isinstance(result, list | tuple):
         return [tensor for item in result for tensor in tensors_in(item)]
     return [result] if isinstance(result, Tensor) else []
@@ -230,5 +250,6 @@ def values_in(item: Any) -> Iterator[int]:
     if isinstance(item, dict) and type(item.get("value")) is int:
         yield item["value"]
     elif isinstance(item, list | tuple | dict):
-        for member in item.values() if isinstance(item, dict) else item:
+        members = item.values() if isinstance(item, dict) else item
+        for member in members:
             yield from values_in(member)

@@ -21,16 +21,18 @@ def has_half_precision(program: Program) -> bool:
 
 def has_step_function(program: Program) -> bool:
     """Say whether the last digit of a value can change the program's result by a whole step, as under `floor`."""
-    names = {base_name(name) for name, *_ in program.steps}
+    names = {base_name(step.op) for step in program.steps}
     has_integers = any("int" in dtype for dtype, _ in program.inputs)
     steps_on_quotients = bool(names.intersection(_COMPARISONS)) or ("type_as" in names and has_integers)
     return (steps_on_quotients and bool(names.intersection(DIVISIONS))) or any(map(_is_step_function, program.steps))
 
 
 def _is_step_function(step: Operation) -> bool:
-    if (dtype := cast_target(step)) is not None:
+    """Say whether a step rounds to whole values, as `floor`, a whole division or a cast to integers does."""
+    dtype = cast_target(step)
+    if dtype is not None:
         return not (dtype.is_floating_point or dtype.is_complex) and dtype != torch.bool
-    return base_name(step[0]) in (*WHOLE_DIVISIONS, *_STEP_FUNCTIONS) or bool(step[2].get("rounding_mode"))
+    return base_name(step.op) in (*WHOLE_DIVISIONS, *_STEP_FUNCTIONS) or bool(step.kwargs.get("rounding_mode"))
 
 
 def base_name(name: str) -> str:

@@ -23,11 +23,15 @@ _MAX_BITS = 1024
 
 
 def _folding(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """Extend a function of two operands to any count of them."""
     return lambda *operands: functools.reduce(function, operands)
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """An index may come from anyone, and Python would work out an integer of any length."""
+    """Return `base ** exponent`. Raise OverflowError if that would be a huge integer.
+
+    A repository's index may come from anyone, and Python would work out an integer of any length.
+    """
     if type(base) is type(exponent) is int and base.bit_length() * exponent > _MAX_BITS:
         raise OverflowError("a size is too large")
     return base**exponent
@@ -60,9 +64,11 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 _INEQUALITIES = ("Unequality", "StrictLessThan", "StrictGreaterThan")
+#: How `spell` writes the operators that stand between their operands.
 _SIGNS = {"Add": "+", "Mul": "*", "And": "and", "Or": "or", "Equality": "==", "Unequality": "!="}
 _SIGNS |= {"LessThan": "<=", "StrictLessThan": "<", "GreaterThan": ">=", "StrictGreaterThan": ">"}
 _SIGNS |= {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "IntTrueDiv": "/", "FloatTrueDiv": "/"}
+#: How it writes the others.
 _FORMS = {"Max": "max([{}])", "Min": "min([{}])", "Not": "(not {})", "ToFloat": "float({})", "TruncToInt": "int({})"}
 _FORMS |= {"FloorToInt": "math.floor({})", "CeilToInt": "math.ceil({})", "FloatPow": "math.pow({})"}
 _FORMS |= dict.fromkeys(("Pow", "PowByNatural"), "int(math.pow({}))")
@@ -81,6 +87,7 @@ def spell(expr: Expr, dim: str) -> str:
 
 
 def is_expression(expr: Any) -> bool:
+    """Say whether some JSON has the form of a size expression, with known operators only."""
     if not isinstance(expr, list):
         return type(expr) in (int, float, bool)
     if expr[:1] == ["dim"]:
@@ -92,10 +99,13 @@ def mentions_axis(expr: Expr, axis: int) -> bool:
     """Say whether an expression depends on this axis of any input."""
     if not isinstance(expr, list | tuple):
         return False
-    return bool(expr[2] == axis) if expr[0] == "dim" else any(mentions_axis(operand, axis) for operand in expr[1:])
+    if expr[0] == "dim":
+        return bool(expr[2] == axis)
+    return any(mentions_axis(operand, axis) for operand in expr[1:])
 
 
 def evaluate(expr: Expr, shapes: Shapes) -> Any:
+    """Return the value of an expression for inputs of these shapes."""
     if not isinstance(expr, list | tuple):
         return expr
     if expr[0] == "dim":
@@ -105,16 +115,22 @@ def evaluate(expr: Expr, shapes: Shapes) -> Any:
 
 @dataclass(frozen=True)
 class ShapeGuards:
+    """The conditions on input sizes under which a program is valid."""
+
     required: list[Expr]
     # Symbolic tracing takes every free size to be at least 2. A graph is usually right at 1 as
     # well, so a call that breaks only these conditions may run, unless the block's own Python asked about them.
     assumed: list[Expr]
 
     def accept(self, shapes: Shapes) -> bool:
+        """Say whether these shapes fit, even if only by breaking assumptions that a size is not 1."""
         return self.broken_assumptions(shapes) is not None
 
     def broken_assumptions(self, shapes: Shapes) -> list[int] | None:
-        """Return the assumptions that these sizes break, or None if they don't fit at all."""
+        """Return the indices of the assumptions that these sizes break, or None if they don't fit at all.
+
+        The indices count through `assumed`, and then on through `required`.
+        """
         try:
             broken = [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
             for i, condition in enumerate(self.required, len(self.assumed)):
@@ -151,19 +167,25 @@ class Symbols:
 
     def shape_guards(self) -> ShapeGuards:
         """State all that has been assumed about the sizes so far."""
+        # The names are sympy's, in which "GreaterThan" means `>=`.
         required = self._fixed + [["GreaterThan", dim, 1] for dim in self._dims.values()]
         assumed = [["GreaterThan", dim, 2] for dim in self._dims.values()]
-        if (environment := self._environment) is not None:
+        environment = self._environment
+        if environment is not None:
             fixed = {symbol: environment.replace(symbol) for symbol in self._dims}  # as by `size <= 2`
             required += [["Equality", self._dims[s], int(value)] for s, value in fixed.items() if value.is_Integer]
             guards = [guard.expr for guard in environment.guards]
             guards += [check.expr for checks in environment.deferred_runtime_asserts.values() for check in checks]
             for condition in map(self._convert, guards):
                 is_about_one = isinstance(condition, list) and condition[0] == "Unequality" and 1 in condition[1:]
-                (assumed if is_about_one else required).append(condition)
+                if is_about_one:
+                    assumed.append(condition)
+                else:
+                    required.append(condition)
         return ShapeGuards(required, assumed)
 
     def _convert(self, expr: Any) -> Expr:
+        """Turn a sympy expression into JSON. Raise Untraceable at an unknown symbol or function."""
         name = type(expr).__name__
         if expr in self._dims:
             return self._dims[expr]

@@ -1,4 +1,6 @@
-"""Which inputs must be contiguous for a trace to hold.
+"""Find which inputs must be contiguous for a trace to hold.
+
+Stage: recording the operators. Fed by `tracer.py`, with each operator that has run.
 
 `contiguous`, `reshape` and the like give a view for some strides, and a copy for others. The values are the same. But
 a write through the result, in the block or after it, reaches the input only in the first case.
@@ -15,6 +17,8 @@ _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
 class _Origin(NamedTuple):
+    """The input whose memory a tensor shares, or might share."""
+
     input: int
     #: With other strides, it might share the input's memory where it now doesn't, or the other way round.
     is_uncertain: bool
@@ -29,9 +33,12 @@ class Aliases:
         self._tensors: list[Tensor] = []  # so that no id is used again
 
     def note(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Take note of an operator that has run."""
+        """Record whether an operator that has run wrote into an input, or returned a possible view of one."""
         origin = self._origins.get(id(args[0])) if args else None
-        if origin is None or (alias := operator._schema.arguments[0].alias_info) is None:
+        if origin is None:
+            return
+        alias = operator._schema.arguments[0].alias_info
+        if alias is None:
             return
         if alias.is_write:
             self._written.add(origin.input)
@@ -45,7 +52,7 @@ class Aliases:
     def layout_dependent(
         self, returned: Sequence[Tensor], made_contiguous: Sequence[Tensor | None], written: Sequence[int]
     ) -> list[int]:
-        """Name the inputs whose strides decide where a write lands.
+        """Return the indices of the inputs whose strides decide where a write lands.
 
         `contiguous` runs no operator where it has nothing to do, so the tensors that it was called on are given too.
         None among them stands for one that is not known.

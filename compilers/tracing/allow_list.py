@@ -1,4 +1,8 @@
-"""The allow-list: code that a trace may run without being followed, since its result depends on its arguments alone."""
+"""The allow-list: code that a trace may run without being followed, since its result depends on its arguments alone.
+
+Stage: following the Python. Fed by `python_monitor.py`, `object_operations.py` and `read_log.py`, with the code and
+classes that they meet. `guards.py` asks about classes too.
+"""
 
 import builtins
 import collections
@@ -35,6 +39,7 @@ _PURE_BUILTINS = frozenset(
     "isinstance issubclass iter len list map max min next object ord pow range repr reversed round set slice sorted "
     "str sum tuple type zip".split()
 )
+#: The functions of `operator`, except those that write, as `iadd` and `setitem` do, or that look up or call anything.
 _PURE_OPERATORS = re.compile(r"(?!i(?!s_|n[dv])|set|del|attr|method|call).*")
 _SETTERS = re.compile(r"_?(set|use|manual|enable|disable|register)_.*|seed|load|save|compile|from_file|_count_elements")
 #: torch's questions about its own settings. A guard asks them again.
@@ -55,6 +60,8 @@ _TRANSPARENT = (
 
 
 class CodeKind(enum.Enum):
+    """How closely the monitor follows a function's code."""
+
     FOLLOWED = enum.auto()
     #: It is not followed, but what it calls back is.
     LIBRARY = enum.auto()
@@ -64,6 +71,7 @@ class CodeKind(enum.Enum):
 
 @functools.lru_cache(maxsize=8192)
 def kind_of_code(module: str, function: str = "") -> CodeKind:
+    """Return how closely to follow the function of this name in this module."""
     package = module.partition(".")[0]
     if module.startswith(_OURS) or _BYSTANDERS.fullmatch(module) or function == "__del__":
         return CodeKind.OPAQUE
@@ -73,6 +81,7 @@ def kind_of_code(module: str, function: str = "") -> CodeKind:
 
 
 def is_followed(kind: type) -> bool:
+    """Say whether a class comes from a module whose Python is followed."""
     return kind_of_code(kind.__module__) is CodeKind.FOLLOWED
 
 
@@ -84,6 +93,7 @@ def keeps_settings(kind: type) -> bool:
 
 
 def is_standard(module: str) -> bool:
+    """Say whether a module belongs to Python's standard library."""
     return module.partition(".")[0] in sys.stdlib_module_names
 
 
@@ -96,6 +106,7 @@ def native_base(kind: type) -> type:
 
 
 def is_transparent(kind: type) -> bool:
+    """Say whether instances of a class hold nothing but what their attributes or their description show."""
     is_listed = native_base(kind) in _TRANSPARENT or issubclass(kind, type)
     return is_listed or hasattr(kind, "__members__") or is_native_descriptor_type(kind)
 
@@ -123,18 +134,20 @@ def place_of(function: Any) -> tuple[str, str]:
 
 
 def is_query(function: Any) -> bool:
+    """Say whether a function asks for a setting of torch's, or is memoised. A guard calls such a function again."""
     module, name = place_of(function)
     return (module.partition(".")[0] == "torch" and bool(_QUERIES.fullmatch(name))) or name == "_lru_cache_wrapper"
 
 
 def is_pure(function: Any) -> bool:
+    """Say whether a function that is not followed is on the allow-list, and so may be called."""
     module, name = place_of(function)
     if issubclass(type(function), type) and issubclass(function, BaseException):
         return True
     if owner := getattr(function, "__objclass__", None):
-        return (
-            name in _READING if owner in CONTAINERS else issubclass(torch.Tensor, owner) or owner in (str, int, float)
-        )
+        if owner in CONTAINERS:
+            return name in _READING
+        return issubclass(torch.Tensor, owner) or owner in (str, int, float)
     if module == "builtins":
         return name == "__new__" or name == "fromkeys" or (name in _PURE_BUILTINS and function is vars(builtins)[name])
     if module in ("operator", "_operator"):
@@ -160,11 +173,16 @@ def is_unfollowed(value: Any) -> bool:
 def may_call_method(owner: Any, name: str) -> bool:
     """Say whether a native method leaves an outside object as it is, and shows nothing that a guard can't see."""
     base = native_base(type(owner))
-    return name in _READING if base in CONTAINERS else base in (str, int, float, re.Pattern) or name in _LOCKING
+    if base in CONTAINERS:
+        return name in _READING
+    return base in (str, int, float, re.Pattern) or name in _LOCKING
 
 
 def is_instance(owner: Any) -> bool:
-    """Native functions are bound to their module, their class or a capsule, and native methods to an instance."""
+    """Say whether a native callable's `__self__` is an instance, which makes the callable a method.
+
+    Native functions are bound to their module, their class or a capsule, and native methods to an instance.
+    """
     kind = type(owner)
     is_holder = kind.__name__ == "PyCapsule" or kind.__module__.startswith("pybind11")
     return not (owner is None or is_holder or issubclass(kind, type | types.ModuleType))

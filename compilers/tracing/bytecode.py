@@ -1,4 +1,8 @@
-"""Python's instructions, in terms that are the same from 3.10 to 3.14. All that depends on the version is here."""
+"""Decode Python's instructions into terms that are the same from 3.10 to 3.14.
+
+Stage: following the Python. Fed by `frame_stack.py`, with the code of each function that is followed. The instructions
+of each release are listed here.
+"""
 
 import dis
 import functools
@@ -48,11 +52,15 @@ _ACTIONS = {
 }
 _ACTION_OF = {name: action for action, names in _ACTIONS.items() for name in names.split()}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+#: Changes to the height of the stack that are used in the place of those from `dis.stack_effect`.
 _FIXED_EFFECTS = {"PRECALL": 0, "GEN_START": 0, "RETURN_GENERATOR": 1}
+#: How many values these move or copy. They have no argument that says so.
 _COUNTS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4, "DUP_TOP": 1, "DUP_TOP_TWO": 2}
 
 
 class Instruction(NamedTuple):
+    """One decoded instruction. `action` names the method of `Frame` that handles it, or is None if none does."""
+
     name: str
     action: str | None
     argument: Any
@@ -64,16 +72,21 @@ class Instruction(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def instructions(code: types.CodeType) -> dict[int, Instruction]:
-    """Return them by offset. The offset of a prefix gives the instruction that it extends."""
+    """Return the reachable instructions of some code by offset, each with the height of the stack around it.
+
+    The offset of an EXTENDED_ARG prefix gives the instruction that it extends.
+    """
     listing = dis.Bytecode(code)
     listed = list(listing)
-    position = {each.offset: number for number, each in enumerate(listed)}
+    position = {each.offset: index for index, each in enumerate(listed)}
     found: dict[int, Instruction] = {}
+    # A handler starts with the exception on the stack, and with the offset that raised it if `lasti` is set.
     handlers = [(entry.target, entry.depth + entry.lasti + 1) for entry in getattr(listing, "exception_entries", ())]
-    starts = [*handlers, (0, 0)]
+    starts = [*handlers, (0, 0)]  # each is an offset, and the height of the stack there
     while starts:
         offset, height = starts.pop()
-        has_keywords, prefixes = False, []
+        has_keywords = False
+        prefixes = []
         for each in listed[position[offset] :]:
             if each.offset in found:
                 break
@@ -82,24 +95,31 @@ def instructions(code: types.CodeType) -> dict[int, Instruction]:
                 continue
             has_keywords = each.opname == "KW_NAMES" or (has_keywords and each.opname in ("PRECALL", "CALL"))
             action = "call_with_keywords" if has_keywords and each.opname == "CALL" else _action(each)
-            argument, after = _COUNTS.get(each.opname, each.argval), height + _effect(each, jump=False)
+            argument = _COUNTS.get(each.opname, each.argval)
+            after = height + _effect(each, jump=False)
             found |= dict.fromkeys(prefixes, Instruction(each.opname, action, argument, height, after, each.offset))
             if each.opcode in dis.hasjrel + dis.hasjabs:
                 starts.append((each.argval, height + _effect(each, jump=True)))
             if each.opname.startswith(_ENDS):
                 break
-            height, prefixes, has_keywords = after, [], has_keywords and each.opname != "CALL"
+            height = after
+            prefixes = []
+            has_keywords = has_keywords and each.opname != "CALL"
     return found
 
 
 def _action(each: dis.Instruction) -> str | None:
+    """Return the action that accounts for an instruction, or None if the instruction is not known."""
     name = each.opname.replace("_FORWARD_IF", "_IF").replace("_BACKWARD_IF", "_IF")
     if name == "BINARY_OP":
-        return "item" if each.argrepr == "[]" else "update" if each.argrepr.endswith("=") else "compute"
+        if each.argrepr == "[]":
+            return "item"
+        return "update" if each.argrepr.endswith("=") else "compute"
     return _ACTION_OF.get(name) or _ACTION_OF.get(name.partition("_")[0])
 
 
 def _effect(each: dis.Instruction, jump: bool) -> int:
+    """Return by how much an instruction changes the height of the stack, when it jumps or when it doesn't."""
     if each.opname == "CALL":  # 3.11 counts the arguments at PRECALL, where they are still on the stack
         return -1 - int(each.argval)
     return _FIXED_EFFECTS.get(each.opname, dis.stack_effect(each.opcode, each.arg, jump=jump))

@@ -1,5 +1,7 @@
 """Guards: the look-ups that a trace made in Python's state, each with a description of what it found.
 
+Stage: checking. Fed by `read_log.py`, which records the look-ups with the same `Walk` that repeats them here.
+
 A look-up starts from a root, or from what an earlier one found. So the list can be repeated on another block, and in
 another process.
 """
@@ -23,7 +25,7 @@ from ..blocks.watch import ABSENT, Getter, Listing, Watch, is_same
 from ..support.digests import digest
 from .allow_list import has_native_attributes, is_native_descriptor_type, native_base
 
-#: The number of the look-up that found the owner, the kind of step, its key, and the description or None for any.
+#: The index of the look-up that found the owner, the kind of step, its key, and the description or None for any.
 Lookup = tuple[int, str, Any, str | None]
 #: By guards and kind of block: the attributes of one for which they held, and a watch on all else that they read.
 SharedWatches = dict[Any, tuple[Listing, Watch]]
@@ -37,17 +39,25 @@ _WITHOUT_OWN_ATTRIBUTES = (type, types.MethodType, types.BuiltinFunctionType, st
 
 
 def class_attribute(bases: tuple[type, ...], name: str) -> Any:
+    """Return the member of this name from the first of the classes that has one, unbound, or ABSENT."""
     for base in bases:
-        if name in (members := base.__dict__):
+        members = base.__dict__
+        if name in members:
             return members[name]
     return ABSENT
 
 
 def own_attribute(owner: Any, name: str) -> Any:
-    """Find what the owner itself holds, without running any Python of its class."""
+    """Return the attribute that the owner itself holds, or ABSENT, without running any Python of its class.
+
+    A class's own attributes include those of its bases. A module's include its parameters, buffers and submodules.
+    Only where a class keeps its attributes out of sight, as `torch.ops` does, is `getattr` used.
+    """
     kind = type(owner)
-    if issubclass(kind, type) and (found := class_attribute(owner.__mro__, name)) is not ABSENT:
-        return ABSENT if is_native_descriptor_type(type(class_attribute(kind.__mro__, name))) else found
+    if issubclass(kind, type):
+        found = class_attribute(owner.__mro__, name)
+        if found is not ABSENT:
+            return ABSENT if is_native_descriptor_type(type(class_attribute(kind.__mro__, name))) else found
     found = class_attribute(kind.__mro__, name)
     if is_native_descriptor_type(type(found)) or (not callable(found) and has_native_attributes(kind)):
         return getattr(owner, name, ABSENT)
@@ -55,40 +65,48 @@ def own_attribute(owner: Any, name: str) -> Any:
         return ABSENT
     members = object.__getattribute__(owner, "__dict__")
     if name not in members and found is ABSENT and issubclass(kind, nn.Module):
-        members = next((members[table] for table in _TABLES if name in members.get(table, ())), members)
+        members = next((members[key] for key in _TABLES if name in members.get(key, ())), members)
     return members.get(name, ABSENT)
 
 
 def _attribute(owner: Any, name: str, default: Any) -> Any:
+    """Return the owner's own attribute, or else its class's, or ABSENT."""
     found = own_attribute(owner, name)
     return class_attribute(type(owner).__mro__, name) if found is ABSENT else found
 
 
 def _item(owner: Any, key: Any, default: Any) -> Any:
-    if (base := native_base(type(owner))) in (list, tuple):
+    """Return an item of a list, tuple or mapping, or ABSENT. A subclass's own methods don't run."""
+    base = native_base(type(owner))
+    if base in (list, tuple):
         return base.__getitem__(owner, key) if -len(owner) <= key < len(owner) else ABSENT
     return base.get(owner, key, ABSENT)  # type: ignore[attr-defined]
 
 
 def _members(owner: Any, part: str, default: Any) -> Listing:
-    """A set's order differs from process to process."""
+    """List what a container's native method gives, where `part` is "__iter__" or "values".
+
+    A set is sorted, since its order differs from process to process.
+    """
     base = native_base(type(owner))
     members = Listing(getattr(base, part)(owner))
     return Listing(sorted(members, key=describe)) if base in (set, frozenset) else members
 
 
 def _names(owner: Any, key: str, default: Any) -> Listing:
+    """List the names of the owner's attributes, except those that start with `__` and those of `nn.Module`."""
     names = owner if type(owner) is dict else dir(owner)  # a watch has a twin's attributes in its place
     return Listing(name for name in names if not name.startswith("__") and not hasattr(nn.Module, name))
 
 
 def special_names(kind: type) -> list[str]:
-    """Name the methods that Python calls by itself, such as `__mul__`."""
+    """Return the names of a class's non-native methods that Python calls by itself, such as `__mul__`."""
     members = [item for base in kind.__mro__ if native_base(base) is not base for item in base.__dict__.items()]
     return sorted({n for n, member in members if n[:2] == "__" and callable(member) and not _NO_SPECIALS.fullmatch(n)})
 
 
 def _call(function: Any, args: Any, default: Any) -> Any:
+    """Return the result of a call, or ABSENT if it raises."""
     try:
         return function(*args)
     except Exception:
@@ -96,13 +114,16 @@ def _call(function: Any, args: Any, default: Any) -> Any:
 
 
 def _description(owner: Any, key: None, default: Any) -> str:
+    """Describe the owner itself. This is `describe` in the form of a `Getter`."""
     return describe(owner)
 
 
 def _import(roots: Any, name: str, default: Any) -> Any:
+    """Import and return a module, or ABSENT if that fails."""
     return _call(importlib.import_module, [name], default)
 
 
+#: The kinds of look-up. Each takes an owner, a key and a default.
 _STEPS: dict[str, Getter] = {
     "root": lambda roots, name, _: roots[name],
     "named": lambda roots, name, _: resolve(name),
@@ -121,6 +142,8 @@ _STEPS: dict[str, Getter] = {
 
 
 class Roots(NamedTuple):
+    """The objects from which look-ups start, and what is known about their tensors and real modules."""
+
     #: A block's modules by path, or those of its twin.
     named: Mapping[str, Any]
     #: The ids of the tensors that are inputs, and so need no guard.
@@ -137,30 +160,40 @@ class Walk:
     """Takes look-ups one after another, the same way while they are recorded and when they are repeated."""
 
     def __init__(self, roots: Roots, is_data: bool = False) -> None:
-        """With `is_data`, all but plain data is sealed."""
-        self.roots, self._is_data = roots, is_data
+        """Start a walk from the roots. With `is_data`, all but plain data is sealed."""
+        self.roots = roots
+        self._is_data = is_data
+        #: What each look-up found, in order.
         self.values: list[Any] = []
         #: For each object, the first look-up that found it.
         self.numbers: dict[int, int] = {}
 
     def take(self, parent: int, step: str, key: Any) -> str:
-        """Describe what the look-up finds. An object that is met again is described by where it was first."""
+        """Make one look-up, keep what it finds in `values`, and return its description.
+
+        `parent` is the index of the look-up that found the owner, or ROOT. An object that is met again is described by
+        where it was first.
+        """
         owner = self.roots.named if parent == ROOT else self.values[parent]
-        self.values.append(value := _STEPS[step](owner, key if type(key) is str else unflatten(key, []), ABSENT))
+        value = _STEPS[step](owner, key if type(key) is str else unflatten(key, []), ABSENT)
+        self.values.append(value)
         if type(value) is Listing:
             return ",".join(map(self._describe, value))
         if self.has_state(value):
-            first = self.numbers.setdefault(id(value), number := len(self.values) - 1)
-            if first != number and not self._is_data:  # a trace gets copies of such data, which share nothing
+            index = len(self.values) - 1
+            first = self.numbers.setdefault(id(value), index)
+            if first != index and not self._is_data:  # a trace gets copies of such data, which share nothing
                 return f"#{first}"
         return self._describe(value)
 
     def has_state(self, value: Any) -> bool:
+        """Say whether later look-ups may start from a value. They never do from a constant or a weight."""
         if value is ABSENT or is_constant(value) or id(value) in self.roots.weights:
             return False
         return not self._is_data or type(value) in (dict, list, tuple)
 
     def repeat(self, lookups: list[Lookup]) -> bool:
+        """Make recorded look-ups again, and say whether each finds what it found then."""
         try:
             for parent, step, key, expected in lookups:
                 if self.take(parent, step, key) != expected and expected is not None:
@@ -170,6 +203,7 @@ class Walk:
         return True
 
     def _describe(self, value: Any) -> str:
+        """Return the text that a guard stores for a value."""
         if is_constant(value) or self.has_state(value):
             return "itself" if id(value) in self.roots.originals else describe(value)
         return "absent" if value is ABSENT else UNKNOWN
@@ -184,6 +218,8 @@ class Guards:
     options: list[Lookup]
 
     def options_hold(self, options: dict[str, Any]) -> bool:
+        """Say whether a call's options give the same answers as those that were traced."""
+        # The first look-up only finds the options themselves.
         return len(self.options) < 2 or Walk(Roots({"options": options}), is_data=True).repeat(self.options)
 
     def watch(self, roots: Roots, shared: SharedWatches) -> Watch | None:
@@ -194,12 +230,14 @@ class Guards:
         parts = [(part, self._own_names.get(path, [])) for path, part in roots.named.items()]
         look = Listing(vars(part).get(name, ABSENT) for part, names in parts for name in names)
         layout = [(path, type(part), *map(_entries, _tables_of(part))) for path, part in roots.named.items()]
-        earlier, base = shared.get(key := (self.state_digest, *layout), (None, None))
+        key = (self.state_digest, *layout)
+        earlier, base = shared.get(key, (None, None))
         if base is None or not is_same(look, earlier) or not base.unchanged():
-            if not (walk := Walk(roots)).repeat(self.state):
+            walk = Walk(roots)
+            if not walk.repeat(self.state):
                 return None
             base = self._watch_beyond_parts(walk)
-            held = [walk.values[number] for number in walk.numbers.values() if number >= len(parts)]
+            held = [walk.values[index] for index in walk.numbers.values() if index >= len(parts)]
             is_particular = any(issubclass(type(v), Tensor | nn.Module) or id(v) in roots.attributes for v in held)
             if not is_particular and all(step != "names" for _, step, *_ in self.state):
                 shared[key] = look, base
@@ -210,21 +248,32 @@ class Guards:
 
     @functools.cached_property
     def state_digest(self) -> str:
+        """The hash of the look-ups in `state`."""
         return digest(self.state)
 
     @functools.cached_property
     def _own_names(self) -> dict[str, list[str]]:
+        """The names of the attributes that were read straight from each of the block's modules, by its path."""
         names: dict[str, list[str]] = {}
         for parent, step, key, _ in self.state:
-            if step == "attribute" and self.state[parent][1] == "root" and key not in (*MACHINERY, "__class__"):
-                names.setdefault(self.state[parent][2], []).append(key)
+            if step != "attribute":
+                continue
+            _, parent_step, path, _ = self.state[parent]
+            if parent_step == "root" and key not in (*MACHINERY, "__class__"):
+                names.setdefault(path, []).append(key)
         return names
 
     def _watch_beyond_parts(self, walk: Walk) -> Watch:
-        watch, classes, roots = Watch(), dict[type, set[str]](), walk.roots
-        covered = {id(table) for part in roots.named.values() for table in _tables_of(part)}  # by the block's reading
+        """Return a watch on all that a finished walk read, except the attributes of the block's own modules."""
+        watch = Watch()
+        classes: dict[type, set[str]] = {}
+        roots = walk.roots
+        covered = {id(each) for part in roots.named.values() for each in _tables_of(part)}  # by the block's reading
         for parent, step, key, _ in self.state:
-            if parent == ROOT or type(owner := walk.values[parent]) in (Listing, tuple):  # these can't change
+            if parent == ROOT:
+                continue
+            owner = walk.values[parent]
+            if type(owner) in (Listing, tuple):  # these can't change
                 continue
             key = key if type(key) is str else unflatten(key, [])
             if step == "specials":
@@ -235,13 +284,14 @@ class Guards:
                 classes.setdefault(owner if issubclass(type(owner), type) else type(owner), set()).add(key)
                 if id(owner) not in roots.attributes:
                     _watch_attribute(watch, owner, key)
-            elif id(owner) in covered:
-                continue
-            elif type(owner := roots.attributes.get(id(owner), owner)) is dict and step == "item":
-                watch.entries(owner, [key])
-            else:
-                watch.lookup(_STEPS[step], owner, key)
-        for value in (walk.values[number] for number in walk.numbers.values()):
+            elif id(owner) not in covered:
+                owner = roots.attributes.get(id(owner), owner)
+                if type(owner) is dict and step == "item":
+                    watch.entries(owner, [key])
+                else:
+                    watch.lookup(_STEPS[step], owner, key)
+        for index in walk.numbers.values():
+            value = walk.values[index]
             if type(value) is types.FunctionType:
                 watch.lookup(getattr, value, "__code__")
             elif issubclass(type(value), Tensor):
@@ -251,14 +301,17 @@ class Guards:
 
 
 def _tables_of(part: nn.Module) -> list[dict[str, Any]]:
-    return [vars(part)[table] for table in _TABLES]
+    """Return a module's dicts of parameters, buffers and submodules."""
+    return [vars(part)[name] for name in _TABLES]
 
 
 def _entries(table: dict[str, Any]) -> tuple[Any, ...]:
+    """Return a dict's keys, followed by the classes of its values."""
     return (*table, *map(type, table.values()))
 
 
 def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
+    """Add an attribute of one object to the watch, in the quickest way that suits the object's class."""
     kind = type(owner)
     is_native = has_native_attributes(kind) and not callable(class_attribute(kind.__mro__, name))
     if kind is types.ModuleType and not hasattr(kind, name):
@@ -272,7 +325,10 @@ def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
 
 
 def _watch_classes(watch: Watch, classes: dict[type, set[str]]) -> None:
-    """A name that is added to a class shows in its length."""
+    """Add these names to the watch, in each class and in those of its bases that can change.
+
+    A name that is added to a class shows in the length of its dict.
+    """
     bases: dict[type, set[str]] = {}
     for kind, names in classes.items():
         for base in kind.__mro__:

@@ -1,4 +1,6 @@
-"""Hear of each instruction that some frames run, in this thread alone.
+"""Report each instruction that some frames run, in this thread alone.
+
+Stage: following the Python. Fed by the interpreter, for the frames that `python_monitor.py` subscribes to.
 
 `frame.f_trace_opcodes` does that up to Python 3.11. Later releases keep the request with the code and not the frame, so
 another thread that runs the same function can cancel it or crash on it. There `sys.monitoring` is used.
@@ -20,6 +22,10 @@ if sys.version_info < (3, 12):
 
     @contextlib.contextmanager
     def reporting_to(hook: Hook) -> Iterator[Subscribe]:
+        """Yield a function that asks for a frame's instructions.
+
+        The hook gets them as "opcode" events, whenever it is the thread's `sys.settrace` hook.
+        """
         yield lambda frame: setattr(frame, "f_trace_opcodes", True)
 
 else:
@@ -30,24 +36,39 @@ else:
 
     @contextlib.contextmanager
     def reporting_to(hook: Hook) -> Iterator[Subscribe]:
-        """Give the hook "opcode" events, whenever it is the thread's `sys.settrace` hook."""
+        """Yield a function that asks for a frame's instructions.
+
+        The hook gets them as "opcode" events, whenever it is the thread's `sys.settrace` hook.
+        """
         with contextlib.ExitStack() as stack:
             # A second tool on the same code would silence the first, so a trace within a look-ahead shares its tool.
-            subscribe = _uses[0][1] if _uses else stack.enter_context(_monitoring())
+            if _uses:
+                _, subscribe = _uses[0]
+            else:
+                subscribe = stack.enter_context(_monitoring())
             _uses.append((hook, subscribe))
             stack.callback(_uses.pop)
             yield subscribe
 
     @contextlib.contextmanager
     def _monitoring() -> Iterator[Subscribe]:
-        monitoring, thread = sys.monitoring, threading.get_ident()
+        """Hold a tool id of `sys.monitoring`, and yield a function that subscribes to the code of a frame.
+
+        Raise NeedsPython if no id is free.
+        """
+        monitoring = sys.monitoring
+        thread = threading.get_ident()
         codes: dict[int, types.CodeType] = {}
-        if (tool := next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)) is None:
+        tool = next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)
+        if tool is None:
             raise NeedsPython("runs where other tools take all of Python's monitoring")
 
         def on_instruction(code: types.CodeType, offset: int) -> None:
-            if threading.get_ident() == thread and _uses and sys.gettrace() == (hook := _uses[-1][0]):
-                hook(sys._getframe(1), "opcode", None)
+            """Pass an instruction of this thread to the innermost hook, unless that is switched off."""
+            if threading.get_ident() == thread and _uses:
+                hook, _ = _uses[-1]
+                if sys.gettrace() == hook:
+                    hook(sys._getframe(1), "opcode", None)  # our caller is the frame that runs the instruction
 
         def subscribe(frame: types.FrameType) -> None:
             codes[id(frame.f_code)] = frame.f_code

@@ -1,5 +1,8 @@
 """Python's operations on objects: what each one reads, what it may give, and whether it would change an outside object.
 
+Stage: following the Python. Fed by `frame_stack.py` with each instruction's operands, and by `python_monitor.py` with
+each function that starts. It records the reads in `read_log.py`.
+
 Each method runs just before the operation does, so a write is stopped before it has happened.
 """
 
@@ -25,7 +28,7 @@ from .read_log import ReadLog, is_code, is_key
 from .stack_values import ANYTHING_NEW, StackHolder, StackValue, exactly, holding, maybe
 from .tensor_uses import SIZES
 
-#: These reach a tensor's numbers without an operator, which the tracer would see.
+#: These reach a tensor's elements without an operator, which the tracer would see.
 _RAW_ACCESS = ("tolist", "numpy", "data_ptr", "untyped_storage", "storage", "_version")
 #: These look at which members a container has, and not into them.
 _SHALLOW = (len, bool, iter, next, enumerate, reversed, list, tuple)
@@ -35,24 +38,33 @@ _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, type
 
 
 class ObjectOperations:
+    """Guards what each operation is about to read, and predicts its result as a `StackValue`.
+
+    A method raises NeedsPython where the operation would change an outside object, or read what no guard can see.
+    """
+
     def __init__(self, reads: ReadLog, unfollowed: Container[tuple[str, str]]) -> None:
-        self.reads, self._unfollowed = reads, unfollowed
+        self.reads = reads
+        self._unfollowed = unfollowed
         #: The variables that outside functions have captured, by name.
         self._cells: dict[str, list[types.CellType]] = defaultdict(list)
         self._entered: set[int] = set()
+        #: The values that the call may have put into context variables.
         self._context: list[Any] = []
         #: The code of functions that the call may define.
         self.inner_code: set[int] = set()
 
     def enter(self, function: types.FunctionType, is_followed: bool) -> None:
-        """Read what a function brings with it."""
+        """Guard, once, what a function brings with it: its closure and, if followed, its globals and defaults."""
         if id(function) in self._entered:
             return
         self._entered.add(id(function))
         reads = self.reads
         cells = reads.attribute(function, "__closure__") or ()
-        for number, name in enumerate(function.__code__.co_freevars):
-            self._cells[name].append(cell := reads.item(cells, number))
+        for index, name in enumerate(function.__code__.co_freevars):
+            cells_of_name = self._cells[name]
+            cell = reads.item(cells, index)
+            cells_of_name.append(cell)
             reads.read(cell, "attribute", "cell_contents", name)
         if is_followed:
             reads.attribute(function, "__globals__")
@@ -62,11 +74,13 @@ class ObjectOperations:
             self.members(maybe(defaults), with_values=True)
 
     def reach_methods(self, owner: Any, names: list[str]) -> None:
+        """Guard these methods of the owner's class, so that their functions are known when Python calls them."""
         kind = Tensor if issubclass(type(owner), Tensor) else self.reads.class_of(owner)
         for name in names:
             self.reads.attribute(kind, name)
 
     def attribute(self, owner: StackValue, name: str) -> StackValue:
+        """Account for `owner.name`, and return what it may give."""
         if owner.is_exact:
             return self._attribute_of(owner.values[0], name)
         self._of_tensors(name)
@@ -76,6 +90,7 @@ class ObjectOperations:
         return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
 
     def superclass(self, args: list[StackValue], frame: types.FrameType) -> StackValue:
+        """Return the `super` object for these arguments, or for the frame's own class if there are none."""
         names = ("__class__", *frame.f_code.co_varnames[:1])
         args = args or [exactly(frame.f_locals.get(name)) for name in names]
         if not all(arg.is_exact for arg in args):
@@ -83,9 +98,14 @@ class ObjectOperations:
         return exactly(super(*[arg.values[0] for arg in args]))
 
     def item(self, container: StackValue, key: StackValue, may_lack: bool = False) -> StackValue:
+        """Account for `container[key]`, and return what it may give.
+
+        `may_lack` says that a missing key is not added to a defaultdict, as with `get` and `in`.
+        """
         owner: Any = container.values[0] if container.is_exact else None
         index: Any = key.values[0] if key.is_exact else ABSENT
-        base, reads = native_base(type(owner)), self.reads
+        base = native_base(type(owner))
+        reads = self.reads
         if (base in MAPPINGS and is_key(index)) or (base in (list, tuple) and type(index) is int):
             if reads.is_outside(owner):
                 value = reads.item(owner, index)
@@ -94,11 +114,12 @@ class ObjectOperations:
                 if base is not type(owner):
                     reads.read(reads.class_of(owner), "specials", "")
                 return ANYTHING_NEW if value is ABSENT else exactly(value)
-            if type(owner) is dict and index in owner or type(owner) in (list, tuple) and abs(index) < len(owner):
+            if (type(owner) is dict and index in owner) or (type(owner) in (list, tuple) and abs(index) < len(owner)):
                 return exactly(owner[index])
         return maybe([*self.members(container, with_values=True), *self.compute([key]).values])
 
     def contains(self, container: StackValue, key: StackValue) -> None:
+        """Account for `key in container`. A known key in a known mapping guards only that entry."""
         if not any(native_base(type(each)) in MAPPINGS for each in container.values) or not container.is_exact:
             self.compute([container, key])
         elif key.is_exact and is_key(key.values[0]):
@@ -108,6 +129,7 @@ class ObjectOperations:
             self.compute([key])
 
     def test(self, slot: StackValue) -> None:
+        """Guard what the truth of a value depends on."""
         for value in filter(self.reads.is_outside, slot.values):
             has_truth = hasattr(type(value), "__len__") or hasattr(type(value), "__bool__")
             if value is self.reads.options:
@@ -126,13 +148,17 @@ class ObjectOperations:
         return found + reads.within(container.values)
 
     def compute(self, operands: list[StackValue]) -> StackValue:
+        """Guard all that native code can see of the operands, and return what it may give."""
         self.reads.refuse_copies(value for slot in operands for value in slot.values)
         return maybe(self.reads.use(self.reads.within(value for slot in operands for value in slot.values)))
 
     def call(
         self, callee: StackValue, args: list[StackValue], is_plain: bool, frame: types.FrameType
     ) -> tuple[StackValue, bool]:
-        """Also say whether the result is just what a followed function returns. Plain calls have no keywords."""
+        """Account for a call. Return what it may give, and whether that is just what a followed function returns.
+
+        A plain call has no keywords or stars, so `args` are its positional arguments.
+        """
         if callee.is_exact:
             return self._call(callee.values[0], args, is_plain, frame)
         known = [value for value in callee.values if callable(value)]
@@ -140,16 +166,22 @@ class ObjectOperations:
         return maybe(value for slot in [*results, self.compute([callee, *args])] for value in slot.values), False
 
     def load_cell(self, name: str, value: Any) -> None:
+        """Report the read of data from a variable that an outside function has captured."""
         if name in self._cells and type(value) is not Sealed and not is_code(value):
             self.reads.on_data(name)
 
     def store_cell(self, name: str) -> None:
+        """Raise NeedsPython if an outside function has captured a variable of this name."""
         if cells := self._cells.get(name):
             for cell in cells:
                 self.reads.forget_number(cell, "cell_contents")
             raise NeedsPython(f"keeps state in {name}")
 
     def store_attribute(self, target: StackValue, name: StackValue, value: StackValue) -> None:
+        """Raise NeedsPython if setting the attribute would change a tensor or an outside object.
+
+        An outside object may be given the value that it already has.
+        """
         for owner in target.values:
             if issubclass(type(owner), Tensor):
                 raise NeedsPython("sets an attribute of a tensor")
@@ -162,7 +194,9 @@ class ObjectOperations:
                     raise NeedsPython(f"keeps state in {self.reads.label(owner)}.{name.values[0]}")
 
     def store_item(self, target: StackValue, key: StackValue, value: StackValue) -> None:
-        owner, has_key = target.values[0] if target.is_exact else ABSENT, key.is_exact and is_key(key.values[0])
+        """Account for `target[key] = value`. The options are the only outside container that may be written."""
+        owner = target.values[0] if target.is_exact else ABSENT
+        has_key = key.is_exact and is_key(key.values[0])
         if owner is self.reads.options and has_key:
             self.reads.write_option(key.values[0])
             return
@@ -173,7 +207,10 @@ class ObjectOperations:
             self.compute([key, value])
 
     def change(self, target: StackValue) -> None:
-        """Refuse to write into a container. Any other object's code is followed, and a tensor's operators are seen."""
+        """Raise NeedsPython if the target may be an outside container, or an opaque object, that can change.
+
+        Any other object's code is followed, and a tensor's operators are seen.
+        """
         for owner in filter(self.reads.is_outside, target.values):
             kind = type(owner)
             is_mutable = issubclass(kind, (*MAPPINGS, list, set, deque)) or not allow_list.is_transparent(kind)
@@ -181,11 +218,14 @@ class ObjectOperations:
                 raise NeedsPython(f"changes {self.reads.label(owner)}")
 
     def _of_tensors(self, name: str) -> None:
+        """Guard the attribute of the class `Tensor` that has this name, if there is one."""
         if hasattr(Tensor, name):
             self.reads.attribute(Tensor, name)
 
     def _attribute_of(self, owner: Any, name: str) -> StackValue:
-        reads, kind = self.reads, type(owner)
+        """Account for reading an attribute of one known object, and return what it may give."""
+        reads = self.reads
+        kind = type(owner)
         if issubclass(kind, Tensor):
             self._of_tensors(name)
             if not hasattr(Tensor, name) or (name in _RAW_ACCESS and reads.is_outside(owner)):
@@ -200,11 +240,9 @@ class ObjectOperations:
             instance = owner.__self__
             start = instance if issubclass(type(instance), type) else reads.class_of(instance)
             member = reads.read(start, "inherited", (start.__mro__.index(owner.__thisclass__) + 1, name))
-            return (
-                self._missing(instance, name)
-                if member is ABSENT
-                else self._bound(member, None if start is instance else instance, start)
-            )
+            if member is ABSENT:
+                return self._missing(instance, name)
+            return self._bound(member, None if start is instance else instance, start)
         if reads.is_outside(owner):
             found = reads.attribute(owner, name)
         elif is_constant(owner) or not allow_list.is_followed(kind):
@@ -215,15 +253,21 @@ class ObjectOperations:
             found = reads.attribute(reads.class_of(owner), name)
         if found is ABSENT:
             return self._missing(owner, name)
-        if (own := own_attribute(owner, name)) is ABSENT:
+        own = own_attribute(owner, name)
+        if own is ABSENT:
             return self._bound(found, owner, kind)
         return self._bound(own, None, owner) if issubclass(kind, type) else exactly(own)
 
     def _missing(self, owner: Any, name: str) -> StackValue:
-        """Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`."""
-        reads, kind = self.reads, type(owner)
+        """Return what an attribute may give that the ordinary look-up did not find.
+
+        Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`.
+        """
+        reads = self.reads
+        kind = type(owner)
         if not reads.is_outside(owner):
-            return exactly(own) if (own := own_attribute(owner, name)) is not ABSENT else maybe(reads.within([owner]))
+            own = own_attribute(owner, name)
+            return exactly(own) if own is not ABSENT else maybe(reads.within([owner]))
         if kind is types.ModuleType:
             reads.attribute(owner, "__getattr__")
         elif native_base(kind) in MAPPINGS and hasattr(kind, "__getattr__"):
@@ -235,7 +279,7 @@ class ObjectOperations:
         return ANYTHING_NEW
 
     def _bound(self, member: Any, instance: Any, kind: type) -> StackValue:
-        """Give what a member of a class becomes when it is reached through an instance, or through the class."""
+        """Return what a member of a class becomes when it is reached through an instance, or with None the class."""
         if isinstance(member, (types.FunctionType, staticmethod, classmethod, CompiledMethod, *_NATIVE_METHODS)):
             bound = member.__get__(instance, kind)  # type: ignore[union-attr]
             is_container = self.reads.is_outside(instance) and native_base(type(instance)) in CONTAINERS
@@ -247,7 +291,9 @@ class ObjectOperations:
     def _call(
         self, function: Any, args: list[StackValue], is_plain: bool, frame: types.FrameType
     ) -> tuple[StackValue, bool]:
-        reads, kind = self.reads, type(function)
+        """Do as `call` does, for one known callable. Methods, partials and other wrappers are unwrapped first."""
+        reads = self.reads
+        kind = type(function)
         refuse_sealed([function])
         if kind is types.MethodType:
             return self._call(function.__func__, [exactly(function.__self__), *args], is_plain, frame)
@@ -277,6 +323,7 @@ class ObjectOperations:
     def _call_module(
         self, module: nn.Module, args: list[StackValue], frame: types.FrameType
     ) -> tuple[StackValue, bool]:
+        """Do as `call` does, for an `nn.Module`. One that is no part of the block has its hooks guarded too."""
         self._attribute_of(self.reads.class_of(module), "__call__")
         if self.reads.is_outside(module) and not self.reads.is_part(module):
             for name in ("_forward_hooks", "_forward_pre_hooks"):
@@ -285,9 +332,14 @@ class ObjectOperations:
         return result, is_returned and self.reads.is_part(module) and not self.reads.is_real  # a twin has no hooks
 
     def _call_native(self, function: Any, args: list[StackValue], is_plain: bool, frame: types.FrameType) -> StackValue:
-        reads, name, owner = self.reads, getattr(function, "__name__", ""), getattr(function, "__self__", None)
-        if is_plain and (result := self._reflect(function, args, frame)) is not None:
-            return result
+        """Account for a call of code that is not followed, and return what it may give."""
+        reads = self.reads
+        name = getattr(function, "__name__", "")
+        owner = getattr(function, "__self__", None)
+        if is_plain:
+            result = self._reflect(function, args, frame)
+            if result is not None:
+                return result
         if allow_list.place_of(function) in self._unfollowed:
             return ANYTHING_NEW
         values = tuple(arg.values[0] if arg.is_exact else ABSENT for arg in args)
@@ -305,16 +357,19 @@ class ObjectOperations:
         if any(function is each for each in _SHALLOW):
             found = maybe(value for arg in args for value in self.members(arg))
             return found if function is next else holding([found])
-        for kind in (owner, *values[:1]) if name == "apply" else ():
-            if issubclass(type(kind), type):  # an autograd function
-                reads.named(kind)
-                reads.attribute(kind, "forward")
+        if name == "apply":
+            for kind in (owner, *values[:1]):
+                if issubclass(type(kind), type):  # an autograd function
+                    reads.named(kind)
+                    reads.attribute(kind, "forward")
         return self.compute([exactly(owner), *args] if allow_list.is_instance(owner) else args)
 
     def _call_on_container(self, owner: StackValue, method: str, args: list[StackValue], is_plain: bool) -> StackValue:
+        """Account for a call of a container's native method, and return what it may give."""
         if method in ("get", "pop", "__getitem__") and args and is_plain:
-            if (found := self.item(owner, args[0], may_lack=method != "__getitem__")) is ANYTHING_NEW and args[1:]:
-                return args[1]
+            found = self.item(owner, args[0], may_lack=method != "__getitem__")
+            if found is ANYTHING_NEW and args[1:]:
+                return args[1]  # the default
             return found if found.is_exact else maybe(value for slot in [found, *args] for value in slot.values)
         if method == "append":
             return ANYTHING_NEW
@@ -323,10 +378,14 @@ class ObjectOperations:
         return self.compute([owner, *args])
 
     def _reflect(self, function: Any, args: list[StackValue], frame: types.FrameType) -> StackValue | None:
-        """Account for the built-in functions that do what an instruction does."""
+        """Account for a built-in that inspects objects or does what an instruction does, such as `getattr`.
+
+        Return what it may give, or None if the call needs the ordinary treatment of native code.
+        """
         if function is super:
             return self.superclass(args, frame)
-        if any(function is each for each in (isinstance, callable, type)) and len(args) == 1 + (function is isinstance):
+        arity = 2 if function is isinstance else 1
+        if any(function is each for each in (isinstance, callable, type)) and len(args) == arity:
             refuse_sealed(args[0].values)
             if function is not callable:
                 self.reads.tensor_uses.class_test(args[0], args[1] if function is isinstance else None)
@@ -340,7 +399,9 @@ class ObjectOperations:
         if function is id and args and all(map(self.reads.take_id, args[0].values)):
             return ANYTHING_NEW
         if getattr(function, "__name__", "") == "__getattribute__":
-            function, args = getattr, [exactly(function.__self__), *args] if hasattr(function, "__self__") else args
+            if hasattr(function, "__self__"):
+                args = [exactly(function.__self__), *args]
+            function = getattr
         if function is vars and args:
             return self.attribute(args[0], "__dict__")
         if (function is setattr or function is object.__setattr__) and len(args) == 3:
@@ -357,6 +418,6 @@ class ObjectOperations:
         return maybe(value for slot in found + default for value in slot.values)
 
     def _names(self, owner: StackValue) -> list[str]:
-        """A name that was computed may be any."""
+        """Guard and return the names of all the owner's attributes, since a name that was computed may be any."""
         reads = self.reads
         return [name for each in reads.within(owner.values) for name in reads.read(each, "names", "")]

@@ -1,4 +1,8 @@
-"""Watch some Python run, through the hook that debuggers use. It sees only its own thread."""
+"""Follow some Python as it runs, through the hook that debuggers use. It sees only its own thread.
+
+Stage: following the Python. Fed by `trace.py` or `step.py` with the call to run, and by `sys.settrace` and
+`instruction_hooks.py` with its events. It passes each instruction on to `frame_stack.py`.
+"""
 
 import contextlib
 import contextvars
@@ -27,22 +31,29 @@ from .read_log import ReadLog
 from .stack_values import exactly
 from .tensor_uses import SIZE_METHODS
 
+#: The errors that followed code may catch without stopping the trace.
 _EVERYDAY = (LookupError, AttributeError, NameError, ImportError, StopIteration, GeneratorExit)
 
 
 class _Collector(threading.local):
-    """Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block."""
+    """Knows whether the garbage collector is running in this thread.
+
+    Finalisers, and others' callbacks on the collector, can run at any moment and are no part of a block.
+    """
 
     is_running = False
 
     def _first(self, phase: str, details: object) -> None:
+        """Note that the collector is at work, before any other callback runs."""
         self.is_running = True
 
     def _last(self, phase: str, details: object) -> None:
+        """Note whether the collector goes on working, after all other callbacks have run."""
         self.is_running = phase == "start"
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
+        """Keep `is_running` up to date within this context."""
         gc.callbacks[:] = [self._first, *gc.callbacks, self._last]
         self.is_running = False
         try:
@@ -59,23 +70,34 @@ class PythonMonitor:
     """Runs a function, and records in `reads` all that it reads. It raises NeedsPython at anything else."""
 
     def __init__(self, reads: ReadLog, host: Host, has_called_a_patch: Callable[[], bool] = bool) -> None:
-        self._reads, self._access, self._host = reads, ObjectOperations(reads, host.unfollowed), host
+        self._reads = reads
+        self._access = ObjectOperations(reads, host.unfollowed)
+        self._host = host
         self._has_called_a_patch = has_called_a_patch
-        #: The followed calls that are under way, the innermost last.
+        #: The followed calls that are under way, the innermost last. Each is Python's frame and its shadow.
         self._running: list[tuple[types.FrameType, Frame]] = []
+        #: The shadows by the ids of their frames, including those of suspended generators.
         self._frames: dict[int, Frame] = {}
-        self._is_blind, self._last_event = False, ""
+        #: An opaque call is under way.
+        self._is_blind = False
+        self._last_event = ""
         self._refusal: str | None = None
         self._caught: str | None = None
+        #: Keeps alive the weak reference whose callback switches the hook on again. See `_refuse`.
         self._resumer: object = None
         self._subscribe: instruction_hooks.Subscribe = _ignore
 
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Call the `forward` of the module's class."""
+        """Call the `forward` of the module's class under the hook, and return its result.
+
+        Raise NeedsPython if it does something that no guard can cover, even where its own code catches that error.
+        """
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
-        previous, context = sys.gettrace(), contextvars.copy_context()
+        previous = sys.gettrace()
+        context = contextvars.copy_context()
         with ONE_WATCHER, _collector.watched(), instruction_hooks.reporting_to(self._on_event) as self._subscribe:
-            self._reads.on_option, self._reads.on_data = self._on_option, self._on_data
+            self._reads.on_option = self._on_option
+            self._reads.on_data = self._on_data
             sys.settrace(self._on_event)
             try:
                 result = context.run(type(module).forward, module, *args, **kwargs)
@@ -87,7 +109,8 @@ class PythonMonitor:
                 # A cycle would keep the model alive.
                 self._reads.on_option = self._reads.on_data = bool
                 self._reads.tensor_uses.close()
-                self._resumer, self._subscribe = None, _ignore
+                self._resumer = None
+                self._subscribe = _ignore
         if self._refusal or self._caught:
             raise NeedsPython(self._refusal or f"catches an error ({self._caught})")
         if any(self._reads.is_outside(each) and each.get(ABSENT) is not value for each, value in context.items()):
@@ -98,6 +121,10 @@ class PythonMonitor:
         return result
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        """Handle one event of `sys.settrace`, and turn any error into a refusal.
+
+        For a "call" event, return the new frame's hook, or None for no hook.
+        """
         try:
             if event == "call":
                 return None if self._is_blind or _collector.is_running else self._on_call(frame)
@@ -109,13 +136,16 @@ class PythonMonitor:
             self._refuse(frame, NeedsPython(f"does something that can't be followed ({summary(error)})"))
 
     def _on_call(self, frame: types.FrameType) -> Any:
-        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        """Decide how closely to follow a frame that starts, and return its hook, or None for no hook."""
+        code = frame.f_code
+        module = frame.f_globals.get("__name__") or ""
         is_direct = not self._running or frame.f_back is self._running[-1][0]
         if is_direct and id(code) in SIZE_METHODS:
             self._reads.tensor_uses.size_method(code.co_name, frame.f_locals["self"])
         kind = allow_list.kind_of_code(module, code.co_name)
         if kind is CodeKind.OPAQUE or (module, code.co_name) in self._host.unfollowed:
-            self._is_blind, frame.f_trace_lines = True, False
+            self._is_blind = True
+            frame.f_trace_lines = False
             return self._on_blind_event
         if kind is CodeKind.LIBRARY or (not is_direct and allow_list.is_standard(module)):
             for function in self._reads.functions(code):
@@ -124,7 +154,12 @@ class PythonMonitor:
         return self._follow(frame, not is_direct)
 
     def _follow(self, frame: types.FrameType, is_called_back: bool) -> Any:
-        code, access = frame.f_code, self._access
+        """Start or resume the shadow of a frame, and return its hook, or None if it need not be followed.
+
+        `is_called_back` says that its caller is not followed. Raise NeedsPython if no guard leads to its function.
+        """
+        code = frame.f_code
+        access = self._access
         if not self._reads.functions(code) and id(code) not in access.inner_code:
             # Python has called a method by itself, such as `__getitem__`.
             owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -140,25 +175,30 @@ class PythonMonitor:
             self._frames[id(frame)] = Frame(access, code)
         self._last_event = "call"
         self._running.append((frame, self._frames[id(frame)]))
-        frame.f_trace, frame.f_trace_lines = self._on_event, False
+        frame.f_trace = self._on_event
+        frame.f_trace_lines = False
         self._subscribe(frame)
         return self._on_event
 
     def _on_blind_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        """Wait for an opaque call to return, and note a comparison of sizes that it gives to followed code."""
         self._is_blind = event != "return"
         if event == "return" and self._running and frame.f_back is self._running[-1][0]:
             self._reads.tensor_uses.note_test(argument)
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        shadow = self._running[-1][1]
-        previous, self._last_event = self._last_event, event
+        """Account for an instruction, an exception or a return in the innermost followed frame."""
+        _, shadow = self._running[-1]
+        previous = self._last_event
+        self._last_event = event
         if event == "opcode":
             self._reads.tensor_uses.is_layer_code = _module_of(frame).startswith(self._host.weights.layer_modules)
             shadow.step(frame)
         elif event == "exception":
             shadow.unwind()
-            if not issubclass(argument[0], _EVERYDAY):  # it may come from tracing, where a real call would succeed
-                self._caught = self._caught or argument[0].__name__
+            error_class = argument[0]
+            if not issubclass(error_class, _EVERYDAY):  # it may come from tracing, where a real call would succeed
+                self._caught = self._caught or error_class.__name__
         elif event == "return":
             self._running.pop()
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:
@@ -166,25 +206,34 @@ class PythonMonitor:
                 if previous not in ("opcode", "exception"):  # as a later Python, or another tool, might cause
                     raise NeedsPython("runs where Python doesn't show its instructions")
             if self._running:
+                _, caller = self._running[-1]
+                # The caller of a class gets the instance, and not the None that `__init__` returns.
                 is_making = frame.f_code.co_name == "__init__" and frame.f_code.co_argcount
-                self._running[-1][1].returned.append(
-                    frame.f_locals[frame.f_code.co_varnames[0]] if is_making else argument
-                )
+                caller.returned.append(frame.f_locals[frame.f_code.co_varnames[0]] if is_making else argument)
 
     def _on_option(self, key: Any) -> None:
-        if not self._host.options.may_read(key, _module_of(self._running[-1][0])):
+        """Raise NeedsPython unless the host lets the running code read this option."""
+        frame, _ = self._running[-1]
+        if not self._host.options.may_read(key, _module_of(frame)):
             raise NeedsPython("looks through the options")
 
     def _on_data(self, label: str) -> None:
-        """A patch may have changed what other packs' code reads after it. Guards are tested only before the call."""
+        """Raise NeedsPython if code that is not the host's own reads a value after a patch has run.
+
+        A patch may have changed what other packs' code reads after it. Guards are tested only before the call.
+        """
         if self._last_event != "opcode" or not self._running or not self._has_called_a_patch():
             return
-        if not _module_of(self._running[-1][0]).startswith(self._host.options.own_modules):
+        frame, _ = self._running[-1]
+        if not _module_of(frame).startswith(self._host.options.own_modules):
             raise NeedsPython(f"reads {label} after an attention override has run")
 
     def _refuse(self, frame: types.FrameType, refusal: NeedsPython) -> None:
-        """Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on
-        again, so that what the code does in `except` and `finally` can't leave anything behind either."""
+        """Remember and raise the refusal, and arrange for the hook to stay on afterwards.
+
+        Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on again,
+        so that what the code does in `except` and `finally` can't leave anything behind either.
+        """
 
         def resume(_: object) -> None:
             sys.settrace(self._on_event)
@@ -197,16 +246,17 @@ class PythonMonitor:
 
 
 def _module_of(frame: types.FrameType) -> str:
+    """Return the name of the module whose code a frame runs, or "" if it has none."""
     return frame.f_globals.get("__name__") or ""
 
 
 def _ignore(frame: types.FrameType) -> None:
-    pass
+    """Do nothing, in the place of `Subscribe` while no call is being followed."""
 
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """Spare a long stretch of our own code the cost of the hook."""
+    """Switch the thread's trace hook off, to spare a long stretch of our own code its cost."""
     previous: Callable[..., Any] | None = sys.gettrace()
     sys.settrace(None)
     try:

@@ -1,5 +1,8 @@
 """The objects that a trace has reached, and what it has read of each.
 
+Stage: following the Python. Fed by `object_operations.py` and `frame_stack.py`, with each read. Its look-ups become the
+`Guards` of `guards.py`.
+
 An object is *outside* if it was there before the call. Traced code can only get hold of one through a look-up that is
 recorded here, so any other object was made by the call itself, and needs no guard.
 """
@@ -31,6 +34,8 @@ from .stack_values import StackHolder
 from .tensor_uses import TensorUses
 
 _MAX_MEMBERS = 1024
+#: The index of the look-up that finds the options themselves, in their own record.
+_OPTIONS_ROOT = 0
 #: What these hold is read as soon as they are met, since Python calls it without a look-up that we could see.
 _WRAPPERS: dict[Any, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -46,13 +51,21 @@ _LEAVES = (Tensor, Sealed, type, types.ModuleType, types.FunctionType, types.Gen
 
 
 class _Record(Walk):
+    """A walk that keeps its look-ups, so that they can become guards."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.lookups: list[Lookup] = []
+        #: The index of each look-up, by its parent, its step, the class of its key, and its key.
         self.known: dict[Any, int] = {}
 
 
 class ReadLog:
+    """Makes and records the look-ups of one call, and knows which objects are outside.
+
+    `copies` are the objects that stand for the call's arguments. `is_symbolic` says that some sizes may vary.
+    """
+
     def __init__(
         self, roots: Roots, options: Any = None, copies: Iterable[Any] = (), is_symbolic: bool = False
     ) -> None:
@@ -62,7 +75,8 @@ class ReadLog:
         #: The code runs on the real modules, and not on a twin.
         self.is_real = not roots.originals
         self._copies = set(map(id, copies))
-        self._state, self._options = _Record(roots), _Record(Roots({"options": options}), is_data=True)
+        self._state = _Record(roots)
+        self._options = _Record(Roots({"options": options}), is_data=True)
         self.options = options
         #: The options that the code has set.
         self.written: dict[Any, None] = {}
@@ -76,38 +90,52 @@ class ReadLog:
         #: The weights and other tensors that were there before the call.
         self.tensors: list[Tensor] = []
         self._step(self._options, ROOT, "root", "options", "the options")
-        self._options.values[0] = copy.copy(options)  # a guard sees them as they are before the call writes any
+        # A guard sees them as they are before the call writes any.
+        self._options.values[_OPTIONS_ROOT] = copy.copy(options)
         for path in roots.named:
-            self._step(self._state, ROOT, "root", path, "self" + "." * bool(path) + path)
+            self._step(self._state, ROOT, "root", path, f"self.{path}" if path else "self")
         self.named(Tensor)
         self.read(Tensor, "specials", "")
 
     def guards(self) -> Guards:
+        """Return the look-ups so far as guards. These share the log's lists, and so grow with them."""
         return Guards(self._state.lookups, self._options.lookups)
 
     def is_outside(self, value: Any) -> bool:
+        """Say whether a recorded look-up has found this object. Constants and weights don't count."""
         return id(value) in self._labels
 
     def is_part(self, value: Any) -> bool:
+        """Say whether an object is one of the block's own modules."""
         return self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
 
     def refuse_copies(self, values: Iterable[Any]) -> None:
-        """A copy of an argument acts as the real one does, except that it is not the same object."""
+        """Raise NeedsPython if one of the values is a copy of an argument.
+
+        A copy of an argument acts as the real one does, except that it is not the same object.
+        """
         if any(id(value) in self._copies for value in values):
             raise NeedsPython("compares an argument with another object, or hands it to native code")
 
     def take_id(self, value: Any) -> bool:
-        """Say whether code may have this object's id. A copy's or a stand-in's would not be the real one."""
+        """Note that code asks for an object's id, and say whether it may have it.
+
+        A stand-in's id would not be the real one. A copy of an argument raises NeedsPython.
+        """
         self.refuse_copies([value])
         self._has_taken_id |= self.is_outside(value)
         is_copy = self.is_part(value) or id(value) in self._options.numbers or id(value) in self._state.roots.attributes
         return not is_copy and not issubclass(type(value), Tensor | Sealed)
 
     def may_rest_on_id(self) -> bool:
-        """Guards don't know an object by its id. That does no harm unless the code has also read one from outside."""
+        """Say whether the code took an outside object's id, and also read an integer long enough to be one.
+
+        Guards don't know an object by its id. That does no harm unless the code has also read one from outside.
+        """
         return self._has_taken_id and bool(re.search(r"(?<![\w.])\d{7,}(?![\w.])", repr(self.guards())))
 
     def label(self, value: Any) -> str:
+        """Return what to call an object in a message for the user."""
         return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)
 
     def functions(self, code: types.CodeType) -> list[types.FunctionType]:
@@ -115,8 +143,14 @@ class ReadLog:
         return self._functions.get(id(code), [])
 
     def read(self, owner: Any, step: str, key: Any, label: str = "") -> Any:
+        """Make and record one look-up in an outside object, and return what it finds, or ABSENT.
+
+        `step` is a key of `_STEPS` in `guards.py`. `label` names the result in messages.
+        """
         record = self._options if id(owner) in self._options.numbers else self._state
-        value = self._step(record, record.numbers[id(owner)], step, key, label := label or self.label(owner))
+        parent = record.numbers[id(owner)]
+        label = label or self.label(owner)
+        value = self._step(record, parent, step, key, label)
         if _is_data(owner, step, key, value):
             self.on_data(label)
         return value
@@ -127,9 +161,11 @@ class ReadLog:
             raise NeedsPython("finds that the options are empty")
 
     def attribute(self, owner: Any, name: str) -> Any:
+        """Guard and return an outside object's attribute, unbound, or ABSENT."""
         return self.read(owner, "attribute", name, f"{self.label(owner)}.{name}")
 
     def item(self, owner: Any, key: Any, label: str = "") -> Any:
+        """Guard and return an outside container's item, or ABSENT. An option that the call set needs no guard."""
         if owner is self.options:
             if key in self.written:
                 self.on_data(f"the option {key!r}")
@@ -138,7 +174,7 @@ class ReadLog:
         return self.read(owner, "item", key, label or f"{self.label(owner)}[{key!r:.40}]")
 
     def named(self, thing: Any) -> None:
-        """Reach a class or function that the call was handed."""
+        """Guard by its name a class or function that the call was handed. Raise NeedsPython if that finds nothing."""
         if not self.is_outside(thing):
             try:
                 self._step(self._state, ROOT, "named", qualified_name(thing), thing.__qualname__)
@@ -146,15 +182,18 @@ class ReadLog:
                 raise NeedsPython(f"uses {thing.__qualname__}") from None
 
     def imported(self, name: str, members: Any = ()) -> Any:
+        """Import a module with these members, then guard and return it. Return ABSENT if it can't be imported."""
         with _disable_current_modes(), contextlib.suppress(Exception):  # the statement itself will raise it again
             __import__(name, fromlist=members)
         return self._step(self._state, ROOT, "import", name, name)
 
     def asked(self, function: Any, args: tuple[Any, ...]) -> Any:
+        """Call a query, such as one for a setting of torch's, then guard and return its answer, or ABSENT."""
         with _disable_current_modes():  # neither a memo nor a module may be left with a fake tensor
             return self.read(function, "call", args, f"the result of {self.label(function)}()")
 
     def class_of(self, value: Any) -> type:
+        """Return an object's class, and guard it unless the object is plain data in the options."""
         if id(value) in self._options.numbers:
             return type(value)
         if self.is_outside(value):
@@ -163,32 +202,44 @@ class ReadLog:
         return type(value)
 
     def forget_number(self, owner: Any, key: Any) -> None:
-        """A refusal to count must hold at every count. Any other value may be a sign of work that is done once."""
+        """Let the guard on an attribute or item accept any value, if it found an int or a float.
+
+        A refusal to count must hold at every count. Any other value may be a sign of work that is done once.
+        """
         parent = self._state.numbers.get(id(owner))
         for step in ("attribute", "item"):
-            number = self._state.known.get((parent, step, type(key), key))
-            if number is not None and type(self._state.values[number]) in (int, float):
-                self._state.lookups[number] = (*self._state.lookups[number][:3], None)
+            index = self._state.known.get((parent, step, type(key), key))
+            if index is not None and type(self._state.values[index]) in (int, float):
+                found_in, _, stored_key, _ = self._state.lookups[index]
+                self._state.lookups[index] = (found_in, step, stored_key, None)
 
     def write_option(self, key: Any) -> None:
-        """A call that is compared, or that falls back, runs twice. So it must not depend on what it writes."""
-        if key not in self.written and (0, "item", type(key), key) in self._options.known:
+        """Record that the call sets an option. Raise NeedsPython if it has read the earlier value.
+
+        A call that is compared, or that falls back, runs twice. So it must not depend on what it writes.
+        """
+        if key not in self.written and (_OPTIONS_ROOT, "item", type(key), key) in self._options.known:
             raise NeedsPython(f"keeps state in the option {key!r}")
         self.written[key] = self.newly_written[key] = None
 
     def within(self, values: Iterable[Any]) -> list[Any]:
         """Find the outside objects among these, and in whatever the call has packed them into."""
-        found, seen, waiting = [], set(), list(values)
+        found = []
+        seen: set[int] = set()
+        waiting = list(values)
         while waiting:
-            if id(value := waiting.pop()) in seen:
+            value = waiting.pop()
+            if id(value) in seen:
                 continue
             seen.add(id(value))
             if self.is_outside(value):
                 found.append(value)
             elif type(value) is StackHolder:
                 waiting += value
-            elif not issubclass(kind := type(value), _LEAVES) and allow_list.is_followed(kind):
-                waiting += [kind, *gc.get_referents(value)]
+            else:
+                kind = type(value)
+                if not issubclass(kind, _LEAVES) and allow_list.is_followed(kind):
+                    waiting += [kind, *gc.get_referents(value)]
         return found
 
     def walked_by(self, iterator: Any) -> list[Any]:
@@ -197,6 +248,7 @@ class ReadLog:
         return list(filter(self.is_outside, gc.get_referents(iterator))) if is_iterator else []
 
     def values(self, mapping: Any) -> list[Any]:
+        """Guard the values of an outside mapping, and return those that have state."""
         return self._members(mapping, "values")
 
     def use(self, values: Iterable[Any], is_deep: bool = True) -> list[Any]:
@@ -210,11 +262,12 @@ class ReadLog:
             for member in self._use(waiting.pop(), is_deep):
                 if self.is_outside(member) and id(member) not in found:
                     found[id(member)] = member
-                    waiting += [member] * is_deep
+                    if is_deep:
+                        waiting.append(member)
         return list(found.values())
 
     def require_pure(self, function: Any) -> None:
-        """Refuse native code that may read or change more than its arguments."""
+        """Raise NeedsPython at native code that may read or change more than its arguments."""
         owner = getattr(function, "__self__", None)
         if type(function) in (types.BuiltinFunctionType, types.MethodWrapperType) and allow_list.is_instance(owner):
             if self.is_outside(owner) and not allow_list.may_call_method(owner, function.__name__):
@@ -224,7 +277,9 @@ class ReadLog:
             raise NeedsPython(f"calls {self.label(function)}()")
 
     def _use(self, value: Any, is_deep: bool) -> list[Any]:
-        kind, base = type(value), native_base(type(value))
+        """Guard what native code can see of one object, and return the members through which it could see more."""
+        kind = type(value)
+        base = native_base(kind)
         if base is not kind and not issubclass(kind, type):
             self.read(self.class_of(value), "specials", "")
         if base in CONTAINERS and base is not collections.defaultdict:  # a mere look-up can change that
@@ -244,36 +299,53 @@ class ReadLog:
         return []
 
     def _members(self, container: Any, part: str) -> list[Any]:
+        """Guard a container's members, and return those that have state. `part` is "__iter__" or "values".
+
+        Raise NeedsPython if there are too many to guard.
+        """
         if len(container) > _MAX_MEMBERS:
             raise NeedsPython(f"looks through {self.label(container)}, with its {len(container)} entries")
         if container is self.options:
             for key in container:
                 self.on_option(key)
         record = self._options if id(container) in self._options.numbers else self._state
-        parent, label = record.numbers[id(container)], f"an entry of {self.label(container)}"
+        parent = record.numbers[id(container)]
+        label = f"an entry of {self.label(container)}"
         members = self._step(record, parent, "members", part, label)
         listing = record.known[parent, "members", str, part]
-        return [self._step(record, listing, "item", i, label) for i, m in enumerate(members) if record.has_state(m)]
+        return [
+            self._step(record, listing, "item", index, label)
+            for index, member in enumerate(members)
+            if record.has_state(member)
+        ]
 
     def _wrapped(self, wrapper: Any) -> list[Any]:
+        """Guard and return what a wrapper holds, such as a bound method's function and instance."""
         names = next(names for kind, names in _WRAPPERS.items() if issubclass(type(wrapper), kind))
         return [self.read(wrapper, "attribute", name) for name in names]
 
     def _step(self, record: _Record, parent: int, step: str, key: Any, label: str) -> Any:
-        if (number := record.known.get(name := (parent, step, type(key), key))) is not None:
-            return record.values[number]
+        """Return what a look-up finds. Only the first time is it made and recorded."""
+        name = (parent, step, type(key), key)
+        index = record.known.get(name)
+        if index is not None:
+            return record.values[index]
         stored = key if type(key) is str else flatten(key, [], literal)
         description = record.take(parent, step, stored)
-        number = record.known[name] = len(record.lookups)
+        index = record.known[name] = len(record.lookups)
         record.lookups.append((parent, step, stored, description))
-        value = record.values[number]
+        value = record.values[index]
         if issubclass(type(value), Tensor):
             self.tensors.append(value)
-        if record.numbers.get(id(value)) == number:
+        if record.numbers.get(id(value)) == index:
             self._meet(value, label)
         return value
 
     def _meet(self, value: Any, label: str) -> None:
+        """Register a newly found outside object, and read what it wraps.
+
+        Raise NeedsPython if it is a real module that the twin stands for.
+        """
         kind = type(value)
         if id(value) in self._state.roots.originals:
             raise NeedsPython(f"finds a part of itself in {label}")
@@ -287,12 +359,13 @@ class ReadLog:
 
 
 def is_code(value: Any) -> bool:
+    """Say whether a value is callable, a Python module or a dtype, and so doesn't count as data."""
     return callable(value) or issubclass(type(value), types.ModuleType | torch.dtype)
 
 
 def _is_data(owner: Any, step: str, key: Any, value: Any) -> bool:
     """Say whether a look-up asked for a value, as opposed to code or the machinery that leads to it."""
-    if step not in ("attribute", "item", "members", "context") or issubclass(type(owner), type) and owner is Tensor:
+    if step not in ("attribute", "item", "members", "context") or (issubclass(type(owner), type) and owner is Tensor):
         return False
     is_machinery = step == "attribute" and key.startswith("__") and key != "__dict__"
     is_builtin = value is ABSENT and type(owner) is dict and "__builtins__" in owner

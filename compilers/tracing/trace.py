@@ -1,4 +1,8 @@
-"""A traced call: its program, and every condition under which the program may stand for the block."""
+"""A traced call: its program, and every condition under which the program may stand for the block.
+
+Stage: setting up, and then putting together what the other stages found. Fed by `runtime/catalogue.py`, which calls
+`trace_call` where no stored trace holds.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -30,12 +34,13 @@ if TYPE_CHECKING:
 
 #: Raise this when stored traces may lack a condition. They are then made again, and find their packages.
 REVISION = 1
+#: The names of the errors that torch raises where code needs the elements of a fake tensor.
 _ON_VALUES = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """A call that could not be traced."""
+    """A call that could not be traced: why, and the guards under which it would fail again."""
 
     guards: Guards
     reason: Reason
@@ -43,6 +48,8 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Trace:
+    """A program, the conditions for using it, and how to rebuild the block's result from its outputs."""
+
     guards: Guards
     shape_guards: ShapeGuards
     program: Program
@@ -65,31 +72,39 @@ class Trace:
 
     @property
     def has_patches(self) -> bool:
+        """Whether the program calls out to a patch."""
         return any(site.kind == "patch" for site in self.call_outs)
 
     def takes_same_branches(self, shapes: Shapes) -> bool:
+        """Say whether each test of sizes goes the same way for these shapes as it did in the trace."""
         try:
             return all(evaluate(branch, shapes) for branch in self.branches)
         except (ArithmeticError, *MALFORMED):
             return False
 
     def suits_layouts(self, tensors: Sequence[Tensor | None]) -> bool:
-        """`tensors` are the inputs and the weights, with None for one that is made for each call."""
+        """Say whether each tensor that must be contiguous is.
+
+        `tensors` are the inputs and the weights, with None for one that is made for each call.
+        """
         return all(tensor is None or tensor.is_contiguous() for tensor in map(tensors.__getitem__, self.contiguous))
 
     @functools.cached_property
     def digest(self) -> str:
-        """Tell apart traces that behave differently, whatever led to them."""
+        """A hash that tells apart traces that behave differently, whatever led to them."""
         return digest(as_document(replace(self, guards=Guards([], []), example=[])))
 
     @functools.cached_property
     def shared_program(self) -> Program:
+        """The program with its widths left free where they can be, so that blocks of all widths share a package."""
         return for_any_width(self.program)
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Trace":
+        """Return the trace that a stored JSON document describes."""
         fields: Any = dict(document) | {"program": Program(**document["program"])}
-        guards, shape_guards = fields.pop("guards"), fields.pop(STORED_NAMES["shape_guards"])
+        guards = fields.pop("guards")
+        shape_guards = fields.pop(STORED_NAMES["shape_guards"])
         fields["call_outs"] = [CallOutSite(*site) for site in fields["call_outs"]]
         fields["views"] = list(map(View.read, fields["views"]))
         return cls(Guards(**guards), ShapeGuards(**shape_guards), **fields)
@@ -115,6 +130,7 @@ class TwinRun:
         self.args, self.kwargs = unflatten(call.spec, inputs, self.options, self.copies)
 
     def run(self, reader: PythonMonitor) -> Any:
+        """Run the twin under the monitor, and return its result."""
         token = IS_IN_TWIN.set(True)
         try:
             return reader.run(self.twin.module, self.args, self.kwargs)
@@ -127,7 +143,8 @@ def trace_call(
 ) -> Trace | Refusal:
     """Trace the call as if its tensors had the example's sizes, of which those on the free axes may vary.
 
-    `options` are the host's view of the call's.
+    `options` are the host's view of the call's. Return a Refusal if tracing fails. Only a shortage of memory, and
+    errors that the host must see, are raised from the twin's run.
     """
     from .tracer import Tracer  # takes seconds to import, and a warm cache never needs it
 
@@ -151,6 +168,8 @@ def trace_call(
 
 
 def _trace(tracer: "Tracer", twin_run: TwinRun, reads: ReadLog, host: Host, example: Shapes) -> Trace:
+    """Run the twin, and put together its trace. Raise NeedsPython or Untraceable if no program can stand for it."""
+
     def size(number: Any) -> Spec:
         return ("size", tracer.symbols.expr(number))
 
@@ -159,35 +178,45 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: ReadLog, host: Host, exam
         return flatten(given, list(tracer.inputs), lambda n: ("int", id(n)), DEPTH, twin_run.options)
 
     def new_option_writes() -> Spec:
-        names, reads.newly_written = reads.newly_written, {}
+        names = reads.newly_written
+        reads.newly_written = {}
         return option_writes(names)
 
     def option_writes(names: Iterable[Any]) -> Spec:
-        writes, tensors = {name: twin_run.options[name] for name in names}, list[Tensor]()
+        """Return the spec of these options as they are now. Raise Untraceable unless they are plain data."""
+        writes = {name: twin_run.options[name] for name in names}
+        tensors: list[Tensor] = []
         reads.use(reads.within([writes]))
-        if not is_complete(spec := flatten(writes, tensors, size)) or tensors:
+        spec = flatten(writes, tensors, size)
+        if not is_complete(spec) or tensors:
             raise Untraceable("it stores something that a graph can't produce")
         return spec
 
-    before, call_out = arguments(), twin_run.call_out
+    before = arguments()
+    call_out = twin_run.call_out
     call_out.option_writes = new_option_writes
     try:
         with tracer.recording():
             output = twin_run.run(PythonMonitor(reads, host, lambda: call_out.has_called_a_patch))
     finally:
-        call_out.option_writes, call_out.options = tuple, {}  # a cycle would keep the model alive
+        # A cycle would keep the model alive.
+        call_out.option_writes = tuple
+        call_out.options = {}
     if arguments() != before:
         raise Untraceable("it changes a list, dictionary or object that it is given")
 
-    tensors, seen = list(tracer.inputs), reads.tensor_uses
+    tensors = list(tracer.inputs)
+    seen = reads.tensor_uses
     reads.use(reads.within([output]))
-    if not is_complete(result := flatten(output, tensors, size)):
+    result = flatten(output, tensors, size)
+    if not is_complete(result):
         raise Untraceable("it returns something that a graph can't produce")
-    flatten(output, returned := list[Tensor](), size)
+    returned: list[Tensor] = []  # unlike `outputs`, these include any input that is returned as it is
+    flatten(output, returned, size)
     outputs = tensors[len(tracer.inputs) :]
     program = tracer.program(outputs)
-    program = replace(program, kept=sorted({name for name, *_ in program.steps} & {*host.unknown_originals()}))
-    reads_strides = seen.reads_strides or any(name.startswith("aten.as_strided") for name, *_ in program.steps)
+    program = replace(program, kept=sorted({step.op for step in program.steps} & {*host.unknown_originals()}))
+    reads_strides = seen.reads_strides or any(step.op.startswith("aten.as_strided") for step in program.steps)
     contiguous = tracer.aliases.layout_dependent(returned, seen.made_contiguous, program.written)
     return Trace(
         guards=reads.guards(),

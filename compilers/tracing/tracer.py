@@ -1,5 +1,8 @@
 """Run a function on fake tensors of symbolic size, and write down its operators as a Program.
 
+Stage: recording the operators. Fed by `trace.py` with the example's shapes, and by torch's dispatcher with each
+operator that the twin runs.
+
 `torch.export` and `make_fx` patch `nn.Module` and set flags for the whole process while they trace,
 which would disturb a second sampling thread and hide Cancel. A dispatch mode is local to its thread.
 """
@@ -35,15 +38,17 @@ _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class _Environment(ShapeEnv):
-    """torch would simplify all its facts again after each new one, which is two thirds of the time to trace LTX-2.
+    """A ShapeEnv that doesn't simplify its facts again after each new one.
 
-    Without that, a fact may be stated twice among the shape guards.
+    Doing so is two thirds of the time to trace LTX-2. Without it, a fact may be stated twice among the shape guards.
     """
 
     _resimplify_floor_div_axioms: Any = property(lambda self: False, lambda self, value: None)
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that makes fake `inputs` and `weights`, and records the operators that run on them."""
+
     def __init__(self, inputs: Examples, weights: Examples, device: torch.device, free: FreeAxes, pace: Pace) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._pace = pace
@@ -56,7 +61,8 @@ class Tracer(TorchDispatchMode):
         with self._faking():
             sized = [(self._sizes(i, shape, free[i]), dtype) for i, (shape, dtype) in enumerate(inputs)]
             self._values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in [*sized, *weights]]
-        self.inputs, self.weights = self._values[: len(inputs)], self._values[len(inputs) :]
+        self.inputs = self._values[: len(inputs)]
+        self.weights = self._values[len(inputs) :]
         self.symbols = Symbols(self.inputs)
         self._numbers = {id(tensor): number for number, tensor in enumerate(self._values)}
         self._steps: list[Operation] = []
@@ -64,16 +70,20 @@ class Tracer(TorchDispatchMode):
         self._imports: set[str] = set()
         self.aliases = Aliases(self.inputs)
         self._disabled_attention = disabled_attention()
-        #: That the sizes are not 1 for which an operator's result would then have another form.
+        #: The test `size != 1`, for each size at which a 1 would give an operator's result another form.
         self._not_one: list[torch.SymBool] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Record the operators that this thread runs within the context."""
         with self._faking(), self:
             yield
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
-        """Sizes are expressed only now, when all that is known about them has simplified them."""
+        """Return the recorded operators as a program with these outputs.
+
+        Sizes are expressed only now, when all that is known about them has simplified them.
+        """
         shapes = [[self.symbols.expr(size) for size in tensor.shape] for tensor in self._values]
         inputs = [
             (dtype_name(tensor.dtype), [size if isinstance(size, int) else None for size in shape])
@@ -89,23 +99,39 @@ class Tracer(TorchDispatchMode):
         True stands for a test whose outcome followed from earlier guards, such as one between sizes found to be equal.
         """
         tests = [(self.symbols.expr(test), test.node.hint) for test in (*branches, *self._not_one)]
-        stated = [(expr if outcome else ["Not", expr]) if isinstance(expr, list) else True for expr, outcome in tests]
+        stated: list[Expr] = []
+        for expr, outcome in tests:
+            if isinstance(expr, list):
+                stated.append(expr if outcome else ["Not", expr])
+            else:
+                stated.append(True)
         return list({repr(expr): expr for expr in stated}.values())
 
     def views(self, outputs: Sequence[Tensor]) -> list[View]:
-        """A package returns new tensors. So say how to take each output again that is a view of a tensor in sight."""
-        # An operator that writes gives its tensor a new number.
+        """Return how to take each output again that is a view of an input, a weight or another output.
+
+        A package returns new tensors, so it can't keep such views. Raise Untraceable if other outputs overlap.
+        """
         sources = {id(tensor): place for place, tensor in enumerate([*self.inputs, *outputs, *self.weights])}
-        makers = {number: step for step in self._steps for number in step[3]}
+        makers = {number: step for step in self._steps for number in step.results}
+        # An operator that writes gives its tensor a new number.
         firsts = {id(tensor): number for number, tensor in reversed(list(enumerate(self._values)))}
-        views, unrelated = [], []
+        views = []
+        unrelated = []
         for place, output in enumerate(outputs, len(self.inputs)):
-            tensor, chain = output, list[Operation]()
-            while sources.get(id(tensor), place) == place and (step := makers.get(firsts[id(tensor)])):
-                viewed = next(values_in(step[1][:1]), None)
+            tensor = output
+            chain: list[Operation] = []
+            # Go back through the operators that made views, until another tensor that the caller has is reached.
+            while sources.get(id(tensor), place) == place:
+                step = makers.get(firsts[id(tensor)])
+                if step is None:
+                    break
+                viewed = next(values_in(step.args[:1]), None)
                 if viewed is None or not _is_alias(tensor, self._values[viewed]):
                     break
-                chain.insert(0, self._encode_step(step)._replace(results=[step.results.index(firsts[id(tensor)])]))
+                encoded = self._encode_step(step)
+                picked = step.results.index(firsts[id(tensor)])
+                chain.insert(0, encoded._replace(results=[picked]))
                 tensor = self._values[viewed]
             if sources.get(id(tensor), place) == place:
                 unrelated.append(output)
@@ -123,6 +149,10 @@ class Tracer(TorchDispatchMode):
             return self._record(func, args, kwargs or {})
 
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on the fakes, record it if it writes or makes a tensor, and return its result.
+
+        Raise Untraceable if a program can't repeat it.
+        """
         name = str(operator)
         if name == "aten.dropout.default" and not is_random(operator, args, kwargs):
             return args[0]  # older releases of torch copy it, and ComfyUI leaves a ControlNet in training mode
@@ -156,11 +186,14 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def _faking(self) -> Iterator[None]:
+        """Make new tensors fake within the context, without recording anything."""
         # In inference mode, composite operators such as linear and attention arrive whole.
         with ONE_WATCHER, torch.inference_mode(), enable_python_dispatcher(), self._fake_mode:
             yield
 
     def _sizes(self, index: int, shape: Sequence[int], free: list[int]) -> list[Any]:
+        """Return the shape of the input at `index`, with a new symbol for each free axis whose size is over 1."""
+
         def symbolic(axis: int, size: int) -> Any:
             source = ConstantSource(f"input{index}_{axis}")
             symbol = self._environment.create_symbol(size, source, DimDynamic.DYNAMIC)
@@ -169,26 +202,39 @@ class Tracer(TorchDispatchMode):
         return [symbolic(axis, size) if size > 1 and axis in free else size for axis, size in enumerate(shape)]
 
     def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
+        """Return the op, args and kwargs that rebuild a tensor made from Python data. Raise Untraceable if large."""
         if tensor.numel() > _MAX_CONSTANT_ELEMENTS:
             raise Untraceable("it builds a large tensor from Python data")
         with torch.utils._python_dispatch._disable_current_modes():
             return ("constant", [tensor.tolist()], {"dtype": tensor.dtype, "device": tensor.device})
 
     def _note_squeeze(self, tensor: Tensor, axes: Any) -> None:
-        axes = range(tensor.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+        """Record that the symbolic sizes on a squeeze's axes are taken not to be 1. None means all axes."""
+        if axes is None:
+            axes = range(tensor.ndim)
+        elif isinstance(axes, int):
+            axes = [axes]
         self._note_not_one([tensor.shape[axis] for axis in axes if tensor.ndim])
 
     def _note_not_one(self, sizes: Sequence[Any]) -> None:
-        self._not_one += [test for size in sizes if isinstance(test := size != 1, torch.SymBool)]
+        """Record that the program holds only where the symbolic ones among these sizes are not 1."""
+        tests = [size != 1 for size in sizes]
+        self._not_one += [test for test in tests if isinstance(test, torch.SymBool)]
 
     def _note_writes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-        for target in (targets := written_by(operator, args, kwargs)):
+        """Record the inputs that an operator writes into, and say whether it writes into any tensor.
+
+        Raise Untraceable if it writes into a weight.
+        """
+        targets = written_by(operator, args, kwargs)
+        for target in targets:
             if any(_is_alias(target, weight) for weight in self.weights):
                 raise Untraceable("it changes its own weights while it runs")
             self._written.update(i for i, tensor in enumerate(self.inputs) if _is_alias(target, tensor))
         return bool(targets)
 
     def _refer(self, item: Any) -> Any:
+        """Replace each tensor in an argument with `{"value": number}`. Raise Untraceable at an unknown tensor."""
         if isinstance(item, list | tuple):
             return [self._refer(member) for member in item]
         if not isinstance(item, Tensor):
@@ -198,10 +244,12 @@ class Tracer(TorchDispatchMode):
         return {"value": self._numbers[id(item)]}
 
     def _encode_step(self, step: Operation) -> Operation:
+        """Return a recorded operation with its arguments in their JSON form."""
         name, args, kwargs, results = step
         return Operation(name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
 
     def _encode(self, item: Any) -> Any:
+        """Return the JSON form of an argument whose tensors `_refer` has replaced. Raise Untraceable if it has none."""
         if isinstance(item, list):
             return [self._encode(member) for member in item]
         if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -217,7 +265,7 @@ class Tracer(TorchDispatchMode):
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Say whether two views of one tensor have a number in common, at the example's sizes."""
+    """Say whether two views of one tensor have an element in common, at the example's sizes."""
 
     def plain(sizes: Sequence[Any]) -> list[Any]:
         return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]

@@ -1,4 +1,8 @@
-"""A copy of a block to trace, or to test guards on."""
+"""A copy of a block to trace, or to test guards on.
+
+Stage: setting up, and again in checking. Fed by `trace.py` with a block and its fake weights, and by
+`runtime/catalogue.py` with placeholders for the weights.
+"""
 
 import types
 from collections.abc import Sequence
@@ -12,7 +16,7 @@ from ..blocks.callouts import CallOut, layer_stand_in
 from ..blocks.parts import Part
 from .guards import STORED_AS, Roots, own_attribute
 
-_EMPTY_MODULE = vars(nn.Module())  # no twin writes into these tables
+_EMPTY_MODULE = vars(nn.Module())  # no twin writes into these dicts
 
 
 class Twin:
@@ -39,9 +43,14 @@ class Twin:
 
     @staticmethod
     def _copy(block: Block, part: Part, weights: Sequence[Any], call_out: CallOut) -> nn.Module:
-        twin, module = object.__new__(part.layer.traced_as), part.module
-        tables = {name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")}
-        vars(twin).update(_EMPTY_MODULE, **tables)
+        """Copy one module of the block, without its hooks and with stand-ins for its tensors.
+
+        Its submodules are still the real ones, until `__init__` links the copies.
+        """
+        twin = object.__new__(part.layer.traced_as)
+        module = part.module
+        dicts = {name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")}
+        vars(twin).update(_EMPTY_MODULE, **dicts)
         for name, value in part.attributes.items():
             vars(twin)[name] = types.MethodType(value.__func__, twin) if is_own_method(module, value) else value
         given = {block.weights[index].name: weights[index] for index in part.weights}
@@ -52,7 +61,7 @@ class Twin:
                 is_kept = part.called_out and _holds_int8(tensor)
                 given[name] = tensor if is_kept else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         for name, weight in given.items():
-            tables["_parameters" if name in module._parameters else "_buffers"][name] = weight
+            dicts["_parameters" if name in module._parameters else "_buffers"][name] = weight
         stored = [tensor for tensor in part.tensors.values() if tensor is not None]
         forms = [(type(tensor).__qualname__, tensor.dtype, tensor.requires_grad) for tensor in stored]
         vars(twin)[STORED_AS] = tuple(forms)
@@ -64,5 +73,6 @@ class Twin:
 
 
 def _holds_int8(tensor: Any) -> bool:
+    """Say whether a tensor subclass, such as a quantised weight, wraps an int8 tensor."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     return any(getattr(tensor, name).dtype == torch.int8 for name in names)
