@@ -19,7 +19,11 @@ from .values import Sealed, qualified_name, resolve
 Spec = Any
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 _PLAIN = (Tensor, torch.nn.Parameter)
+#: How many tensors one opened object may add to a call.
 _MAX_HELD = 64
+#: The integers that can be passed as sizes. A trace specialises 0 and 1, and a seed can be too large for a size.
+_MIN_SIZE = 2
+_SIZE_LIMIT = 2**62
 #: How deep the objects among a block's arguments are opened up.
 DEPTH = 3
 
@@ -69,36 +73,48 @@ def flatten(
         return ("dtype", dtype_name(value))
     if kind is torch.device:
         return ("device", str(value))
-    if (fields := _fields(kind)) and getattr(value, "__dict__", {}).keys() <= {*fields}:
+    fields = _fields(kind)
+    if fields and getattr(value, "__dict__", {}).keys() <= {*fields}:
         members = {field: getattr(value, field) for field in fields}
         return ("record", qualified_name(kind), flatten(members, tensors, number, depth, options))
-    return (depth and _opened(value, tensors, number, depth - 1, options)) or ("sealed", kind.__name__)
+    opened = _opened(value, tensors, number, depth - 1, options) if depth else None
+    return opened or ("sealed", kind.__name__)
 
 
 def _opened(value: Any, tensors: list[Tensor], *how: Any) -> Spec | None:
-    """What a block only passes on must not keep it from compiling, so an object that would do that stays sealed."""
+    """Flatten the members of an object or function, and return its spec. None means that it stays sealed.
+
+    What a block only passes on must not keep it from compiling, so an object that would do that stays sealed. `how`
+    holds the remaining arguments of `flatten`.
+    """
     if (parts := taken_apart(value)) is None:
         return None
+    kind, name, members = parts
     held = list(tensors)
     try:
-        spec = flatten(parts[2], held, *how)
+        spec = flatten(members, held, *how)
     except RecursionError:
         return None
     is_plain = all(type(t) is type(held[0]) or type(t) in _PLAIN for t in held) and len({t.device for t in held}) < 2
-    if not is_plain or len(held) > len(tensors) + _MAX_HELD or (parts[0] == "object" and not _has("tensor", spec)):
+    if not is_plain or len(held) > len(tensors) + _MAX_HELD or (kind == "object" and not _has("tensor", spec)):
         return None
     tensors[:] = held
-    return ("opened", *parts[:2], spec)
+    return ("opened", kind, name, spec)
 
 
 def literal(number: Any) -> Spec:
-    """For `flatten`: keep an integer as it is."""
+    """Return the spec that keeps an integer as it is. Pass this to `flatten` as `number`."""
     return ("int", int(number))
 
 
 def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None, copies: list[Any] | None = None) -> Any:
-    """The copies of opened objects and functions are also added to `copies`."""
-    kind, copies = spec[0], [] if copies is None else copies
+    """Return the value that a spec describes, around these tensors and options.
+
+    The copies of opened objects and functions are also added to `copies`.
+    """
+    kind = spec[0]
+    if copies is None:
+        copies = []
     if kind == "tensor":
         return tensors[spec[1]]
     if kind in _CONTAINERS:
@@ -131,22 +147,25 @@ def is_complete(spec: Spec) -> bool:
 
 
 def _has(kind: str, spec: Spec) -> bool:
+    """Say whether a spec, or any spec within it, is of this kind."""
     return isinstance(spec, tuple) and (spec[0] == kind or any(_has(kind, part) for part in spec[1:]))
 
 
 def without_values(spec: Spec) -> Spec:
-    """Leave out the numbers and texts, which may change from step to step."""
+    """Return the spec without the values of its floats and strings, which may change from step to step."""
     if spec[:1] in (("float",), ("str",)):
         return spec[:1]
     return tuple(without_values(part) if isinstance(part, tuple) else part for part in spec)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name within `torch`, such as "float16"."""
     return str(dtype).removeprefix("torch.")
 
 
 @functools.cache
 def _fields(kind: type) -> tuple[str, ...]:
+    """Name the fields from which a dataclass or named tuple can be made again. Any other class has none."""
     if "<locals>" in kind.__qualname__:
         return ()
     # It is made again from its fields. Only a model's output, which is a dictionary too, is known to bear that.
@@ -157,33 +176,38 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 @functools.cache
 def _position(function: Any, name: str) -> int | None:
+    """Return the index of a method's parameter, not counting `self`, or None if it has no such parameter."""
     parameters = list(inspect.signature(function).parameters)[1:]
     return parameters.index(name) if name in parameters else None
 
 
 @functools.cache
 def _autocast_kind(device: torch.device) -> str | None:
+    """Return the device's type, or None if autocast doesn't support it."""
     return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 @functools.lru_cache(maxsize=256)
 def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return a tensor without elements, whose shape carries integers into a program. The shape must hold a 0."""
     return torch.empty(shape, device=device)
 
 
 def _lift(value: int, tensors: list[Tensor]) -> Spec:
-    if not 2 <= value < 2**62 or not tensors:  # a seed can be too large for a size
+    """Append a tensor that has the integer as a size, and return its spec. What can't be a size stays a literal."""
+    if not _MIN_SIZE <= value < _SIZE_LIMIT or not tensors:
         return ("int", value)
     tensors.append(_carrier((0, value), tensors[0].device))
     return ("size", ("dim", len(tensors) - 1, 1))
 
 
 class Call:
-    """One call of a block, normalised."""
+    """One call of a block, split into its tensors, the host's options, and a spec of the rest."""
 
     def __init__(
         self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None, depth: int = DEPTH
     ) -> None:
+        """Flatten the arguments. Raise Fallback if they hold no tensor."""
         self.given = args, kwargs
         self.options: dict[str, Any] = {}
         if options_name is not None:
@@ -212,22 +236,29 @@ class Call:
 
     @property
     def amount(self) -> int:
+        """The number of elements in all its tensors."""
         return sum(map(Tensor.numel, self.tensors))
 
     @property
     def positions(self) -> int:
-        """Count the tokens or pixels of the first tensor. Beyond three axes, its channels are taken to come second."""
+        """The number of tokens or pixels in the first tensor. Beyond three axes, channels are taken to come second."""
         shape = self.tensors[0].shape or (1,)
-        return self.tensors[0].numel() // max(1, shape[1] if len(shape) > 3 and shape[1] > 1 else shape[-1])
+        channels = shape[1] if len(shape) > 3 and shape[1] > 1 else shape[-1]
+        return self.tensors[0].numel() // max(1, channels)
 
     def without_data(self) -> "Call":
         """Return a copy that can be traced later, and keeps none of the call's tensors or options alive."""
         call = copy.copy(self)
         call.tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in self.tensors]
-        call.given, call.options = ((), {}), {}
+        call.given = (), {}
+        call.options = {}
         return call
 
     def _take_options(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
+        """Keep the argument `name` as `self.options`, and return the arguments with `OPTIONS` in its place.
+
+        If the argument is no dict, or the block takes none, they are returned as they are.
+        """
         position = _position(type(module).forward, name)
         if position is not None and position < len(args) and type(args[position]) is dict:
             self.options = args[position]

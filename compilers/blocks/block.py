@@ -22,7 +22,8 @@ from .routing import CompiledMethod, Router, Trigger
 from .values import qualified_name
 from .watch import Watch
 
-MACHINERY = frozenset(vars(nn.Module())) - {"training"} | {"forward"}
+#: The attributes of a module that are no part of its own state.
+MACHINERY = (frozenset(vars(nn.Module())) - {"training"}) | {"forward"}
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 
@@ -37,8 +38,13 @@ class Block:
         device: torch.device,
         layer_dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> None:
-        """`layer_dtypes` names, by path, the layers that compute in another dtype than the block's."""
-        self.module, self.dtype, self.device = module, dtype, device
+        """Read the module's parts and weights, and start to watch them.
+
+        `layer_dtypes` names, by path, the layers that compute in another dtype than the block's.
+        """
+        self.module = module
+        self.dtype = dtype
+        self.device = device
         self._layer_dtypes = layer_dtypes or {}
         self.weights: list[Weight] = []
         #: Why the block can't be traced whole, if that is plain without trying.
@@ -53,9 +59,10 @@ class Block:
         self._addresses = list(map(storage_address, self._resident))
         self.is_resident = len(self._resident) == len(self.weights)
         self.calls_out = any(part.called_out for part in self.parts)
-        for kind, names in {type(part.module): part.layer.methods for part in self.parts}.items():
+        methods_by_class = {type(part.module): part.layer.methods for part in self.parts}
+        for cls, names in methods_by_class.items():
             for name in names:
-                self._watch.lookup(getattr, kind, name)
+                self._watch.lookup(getattr, cls, name)
         self.rounds_inputs = self.calls_out or any(part.layer.rounds_input for part in self.parts)
         parts = [(part.path, qualified_name(part.layer.traced_as), part.called_out) for part in self.parts]
         weights = [(weight.name, weight.shape, dtype_name(weight.dtype)) for weight in self.weights]
@@ -63,10 +70,11 @@ class Block:
 
     @functools.cached_property
     def traced_size(self) -> int:
-        """Count the matrix weights that its program multiplies by, and Python doesn't."""
+        """The number of elements in the matrix weights that its program multiplies by, and Python doesn't."""
         return matrix_size(p.module for p in self.parts if not p.called_out and not p.layer.multiplies_in_python)
 
     def unchanged(self) -> bool:
+        """Say whether the module still has the structure, and its resident weights the addresses, that were read."""
         return self._watch.unchanged() and list(map(storage_address, self._resident)) == self._addresses
 
     def in_compute_dtypes(self, program: Program) -> "Block":
@@ -75,17 +83,22 @@ class Block:
         They are first taken to have the block's. But an fp32 residual may pass fp16 layers, whose weights would be
         widened and narrowed again, and an fp16 block may hold an fp32 layer, whose weights would lose digits.
         """
+        if not program.weight_casts or self._layer_dtypes:
+            return self
         dtypes = {}
-        for part in self.parts if program.weight_casts and not self._layer_dtypes else ():
+        for part in self.parts:
             dense = [i for i in part.weights if part.layer.fetch and self.weights[i].name not in part.layer.dtypes]
             casts = {program.weight_casts.get(program.first_weight + index) for index in dense}
-            if len(casts) == 1 and (dtype := casts.pop()) is not None:
-                loses_digits = any(each.dtype != self.dtype and each.itemsize > 1 for each in self._stored(part))
-                if dtype.itemsize <= self.dtype.itemsize or loses_digits:  # else the cast is as well in the program
-                    dtypes[part.path] = dtype
+            dtype = casts.pop() if len(casts) == 1 else None
+            if dtype is None:
+                continue
+            loses_digits = any(each.dtype != self.dtype and each.itemsize > 1 for each in self._stored(part))
+            if dtype.itemsize <= self.dtype.itemsize or loses_digits:  # else the cast is as well in the program
+                dtypes[part.path] = dtype
         return Block(self.module, self._source, self.dtype, self.device, dtypes) if dtypes else self
 
     def rewind_point(self) -> Callable[[], bool]:
+        """Return a function that undoes the effects of fetching the block's weights from now on."""
         return self._source.rewind_point(self.module)
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
@@ -101,32 +114,41 @@ class Block:
         return [tensor for part in parts for tensor in uploaded.get(part.path) or self._fetch(part, stack)]
 
     def pin_weights(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
-        """Say where `current_weights` reads, which holds until the stack closes. None means that the weights move."""
+        """Keep the stored weights in place until the stack closes, and return a key for their addresses and layouts.
+
+        These are what `current_weights` reads. None means that the weights move.
+        """
         stored = list(self._resident)
-        for part in () if self.is_resident else self.parts:
-            if part.layer.fetch is None:
-                stored += self._stored(part)
-            elif part.layer.pin is None or (pinned := part.layer.pin(stack)) is None:
-                return None
-            else:
+        if not self.is_resident:
+            for part in self.parts:
+                if part.layer.fetch is None:
+                    stored += self._stored(part)
+                    continue
+                pinned = None if part.layer.pin is None else part.layer.pin(stack)
+                if pinned is None:
+                    return None
                 stored += pinned
         if any(tensor.device != self.device for tensor in stored):
             return None
         return (*map(Tensor.data_ptr, stored), *map(Tensor.is_contiguous, stored))
 
     def weight_names(self) -> list[str]:
+        """Return each weight's dotted path within the block, in the order of `weights`."""
         return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
 
     def _stored(self, part: Part) -> list[Tensor]:
+        """Return a part's tensors as its module holds them now."""
         return [getattr(part.module, name) for name, tensor in part.tensors.items() if tensor is not None]
 
     def _fetch(self, part: Part, stack: ExitStack) -> Sequence[Tensor]:
+        """Return a part's weights on the block's device and in their compute dtypes, valid until the stack closes."""
         if part.layer.fetch is not None:
             return part.layer.fetch(stack)
         pairs = zip(self._stored(part), part.weights, strict=True)
         return [tensor.as_subclass(Tensor).to(self.device, self.weights[index].dtype) for tensor, index in pairs]
 
     def _read(self, path: str, module: nn.Module) -> Part:
+        """Return the part for one module. Also watch it, and add its weights or note the obstacle that it is."""
         dtype = self._layer_dtypes.get(path, self.dtype)
         layer = self._source.layer(module, dtype, self.device)
         own = {name: value for name, value in vars(module).items() if self._is_state(name, value)}
@@ -135,8 +157,10 @@ class Block:
         attributes = {name: value for name, value in own.items() if name not in tensors} | layer.attributes
         part = Part(path, module, layer, attributes, tensors)
         # A host's reading of a layer may rest on any attribute but torch's own, which guards cover.
-        hosts = own.keys() - {"training", *getattr(type(module), "__constants__", ())} | layer.attributes.keys()
-        self._observe(module, own.keys() & tensors if layer == Layer(type(module)) else hosts)
+        torch_attributes = {"training", *getattr(type(module), "__constants__", ())}
+        host_attributes = (own.keys() - torch_attributes) | layer.attributes.keys()
+        is_plain_layer = layer == Layer(type(module))
+        self._observe(module, own.keys() & tensors if is_plain_layer else host_attributes)
 
         if patch := _patch_on(part):
             part.patch = patch
@@ -153,33 +177,41 @@ class Block:
         return part
 
     def _is_state(self, name: str, value: Any) -> bool:
+        """Say whether an attribute is the module's own, and no bookkeeping of torch's, the host's or ours."""
         return (
             name not in MACHINERY and not self._source.ignores(name) and not isinstance(value, CompiledMethod | Trigger)
         )
 
     def _knows(self, name: str) -> bool:
-        """A tensor that a pack has parked on a block is no input. If code does use it, the trace stops there."""
+        """Say whether a method of any of the block's classes mentions this attribute name.
+
+        A tensor that a pack has parked on a block is no input. If code does use it, the trace stops there.
+        """
         classes: set[type] = set(map(type, self.module.modules()))
         return any(name in _names_in(kind) for kind in classes)
 
     def _add(self, part: Part, weight: Weight) -> None:
+        """Append a weight to the block's, and note its index in the part."""
         part.weights.append(len(self.weights))
         self.weights.append(weight)
 
     def _stored_weight(self, module: nn.Module, name: str, tensor: Tensor) -> Weight:
+        """Describe a stored tensor as a weight, which is resident if it can be passed as it is."""
         # Older GPUs can't compile a read of fp8, so such weights are widened outside the graph.
         dtype = self.dtype if tensor.is_floating_point() and tensor.element_size() == 1 else tensor.dtype
         is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
         return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
 
     def _observe(self, module: nn.Module, attributes: Collection[str]) -> None:
+        """Watch these attributes of a module, and its `forward`, parameters, buffers, submodules, class and hooks."""
         watch = self._watch
         watch.entries(vars(module), [*attributes, "forward"])
         for value in map(vars(module).get, attributes):
             if type(value) is list:
                 watch.length(value)
-        if type(router := vars(module).get("forward")) is Router:
-            watch.entries(vars(router), ["replaced"])
+        forward = vars(module).get("forward")
+        if type(forward) is Router:
+            watch.entries(vars(forward), ["replaced"])
         for members in (module._parameters, module._buffers, module._modules):
             watch.entries(members, members)
             watch.length(members)
@@ -190,6 +222,7 @@ class Block:
 
 @functools.lru_cache(maxsize=256)
 def _names_in(kind: type) -> set[str]:
+    """Return the names and string constants in a class's methods, leaving out those of `nn.Module`."""
     members = [member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()]
     codes = [
         member.__code__
@@ -200,11 +233,13 @@ def _names_in(kind: type) -> set[str]:
 
 
 def matrix_size(modules: Iterable[nn.Module]) -> int:
+    """Count the elements of these modules' own parameters that have two or more axes."""
     weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
     return sum(weight.numel() for weight in weights if weight.ndim > 1)
 
 
 def is_own_method(module: nn.Module, value: Any) -> bool:
+    """Say whether a value is a method that is bound to this module."""
     return type(value) is types.MethodType and value.__self__ is module
 
 
@@ -217,7 +252,7 @@ def _may_call_out(part: Part, source: HostWeights) -> bool:
 
 
 def _patch_on(part: Part) -> str | None:
-    """Say what makes a module run Python that a graph can't hold."""
+    """Say what makes a module run Python that a graph can't hold. None means that nothing does."""
     module = part.module
     if replaced := _replaced_methods(part):
         return f"a replaced {min(replaced)}()"
@@ -229,7 +264,9 @@ def _patch_on(part: Part) -> str | None:
 
 
 def _replaced_methods(part: Part) -> set[str]:
-    module, replaced = part.module, set()
+    """Name the methods of a part's class that an attribute of the instance replaces."""
+    module = part.module
+    replaced = set()
     forward = vars(module).get("forward")
     if type(forward) is Router:
         forward = forward.replaced

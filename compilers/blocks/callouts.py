@@ -65,14 +65,18 @@ class _Exchange:
 
 # The operator is one for the whole process, which may hold a pip-installed Quickstep beside the node's.
 _exchange: ContextVar[_Exchange] = vars(torch.ops.quickstep).setdefault("_exchange", ContextVar("quickstep_exchange"))
-#: The host's matrix products whose kernels a trace can't see into, by the names that `quickstep::product` is given.
+#: The host's matmuls whose kernels a trace can't see into, by the names that `quickstep::product` is given.
 PRODUCTS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault(
     "_products", {}
 )
 
 
 def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Each call hands `turn` to the next, which keeps a compiler from reordering them."""
+    """Run `quickstep::call_out`: return the next `turn`, and the current answer for this slot.
+
+    Each call hands `turn` to the next, which keeps a compiler from reordering them. An error is kept for `answering` to
+    raise, and from then on each call gives zeros.
+    """
     exchange = _exchange.get()
     if exchange.error is None:
         try:
@@ -87,15 +91,20 @@ def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence
 
 
 def _blank_answer(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return uninitialised results of `quickstep::call_out`, as its fake implementation."""
     return torch.empty_like(turn), tensors[0].new_empty(size)
 
 
 def _product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:
-    """Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it."""
+    """Run `quickstep::product`: the host's matmul of this name.
+
+    Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it.
+    """
     return PRODUCTS[name](x, weights).contiguous()
 
 
 def _blank_product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:
+    """Return an uninitialised result of `quickstep::product`, as its fake implementation."""
     return x.new_empty(*x.shape[:-1], width)
 
 
@@ -105,7 +114,7 @@ for _name, _real, _blank in (("call_out", _call_out, _blank_answer), ("product",
 
 
 def answering(answer: Answer, function: Callable[[], Any]) -> Any:
-    """Run a function whose graph calls out."""
+    """Run a function whose graph calls out to `answer`, and return its result. Raise any error of a call-out."""
     exchange = _Exchange(answer)
     token = _exchange.set(exchange)
     try:
@@ -132,6 +141,7 @@ class CallOut:
 
     @property
     def has_called_a_patch(self) -> bool:
+        """Whether any call-out so far goes to a patch."""
         return any(site.kind == "patch" for site in self.sites)
 
     def has_options(self, options: dict[str, Any]) -> bool:
@@ -141,7 +151,10 @@ class CallOut:
     def __call__(
         self, kind: str, name: str, args: Any, kwargs: dict[str, Any], size: Sequence[int], kernel: str = ""
     ) -> Tensor:
-        """Stand for a call that returns one tensor of `size`, in the dtype of its first tensor argument."""
+        """Record a call-out that returns one tensor of `size`, in the dtype of its first tensor argument.
+
+        Raise Untraceable if a graph can't pass on one of its arguments.
+        """
         tensors: list[Tensor] = []
         named = {key: PartAt(self.paths[id(each)]) if id(each) in self.paths else each for key, each in kwargs.items()}
         spec = flatten((args, named), tensors, literal)
@@ -161,9 +174,13 @@ def live_answer(
     options: dict[str, Any],
     copies_for_patches: bool,
 ) -> Answer:
-    """Answer with the real block's layers and the real options."""
+    """Return the function that answers a program's call-outs, with the real block's layers and the real options.
+
+    With `copies_for_patches`, a patch gets copies of its tensors, and the program a copy of its result.
+    """
 
     def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
+        """Make the call that was recorded for this slot, on these tensors."""
         site = sites[slot]
         function = block.get_submodule(site.name) if site.kind == "layer" else resolve(site.name)
         is_copied = copies_for_patches and site.kind == "patch"
@@ -179,6 +196,7 @@ def live_answer(
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
+    """Return a contiguous copy that shares no memory with the tensor."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -191,10 +209,12 @@ def taken_by_caller(known: Container[str]) -> dict[str, Any]:
 
 
 def layer_stand_in(call_out: CallOut, path: str, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Record a call-out to the layer at `path`, in place of running its `forward` in a trace."""
     return call_out("layer", path, (x, *args), kwargs, _expected_size(layer, x.shape))
 
 
 def _expected_size(layer: Any, size: Sequence[int]) -> list[int]:
+    """Return the size of a linear or convolutional layer's result. Raise Untraceable if its padding is a string."""
     if not isinstance(layer, SIZED_LAYERS):
         return [*size[:-1], layer.out_features]
     if isinstance(layer.padding, str):

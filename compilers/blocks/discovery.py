@@ -12,6 +12,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     listed = {type(child) for parent in model.modules() if isinstance(parent, _LISTS) for child in parent.children()}
 
     def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        """Yield the path and module of each block under `parent`, without looking inside blocks."""
         for name, child in parent.named_children():
             if type(child) in listed and _is_composite(child) and not _holds_a_stack(child):
                 yield prefix + name, child
@@ -22,7 +23,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
-    """Return the parts of a block that are worth compiling when the whole can't be."""
+    """Return, by path and at any depth, the parts of a block that are worth compiling when the whole can't be."""
     parts = {path: part for path, part in block.named_modules() if path and _is_callable(part) and _multiplies(part)}
     return {path: part for path, part in parts.items() if _count_working_leaves(part) > 1}
 
@@ -34,32 +35,43 @@ def is_flat(module: nn.Module) -> bool:
 
 
 def is_leaf(module: nn.Module) -> bool:
+    """Say whether a module has no submodules."""
     return next(module.children(), None) is None
 
 
 def _is_callable(module: nn.Module) -> bool:
+    """Say whether a module's class defines `forward`."""
     return type(module).forward is not nn.Module.forward
 
 
 def _has_weights(module: nn.Module) -> bool:
+    """Say whether a module or any of its submodules has a parameter."""
     return next(module.parameters(), None) is not None
 
 
 def _multiplies(module: nn.Module) -> bool:
+    """Say whether a module holds a parameter of two or more axes, as a matmul or a convolution takes."""
     return any(weight.ndim > 1 for weight in module.parameters())
 
 
 def _is_composite(module: nn.Module) -> bool:
+    """Say whether a module has submodules, weights and a `forward`, and is not just a list of modules."""
     return not isinstance(module, _LISTS) and not is_leaf(module) and _is_callable(module) and _has_weights(module)
 
 
 def _holds_a_stack(module: nn.Module) -> bool:
-    """A stack's length varies from place to place, so its members are the unit that repeats. Experts are no stack."""
+    """Say whether a module holds a stack: a `ModuleList` with several composite modules of one class.
+
+    A stack's length varies from place to place, so its members are the unit that repeats. Experts are no stack.
+    """
     lists = {path: part for path, part in module.named_modules() if isinstance(part, nn.ModuleList)}
     stacks = [part for path, part in lists.items() if not path.endswith("experts")]
-    kinds = [[type(member) for member in stack if member is not None and _is_composite(member)] for stack in stacks]
-    return any(len(set(each)) < len(each) for each in kinds)
+    classes_by_stack = [
+        [type(member) for member in stack if member is not None and _is_composite(member)] for stack in stacks
+    ]
+    return any(len(set(classes)) < len(classes) for classes in classes_by_stack)
 
 
 def _count_working_leaves(module: nn.Module) -> int:
+    """Count the leaf modules within a module, leaving out `Dropout` and `Identity`."""
     return sum(is_leaf(part) and not isinstance(part, nn.Dropout | nn.Identity) for part in module.modules())

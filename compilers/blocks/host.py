@@ -20,9 +20,13 @@ from .parts import Layer, Part, Weight
 
 #: A view of empty options that has entries of its own also has this one.
 STANDS_FOR_EMPTY = "quickstep_stands_for_empty"
+#: What `has_room` leaves free for the model's own work.
+_SPARE_BYTES = 2 * 2**30
 
 
 class FunctionalCall(NamedTuple):
+    """A call that stands for a block's own, and returns the changes that the latter would make to its arguments."""
+
     module: nn.Module
     args: Any
     kwargs: dict[str, Any]
@@ -47,21 +51,29 @@ class Adapter:
     casts = False
 
     def __init__(self, module: nn.Module, path: str) -> None:
-        self.module, self.kind, self.path = module, type(module).__name__, path
+        self.module = module
+        self.kind = type(module).__name__
+        self.path = path
 
     def weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the block's weights under the names, and in the forms, that the package takes."""
         return weights
 
     def calls(self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: FixedSizes) -> Iterator[ForeignCall]:
-        """`keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch."""
+        """Yield the calls of the package that together do this call of the block.
+
+        `keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch.
+        """
         yield self._named(args, kwargs), lambda result: result
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by parameter name, with the defaults filled in."""
         bound = self.signature().bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments | kwargs
 
     def signature(self) -> inspect.Signature:
+        """Return the signature of the block's `forward`, without `self`."""
         return inspect.signature(functools.partial(type(self.module).forward, self.module))
 
 
@@ -80,17 +92,19 @@ class HostBlocks:
         return find_blocks(model)
 
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
-        """Give some of the modules between blocks another `forward`, which computes the same."""
+        """Return, for some of the modules between blocks, another `forward` that computes the same."""
         return {}
 
     def functionalize(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> FunctionalCall:
-        """Put a call that changes its arguments as one that returns the changes."""
+        """Turn a call that mutates its arguments into one that returns the changes."""
         return FunctionalCall(module, args, kwargs)
 
     def kind(self, module: nn.Module) -> str:
+        """Return the name that users see for this sort of block."""
         return type(module).__name__
 
     def label(self, module: nn.Module, path: str) -> str:
+        """Return the name that users see for the block at this path."""
         return f"{path} ({self.kind(module)})"
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
@@ -98,7 +112,7 @@ class HostBlocks:
         return None
 
     def keeps_layout(self, module: nn.Module) -> bool:
-        """Say whether the model takes this block's results channels-last, as a card computes them."""
+        """Say whether the model takes this block's results channels-last, as a GPU computes them."""
         return False
 
     def is_watched(self, module: nn.Module) -> bool:
@@ -106,6 +120,7 @@ class HostBlocks:
         return True
 
     def adapter(self, module: nn.Module, path: str) -> Adapter | None:
+        """Return what fits the block to a foreign package, or None if nothing does."""
         return Adapter(module, path)
 
 
@@ -124,6 +139,7 @@ class HostWeights:
         return nullcontext()
 
     def layer(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> Layer:
+        """Describe how a module appears in a graph that computes in this dtype and on this device."""
         return Layer(type(module))
 
     def is_self_contained(self, layer: nn.Module) -> bool:
@@ -191,7 +207,7 @@ class HostOptions:
         return nullcontext(False)
 
     def chosen_kernels(self, options: dict[str, Any]) -> Hashable:
-        """Tell apart the kernels that it would pick now from any others. Raise NoGraph if none may hold them."""
+        """Return a key for the kernels that the host would pick now. Raise NoGraph if no CUDA graph may hold them."""
         return None
 
     def answering_first_attention(self, options: dict[str, Any], answer: Any) -> AbstractContextManager[Any]:
@@ -207,7 +223,7 @@ class HostMemory:
     """The host's management of the device's memory."""
 
     def without_eviction(self) -> AbstractContextManager[Any]:
-        """Return a context in which the host moves no weights and never waits for the card, as a capture needs."""
+        """Return a context in which the host moves no weights and never waits for the GPU, as a capture needs."""
         return nullcontext()
 
     def lasting_allocations(self) -> AbstractContextManager[Any]:
@@ -220,10 +236,10 @@ class HostMemory:
 
     def has_room(self, size: int, device: torch.device) -> bool:
         """Say whether `size` more bytes may stay on the device between calls."""
-        return device_for(device).free_memory() > size + 2**31
+        return device_for(device).free_memory() > size + _SPARE_BYTES
 
     def make_room(self, size: int, device: torch.device) -> None:
-        """Leave `size` bytes of a card to other processes, as far as the running call allows."""
+        """Leave `size` bytes of a GPU to other processes, as far as the running call allows."""
         device_for(device).empty_cache()
 
 
@@ -243,7 +259,10 @@ class HostUser:
 
 @dataclass(frozen=True)
 class Host:
-    """Code that asks about only one of these subjects is given only that one."""
+    """All that the compiler may ask of its host, by subject.
+
+    Code that asks about only one of these subjects is given only that one.
+    """
 
     blocks: HostBlocks = field(default_factory=HostBlocks)
     weights: HostWeights = field(default_factory=HostWeights)
@@ -259,4 +278,5 @@ class Host:
 
 
 def is_torchs(function: object) -> bool:
+    """Say whether a Python function was defined in one of torch's submodules."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.")

@@ -27,7 +27,7 @@ class Layer:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     # It rounds its input to 8 bits or fewer, which turns a last digit into a whole step.
     rounds_input: bool = False
-    # Its product is an operator of the program, but one that runs the host's Python.
+    # Its matmul is an operator of the program, but one that runs the host's Python.
     multiplies_in_python: bool = False
     # Its traced copy gets the attribute `call_out`, through which it runs some Python of its own.
     calls_out: bool = False
@@ -63,4 +63,5 @@ class Part:
     patch: str | None = None
     #: The program calls out to that Python, which is known to share no state with the block.
     called_out: bool = False
+    #: The indices of its weights in `Block.weights`.
     weights: list[int] = field(default_factory=list)

@@ -30,23 +30,31 @@ class Router:
     """
 
     def __init__(self, module: nn.Module, rewritten: Callable[..., Any] | None = None) -> None:
-        self.module, self._rewritten = module, rewritten
+        self.module = module
+        self._rewritten = rewritten
         self.replaced: Callable[..., Any] | None = None  # a `forward` that someone else had set on the instance
         self.users = 0
         #: Takes over once someone has put their own `forward` in this one's place, since theirs may call this one.
         self._successor: Router | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Pass the call to this thread's handler. Without one, or once this router is superseded, run it eagerly."""
         handler = _handler.get()
-        return self.plain(args, kwargs) if handler is None or self._successor else handler(self, args, kwargs)
+        if handler is None or self._successor:
+            return self.plain(args, kwargs)
+        return handler(self, args, kwargs)
 
     def plain(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the `forward` that this router stands in for: the instance's, else the rewritten or the class's."""
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return (self._rewritten or type(self.module).forward)(self.module, *args, **kwargs)
 
     def install(self) -> "Router":
-        """Return the router now in place, which is another thread's if that came first."""
+        """Put a router in the module's `forward` attribute, count one more user of it, and return it.
+
+        It is another thread's router if that came first.
+        """
         if self._successor is not None:
             return self._successor.install()
         present = vars(self.module).get("forward")
@@ -57,12 +65,14 @@ class Router:
         return present
 
     def remove(self) -> None:
+        """Undo one `install`. The last user restores `forward`, unless someone has replaced it since."""
         self.users -= 1
         attributes = vars(self.module)
         if self.users:
             return
         if attributes.get("forward") is not self:
-            self._successor, self._rewritten = Router(self.module, self._rewritten), None
+            self._successor = Router(self.module, self._rewritten)
+            self._rewritten = None
         elif self.replaced is None:
             del attributes["forward"]
         else:
@@ -77,7 +87,8 @@ class Trigger:
     """
 
     def __init__(self, router: Router) -> None:
-        self._router, self.users = router, 0
+        self._router = router
+        self.users = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call: Callable[..., Any] = self._router.module._call_impl
@@ -94,6 +105,7 @@ class Trigger:
 
 @contextmanager
 def handled_by(handler: Handler | None) -> Iterator[None]:
+    """Send routed calls to `handler` within this context. With None they run eagerly."""
     token = _handler.set(handler)
     try:
         yield
@@ -105,18 +117,18 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 def routed(routers: Iterable[Router], handler: Handler) -> Iterator[None]:
     """Send the modules' calls to the handler within this context, unless someone else has compiled them."""
     with _lock:
-        places = [(vars(router.module), router) for router in routers]
-        found = [(place, place.get(_REDIRECTION) or Trigger(router)) for place, router in places]
-        triggers = [(place, trigger) for place, trigger in found if type(trigger) is Trigger]
-        for place, trigger in triggers:
-            place[_REDIRECTION] = trigger
+        targets = [(vars(router.module), router) for router in routers]
+        found = [(attributes, attributes.get(_REDIRECTION) or Trigger(router)) for attributes, router in targets]
+        triggers = [(attributes, trigger) for attributes, trigger in found if type(trigger) is Trigger]
+        for attributes, trigger in triggers:
+            attributes[_REDIRECTION] = trigger
             trigger.users += 1
     try:
         with handled_by(handler):
             yield
     finally:
         with _lock:
-            for place, trigger in triggers:
+            for attributes, trigger in triggers:
                 trigger.users -= 1
-                if trigger.users == 0 and place.get(_REDIRECTION) is trigger:
-                    del place[_REDIRECTION]
+                if trigger.users == 0 and attributes.get(_REDIRECTION) is trigger:
+                    del attributes[_REDIRECTION]

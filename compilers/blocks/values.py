@@ -14,7 +14,8 @@ from ..support.reasons import Code, Reason
 
 UNKNOWN = "<?>"
 #: ComfyUI names our package after its folder's full path. Traces have a fixed name for it, and so hold after a move.
-_PACKAGE, _STORED_PACKAGE = __name__.removesuffix("compilers.blocks.values"), "quickstep."
+_PACKAGE = __name__.removesuffix("compilers.blocks.values")
+_STORED_PACKAGE = "quickstep."
 SCALARS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, types.EllipsisType, types.NotImplementedType}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -27,6 +28,7 @@ class NeedsPython(BaseException):
 
     @property
     def reason(self) -> Reason:
+        """The reason to show the user."""
         return Reason(Code.NEEDS_PYTHON, f"it {self}, which must run as Python")
 
 
@@ -37,6 +39,7 @@ class Sealed:
         self.__dict__["_sealed_label"] = label
 
     def _touch(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raise NeedsPython, naming the sealed value."""
         raise NeedsPython(f"uses {self.__dict__['_sealed_label']}")
 
     __getattr__ = __setattr__ = __call__ = __bool__ = __iter__ = __getitem__ = __len__ = _touch
@@ -45,24 +48,33 @@ class Sealed:
 
 
 def refuse_sealed(values: Iterable[Any]) -> None:
-    """For the uses that an object can't notice by itself, such as `is` and `type`."""
+    """Raise NeedsPython if any of the values is sealed.
+
+    This is for the uses that an object can't notice by itself, such as `is` and `type`.
+    """
     for value in values:
         if type(value) is Sealed:
             value._touch()
 
 
 def qualified_name(thing: Any) -> str:
+    """Return the "module:qualname" of a class or function, which `resolve` takes."""
     return f"{_stored_name(getattr(thing, '__module__', ''))}:{getattr(thing, '__qualname__', '')}"
 
 
 def resolve(name: str) -> Any:
-    """Find a class or function by its `qualified_name`, among the modules already imported."""
+    """Find a class or function by its `qualified_name`, among the modules already imported.
+
+    Raise KeyError if the module is not imported, and AttributeError if it lacks the name.
+    """
     module, _, path = name.rpartition(":")
-    module = _PACKAGE + module.removeprefix(_STORED_PACKAGE) if module.startswith(_STORED_PACKAGE) else module
+    if module.startswith(_STORED_PACKAGE):
+        module = _PACKAGE + module.removeprefix(_STORED_PACKAGE)
     return functools.reduce(getattr, path.split("."), sys.modules[module])
 
 
 def _stored_name(module: object) -> str:
+    """Return a module's name, with the fixed name of our package in place of the one that it was imported under."""
     name = str(module)
     return _STORED_PACKAGE + name.removeprefix(_PACKAGE) if name.startswith(_PACKAGE) else name
 
@@ -80,6 +92,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_fixed(value: Any) -> bool:
+    """Say whether a value is constant or sealed, so that no trace can see a change within it."""
     return type(value) is Sealed or is_constant(value)
 
 
@@ -107,7 +120,10 @@ def describe(value: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _without_text(constant: str) -> str:
-    """A description is stored, and a text may be a secret."""
+    """Return a constant's `repr`, or its hash if it holds a string.
+
+    A description is stored, and a string may be a secret.
+    """
     return digest(constant) if "'" in constant or '"' in constant else constant
 
 
@@ -119,6 +135,8 @@ def is_named_by_repr(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _fingerprint(code: types.CodeType) -> str:
+    """Return a hash of a code object's names, signature, bytecode and constants, but not of its file or lines."""
+
     def spelled(constant: Any) -> Any:
         if type(constant) is frozenset:
             return sorted(map(repr, constant))

@@ -16,6 +16,7 @@ class Watch:
 
     def __init__(self, base: "Watch | None" = None) -> None:
         self._base = base
+        # These hold plain tuples, which unpack faster than named ones. `unchanged` names their fields.
         self._lookups: list[tuple[Getter, Any, Any, Any]] = []
         self._present: list[tuple[dict[Any, Any], Any, Any]] = []
         self._absent: list[tuple[dict[Any, Any], Any]] = []
@@ -23,9 +24,11 @@ class Watch:
         self._lengths: list[int] = []
 
     def lookup(self, getter: Getter, owner: Any, key: Any) -> None:
+        """Watch what `getter(owner, key, ABSENT)` gives."""
         self._lookups.append((getter, owner, key, getter(owner, key, ABSENT)))
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
+        """Watch the values of some keys of a dict. A key that is absent must stay so."""
         for key in keys:
             if key in owner:
                 self._present.append((owner, key, owner[key]))
@@ -33,10 +36,12 @@ class Watch:
                 self._absent.append((owner, key))
 
     def length(self, container: Sized) -> None:
+        """Watch a container's length."""
         self._containers.append(container)
         self._lengths.append(len(container))
 
     def unchanged(self) -> bool:
+        """Say whether all that is watched, here and in the base watch, is still as it was."""
         if list(map(len, self._containers)) != self._lengths:
             return False
         for owner, key in self._absent:
@@ -49,7 +54,8 @@ class Watch:
         except KeyError:
             return False
         for getter, owner, key, value in self._lookups:
-            if (now := getter(owner, key, ABSENT)) is not value and not is_same(now, value):
+            now = getter(owner, key, ABSENT)
+            if now is not value and not is_same(now, value):
                 return False
         return self._base is None or self._base.unchanged()
 
@@ -59,6 +65,7 @@ class Listing(list[Any]):
 
 
 def is_same(a: Any, b: Any) -> bool:
+    """Say whether two values are one object, equal constants, or listings whose members are the same in turn."""
     if type(a) is type(b) is Listing:
         return len(a) == len(b) and all(map(is_same, a, b))
     return a is b or (is_constant(a) and is_constant(b) and repr(a) == repr(b))
