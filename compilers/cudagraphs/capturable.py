@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,17 @@ _READS = ("aten.item.default", "aten.is_nonzero.default")
 _CASTS = ("to.", "_to_copy", "type_as")
 
 
-class Capturable(TorchDispatchMode):
-    """Watches a warm-up and then its capture, and stops an operator that a graph can't hold before it runs.
+class _Upload(NamedTuple):
+    """A tensor that the warm-up uploaded: its values on the CPU, and the copy that the graph reads."""
 
-    A graph can't upload either. So a table that the step computes on the CPU from Python data alone, such as the
+    on_cpu: Tensor
+    on_gpu: Tensor
+
+
+class Capturable(TorchDispatchMode):
+    """Watches a warm-up and then its capture, and raises NoGraph at an operator that a graph can't hold.
+
+    A graph can't upload either. So a tensor that the step computes on the CPU from Python data alone, such as the
     frequencies of a timestep embedding, is uploaded in the warm-up and kept.
     """
 
@@ -29,15 +36,22 @@ class Capturable(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
-        #: Each table as it was on the CPU, and on the card.
-        self.tables: list[tuple[Tensor, Tensor]] = []
-        self._runs = self._used = 0
+        #: The warm-up's uploads, in order.
+        self.tables: list[_Upload] = []
+        self._runs = 0
+        #: How many of the uploads this run has used.
+        self._used = 0
+        #: The tensors that this run has made off the device, by id.
         self._made_here: dict[int, Tensor] = {}
+        #: This run has read a CPU tensor that it didn't make, so what it uploads may differ at the next step.
         self._has_read_state = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._runs, self._used, self._has_read_state = self._runs + 1, 0, False
+        """Watch one run within this context. The first is the warm-up."""
+        self._runs += 1
+        self._used = 0
+        self._has_read_state = False
         try:
             with ONE_WATCHER, self, _MadeOnTheCpu():
                 yield
@@ -45,7 +59,9 @@ class Capturable(TorchDispatchMode):
             self._made_here.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
+        """Run an operator, with a kept tensor in place of an upload. Raise NoGraph if a graph can't hold it."""
+        kwargs = kwargs or {}
+        name = func.__name__
         self._refuse_waits(func, args, kwargs)
         if self._device.type != "cpu":
             given = [] if name.startswith("lift_fresh") else tensors_in([args, list(kwargs.values())])
@@ -59,7 +75,9 @@ class Capturable(TorchDispatchMode):
         return result
 
     def _refuse_waits(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        name, tensors = func.__name__, tensors_in([args, list(kwargs.values())])
+        """Raise NoGraph if an operator is random, makes a GPU tensor from Python data, or waits for the GPU."""
+        name = func.__name__
+        tensors = tensors_in([args, list(kwargs.values())])
         if is_random(func, args, kwargs):
             raise NoGraph("the model draws random numbers")
         is_waiting = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
@@ -71,24 +89,32 @@ class Capturable(TorchDispatchMode):
             raise NoGraph("the model reads a result back in the middle of a step")
 
     def _with_tables(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Put the card's copy in place of the source of an upload."""
+        """Return an operator's arguments, with the kept GPU copy in place of the source if it is an upload.
+
+        The warm-up makes those copies. Raise NoGraph if a later run uploads other values.
+        """
         places = [getattr(item, "device", item) for item in (*args, *kwargs.values())]
-        is_on_card = any(isinstance(place, torch.device) and place.type == self._device.type for place in places)
-        if not is_on_card or not name.startswith((*_CASTS, "copy_")) or self._has_read_state:
+        is_on_gpu = any(isinstance(place, torch.device) and place.type == self._device.type for place in places)
+        if not is_on_gpu or not name.startswith((*_CASTS, "copy_")) or self._has_read_state:
             return args
-        position = int(name.startswith("copy_"))
-        if not (source := args[position]).is_cpu:
+        position = 1 if name.startswith("copy_") else 0  # `copy_` takes its destination first
+        source = args[position]
+        if not source.is_cpu:
             return args
         if self._runs == 1:
-            self.tables.append((source.clone(), source.to(self._device)))
-        if self._used == len(self.tables) or not torch.equal(self.tables[self._used][0], source):
+            self.tables.append(_Upload(source.clone(), source.to(self._device)))
+        if self._used == len(self.tables) or not torch.equal(self.tables[self._used].on_cpu, source):
             raise NoGraph("the model uploads another table at each step")
+        upload = self.tables[self._used]
         self._used += 1
-        return (*args[:position], self.tables[self._used - 1][1].clone(), *args[position + 1 :])
+        return (*args[:position], upload.on_gpu.clone(), *args[position + 1 :])
 
 
 class _MadeOnTheCpu(TorchFunctionMode):
-    """`torch.tensor` uploads unseen by a dispatch mode, so split it into two steps that show."""
+    """Splits `torch.tensor(data, device=...)` in two: make the tensor on the CPU, and then move it.
+
+    In one step it uploads unseen by a dispatch mode.
+    """
 
     is_observer = True
 

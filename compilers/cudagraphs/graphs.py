@@ -25,8 +25,12 @@ from .capturable import Capturable
 
 #: How many kinds of call one block, or the whole model, keeps a graph for.
 MAX_GRAPHS = 4
+#: How many kinds of call have their need of memory remembered.
 _MAX_NEEDS = 1000
+#: Retired graphs are freed only with all others. They may outnumber those in use by this many.
 _MAX_RETIRED = 8
+#: How far a replay's output may be from the warm-up's, relative to the latter's norm.
+_REPLAY_TOLERANCE = 1e-2
 _NO_ROOM = "the card has too little free memory for one"
 _OFFLOADED = "weights are offloaded, or are patched at each call"
 
@@ -50,6 +54,8 @@ class Work:
 
 @dataclass
 class _Graph:
+    """One captured graph, with its buffers and the conditions under which it may be replayed."""
+
     replay: Callable[[], None]
     addresses: Hashable
     guards: Any
@@ -57,7 +63,7 @@ class _Graph:
     outputs: list[Tensor]
     result: Spec
     #: Memory that the graph reads, and that nothing else holds.
-    tables: object
+    uploads: object
 
 
 class Graphs:
@@ -65,48 +71,59 @@ class Graphs:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        #: By site, and then by the work's key, with the least recently used first.
         self._graphs: dict[str, dict[Hashable, _Graph]] = {}
         self._drivers: dict[torch.device, Any] = {}
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        #: How many captures each site has tried in this run.
         self._captures: dict[str, int] = {}
+        #: How many graphs have been captured since the last release, retired ones included.
         self._made = 0
-        #: The bytes that the graphs hold on the card, and what they held when a kind of call was last captured.
+        #: The bytes that the graphs hold on the GPU, and what they held when a kind of call was last captured.
         self._held = 0
         self._needs: dict[Hashable, int] = {}
         self._has_given_up = False
 
     def __bool__(self) -> bool:
+        """Say whether there is anything to release, as there is even after a failed capture."""
         return bool(self._drivers)
 
     def __len__(self) -> int:
         return sum(map(len, self._graphs.values()))
 
     def new_run(self) -> None:
+        """Reset the limits of a run, and release all graphs if too many retired ones still hold memory."""
         self._captures.clear()
         self._has_given_up = False
         if self._made > 2 * len(self) + _MAX_RETIRED:
             self.release()
 
     def release(self) -> None:
+        """Drop all graphs, and free their memory."""
         with self._lock:
             self._graphs.clear()
             self._made = self._held = 0
             while self._drivers:
-                self._drivers.popitem()[1].release()
+                _, driver = self._drivers.popitem()
+                driver.release()
 
     def give_up(self) -> None:
-        """Leave the card's memory to the model for the rest of the run."""
+        """Release all graphs, and leave the GPU's memory to the model for the rest of the run."""
         self._has_given_up = True
         self.release()
 
     def run(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> tuple[Any, bool]:
-        """Also say whether the graph had to be captured first."""
+        """Replay the work's graph on these tensors. Return the result, and whether it had to be captured first.
+
+        Raise NoGraph if the work can't have a graph, or if memory runs out.
+        """
         with self._lock:
             if self._has_given_up:
                 raise NoGraph(_NO_ROOM)
             graph = self._graphs.get(site, {}).pop(work.key, None)
             try:
-                if is_new := graph is None or not _replay(graph, work, tensors):
+                is_new = graph is None or not _replay(graph, work, tensors)
+                if is_new:
                     graph = None  # so that the new one can take its memory
                     with memory.lasting_allocations(), memory.without_eviction():
                         graph = self._capture_or_refuse(site, work, tensors, memory)
@@ -124,6 +141,10 @@ class Graphs:
             return unflatten(graph.result, outputs), is_new
 
     def _capture_or_refuse(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
+        """Capture the work, or raise NoGraph with the reason.
+
+        A failure of the capture itself is remembered, and not tried again. Raise OutOfMemoryError if there is no room.
+        """
         if failure := work.evidence.get(FAILED_CAPTURE, work.key, self):
             raise NoGraph(failure)
         # Graphs keep their memory between calls, so an ordinary call must still fit beside them.
@@ -150,26 +171,31 @@ class Graphs:
         raise NoGraph(failure)
 
     def _capture(self, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
-        """Return a graph that has been replayed once, on these tensors."""
-        card = device_for(device := tensors[0].device)
+        """Warm up and capture the work, and return a graph that has been replayed once, on these tensors.
+
+        Raise NoGraph if that replay differs from the warm-up.
+        """
+        device = tensors[0].device
+        gpu = device_for(device)
         if (driver := self._drivers.get(device)) is None:
-            driver = self._drivers[device] = card.graph_driver(device)
+            driver = self._drivers[device] = gpu.graph_driver(device)
         inputs = self._buffers_like("input", tensors, device)
         capturable = Capturable(device)
 
-        def flat(is_warm_up: bool = False) -> tuple[Spec, list[Tensor], Any]:
+        def run_flat(is_warm_up: bool = False) -> tuple[Spec, list[Tensor], Any]:
+            """Run the work on the input buffers. Return its result's spec, that result's tensors, and its guards."""
             results: list[Tensor] = []
             with capturable.watching():
                 result, guards = work.function(list(inputs), is_warm_up)
             return flatten(result, results, literal), results, guards
 
-        def watched() -> tuple[Spec, list[Sketch], Any]:
-            result, results, guards = flat(is_warm_up=True)
+        def warm_up() -> tuple[Spec, list[Sketch], Any]:
+            result, results, guards = run_flat(is_warm_up=True)
             return result, list(map(Sketch, results)), guards
 
         # A capture that fails half way can leave CUDA unusable, so find what would fail beforehand.
         _fill(inputs, tensors)
-        result, expected, guards = driver.warm_up(watched)
+        result, expected, guards = driver.warm_up(warm_up)
         if not is_complete(result):
             raise NoGraph("the model returns something that a replay can't produce")
 
@@ -178,22 +204,25 @@ class Graphs:
         # From here to the replay the inputs differ, so that a kernel which runs at once can't leave the right result.
         for buffer in filter(Tensor.is_floating_point, inputs):
             buffer.mul_(0.5)
-        card.empty_cache()  # graphs can't draw on what torch has cached
-        free, self._made = card.free_memory(), self._made + 1
+        gpu.empty_cache()  # graphs can't draw on what torch has cached
+        free_before = gpu.free_memory()
+        self._made += 1
         with ExitStack() as stack:
             addresses = work.pin(stack)
-            replay = driver.capture(lambda: _fill(outputs, flat()[1]))
+            replay = driver.capture(lambda: _fill(outputs, run_flat()[1]))
             _fill(inputs, tensors)
             for buffer in outputs:
                 buffer.zero_()
             replay()
-        self._held = self._needs[work.key] = self._held + max(0, free - card.free_memory())
+        self._held += max(0, free_before - gpu.free_memory())
+        self._needs[work.key] = self._held
         _require_room(memory, self._held, device)
         if not all(map(_is_close, map(Sketch, outputs), expected)):  # as when a kernel ignores the current stream
             raise NoGraph("a replay gave another result than the model")
         return _Graph(replay, addresses, guards, inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
+        """Return a buffer like each tensor. Graphs share those of equal role, index, shape and dtype."""
         buffers = []
         for index, tensor in enumerate(tensors):
             key = (role, index, tensor.shape, tensor.dtype, device)
@@ -205,7 +234,10 @@ class Graphs:
 
 
 def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
-    """Replay the graph if it still stands. Nothing is allocated while the weights are pinned."""
+    """Replay the graph on these tensors if its guards and addresses still hold, and say whether they did.
+
+    Nothing is allocated while the weights are pinned.
+    """
     with ExitStack() as stack:
         if not work.hold(graph.guards) or work.pin(stack) != graph.addresses:
             return False
@@ -215,17 +247,22 @@ def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
 
 
 def _require_room(memory: HostMemory, size: int, device: torch.device) -> None:
+    """Raise OutOfMemoryError if `size` more bytes may not stay on the device between calls."""
     if not memory.has_room(max(0, size), device):
         raise torch.OutOfMemoryError("Graphs would take memory that the model needs.")
 
 
 def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """Copy each tensor into its buffer."""
     for buffer, tensor in zip(buffers, tensors, strict=True):
         buffer.copy_(tensor)
 
 
 def _is_close(actual: Sketch, expected: Sketch) -> bool:
-    """The kernels are the same, but some of them add in no fixed order."""
+    """Say whether a replay's output matches the warm-up's, within rounding.
+
+    The kernels are the same, but some of them add in no fixed order.
+    """
     if expected.has_nan:
         return actual.has_nan
-    return actual.distance(expected) <= (0 if expected.is_exact else 1e-2 * expected.size)
+    return actual.distance(expected) <= (0 if expected.is_exact else _REPLAY_TOLERANCE * expected.size)
