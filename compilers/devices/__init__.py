@@ -14,10 +14,12 @@ _KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Rocm if torch.version.hip
 
 @functools.cache
 def device_for(place: torch.device) -> Device:
+    """Return the one `Device` for a torch device."""
     return _KINDS.get(place.type, Device)(place)
 
 
 def default_place() -> torch.device:
+    """Return the current CUDA, XPU or MPS device, whichever is first available, or else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if torch.xpu.is_available():

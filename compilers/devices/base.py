@@ -21,7 +21,7 @@ LINUX_ONLY = "was built on Linux, and Windows can't load it. Build on this compu
 
 
 class Device:
-    """The defaults suit a card about which nothing more is known."""
+    """What the compiler may ask of a device. The defaults suit a GPU about which nothing more is known."""
 
     #: It has memory of its own, which build workers share, and its kernels are Triton's and not C++.
     is_gpu = True
@@ -30,7 +30,7 @@ class Device:
     uses_decompositions = False
     #: Its packages take weights in oneDNN's packed form, of which a model keeps copies.
     prepacks_weights = False
-    #: The error that a comparison allows. Cards run fp32 convolutions with 10 bits of mantissa.
+    #: The error that a comparison allows. GPUs run fp32 convolutions with 10 bits of mantissa.
     tolerance = 5e-3
     #: A class like `CudaDriver`. Without one, asking for graphs changes nothing.
     graph_driver: Any = None
@@ -46,45 +46,50 @@ class Device:
     @functools.cached_property
     def description(self) -> dict[str, str]:
         """All that native code built here depends on. It is stored, and is part of each package's key."""
-        system, gpu = f"{platform.system()} {platform.machine()}", self._architecture()
+        system = f"{platform.system()} {platform.machine()}"
+        gpu = self._architecture()
         cpu = " ".join(sorted({torch.backends.cpu.get_cpu_capability().lower(), *cpu_flags()}))  # for the host code
         return {"torch": str(torch.__version__), "system": system, "device": self.place.type, **gpu, "cpu": cpu}
 
     def _architecture(self) -> dict[str, str]:
+        """Return the entries of `description` that name the GPU's architecture, if there are any."""
         return {}
 
     @functools.cached_property
     def model_name(self) -> str:
-        """The card's name, or nothing if torch gives none. Cards of one architecture differ in speed."""
+        """The GPU's name, or "" if torch gives none. GPUs of one architecture differ in speed."""
         name_of = getattr(getattr(torch, self.place.type, None), "get_device_name", None)
         return str(name_of(self.place)) if name_of else ""
 
     def mismatch(self, needed: dict[str, str]) -> str | None:
-        """Say why code that was built under another description can't run here."""
+        """Say why code that was built under another description can't run here. None means that it can."""
         here = self.description
         if here["system"].startswith("Windows") and needed.get("system", "").startswith("Linux"):
             return LINUX_ONLY
         for name, label in _LABELS.items():
             if needed.get(name) != here.get(name):
                 return f"needs {label}{needed.get(name)}, and this machine has {here.get(name)}"
-        present = {"default", *here["cpu"].split(), *(["avx2"] if "avx512" in here["cpu"] else [])}
+        present = {"default", *here["cpu"].split()}
+        if "avx512" in here["cpu"]:
+            present.add("avx2")
         if lacking := set(needed.get("cpu", "").split()) - present:
             return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
         return None
 
     def without_aoti(self) -> str | None:
-        """Say why AOTInductor can't build for it, whatever is installed."""
+        """Say why AOTInductor can't build for this device, whatever is installed. None means that it may."""
         return "it is not known to build for this kind of card"
 
     def without_kernel_compiler(self) -> str | None:
-        """Say the same of Inductor's kernels."""
+        """Say why Inductor's kernels can't be compiled for this device at all. None means that they may."""
         return None
 
     def missing_kernel_compiler(self) -> str | None:
+        """Say what must be installed to compile Inductor's kernels. None means nothing."""
         return toolchain.missing_triton()
 
     def missing_toolkit(self) -> str | None:
-        """Say what AOTInductor lacks, beyond compilers."""
+        """Say what AOTInductor lacks, beyond compilers. None means nothing."""
         return None
 
     def free_memory(self) -> int:
@@ -95,8 +100,9 @@ class Device:
         """Give back the memory that torch holds for later."""
 
     def timed(self, function: Callable[[], T]) -> tuple[T, float]:
-        """Also return the seconds that the device took over the function's work."""
-        started, result = self.clock(), function()
+        """Run a function, and return its result and the seconds that the device took over its work."""
+        started = self.clock()
+        result = function()
         return result, self.clock() - started
 
     def clock(self) -> float:
@@ -110,14 +116,22 @@ class Device:
         return nullcontext()
 
     def worker_job(self) -> AbstractContextManager[Any]:
+        """Return the context in which a build worker does one job for this device."""
         return nullcontext()
 
 
 class Cpu(Device):
-    is_gpu, device_pass, prepacks_weights, tolerance = False, OneDnnPass, True, 1e-3
+    """The CPU, whose kernels are C++ and oneDNN's."""
+
+    is_gpu = False
+    device_pass = OneDnnPass
+    prepacks_weights = True
+    tolerance = 1e-3
 
     def without_aoti(self) -> str | None:
+        """Return None, since AOTInductor builds for any CPU."""
         return None
 
     def missing_kernel_compiler(self) -> str | None:
+        """Say how to get a C++ compiler, if there is none."""
         return toolchain.missing_compiler()

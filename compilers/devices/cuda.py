@@ -1,4 +1,4 @@
-"""NVIDIA's cards, and AMD's, which torch also calls CUDA."""
+"""NVIDIA's GPUs, and AMD's, which torch also calls CUDA."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,10 @@ import torch
 from ..passes.device_pass import ChannelsLastPass
 from . import toolchain
 from .base import Device, T
+
+#: The major compute capabilities of the RTX 20 and RTX 30 series.
+_RTX_20 = 7
+_RTX_30 = 8
 
 
 def is_capturing() -> bool:
@@ -39,7 +43,10 @@ class CudaDriver:
         self.release.atexit = False
 
     def warm_up(self, function: Callable[[], Any]) -> Any:
-        """Run on the stream that will capture, since libraries set up their workspaces for each stream."""
+        """Run a function on the stream that will capture, wait for its work, and return its result.
+
+        Libraries set up their workspaces for each stream.
+        """
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         try:
             with torch.cuda.stream(self._stream):
@@ -48,7 +55,9 @@ class CudaDriver:
             self._stream.synchronize()
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        """Capture a function's kernel launches as a CUDA graph, and return the function that replays it."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream), _without_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -64,37 +73,54 @@ class CudaDriver:
 
 
 class Cuda(Device):
-    device_pass, uses_decompositions, graph_driver = ChannelsLastPass, True, CudaDriver
-    driver_program, tools, variables = "nvidia-smi", ("nvcc",), ("CUDA_HOME", "CUDA_PATH")
+    """An NVIDIA GPU."""
+
+    device_pass = ChannelsLastPass
+    uses_decompositions = True
+    graph_driver = CudaDriver
+    driver_program = "nvidia-smi"
+    tools = ("nvcc",)
+    variables = ("CUDA_HOME", "CUDA_PATH")
 
     def without_aoti(self) -> str | None:
+        """Rule AOTInductor out on Windows."""
         return "it does not build for a graphics card on Windows" if toolchain.is_windows() else None
 
     def without_kernel_compiler(self) -> str | None:
-        """Triton has dropped the RTX 20 series. Where it is installed all the same, a test build decides."""
+        """Say so if the GPU is too old for Triton.
+
+        Triton has dropped the RTX 20 series. Where it is installed all the same, a test build decides.
+        """
         generation = torch.cuda.get_device_capability(self.place)[0]
-        is_too_old = generation < 7 or (generation < 8 and not toolchain.has_triton())
+        is_too_old = generation < _RTX_20 or (generation < _RTX_30 and not toolchain.has_triton())
         return "it needs Triton, which supports cards from the RTX 30 series on" if is_too_old else None
 
     def missing_kernel_compiler(self) -> str | None:
+        """Say how to get the Triton that fits this torch, if it is missing."""
         return toolchain.missing_triton_for_cuda()
 
     def missing_toolkit(self) -> str | None:
+        """Say how to get the CUDA toolkit, if it is missing."""
         return toolchain.missing_cuda_toolkit()
 
     def _architecture(self) -> dict[str, str]:
+        """Name the compute capability and the version of the CUDA runtime."""
         major, minor = torch.cuda.get_device_capability(self.place)
         return {"gpu": f"sm_{major}{minor} (runtime {torch.version.cuda})"}
 
     def free_memory(self) -> int:
+        """Count the GPU's free bytes, as its driver reports them."""
         return torch.cuda.mem_get_info(self.place)[0]
 
     def empty_cache(self) -> None:
+        """Give torch's cached GPU memory back to the driver."""
         torch.cuda.empty_cache()
 
     def timed(self, function: Callable[[], T]) -> tuple[T, float]:
+        """Run a function, and return its result and the seconds between CUDA events before and after it."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record(stream := torch.cuda.current_stream(self.place))
+        stream = torch.cuda.current_stream(self.place)
+        start.record(stream)
         result = function()
         end.record(stream)
         end.synchronize()
@@ -102,12 +128,14 @@ class Cuda(Device):
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
+        """Make this the thread's current GPU within the context."""
         with torch.cuda.device(self.place):
             torch.cuda.current_stream().query()  # a new thread has no context until its first call of the runtime
             yield
 
     @contextlib.contextmanager
     def worker_job(self) -> Iterator[None]:
+        """Select this GPU for a worker's job, and afterwards clear Inductor's caches and free the job's memory."""
         if self.place.index is not None:
             torch.cuda.set_device(self.place)
         try:
@@ -120,22 +148,31 @@ class Cuda(Device):
 
 
 class Rocm(Cuda):
-    driver_program, tools, variables = "rocm-smi", ("hipcc",), ("ROCM_HOME", "ROCM_PATH")
+    """An AMD GPU."""
+
+    driver_program = "rocm-smi"
+    tools = ("hipcc",)
+    variables = ("ROCM_HOME", "ROCM_PATH")
 
     def without_kernel_compiler(self) -> str | None:
+        """Return None, since NVIDIA's compute capabilities don't apply."""
         return None
 
     def missing_kernel_compiler(self) -> str | None:
+        """Say how to get Triton, if it is missing."""
         return toolchain.missing_triton()
 
     def missing_toolkit(self) -> str | None:
+        """Say how to get ROCm's headers, if they are missing."""
         return toolchain.missing_rocm()
 
     def _architecture(self) -> dict[str, str]:
+        """Name the GPU's architecture and the version of the HIP runtime."""
         return {"gpu": f"{torch.cuda.get_device_properties(self.place).gcnArchName} (runtime {torch.version.hip})"}
 
 
 def _release(graphs: list[Any], device: torch.device) -> None:
+    """Wait for the GPU, destroy the graphs, and have the driver give their memory back."""
     torch.cuda.synchronize(device)
     graphs.clear()
     # Under cudaMallocAsync the driver keeps a graph's memory until it is asked for it, which torch never does.
@@ -145,7 +182,10 @@ def _release(graphs: list[Any], device: torch.device) -> None:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """The finaliser of a dead model, or of its graphs, waits for the card."""
+    """Turn Python's garbage collector off within this context.
+
+    The finaliser of a dead model, or of its graphs, waits for the GPU.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -35,7 +35,8 @@ _HEADERS = "github.com/woct0rdho/triton-windows/releases/v3.0.0-windows.post1"
 
 def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[object]:
     """Describe the tools closely enough that installing or replacing one shows."""
-    tools = [shutil.which(name) for name in (_compiler()[0], "gcc", "as", "ld", *programs)]
+    compiler, _ = _compiler()
+    tools = [shutil.which(name) for name in (compiler, "gcc", "as", "ld", *programs)]
     names = ("CC", "CXX", *variables, "INCLUDE", "LIB", "LD_LIBRARY_PATH")
     triton = importlib.util.find_spec("triton")
     files = [file for file in (*tools, triton and triton.origin, sys.executable) if file]
@@ -43,11 +44,13 @@ def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[objec
 
 
 def _compiler() -> tuple[str, str]:
+    """Return the C++ compiler's command, and what to install to get this platform's usual one."""
     usual, remedy = _COMPILERS.get(sys.platform, _COMPILERS["linux"])
     return os.environ.get("CXX", usual), remedy
 
 
 def missing_compiler() -> str | None:
+    """Say how to get a C++ compiler. None means that it was found."""
     compiler, remedy = _compiler()
     if shutil.which(compiler):
         return None
@@ -57,8 +60,12 @@ def missing_compiler() -> str | None:
 
 
 def missing_cuda_toolkit() -> str | None:
-    """Look where torch will: it takes the first of these that is set, whether or not a toolkit is there."""
-    beside_nvcc = (nvcc := shutil.which("nvcc")) and Path(nvcc).parents[1]
+    """Say how to get the CUDA toolkit. None means that it was found.
+
+    Look where torch will: it takes the first of these that is set, whether or not a toolkit is there.
+    """
+    nvcc = shutil.which("nvcc")
+    beside_nvcc = Path(nvcc).parents[1] if nvcc else None
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or beside_nvcc or "/usr/local/cuda"
     if Path(home, "include", "cuda.h").is_file():
         return None
@@ -66,6 +73,7 @@ def missing_cuda_toolkit() -> str | None:
 
 
 def missing_rocm() -> str | None:
+    """Say how to get ROCm's headers. None means that they were found."""
     home = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH") or "/opt/rocm"
     if Path(home, "include", "hip").is_dir():
         return None
@@ -73,22 +81,33 @@ def missing_rocm() -> str | None:
 
 
 def is_windows() -> bool:
+    """Say whether this is Windows."""
     return sys.platform == "win32"
 
 
 def has_triton() -> bool:
+    """Say whether Triton is installed, without importing it."""
     return importlib.util.find_spec("triton") is not None
 
 
 def missing_triton() -> str | None:
-    """Each maker of cards has a Triton of its own."""
+    """Say how to get Triton. None means that it was found.
+
+    Each maker of GPUs has a Triton of its own, so the advice names no package.
+    """
     return None if has_triton() else "Triton was not found. Install the one that the makers of your torch offer with it"
 
 
 def missing_triton_for_cuda() -> str | None:
-    package, release = "triton-windows" if is_windows() else "triton", _TRITON.get(torch_release())
+    """Say how to get the Triton that fits this torch on an NVIDIA GPU. None means that it was found.
+
+    Its version is checked only on Windows.
+    """
+    package = "triton-windows" if is_windows() else "triton"
+    release = _TRITON.get(torch_release())
     present = next((each.version for each in importlib.metadata.distributions(name=package)), None)
-    if has_triton() and (not is_windows() or None in (present, release) or f"{present}.".startswith(f"{release}.")):
+    may_fit = None in (present, release) or f"{present}.".startswith(f"{release}.")
+    if has_triton() and (not is_windows() or may_fit):
         return None
     fault = f"{package} {present} does not fit torch {torch.__version__}" if has_triton() else "Triton was not found"
     if release is None:
@@ -97,7 +116,10 @@ def missing_triton_for_cuda() -> str | None:
 
 
 def missing_python_headers() -> str | None:
-    """The portable build's Python comes without them. A compiler on Windows also needs the library to link to."""
+    """Say how to get Python's headers. None means that they were found.
+
+    The portable build's Python comes without them. A compiler on Windows also needs the library to link to.
+    """
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
     if not is_windows():
         remedy = "Install them. On Debian or Ubuntu, run `sudo apt install python3-dev`"
