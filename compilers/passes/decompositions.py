@@ -11,7 +11,10 @@ from ..ir.program import VIEW_AS_DTYPE, Program, operator
 
 
 def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Tensor:
-    """In channels-last data a group's numbers are scattered. Summing each row of pixels first reads them in order."""
+    """Compute `aten.group_norm` from the mean and variance of each row of pixels.
+
+    In channels-last data a group's elements are scattered. Summing each row of pixels first reads them in order.
+    """
     if x.ndim < 4:
         return torch.nn.functional.group_norm(x, groups, weight, bias, eps)
     rows = x.movedim(1, -1).flatten(1, -3).float()
@@ -35,7 +38,10 @@ def _view_as(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def fusible_dtype_views(program: Program) -> dict[str, Callable[..., Any]]:
-    """Return a replacement for `view(dtype)`, if the program views only weights so. Nothing writes into those."""
+    """Return the decomposition of `view(dtype)` by its name, or {} if the program views more than weights so.
+
+    Nothing writes into weights, so a copy is as good as a view.
+    """
     weights = set(range(program.first_weight, len(program.inputs)))
     for name, args, _, results in program.steps:
         if name != "constant" and operator(name).is_view and args[0]["value"] in weights:

@@ -8,6 +8,8 @@ from ..ir.program import Program
 
 @dataclass(frozen=True)
 class HostPasses:
+    """A host's rewrite of programs, and its decompositions. The defaults change nothing."""
+
     #: Runs before the device's pass. It must change no result, since a package's name doesn't depend on it.
     rewrite: Callable[[Program], Program] = lambda program: program
     #: A Python file whose `DECOMPOSITIONS` maps operator names to functions. A worker runs it by its path.

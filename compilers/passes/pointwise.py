@@ -8,8 +8,14 @@ from typing import Any
 
 from ..ir.program import Operation, Program, operands, operator
 
-FUSED, GROUP_NORM = "quickstep.fused.default", "quickstep.group_norm.default"
+FUSED = "quickstep.fused.default"
+#: Takes the input, groups, weight, bias, eps, and whether a SiLU follows.
+GROUP_NORM = "quickstep.group_norm.default"
+_DEFAULT_EPS = 1e-5
+#: The most tensors that a kernel of torch's jiterator takes.
 _MAX_INPUTS = 8
+#: A scalar below this fits a C++ float.
+_MAX_SCALAR = 1e38
 #: Each operator in C++, over the names of its arguments.
 _FORMULAS = {
     "add": "{self} + {alpha} * {other}",
@@ -29,7 +35,10 @@ _FORMULAS = {
 
 
 def with_pointwise_fused(program: Program) -> Program:
-    """A step moves into its only user, unless something between them may write into a tensor."""
+    """Return the program with each run of pointwise steps, and each GroupNorm with its SiLU, as one step.
+
+    A step moves into its only user, unless something between them may write into a tensor.
+    """
     uses = Counter([*operands(*program.steps), *program.outputs])
     runs: dict[int, list[Operation]] = {}
     #: The results that may still move, and the places of their runs.
@@ -39,10 +48,12 @@ def with_pointwise_fused(program: Program) -> Program:
         source = movable.get(args[0]["value"]) if name in ("aten.silu.default", "aten.silu_.default") else None
         if source is not None:  # nothing else sees that tensor, so it need not be written
             step = step._replace(op="aten.silu.default")
-        if source is not None and runs[source][-1][0] == GROUP_NORM and not runs[source][-1][1][-1]:
-            runs[place] = [Operation(GROUP_NORM, [*runs.pop(source)[-1][1][:-1], True], {}, results)]
+        if source is not None and _is_group_norm_without_silu(runs[source][-1]):
+            norm = runs.pop(source)[-1]
+            runs[place] = [Operation(GROUP_NORM, [*norm.args[:-1], True], {}, results)]
         elif name == "aten.group_norm.default" and len(args) >= 4 and None not in args[:4] and not kwargs:
-            runs[place] = [Operation(GROUP_NORM, [*[*args, 1e-5][:5], False], {}, results)]
+            x, groups, weight, bias, eps = [*args, _DEFAULT_EPS][:5]
+            runs[place] = [Operation(GROUP_NORM, [x, groups, weight, bias, eps, False], {}, results)]
         elif formula(step) is None:
             runs[place] = [step]
             if name.startswith("quickstep.call_out") or (name != "constant" and operator(name)._schema.is_mutable):
@@ -51,11 +62,17 @@ def with_pointwise_fused(program: Program) -> Program:
         else:
             runs[place] = [step]
             for earlier in [movable[number] for number in operands(step) if number in movable]:
-                if runs[earlier][-1][0] != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MAX_INPUTS:
+                producer = runs[earlier][-1]
+                if producer.op != GROUP_NORM and len(_inputs(runs[earlier] + runs[place])) <= _MAX_INPUTS:
                     runs[place] = runs.pop(earlier) + runs[place]
         if uses[results[0]] == 1:
             movable[results[0]] = place
     return replace(program, steps=[run[0] if len(run) == 1 else _as_one(run) for run in runs.values()])
+
+
+def _is_group_norm_without_silu(step: Operation) -> bool:
+    """Say whether a step is our GroupNorm, and has yet to take in a SiLU."""
+    return step.op == GROUP_NORM and not step.args[-1]
 
 
 def formula(step: Operation) -> str | None:
@@ -67,31 +84,40 @@ def formula(step: Operation) -> str | None:
     parameters = operator(name)._schema.arguments
     named = {each.name: each.default_value for each in parameters} | kwargs
     named |= dict(zip([each.name for each in parameters], args, strict=False))
-    kind = f"gelu {named.pop('approximate')}" if kind == "gelu" else kind
+    if kind == "gelu":
+        kind = f"gelu {named.pop('approximate')}"
     terms = {key: _term(value) for key, value in named.items()}
     return None if None in terms.values() or "out" in terms else _FORMULAS[kind].format(**terms)
 
 
 def _term(value: Any) -> str | None:
+    """Write a tensor or a scalar argument in C++. None means that it is neither, or is no finite fp32 value."""
     if isinstance(value, dict):
         return f"v{value['value']}" if "value" in value else None
-    return (
-        f"({float(value)!r}f)" if type(value) in (int, float) and math.isfinite(value) and abs(value) < 1e38 else None
-    )
+    if type(value) in (int, float) and math.isfinite(value) and abs(value) < _MAX_SCALAR:
+        return f"({float(value)!r}f)"
+    return None
 
 
 def _inputs(run: list[Operation]) -> list[int]:
-    """They go from left to right in the whole formula, since the first of them decides the result's layout."""
+    """Return the numbers of the tensors that a run takes from outside, each once.
+
+    They go from left to right in the whole formula, since the first of them decides the result's layout.
+    """
     leaves: dict[int, list[int]] = {}
     for step in run:
-        leaves[step[3][0]] = [each for number in operands(step) for each in leaves.get(number, [number])]
-    return list(dict.fromkeys(leaves[run[-1][3][0]]))
+        leaves[step.results[0]] = [each for number in operands(step) for each in leaves.get(number, [number])]
+    last = run[-1]
+    return list(dict.fromkeys(leaves[last.results[0]]))
 
 
 def _as_one(run: list[Operation]) -> Operation:
-    """The run is numbered anew, so that equal runs share their kernel."""
+    """Return the `FUSED` step that holds a run's steps as JSON.
+
+    The run is numbered anew, so that equal runs share their kernel.
+    """
     inputs = _inputs(run)
-    numbers = {old: new for new, old in enumerate([*inputs, *[step[3][0] for step in run]])}
+    numbers = {old: new for new, old in enumerate([*inputs, *[step.results[0] for step in run]])}
 
     def anew(item: Any) -> Any:
         return {"value": numbers[item["value"]]} if isinstance(item, dict) else item

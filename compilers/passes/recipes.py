@@ -13,6 +13,9 @@ from . import cpu
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to convert one input of a program into the form that its package takes."""
+
+    #: The input's index in the program.
     input: int
     #: Padding, stride, dilation and groups of a oneDNN convolution; empty for plain channels-last.
     geometry: list[Any]
@@ -28,7 +31,7 @@ class Recipe:
         return self.is_adaptive and cpu.is_wide(weight) and cpu.tiling_for(weight, self.geometry, size) is None
 
     def stand_in(self, weight: Tensor) -> Tensor:
-        """Return a form that needs no preparation, and is right but slower."""
+        """Return the weight in a form that needs no prepacking, and is right but slower."""
         if self.is_adaptive and cpu.is_wide(weight):
             return weight
         # The strides must say channels-last even along axes of size 1: oneDNN picks its output layout by them.
@@ -36,18 +39,21 @@ class Recipe:
         return rows.view(-1).view(rows.shape).permute(0, 3, 1, 2)
 
     def prepared_bytes(self, weight: Tensor, size: Sequence[int]) -> int:
+        """Estimate the bytes of the copy that `prepare` would make for an input of this size."""
         tiling = cpu.tiling_for(weight, self.geometry, size) if self.is_adaptive else None
-        return weight.nbytes if tiling is None else weight.nbytes * tiling.products // 9
+        return weight.nbytes if tiling is None else weight.nbytes * tiling.products // (3 * 3)
 
     def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-        """Return oneDNN's form, and a name for its layout."""
-        kernel, geometry = self._as_kernel(weight), self.geometry
+        """Return the weight prepacked by oneDNN for an input of this size, and a name for its layout."""
+        kernel = self._as_kernel(weight)
+        geometry = self.geometry
         if self.is_adaptive:
             kernel, geometry, size = cpu.kernel_for(weight, geometry, size)
         packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, list(size))
         return packed, bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
 
     def _as_kernel(self, weight: Tensor) -> Tensor:
+        """Return the weight with the four axes of a 2D convolution's. A matrix becomes a 1x1 kernel."""
         if self.is_folded:
             weight = weight.permute(0, 2, 3, 1).flatten(1)
         return weight if weight.ndim == 4 else weight[:, :, None, None]
