@@ -11,8 +11,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Settings:
+    """The user's choices for compiling one model."""
+
     #: None uses only the repositories. "none" also uses the cache, and builds nothing either.
     backend: str | None = "auto"
+    #: Replay whole steps, or else single blocks, as CUDA graphs.
     cuda_graph: bool = False
     #: Run a block eagerly while it is being traced, built or loaded.
     background: bool = False
@@ -27,4 +30,5 @@ class Settings:
 
     @property
     def waits_for_nothing(self) -> bool:
+        """Whether a run postpones tracing and loading, as well as builds."""
         return self.background and not self.waits_for_loads

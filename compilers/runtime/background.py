@@ -1,4 +1,4 @@
-"""Trace, build and load for a call after its run has gone on without that."""
+"""Trace, build and load for a block call in the background, after its run has gone on eagerly."""
 
 import torch
 from torch import nn
@@ -20,20 +20,31 @@ from .sites import Site
 
 
 def prepare_later(model: nn.Module, planner: Planner, site: Site, module: nn.Module, live_call: Call) -> None:
-    """Put a block's call on the backlog. That keeps no tensor of the call, and ends when the model is freed."""
+    """Put the tracing of a block's call, and the fetching of its package, on the backlog.
+
+    The chore keeps no tensor of the call, and ends when the model is freed.
+    """
     context = planner.context
     host, path, label = context.host, site.path, site.label
-    call, options = live_call.without_data(), seal(host.options.view(module, live_call.options), "an option")
-    default_dtype, is_inference = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+    call = live_call.without_data()
+    options = seal(host.options.view(module, live_call.options), "an option")
+    default_dtype = torch.get_default_dtype()
+    is_inference = torch.is_inference_mode_enabled()
 
     def trace_and_fetch(pace: Pace) -> None:
-        if (block := Block(module, host.weights, call.dtype, call.device)).obstacle:
+        """Trace the call and load its package. Raise Postponed while a worker builds that."""
+        block = Block(module, host.weights, call.dtype, call.device)
+        if block.obstacle:
             return
         need = planner.request_for(path, block, call, options, pace)
-        if need is not None and isinstance(build := planner.packages.fetch(need, pace), Task):
+        if need is None:
+            return
+        build = planner.packages.fetch(need, pace)
+        if isinstance(build, Task):
             raise Postponed(build.done)
 
     def prepare(pace: Pace) -> None:
+        """Do the chore in the call's inference mode and on its device, and report a failure."""
         if (torch_state(), torch.get_default_dtype()) != (call.torch_state, default_dtype):
             return  # the trace would be filed under a state that it did not see, so a job must make it
         try:

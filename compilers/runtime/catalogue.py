@@ -54,6 +54,8 @@ class Match:
 
 
 class Catalogue:
+    """The traces, packages and evidence of one cache folder, which all the process's runs share."""
+
     def __init__(self, folder: Path) -> None:
         self.store = Store(folder, STATUS)
         prune(self.store)
@@ -73,36 +75,48 @@ class Catalogue:
     ) -> Match | None:
         """Find the trace that fits the call best, or make one. None means that not even a new trace's guards hold.
 
-        `options` are the host's view of the call's.
+        `options` are the host's view of the call's. Raise Untraceable if the block has too many variants already, and
+        Postponed if the pace leaves the tracing for later.
         """
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.blocks.free_axes(block.module, call)
         kinds = [(tensor.ndim, dtype_name(tensor.dtype)) for tensor in call.tensors]
-        # The choice of attention kernel depends on the card.
+        # The choice of attention kernel depends on the GPU.
         device = device_for(call.device).description.get("gpu", call.device.type)
         process = [device, str(torch.get_default_dtype()), str(torch.__version__), sys.version_info[:2]]
-        if (unknown := host.unknown_originals()) or call.torch_state != USUAL:
+        unknown = host.unknown_originals()
+        if unknown or call.torch_state != USUAL:
             process += [unknown, call.torch_state]
         key = digest([block.key, call.spec, kinds, named, process])
         twin = functools.cache(lambda: Twin(block, [object() for _ in block.weights], CallOut()))
 
         def fit(trace: Trace | Refusal) -> Match | None:
-            if (isinstance(trace, Trace) and trace.revision != REVISION) or not trace.guards.options_hold(options):
+            """Return the trace's match with this call, or None if the trace can't be used for it."""
+            if isinstance(trace, Trace) and trace.revision != REVISION:
+                return None
+            if not trace.guards.options_hold(options):
                 return None
             watch = trace.guards.watch(twin().roots, watches)
             match = None if watch is None else _match(trace, watch, shapes)
             if match is None or isinstance(trace, Refusal):
                 return match
-            return None if self.evidence.get(WRONG_AT_SIZE_ONE, (trace.digest, *match.broken_assumptions)) else match
+            is_distrusted = self.evidence.get(WRONG_AT_SIZE_ONE, (trace.digest, *match.broken_assumptions))
+            return None if is_distrusted else match
 
-        if known := [match for trace in self._known(key) if (match := fit(trace))]:
+        fits = map(fit, self._known(key))
+        known = [match for match in fits if match is not None]
+        if known:
             return min(known, key=lambda match: (isinstance(match.trace, Refusal), len(match.broken_assumptions)))
 
-        variants, name = self._variants.setdefault(block.key, set()), host.blocks.kind(block.module)
+        variants = self._variants.setdefault(block.key, set())
+        name = host.blocks.kind(block.module)
         self._require_room(variants, name)
         with pace.work(TRACE_SECONDS):
-            free, trace = named or _free_axes(block, call), None
-            if (grown := _example_shapes(shapes, named)) != shapes:
+            # Try sizes of 1 raised to 2, then the call's own sizes, and last those with no axis free.
+            free = named or _free_axes(block, call)
+            trace = None
+            grown = _example_shapes(shapes, named)
+            if grown != shapes:
                 trace = _trace(block, call, options, host, grown, free, pace)
             if not isinstance(trace, Trace) or fit(trace) is None:
                 trace = _trace(block, call, options, host, shapes, free, pace)
@@ -117,26 +131,39 @@ class Catalogue:
         self.evidence.keep(WRONG_AT_SIZE_ONE, (trace.digest, *broken_assumptions), True)
 
     def may_open(self, kind: type, call: Call, most: int) -> bool:
-        """Each value of a number within an object needs a trace. One that keeps changing gets its object sealed."""
-        if len(known := self._opened.setdefault((kind.__qualname__, without_values(call.spec)), set())) < most:
+        """Say whether the objects among a call's arguments may be opened up, and count this variant of them.
+
+        Each value of a number within an object needs a trace. So after `most` variants, the object is sealed instead.
+        """
+        known = self._opened.setdefault((kind.__qualname__, without_values(call.spec)), set())
+        if len(known) < most:
             known.add(call.spec)
         return call.spec in known
 
     def _require_room(self, variants: set[Hashable], name: str) -> None:
-        """Refuse one trace too many. A monkey patch can change a block's key itself, so its class has a limit too."""
+        """Raise Untraceable if the block has reached its limit of traces.
+
+        A monkey patch can change a block's key itself, so its class has a limit too.
+        """
         for count, most in ((len(variants), MAX_VARIANTS), (self._traced_here[name], _MAX_OF_ONE_NAME)):
             if count >= most:
                 details = f"it keeps changing, and has reached the limit of {most} variants"
                 raise Untraceable(details, Code.KEEPS_CHANGING)
 
     def _known(self, key: str) -> list[Trace | Refusal]:
+        """Return the traces and refusals under a key. The cache folder is read if none is in memory."""
         with self._lock:
-            if key not in self._traces and (stored := self.store.documents("traces", key, Trace.read)):
-                self._traces[key] = stored
+            if key not in self._traces:
+                stored = self.store.documents("traces", key, Trace.read)
+                if stored:
+                    self._traces[key] = stored
             return list(self._traces.get(key, ()))
 
     def _remember(self, key: str, trace: Trace | Refusal, variants: set[Hashable]) -> None:
-        """Traces that differ only in the options that they passed on are one variant."""
+        """Keep a new trace or refusal, count its variant, and store a trace in the cache folder.
+
+        Traces that differ only in the options that they passed on are one variant.
+        """
         with self._lock:
             variants.add((key, trace.guards.state_digest, trace.digest if isinstance(trace, Trace) else trace.reason))
             self._traces.setdefault(key, []).append(trace)
@@ -145,25 +172,30 @@ class Catalogue:
 
 
 def _free_axes(block: Block, call: Call) -> FreeAxes:
-    """A width that is only ever divided, as a table of modulations is, would stay a symbol and slow all down.
+    """Return the axes of each input whose sizes may vary in the trace.
 
-    So last axes that fit the weights are fixed. Calls without objects go without, to keep their published programs.
+    A width that is only ever divided, as that of a tensor of modulations is, would stay a symbol and slow all down. So
+    last axes that fit the weights are fixed. Calls without objects go without, to keep their published programs.
     """
     widths = {weight.shape[-1] for weight in block.weights if len(weight.shape) == 2 and weight.shape[-1] > 1}
-    widths &= {tensor.shape[-1] for tensor in call.tensors if tensor.ndim == 3} if call.has_objects else set()
+    if call.has_objects:
+        widths &= {tensor.shape[-1] for tensor in call.tensors if tensor.ndim == 3}
+    else:
+        widths = set()
 
-    def is_width(tensor: torch.Tensor) -> bool:
+    def ends_in_width(tensor: torch.Tensor) -> bool:
         return tensor.ndim == 3 and tensor.is_floating_point() and any(tensor.shape[-1] % n == 0 for n in widths)
 
-    return [list(range(tensor.ndim - is_width(tensor))) for tensor in call.tensors]
+    return [list(range(tensor.ndim - 1 if ends_in_width(tensor) else tensor.ndim)) for tensor in call.tensors]
 
 
 def _example_shapes(shapes: Shapes, named: FreeAxes | None) -> Shapes:
     """Return the shapes to trace with. Batch 1 becomes 2, because sizes 0 and 1 are specialised.
 
-    Beside an input with a larger batch, one of batch 1 is a table that the whole batch shares, and stays at 1.
+    Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1.
     """
-    batch = 2 if named else max([2, *[shape[0] for shape in shapes[:1] if shape]])
+    first = shapes[0] if shapes else ()
+    batch = 2 if named or not first else max(2, first[0])
     has_batch_one = all(shape[0] < 2 for shape in shapes if shape)
     free = named or [[0] if has_batch_one else [] for _ in shapes]
     pairs = zip(shapes, free, strict=True)
@@ -171,22 +203,27 @@ def _example_shapes(shapes: Shapes, named: FreeAxes | None) -> Shapes:
 
 
 def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) -> Match | None:
+    """Return how a trace whose guards hold can serve inputs of these shapes, or None if it can't."""
     if isinstance(trace, Refusal):
         return Match(trace, watch)
     if not trace.takes_same_branches(shapes):
         return None
-    if (broken := trace.shape_guards.broken_assumptions(shapes)) is not None:
+    broken = trace.shape_guards.broken_assumptions(shapes)
+    if broken is not None:
         # Along an axis of size 1, strides are not what the trace saw.
         return None if broken and trace.reads_strides else Match(trace, watch, shapes, tuple(broken))
-    # Traced from batch 1, a table shared by the whole batch looked batched too. Spread it over the batch, unless the
+    # Traced from batch 1, a tensor shared by the whole batch looked batched too. Spread it over the batch, unless the
     # block's Python may have asked about that.
     if trace.reads_strides or any(branch is True or mentions_axis(branch, 0) for branch in trace.branches):
         return None
     shared = [i for i, shape in enumerate(shapes) if shape[:1] == (1,) and i not in trace.program.written]
-    spread = [(*shapes[0][:1], *shape[1:]) if i in shared else shape for i, shape in enumerate(shapes)]
-    if shapes[0] and (broken := trace.shape_guards.broken_assumptions(spread)) is not None:
-        return Match(trace, watch, spread, (*broken, *[-1 - index for index in shared]))
-    return None
+    first = shapes[0]
+    spread = [(*first[:1], *shape[1:]) if i in shared else shape for i, shape in enumerate(shapes)]
+    broken = trace.shape_guards.broken_assumptions(spread) if first else None
+    if broken is None:
+        return None
+    # A spread input is a departure too. Its entry is negative, to differ from the shape guards' indices.
+    return Match(trace, watch, spread, (*broken, *[-1 - index for index in shared]))
 
 
 def shared_catalogue() -> Catalogue:

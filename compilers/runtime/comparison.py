@@ -21,6 +21,7 @@ from .trial import Trial
 _HALF = (torch.float16, torch.bfloat16)
 #: For each dtype, an integer type of its size and the bit that a nudge flips. That is the last one in half precision.
 _NUDGED_BITS = {torch.float16: (torch.int16, 1), torch.bfloat16: (torch.int16, 1), torch.float32: (torch.int32, 2**11)}
+#: A nudge changes one element in so many.
 _NUDGE_STEP = 7
 #: Each side meets rounding errors of its own.
 _ROUNDINGS = 2
@@ -28,6 +29,8 @@ _ROUNDINGS = 2
 
 @dataclass(frozen=True)
 class Agreement:
+    """What a comparison found, where the compiled and the eager side agreed."""
+
     #: The program's outputs, unless their memory was needed.
     outputs: Sequence[Tensor] | None
     compiled_seconds: float
@@ -50,7 +53,10 @@ class _Effects(NamedTuple):
 
 
 def compare(trial: Trial, known_noise: float) -> Agreement | None:
-    """Return None if the two differ. `known_noise` is a share of error that rounding has explained before."""
+    """Run a trial eagerly and compiled, and return how well the two agree. None means that they differ.
+
+    `known_noise` is a share of error that rounding has explained before. Raise Fallback if the eager result has a NaN.
+    """
     expected = _eager_effects(trial)
     if any(result.has_nan for result in expected.tensors):
         raise Fallback("its eager result is not a number, so the compiled one can't be compared with it")
@@ -63,7 +69,8 @@ def compare(trial: Trial, known_noise: float) -> Agreement | None:
     difference = max([_share(error, size) for error, size in zip(errors, added, strict=True)], default=0.0)
     tolerance = max(trial.plan.package.tolerance or device_for(trial.call.device).tolerance, known_noise)
     allowed = [tolerance * size + _last_digit(result) for size, result in zip(added, expected.tensors, strict=True)]
-    if not (doubtful := [index for index, error in enumerate(errors) if not error <= allowed[index]]):
+    doubtful = [index for index, error in enumerate(errors) if not error <= allowed[index]]  # a NaN is doubtful too
+    if not doubtful:
         return Agreement(outputs, seconds, expected.seconds, difference)
     if trial.call.dtype not in _HALF and not trial.plan.block.rounds_inputs:
         return None
@@ -79,9 +86,13 @@ def compare(trial: Trial, known_noise: float) -> Agreement | None:
 
 
 def _eager_effects(trial: Trial, is_nudged: bool = False) -> _Effects:
-    inputs, options, written = trial.copied_inputs(), trial.copied_options(), trial.plan.trace.program.written
-    for tensor in inputs if is_nudged else ():
-        flip_low_bits(tensor)
+    """Run the eager block on copies, and sketch its effects. `is_nudged` first flips low bits of the inputs."""
+    inputs = trial.copied_inputs()
+    options = trial.copied_options()
+    written = trial.plan.trace.program.written
+    if is_nudged:
+        for tensor in inputs:
+            flip_low_bits(tensor)
     versions = [tensor._version for tensor in inputs]
     result, seconds = trial.timed_eager(inputs, options)
     changed = {index for index, tensor in enumerate(inputs) if tensor._version != versions[index]}
@@ -90,7 +101,9 @@ def _eager_effects(trial: Trial, is_nudged: bool = False) -> _Effects:
 
 
 def _compiled_effects(trial: Trial, outputs: Sequence[Tensor]) -> _Effects:
-    trace, options = trial.plan.trace, trial.copied_options()
+    """Return the effects that the program's outputs stand for, without applying them to the live call."""
+    trace = trial.plan.trace
+    options = trial.copied_options()
     count = len(trace.program.outputs)
     options.update(unflatten(trace.option_writes, trial.tensors))
     result = unflatten(trace.result, [*trial.tensors, *outputs[:count]])
@@ -98,13 +111,16 @@ def _compiled_effects(trial: Trial, outputs: Sequence[Tensor]) -> _Effects:
 
 
 def _effects(result: Any, options: dict[str, Any], inputs: Sequence[Tensor], written: Sequence[Tensor]) -> _Effects:
+    """Describe a result and the options, and sketch the result's new tensors and the written inputs."""
     tensors = list(inputs)
     structure = flatten(result, tensors, literal)
     plain = {name: value for name, value in options.items() if type(value) is not dict}  # those can hold themselves
-    return _Effects((structure, describe_data(plain)), list(map(Sketch, [*tensors[len(inputs) :], *written])))
+    new_tensors = tensors[len(inputs) :]
+    return _Effects((structure, describe_data(plain)), list(map(Sketch, [*new_tensors, *written])))
 
 
 def _form(effects: _Effects) -> object:
+    """Return what must be exactly equal on both sides: the structure, and each tensor's shape and dtype."""
     return effects.structure, [(tensor.shape, tensor.dtype) for tensor in effects.tensors]
 
 
@@ -123,19 +139,21 @@ def _last_digit(result: Sketch) -> float:
     """Return how far storing a result in its dtype can move it."""
     if result.is_exact:
         return 0.0
-    return torch.finfo(result.dtype).eps * (0.5 if result.dtype in _HALF else 4) * result.size
+    epsilons = 0.5 if result.dtype in _HALF else 4
+    return torch.finfo(result.dtype).eps * epsilons * result.size
 
 
 def _share(part: float, whole: float) -> float:
+    """Return `part / whole`, or 0 if the whole is 0."""
     return part / whole if whole else 0.0
 
 
 @torch.inference_mode()
 def flip_low_bits(tensor: Tensor) -> None:
-    """Flip a low bit in a seventh of the numbers. Zeros and infinities stay, since masks are made of them.
+    """Flip a low bit in a seventh of the elements, in place. Zeros and infinities stay, since masks are made of them.
 
     Every token or pixel must get some, or the block would round most of them as it did before. Channels may come
-    second or last, so the chosen numbers lie on diagonals of those two axes.
+    second or last, so the chosen elements lie on diagonals of those two axes.
     """
     if tensor.dtype not in _NUDGED_BITS or not tensor.ndim or 0 in tensor.stride():
         return

@@ -13,7 +13,10 @@ from .report import Report
 
 @dataclass(frozen=True, eq=False)
 class RunContext:
-    """Holds neither the model nor its weights, since the backlog keeps it after the run."""
+    """What the parts of one run share.
+
+    It holds neither the model nor its weights, since the backlog keeps it after the run.
+    """
 
     host: Host
     settings: Settings

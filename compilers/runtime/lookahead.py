@@ -35,6 +35,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], pl
     host = context.host
 
     def pretend(router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Order a block's build, and return zeros in the place of its outputs."""
         if (site := sites.get(router.module)) is None:
             return router.plain(args, kwargs)
         with unwatched():
@@ -58,8 +59,8 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], pl
         if options is None or not is_complete(call.spec) or reading.obstacle or reading.calls_out:
             return
         args, kwargs = unflatten(call.spec, [tensor.clone() for tensor in call.tensors], seal(options, "an option"))
-        cards = [call.device] if device_for(call.device).is_gpu else []
-        with torch.random.fork_rng(cards, device_type=call.device.type), handled_by(pretend):
+        gpus = [call.device] if device_for(call.device).is_gpu else []
+        with torch.random.fork_rng(gpus, device_type=call.device.type), handled_by(pretend):
             read_step(reading, host, args, kwargs)
     except (Exception, NeedsPython) as error:
         if isinstance(error, Exception) and host.user.must_propagate(error) and not is_out_of_memory(error):
@@ -73,12 +74,15 @@ class Rehearsal:
     """A run that orders its builds without waiting for them, and is repeated if it has ordered any."""
 
     def __init__(self, model: nn.Module, device: torch.device, context: RunContext) -> None:
-        self._model, self._device, self._context = model, device, context
+        self._model = model
+        self._device = device
+        self._context = context
         #: It has gone on without a build, so its calls will be made again and don't count.
         self.will_repeat = False
 
     @functools.cached_property
     def _may_run_twice(self) -> bool:
+        """Whether the model is free of patches and hooks, which must not run twice."""
         reading = Block(self._model, self._context.host.weights, torch.float32, self._device)
         return not (reading.obstacle or reading.calls_out or self._model._forward_hooks)
 
@@ -89,7 +93,11 @@ class Rehearsal:
             raise Postponed(build.done)
 
     def first_pass(self, work: Callable[[], Any]) -> Any:
-        """Do the work, and return its result. If it `will_repeat`, wait for its builds and undo its effects instead."""
+        """Do the work, and return its result.
+
+        If it `will_repeat`, wait for its builds, restore the weights' and the random generators' state, and return
+        None.
+        """
         generators = [torch, torch.get_device_module(self._device)] if device_for(self._device).is_gpu else [torch]
         states = [generator.get_rng_state() for generator in generators]
         rewind = self._context.host.weights.rewind_point(self._model)

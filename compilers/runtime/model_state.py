@@ -6,6 +6,8 @@ from .verifier import History
 
 
 class ModelState:
+    """One model's prepacked weights, CUDA graphs and history of comparisons. It is true while it holds memory."""
+
     def __init__(self) -> None:
         self.prepacked = PrepackedWeightCache()
         self.graphs = Graphs()
@@ -17,5 +19,6 @@ class ModelState:
         return bool(self.prepacked or self.graphs)
 
     def release(self) -> None:
+        """Free the CUDA graphs and the prepacked weights."""
         self.graphs.release()
         self.prepacked.release()

@@ -8,6 +8,8 @@ from .plan import Plan
 
 
 class Compiled(NamedTuple):
+    """The plan runs in the place of the block."""
+
     plan: Plan
 
 
@@ -25,6 +27,8 @@ class Split(NamedTuple):
 
 
 class Eager(NamedTuple):
+    """The block runs as plain PyTorch, for a reason that the user sees."""
+
     reason: Reason
     #: The plan that was passed over as slower, if that is the reason. Its guards hold for the eager block too.
     plan: Plan | None = None

@@ -27,10 +27,15 @@ AnyPackage = Package | ForeignPackage
 
 
 class InputsOverwritten(Exception):
-    """A call has failed, for its cause, when it may have written into its inputs. The eager block can't take over."""
+    """A compiled call failed when it may have written into its inputs, so the eager block can't take over.
+
+    The call's own error is the `__cause__`.
+    """
 
 
 class Plan:
+    """A block, its trace and a package, put together so that they can be called for one kind of call."""
+
     def __init__(
         self,
         block: Block,
@@ -42,17 +47,21 @@ class Plan:
         prepacked_cache: PrepackedWeightCache,
         may_write_in_place: bool,
     ) -> None:
-        self.block, self.trace, self.package, self.shapes = block, trace, package, shapes
+        self.block = block
+        self.trace = trace
+        self.package = package
+        self.shapes = shapes
         self.broken_assumptions = broken_assumptions
         self._host = host
-        first = trace.program.first_weight
-        recipes = {recipe.input - first: recipe for recipe in package.recipes if recipe.input >= first}
+        first_weight = trace.program.first_weight
+        recipes = {recipe.input - first_weight: recipe for recipe in package.recipes if recipe.input >= first_weight}
         self.weights = plan_weights(block, recipes, host, shapes, prepacked_cache)
-        turned = {recipe.input for recipe in package.recipes if recipe.input < first}
+        channels_last_inputs = {recipe.input for recipe in package.recipes if recipe.input < first_weight}
         self._layouts = [
-            CHANNELS_LAST[len(s)] if i in turned else torch.contiguous_format for i, s in enumerate(shapes)
+            CHANNELS_LAST[len(shape)] if index in channels_last_inputs else torch.contiguous_format
+            for index, shape in enumerate(shapes)
         ]
-        self._gives_channels_last = bool(turned)
+        self._gives_channels_last = bool(channels_last_inputs)
         #: The outputs that the package leaves in another tensor's memory, once it has run.
         self._aliased_outputs: list[int] | None = None
         self.is_foreign = isinstance(package, ForeignPackage)
@@ -68,9 +77,9 @@ class Plan:
         if any(site.kind != "kernel" for site in trace.call_outs):
             self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
         self.identity = (package.name, trace.digest)
-        #: Blocks are of one kind if the same classes run the same operators in the same way, whatever their widths.
         classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
         dtypes = sorted({dtype for dtype, _ in trace.program.inputs})
+        #: Blocks are of one kind if the same classes run the same operators in the same way, whatever their widths.
         self.kind = digest([classes, trace.program.operators_digest, dtypes, package.backend_name, block.is_resident])
         self._has_run = False
         self._package_writes = isinstance(package, Package) and package.writes_in_place
@@ -78,10 +87,14 @@ class Plan:
         self._may_write = may_write_in_place and all(site.kind in ("kernel", "weight") for site in trace.call_outs)
 
     def __call__(self, call: Call) -> Any:
-        """Run a live call. The first works on copies, and so shows that the package runs at these sizes."""
+        """Run a live call, and return the block's result. Raise InputsOverwritten if it fails while running in place.
+
+        The first works on copies, and so shows that the package runs at these sizes.
+        """
         in_place = self._package_writes and self._may_write and self._has_run
         with ExitStack() as stack:
-            weights, answer = self.weights.current(stack), self.answer(call.tensors, call.options)
+            weights = self.weights.current(stack)
+            answer = self.answer(call.tensors, call.options)
             try:
                 result = self.finish(call, self.execute(call.tensors, weights, answer, None, in_place))
             except Exception as error:
@@ -95,17 +108,22 @@ class Plan:
     def has_attention_built_in(self) -> bool:
         """Say whether a compiler has picked one of torch's attention kernels for good."""
         is_native = not isinstance(self.package, Package) or self.package.backend.has_fixed_kernels
-        return is_native and any("scaled_dot_product" in name for name, *_ in self.trace.program.steps)
+        return is_native and any("scaled_dot_product" in step.op for step in self.trace.program.steps)
 
     def accepts(self, shapes: Shapes) -> bool:
         """Say whether the trace and the package hold for other sizes as far as they do for the plan's own."""
-        own, others = ([*each, *[weight.shape for weight in self.block.weights]] for each in (self.shapes, shapes))
+        weight_shapes = [weight.shape for weight in self.block.weights]
+        own = [*self.shapes, *weight_shapes]
+        others = [*shapes, *weight_shapes]
         guards = (self.trace.shape_guards, self.package.shape_guards)
         is_alike = all(each.broken_assumptions(others) == each.broken_assumptions(own) for each in guards)
         return is_alike and self.trace.takes_same_branches(shapes)
 
     def aliasing_hazard(self, call: Call) -> str | None:
-        """A package takes its inputs as separate. Say how that would show in this call, if it would."""
+        """Return why memory that its inputs share would make this call wrong, or None if it would not.
+
+        A package takes its inputs as separate.
+        """
         tensors = call.tensors
         for index in self.trace.program.written:
             if any(may_overlap(tensors[index], other) for i, other in enumerate(tensors) if i != index):
@@ -132,9 +150,10 @@ class Plan:
         program = self.trace.program
         wanted = zip(tensors, shapes or self.shapes, self._layouts, strict=True)
         inputs = [dense(t if t.shape == shape else t.expand(shape), layout) for t, shape, layout in wanted] + weights
-        for index in program.written if self._package_writes and not in_place else ():
-            if may_overlap(inputs[index], tensors[index]):
-                inputs[index] = inputs[index].clone()
+        if self._package_writes and not in_place:
+            for index in program.written:
+                if may_overlap(inputs[index], tensors[index]):
+                    inputs[index] = inputs[index].clone()
         outputs = list(answering(answer, lambda: self._run(inputs)) if self.trace.call_outs else self._run(inputs))
         if self._package_writes:
             outputs[len(program.outputs) :] = [inputs[index] for index in program.written]
@@ -146,24 +165,30 @@ class Plan:
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
         """Write into the options and inputs that the block writes into, and build its result."""
-        if len(writes := self.trace.last_option_writes if self.has_patches else self.trace.option_writes) > 1:
+        writes = self.trace.last_option_writes if self.has_patches else self.trace.option_writes
+        if len(writes) > 1:  # the first item of a spec only names its type
             call.options.update(unflatten(writes, call.tensors))
         program, blocks, module = self.trace.program, self._host.blocks, self.block.module
+        count = len(program.outputs)  # the written inputs' new values follow
         if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
-            outputs = [*map(Tensor.contiguous, outputs[: len(program.outputs)]), *outputs[len(program.outputs) :]]
-        tensors = [*call.tensors, *outputs[: len(program.outputs)]]
+            outputs = [*map(Tensor.contiguous, outputs[:count]), *outputs[count:]]
+        tensors = [*call.tensors, *outputs[:count]]
         for place, source, steps in self.trace.views:
             viewed = tensors[source] if source < len(tensors) else self.block.weights[source - len(tensors)].resident
             if viewed is not None:
                 tensors[place] = program.view(viewed, steps, self.shapes)
-        for index, value in zip(program.written, outputs[len(program.outputs) :], strict=True):
+        for index, value in zip(program.written, outputs[count:], strict=True):
             if value is not call.tensors[index]:
                 call.tensors[index].copy_(value)  # last, since a failure would run the block again
         return unflatten(self.trace.result, tensors)
 
     def _find_aliased(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:
-        """A compiler drops work that changes no value, such as `table * 1.0`, and computes equal results once."""
-        program, views = self.trace.program, {place for place, *_ in self.trace.views}
+        """Return the indices of outputs that wrongly share memory with an input or an earlier output.
+
+        A compiler drops work that changes no value, such as `x * 1.0`, and computes equal results once.
+        """
+        program = self.trace.program
+        views = {view.place for view in self.trace.views}
         own = [index for index in range(len(program.outputs)) if program.first_weight + index not in views]
         return [
             index
@@ -172,6 +197,7 @@ class Plan:
         ]
 
     def _run(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Call the package, and raise a shortage of memory as `torch.OutOfMemoryError`."""
         try:
             return self.package.run(inputs)
         except RuntimeError as error:

@@ -13,13 +13,21 @@ from ..passes.recipes import Recipe
 from ..support.strides import dense
 from .prepacking import PrepackedCopy, PrepackedWeightCache
 
+#: No cache has this generation, so the copies count as out of date.
+_NO_GENERATION = -1
+
 
 class PlanWeights:
-    """Passes weights dense, and channels-last where a recipe asks. It keeps no copies, as a GPU is short of memory."""
+    """A block's weights for its package: dense, and channels-last where a recipe asks.
+
+    It keeps no copies, as a GPU is short of memory.
+    """
 
     def __init__(self, block: Block, recipes: dict[int, Recipe], host: Host) -> None:
-        """`recipes` are by the index of their weight in the block."""
-        self._block, self._recipes, self._host = block, recipes, host
+        """Take the `recipes` by the index of their weight in the block."""
+        self._block = block
+        self._recipes = recipes
+        self._host = host
         #: The last result of `current`, if it stays valid, and those of its weights that were passed as they are.
         self._ready: list[Tensor] | None = None
         self._unconverted: list[Tensor] = []
@@ -59,6 +67,7 @@ class PlanWeights:
         return converted is source and index not in self._recipes
 
     def _convert(self, index: int, source: Tensor) -> Tensor:
+        """Return one weight in the layout that the package takes."""
         if (recipe := self._recipes.get(index)) is None:
             return dense(source)
         if not source.is_contiguous(memory_format=torch.channels_last):
@@ -67,7 +76,7 @@ class PlanWeights:
 
 
 class OneDnnWeights(PlanWeights):
-    """Passes oneDNN's prepacked copies, which the model keeps from run to run where they fit in memory."""
+    """A block's weights as oneDNN's prepacked copies, which the model keeps from run to run where they fit."""
 
     def __init__(
         self, block: Block, recipes: dict[int, Recipe], host: Host, shapes: Shapes, cache: PrepackedWeightCache
@@ -85,32 +94,38 @@ class OneDnnWeights(PlanWeights):
         #: The copies among those, each with its source.
         self._copies: list[tuple[PrepackedCopy, Tensor]] = []
         self._addresses: tuple[int, ...] = ()
-        self._generation = -1
+        self._generation = _NO_GENERATION
 
     @property
     def is_fully_prepacked(self) -> bool:
+        """Whether each weight for oneDNN has its fastest form, once the copies are brought up to date."""
         self.prepare()
         return all(tensor is not None for tensor in self._prepacked.values())
 
     @property
     def prepacked_addresses(self) -> tuple[int, ...]:
+        """The addresses of oneDNN's weights, with 0 for a missing copy, once the copies are brought up to date."""
         self.prepare()
         return self._addresses
 
     def prepare(self) -> None:
+        """Ask the cache for the copies again, if its generation has changed or a weight has been written."""
         if self._generation == self._cache.generation:
             if all(copy.is_of(source) for copy, source in self._copies):
                 return
             self._cache.verify_again(mid_run=True)
         generation = self._cache.generation
-        self._generation, self._ready, self._prepacked, self._copies = -1, None, {}, []
+        self._generation = _NO_GENERATION
+        self._ready = None
+        self._prepacked = {}
+        self._copies = []
         for index in self._sizes:
             self._prepacked[index] = self._prepack(index)
         self._addresses = tuple(map(_address, self._prepacked.values()))
         self._generation = generation  # only now, as making a copy may run out of memory
 
     def for_any_size(self, stack: ExitStack) -> list[Tensor]:
-        """Return them without the prepacked copies, which oneDNN takes very long to convert for another size."""
+        """Return the weights without the prepacked copies, which oneDNN takes very long to convert for another size."""
         self.prepare()
         return [
             self._recipes[index].stand_in(source) if index in self._sizes else self._convert(index, source)
@@ -118,6 +133,7 @@ class OneDnnWeights(PlanWeights):
         ]
 
     def _prepack(self, index: int) -> Tensor | None:
+        """Return a weight's fastest form, which is itself or a copy. None if it is not resident, or gets no copy."""
         weight, recipe, size = self._block.weights[index], self._recipes[index], self._sizes[index]
         if weight.resident is None or recipe.takes_as_it_is(weight.resident, size):
             return weight.resident
@@ -127,11 +143,13 @@ class OneDnnWeights(PlanWeights):
         return copy.tensor
 
     def _lasts(self, index: int, converted: Tensor, source: Tensor) -> bool:
+        """Say whether later calls may reuse a converted weight, as they may a prepacked copy."""
         if index in self._sizes:
             return converted is source or converted is self._prepacked[index]
         return super()._lasts(index, converted, source)
 
     def _convert(self, index: int, source: Tensor) -> Tensor:
+        """Return a weight's prepacked form if it has one, or else its stand-in or its plain conversion."""
         if index not in self._sizes:
             return super()._convert(index, source)
         prepacked = self._prepacked[index]
@@ -148,6 +166,7 @@ def plan_weights(
 
 
 def _address(tensor: Tensor | None) -> int:
+    """Return the address of a tensor's data, even in oneDNN's layout, or 0 for None."""
     if tensor is None:
         return 0
     return int(torch.ops.mkldnn.data_ptr(tensor) if tensor.is_mkldnn else tensor.data_ptr())

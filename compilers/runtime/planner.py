@@ -23,10 +23,14 @@ from .sites import Decision, Site
 
 
 class Planner:
-    """Serves live calls, the look-ahead and the backlog. It holds neither the model nor its weights."""
+    """Finds the trace and the package for live calls, the look-ahead and the backlog.
+
+    It holds neither the model nor its weights.
+    """
 
     def __init__(self, context: RunContext) -> None:
-        self.context, self.packages = context, PackageProvider(context)
+        self.context = context
+        self.packages = PackageProvider(context)
         self._watches: SharedWatches = {}
 
     def decide(
@@ -60,7 +64,7 @@ class Planner:
     def request_for(
         self, path: str, block: Block, call: Call, options: dict[str, Any], pace: Pace
     ) -> PackageRequest | None:
-        """Trace a call ahead of its run, and return the package that it will need. None means that it has no trace."""
+        """Trace a call ahead of its run, and return the request for its package. None means that it has no trace."""
         block, match = self._match(block, call, options, pace)
         if match is None or not isinstance(match.trace, Trace):
             return None
@@ -75,11 +79,23 @@ class Planner:
         return (block, match) if recast is block else self._match(recast, call, options, pace)
 
     def _plan(self, need: PackageRequest, before_waiting: Callable[[Task[Package]], None]) -> Outcome:
+        """Get the package and return its plan as Compiled, or Eager if its built-in attention may not be used.
+
+        Raise Postponed where the run does not wait for the package, and BuildError if there is none.
+        """
         context, block = self.context, need.block
         package = self.packages.get(need, before_waiting)
         may_write_in_place = not context.catalogue.evidence.get(FAILED_IN_PLACE, "any block", context.memory)
-        sizes = need.match.shapes, need.match.broken_assumptions
-        plan = Plan(block, need.trace, package, *sizes, context.host, context.memory.prepacked, may_write_in_place)
+        plan = Plan(
+            block,
+            need.trace,
+            package,
+            need.match.shapes,
+            need.match.broken_assumptions,
+            context.host,
+            context.memory.prepacked,
+            may_write_in_place,
+        )
         if need.call.torch_state.disabled_attention and plan.has_attention_built_in:
             return _unsupported("some of torch's attention kernels are switched off, and its package has one built in")
         plan.weights.prepare()
@@ -94,11 +110,12 @@ class Planner:
 
 
 def _unsupported(details: str) -> Eager:
+    """Return the eager outcome for a call that no package can serve."""
     return Eager(Reason(Code.UNSUPPORTED_CALL, details))
 
 
 def _eager_reason(call: Call) -> str | None:
-    """Say why no block, and no piece of one, can run such a call compiled."""
+    """Return why no block, and no piece of one, can run such a call compiled, or None if nothing forbids it."""
     if any(type(tensor) not in (Tensor, nn.Parameter) or tensor.device != call.device for tensor in call.tensors):
         return "its inputs are special tensors, or lie on several devices"
     if call.torch_state.mode:

@@ -25,6 +25,8 @@ _MAX_REWRITES = 3
 
 @dataclass
 class PrepackedCopy:
+    """One weight in oneDNN's layout, with what shows whether its source has changed since."""
+
     tensor: Tensor
     layout: bytes
     #: The generation in which it was last handed out.
@@ -36,7 +38,8 @@ class PrepackedCopy:
 
     def is_of(self, source: Tensor) -> bool:
         """Say whether it has the source's present values. They are read only if they may have been written."""
-        if (stamp := write_stamp(source)) is not None and stamp == self.stamp:
+        stamp = write_stamp(source)
+        if stamp is not None and stamp == self.stamp:
             return True
         if self.storage() is not source.untyped_storage():
             self.unmark()
@@ -46,12 +49,13 @@ class PrepackedCopy:
         return is_same
 
     def unmark(self) -> None:
+        """Take the copy-on-write mark off the source's storage, if that is still alive."""
         if (storage := self.storage()) is not None:
             unmark(storage)
 
 
 class PrepackedWeightCache:
-    """Holds at most one copy of each weight."""
+    """One model's prepacked weights, with at most one copy of each. It is true while it holds any."""
 
     def __init__(self) -> None:
         self._copies: weakref.WeakKeyDictionary[nn.Module, dict[str, PrepackedCopy]] = weakref.WeakKeyDictionary()
@@ -65,21 +69,25 @@ class PrepackedWeightCache:
         return any(self._copies.values())
 
     def verify_again(self, mid_run: bool = False) -> None:
-        """Have each plan ask for its copies again, as the weights or the sizes may have changed."""
+        """Have each plan ask for its copies again, as the weights or the sizes may have changed.
+
+        With `mid_run`, this counts as a rewrite of the weights. Otherwise that count starts again.
+        """
         self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
 
     def reset_rewrite_count(self) -> None:
-        """A new run starts, with no reason to doubt the copies."""
+        """Forget the rewrites so far, for a new run that has no reason to doubt the copies."""
         self._rewrites = 0
 
     def unmark(self) -> None:
-        """Leave the weights as they were found. Each is then read again before its copy's next use."""
+        """Take the copy-on-write marks off all weights. Each is then read again before its copy's next use."""
         with self._lock:
             for copy in [copy for copies in list(self._copies.values()) for copy in copies.values()]:
                 copy.unmark()
 
     def release(self) -> None:
+        """Unmark the weights, and free all copies."""
         self.unmark()
         self._copies.clear()
         self.generation += 1
@@ -91,16 +99,20 @@ class PrepackedWeightCache:
             return_free_pages()
 
     def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> PrepackedCopy | None:
-        """Return a resident weight's fast form, or None where the caller must use the recipe's stand-in."""
+        """Return a resident weight's prepacked copy, made if need be. None means: use the recipe's stand-in."""
         source = weight.resident
         assert source is not None
         with self._lock:
             copies = self._copies.setdefault(weight.owner, {})
             use = repr((weight.shape, recipe.geometry, recipe.is_folded, recipe.is_adaptive, size))
-            if (held := copies.get(weight.name)) is not None and held.is_of(source):
+            held = copies.get(weight.name)
+            if held is not None and held.is_of(source):
                 if held.generation == self.generation:
                     # Two sizes alternate in this run. Repacking for each would cost more than it gains.
-                    layout = _layouts[use] if use in _layouts else _prepare(use, recipe, source, size)[1]
+                    if use in _layouts:
+                        layout = _layouts[use]
+                    else:
+                        _, layout = _prepare(use, recipe, source, size)
                     return held if layout == held.layout else None
                 if held.layout == _layouts.get(use):
                     held.generation = self.generation
@@ -112,13 +124,20 @@ class PrepackedWeightCache:
             if not has_room or self._rewrites > _MAX_REWRITES:
                 return None
             tensor, layout = _prepare(use, recipe, source, size)
-            of_source = _fingerprint(source), write_stamp(source), weakref.ref(source.untyped_storage())
-            copies[weight.name] = PrepackedCopy(tensor, layout, self.generation, *of_source)
+            copies[weight.name] = PrepackedCopy(
+                tensor,
+                layout,
+                generation=self.generation,
+                fingerprint=_fingerprint(source),
+                stamp=write_stamp(source),
+                storage=weakref.ref(source.untyped_storage()),
+            )
             self._has_left_gaps = True
             return copies[weight.name]
 
 
 def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
+    """Prepack a weight, and remember the layout that oneDNN chose for this `use`. Return the copy and the layout."""
     if len(_layouts) > _MAX_LAYOUTS:
         _layouts.clear()
     with STATUS.timing("prepack"):
@@ -136,4 +155,5 @@ def _fingerprint(weight: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _probe(length: int) -> Tensor:
+    """Return a fixed random vector of this length, without touching the global generator."""
     return torch.randn(length, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -21,13 +21,20 @@ from .report import Report
 _BUILD_UNITS = 10
 #: How many units must be done before the measured speed counts as much as that guess.
 _GUESSED_UNITS = 5
+#: A fetch that ends sooner is not worth a message.
+_QUIET_FETCH_SECONDS = 0.1
 
 
 class Progress:
-    """The share that it shows never falls, even when more work turns up."""
+    """Follows one run's builds and chores, and shows a percentage and the time left.
+
+    The share that it shows never falls, even when more work turns up.
+    """
 
     def __init__(self, blocks: Iterable[nn.Module], user: HostUser, report: Report, is_waited_for: bool) -> None:
-        self._user, self._report, self._is_waited_for = user, report, is_waited_for
+        self._user = user
+        self._report = report
+        self._is_waited_for = is_waited_for
         self._blocks = weakref.WeakSet(blocks if is_waited_for else ())
         self._met: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._kinds: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
@@ -36,14 +43,18 @@ class Progress:
         self._lock = threading.RLock()
         self._is_working = False
         self._started: float | None = None
-        self._percent, self._expected_end = 0, 0.0
+        self._percent = 0
+        self._expected_end = 0.0
+        #: The units, done and in all, from which that end was estimated.
         self._estimated_at: tuple[float, float] | None = None
 
     @property
     def is_building(self) -> bool:
+        """Whether any of the followed builds is unfinished."""
         return not all(task.done() for task in self._builds)
 
     def meet(self, module: nn.Module) -> None:
+        """Note that the run has reached this block."""
         with self._lock:
             self._met.add(module)
 
@@ -64,12 +75,12 @@ class Progress:
 
     @contextmanager
     def fetching(self, name: str, poll: Poll) -> Iterator[Poll]:
-        """Yield a poll that also tells the user what they are waiting for."""
+        """Yield a poll that also tells the user which repository they are waiting for."""
         since = time.monotonic()
 
         def telling() -> None:
             poll()
-            if self._is_waited_for and time.monotonic() > since + 0.1:
+            if self._is_waited_for and time.monotonic() > since + _QUIET_FETCH_SECONDS:
                 self._say(f"Fetching from {name}")
 
         try:
@@ -78,6 +89,8 @@ class Progress:
             self._show()
 
     def wait(self) -> None:
+        """Wait for all followed builds, while showing the progress and checking for Cancel."""
+
         def poll() -> None:
             self._user.poll()
             self._show()
@@ -94,19 +107,22 @@ class Progress:
                 self._show()
 
     def cancel(self) -> None:
+        """Stop the followed builds, and forget them."""
         with self._lock:
             builds, self._builds = self._builds, []
         for task in builds:
             task.stop()
 
     def _show(self) -> None:
+        """Update the report's `is_preparing` and the progress text, which is empty when no work is left."""
         with self._lock:
             self._report.is_preparing = self.is_building or not all(chore.done() for chore in self._chores)
             if not (self._report.is_preparing or self._is_working):
                 self._say("")
                 return
             done, total = self._units()
-            self._percent = max(self._percent, min(99, int(100 * done / max(1.0, total))))
+            percent = min(99, int(100 * done / max(1.0, total)))
+            self._percent = max(self._percent, percent)
             left = f", about {duration_in_words(self._seconds_left(done, total))} left" if self._is_waited_for else ""
             self._say(f"Preparing: {self._percent}%{left}")
 
@@ -120,20 +136,23 @@ class Progress:
         return done, len(met) + unmet + len(self._chores) + _BUILD_UNITS * builds
 
     def _seconds_left(self, done: float, total: float) -> float:
-        """Estimate anew when the work has moved on, and count down in between."""
+        """Return the seconds left: estimated anew when the work has moved on, and counted down in between."""
         now = time.monotonic()
         self._started = self._started or now
         if (done, total) != self._estimated_at:
             seconds_per_unit = (now - self._started + _GUESSED_UNITS) / (done + _GUESSED_UNITS)
-            self._estimated_at, self._expected_end = (done, total), now + seconds_per_unit * (total - done)
+            self._estimated_at = (done, total)
+            self._expected_end = now + seconds_per_unit * (total - done)
         return self._expected_end - now
 
     def _kind(self, module: nn.Module) -> object:
+        """Return a rough key for blocks that share a build: the class and the parameters' shapes."""
         if module not in self._kinds:
             self._kinds[module] = (type(module), *[parameter.shape for parameter in module.parameters()])
         return self._kinds[module]
 
     def _say(self, text: str) -> None:
+        """Pass a progress text to the report and the user, if it has changed."""
         if text != self._report.progress:
             self._report.progress = text
             if text and self._is_waited_for:
@@ -142,18 +161,21 @@ class Progress:
 
 
 class WaitingPace(Pace):
-    """Does all work at once, and shows its progress."""
+    """The pace of a run that waits: it does all work at once, and shows its progress."""
 
     def __init__(self, progress: Progress, poll_cancel: Poll) -> None:
         self._progress, self._poll_cancel = progress, poll_cancel
 
     def work(self, seconds: float) -> AbstractContextManager[None]:
+        """Show that work has begun, and allow it at once."""
         self._progress.begin_work()
         return nullcontext()
 
     def poll(self) -> None:
+        """Raise if the user has cancelled."""
         self._poll_cancel()
 
 
 def duration_in_words(seconds: float) -> str:
+    """Return a rough duration, such as "20 s" or "3 min". Up to 90 seconds are rounded up to tens."""
     return f"{round(seconds / 60)} min" if seconds > 90 else f"{10 * max(1, math.ceil(seconds / 10))} s"

@@ -19,16 +19,22 @@ from ..support.tasks import Poll
 from ..support.turns import Entrants, Times, one_round
 
 #: A difference below this ratio or these seconds can't be told from noise.
-_NOISE_RATIO, _NOISE_SECONDS = 1.02, 0.0002
+_NOISE_RATIO = 1.02
+_NOISE_SECONDS = 0.0002
+#: A recorded time is at least this, since ratios divide by it.
+_MIN_SECONDS = 1e-9
 _MAX_ROUNDS = 5
 #: A race that has taken less than this in all is too short to trust.
 _MIN_RACE_SECONDS = 0.05
 #: Beside a call of this length, what a first call at some size has to set up doesn't count.
 _LONG_CALL_SECONDS = 0.25
-#: So many runs must have been timed before a ratio is stated, and so many must agree before a ranking changes.
-_RUNS_FOR_A_RATIO, _RUNS_FOR_A_CHANGE = 2, 3
+#: So many runs must have been timed before a ratio is stated.
+_RUNS_FOR_A_RATIO = 2
+#: So many runs must agree before a ranking changes.
+_RUNS_FOR_A_CHANGE = 3
 #: A settled race is run again after so many runs: one that went as expected, and one that did not.
-_RUNS_APART, _RUNS_APART_AFTER_UPSET = 32, 8
+_RUNS_APART = 32
+_RUNS_APART_AFTER_UPSET = 8
 _MAX_AGE_SECONDS = 7 * 24 * 3600
 
 
@@ -42,7 +48,7 @@ def race(
     """
     best = dict(first_round or {})
     spent = sum(best.values())
-    for rounds_done in range(bool(first_round), _MAX_ROUNDS):
+    for rounds_done in range(1 if first_round else 0, _MAX_ROUNDS):
         has_warm_times = rounds_done > 1 or (rounds_done == 1 and (is_warm or min(best.values()) > _LONG_CALL_SECONDS))
         if has_warm_times and spent > _MIN_RACE_SECONDS and not _contradicts(best, ranking):
             break
@@ -53,10 +59,12 @@ def race(
 
 
 def _beats(times: Times, winner: str, loser: str) -> bool:
+    """Say whether `winner` was faster than `loser` by more than noise."""
     return times[loser] > max(_NOISE_RATIO * times[winner], times[winner] + _NOISE_SECONDS)
 
 
 def _contradicts(times: Times, ranking: Sequence[str]) -> bool:
+    """Say whether any entrant has clearly beaten the one ranked just above it."""
     return any(_beats(times, lower, higher) for higher, lower in pairwise(ranking))
 
 
@@ -64,7 +72,7 @@ class Sample(NamedTuple):
     """The result of one run's race."""
 
     times: Times
-    #: The numbers in the inputs then. Calls of somewhat different sizes share a race.
+    #: The elements in the inputs then. Calls of somewhat different sizes share a race.
     amount: int
 
 
@@ -89,29 +97,40 @@ class Standing:
 
     @classmethod
     def read(cls, document: dict[str, Any]) -> "Standing":
-        """Raises one of `errors.MALFORMED`."""
+        """Return the standing that a stored document describes. Raise one of `errors.MALFORMED` if it is damaged."""
         ranking = list(map(str, document["ranking"]))
-        samples = [Sample({name: float(times[name]) for name in ranking}, int(n)) for times, n in document["samples"]]
+        samples = [
+            Sample({name: float(times[name]) for name in ranking}, int(amount)) for times, amount in document["samples"]
+        ]
         if not min(seconds for sample in samples for seconds in sample.times.values()) > 0:
             raise ValueError("a time is not positive")
         return cls(ranking, samples, float(document["taken"]), int(document["run"]))
 
     @property
     def is_settled(self) -> bool:
+        """Whether enough runs have been timed, and the last one agrees with the ranking."""
         return len(self.samples) >= _RUNS_FOR_A_RATIO and not _contradicts(self.samples[-1].times, self.ranking)
 
     def with_sample(self, sample: Sample, run: int) -> "Standing":
-        """Add a run's result. An entrant passes another only once it has clearly beaten it in several runs in a row."""
-        samples, ranking = [*self.samples, sample][-_RUNS_FOR_A_CHANGE:], list(self.ranking)
-        for _ in ranking if len(samples) == _RUNS_FOR_A_CHANGE else ():
-            for place in range(1, len(ranking)):
-                higher, lower = ranking[place - 1 : place + 1]
-                if all(_beats(each.times, lower, higher) for each in samples):
-                    ranking[place - 1 : place + 1] = lower, higher
+        """Return the standing after one more run's result.
+
+        An entrant passes another only once it has clearly beaten it in several runs in a row.
+        """
+        samples = [*self.samples, sample][-_RUNS_FOR_A_CHANGE:]
+        ranking = list(self.ranking)
+        if len(samples) == _RUNS_FOR_A_CHANGE:
+            for _ in range(len(ranking)):  # a bubble sort, so that only neighbours change places
+                for place in range(1, len(ranking)):
+                    higher, lower = ranking[place - 1], ranking[place]
+                    if all(_beats(each.times, lower, higher) for each in samples):
+                        ranking[place - 1], ranking[place] = lower, higher
         return Standing(ranking, samples, time.time(), run)
 
     def estimate(self, name: str, usual: str, amount: int) -> Estimate:
-        """Estimate an entrant's call with so many numbers, beside the `usual` one's. No one slow time can raise it."""
+        """Estimate an entrant's call with `amount` input elements, beside the `usual` entrant's.
+
+        No one slow time can raise the estimate.
+        """
         seconds = min(sample.times[name] * max(1, amount) / max(1, sample.amount) for sample in self.samples)
         ratios = [sample.times[usual] / sample.times[name] for sample in self.samples]
         ratio = min(statistics.median_low(ratios), ratios[-1])
@@ -122,30 +141,38 @@ class Races:
     """The races of one run. Each is run at most once in it, and only when it is due."""
 
     def __init__(self, evidence: Evidence, network: str, is_machine_busy: Callable[[], bool]) -> None:
-        self._evidence, self._is_machine_busy = evidence, is_machine_busy
+        self._evidence = evidence
+        self._is_machine_busy = is_machine_busy
         self._standings: dict[str, Standing | None] = {}
         self._entered: set[str] = set()
-        self._count_key, self._run = digest(["runs", network]), 0
+        self._count_key = digest(["runs", network])
+        self._run = 0
 
     def new_run(self) -> None:
+        """Let each race be entered again, and read the standings anew."""
         self._standings.clear()
         self._entered.clear()
 
     @staticmethod
     def key(device: torch.device, *subject: Any) -> str:
-        """Name a race on this machine."""
+        """Return the key of a race about `subject`, on this device and with its driver."""
         here = device_for(device)
         driver = program_stamp(here.driver_program, os.environ.get("PATH"))
         return digest(["race", here.description, here.model_name, driver, subject])
 
     def standing(self, key: str) -> Standing | None:
+        """Return a race's newest standing, or None if it has never been run."""
         if key not in self._standings:
             stored = self._evidence.read(STANDING, key, Standing.read)
             self._standings[key] = max(stored, key=lambda standing: standing.taken, default=None)
         return self._standings[key]
 
     def enter(self, key: str, favourite: str | None = None) -> bool:
-        """Say whether a race is due, the first time that this run asks. The `favourite` is expected to win."""
+        """Say whether a race is due. Only the first time that a run asks can it be.
+
+        The `favourite` is expected to win, so a race that it has lost is due sooner. A run's first entry also counts
+        the run.
+        """
         if key in self._entered:
             return False
         if not self._entered:
@@ -164,9 +191,10 @@ class Races:
         return runs >= _RUNS_APART + int(key, 16) % _RUNS_APART  # so that no one run has them all
 
     def record(self, key: str, times: Times, amount: int, first_ranking: Sequence[str]) -> Standing:
-        """Store this run's result. A race that has none yet starts from `first_ranking`."""
-        sample = Sample({name: max(seconds, 1e-9) for name, seconds in times.items()}, amount)
-        standing = (self.standing(key) or Standing(list(first_ranking), [], 0.0, 0)).with_sample(sample, self._run)
+        """Store this run's result, and return the new standing. A race that has none starts from `first_ranking`."""
+        sample = Sample({name: max(seconds, _MIN_SECONDS) for name, seconds in times.items()}, amount)
+        previous = self.standing(key) or Standing(list(first_ranking), samples=[], taken=0.0, run=0)
+        standing = previous.with_sample(sample, self._run)
         self._standings[key] = standing
         self._evidence.keep(STANDING, key, as_document(standing))
         return standing

@@ -30,15 +30,22 @@ from .verifier import Verifier
 
 _TOO_LONG = "the blocks run so long that graphs would gain nothing"
 _UNTIMED = "the blocks have not been timed yet"
+#: A model that is read more often than this without a replay in between keeps changing, and gets no graph.
+_MAX_READINGS = 3
 
 
 class _SeenCall(NamedTuple):
+    """One block call of an observed step."""
+
     outcome: Outcome
     decision: Decision
 
     @property
     def plan(self) -> Plan | None:
-        """The block's plan, even if it was passed over as slower. Its guards then stand for the eager block."""
+        """The block's plan, or None if it has none.
+
+        One that was passed over as slower counts too. Its guards then stand for the eager block.
+        """
         return self.outcome.plan if isinstance(self.outcome, Compiled | Eager) else None
 
 
@@ -54,7 +61,10 @@ class _ObservedStep(NamedTuple):
 
 
 class Replays:
-    """Lasts for one run. Each kind of call first runs without a graph, which builds and compares its blocks."""
+    """Runs one run's steps, or else its single blocks, as CUDA graphs where it can.
+
+    Each kind of call first runs without a graph, which builds and compares its blocks.
+    """
 
     def __init__(
         self,
@@ -66,12 +76,19 @@ class Replays:
         verifier: Verifier,
         referee: Referee,
     ) -> None:
-        self._model, self._host, self._graphs, self._evidence = model, host, graphs, evidence
-        self._report, self._verifier, self._referee = report, verifier, referee
+        self._model = model
+        self._host = host
+        self._graphs = graphs
+        self._evidence = evidence
+        self._report = report
+        self._verifier = verifier
+        self._referee = referee
         self._reading: Block | None = None
         self._readings = 0
+        #: For each kind of model call, what it ran, or why it can't be replayed.
         self._steps: dict[Hashable, _ObservedStep | str] = {}
         self._watches: dict[Hashable, tuple[Guards | None, Watch | None]] = {}
+        #: The block calls of the step that is being observed. None outside such a step.
         self._seen: list[_SeenCall] | None = None
         self._used: weakref.WeakSet[Plan] = weakref.WeakSet()
         #: True while the model runs only to be captured or raced, when its block calls don't count.
@@ -79,14 +96,21 @@ class Replays:
         graphs.new_run()
 
     def release_weights(self) -> None:
-        self._reading, self._steps, self._watches = None, {}, {}
+        """Forget the model's reading, the observed steps and their watches, all of which hold weights."""
+        self._reading = None
+        self._steps = {}
+        self._watches = {}
 
     def observe(self, outcome: Outcome, decision: Decision) -> None:
+        """Record a block call's outcome, if a step is being observed."""
         if self._seen is not None:
             self._seen.append(_SeenCall(outcome, decision))
 
     def block(self, label: str, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:
-        """Run one block's call, unless a comparison or a race has just computed its `outputs`."""
+        """Run one block's call, as a CUDA graph if it can have one, and return its result.
+
+        `outputs` are those that a comparison or a race has just computed, if any. The block then doesn't run again.
+        """
         is_ordinary = self.is_capturing or self._seen is not None or plan not in self._used
         self._used.add(plan)
         if outputs is not None:
@@ -96,9 +120,8 @@ class Replays:
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> Any:
             with ExitStack() as stack:
-                return list(
-                    plan.execute(tensors, plan.weights.current(stack), plan.answer(tensors, call.options))
-                ), None
+                outputs = plan.execute(tensors, plan.weights.current(stack), plan.answer(tensors, call.options))
+                return list(outputs), None
 
         try:
             if obstacle := plan.unreplayable or self._why_no_gain([plan]):
@@ -114,6 +137,7 @@ class Replays:
         return plan.finish(call, replayed)
 
     def model(self, call: Call, plain: Callable[[], Any]) -> Any:
+        """Run one call of the whole model: as a CUDA graph if such a step has been observed, or else by `plain`."""
         if not device_for(call.device).graph_driver:
             return plain()
         try:
@@ -124,7 +148,8 @@ class Replays:
                 raise NoGraph("the model is given an object of its own, or a tensor that is not on the card")
             reading = self._read(call)
             kind = (call.signature, describe_data(options), self._host.unknown_originals())
-            if isinstance(step := self._steps.get(kind), str):
+            step = self._steps.get(kind)
+            if isinstance(step, str):
                 raise NoGraph(step)
             # A replay runs no Python, so a step with a call to compare is an ordinary one.
             may_replay = step is not None and not self._verifier.is_due_within(len(step.calls))
@@ -138,7 +163,7 @@ class Replays:
         return plain()
 
     def _why_no_gain(self, plans: list[Plan]) -> str | None:
-        """Say why these blocks are not worth a graph, if most of them run too long, or might."""
+        """Return why these blocks are not worth a graph, if most of them run too long, or might. Otherwise None."""
         estimates = [self._referee.verdict(plan).estimate for plan in plans]
         longest = device_for(plans[0].block.device).graph_driver.longest_block_seconds
         untimed = estimates.count(None)
@@ -148,7 +173,8 @@ class Replays:
         return _TOO_LONG if long >= untimed else _UNTIMED
 
     def _read(self, call: Call) -> Block:
-        if self._readings > 3:
+        """Return the whole model as a block, read again if it has changed. Raise NoGraph if no graph can hold it."""
+        if self._readings > _MAX_READINGS:
             raise NoGraph("the model changes from call to call")
         if self._reading is None or not self._reading.unchanged():
             try:
@@ -163,6 +189,7 @@ class Replays:
         return self._reading
 
     def _observe_step(self, kind: Hashable, reading: Block, plain: Callable[[], Any]) -> Any:
+        """Run a step without a graph and return its result. Note what it ran, or why it can't be replayed."""
         seen = self._seen = []
         try:
             result = plain()
@@ -170,7 +197,7 @@ class Replays:
             self._seen = None
         whole = [each.plan for each in seen if each.plan is not None and not each.plan.unreplayable]
         compiled = [each.outcome.plan for each in seen if isinstance(each.outcome, Compiled)]
-        if not len(whole) == len(seen) > 0:
+        if not seen or len(whole) != len(seen):
             self._steps[kind] = "some blocks are not compiled whole"
         elif obstacle := self._why_no_gain(whole):
             self._steps[kind] = obstacle
@@ -182,17 +209,24 @@ class Replays:
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
+        """Run an observed step as one CUDA graph, and count its block calls. Raise NoGraph if it gets no graph."""
+
         def function(tensors: list[Tensor], is_warm_up: bool) -> tuple[Any, Guards | None]:
+            """Run the model. The warm-up is followed like a trace, and also returns its guards."""
             args, kwargs = unflatten(call.spec, tensors, seal(options, "an option"))
             if is_warm_up:
                 return read_step(reading, self._host, args, kwargs)
             return type(self._model).forward(self._model, *args, **kwargs), None
 
         def hold(guards: Guards) -> bool:
-            """Graphs outlast the run, and so keep guards and not a watch, which would hold the model."""
+            """Say whether the guards of a step's graph hold for the model now.
+
+            Graphs outlast the run, and so keep guards and not a watch, which would hold the model.
+            """
             known, watch = self._watches.get(kind, (None, None))
             if known is not guards or watch is None or not watch.unchanged():
-                self._watches[kind] = guards, (watch := guards.watch(real_roots(reading), {}))
+                watch = guards.watch(real_roots(reading), {})
+                self._watches[kind] = guards, watch
             return watch is not None
 
         key = (step.key, self._host.options.chosen_kernels(call.options))
@@ -220,6 +254,8 @@ class Replays:
         return result
 
     def _work(self, function: Any, key: Hashable, reading: Block, plans: list[Plan]) -> Work:
+        """Return `function` as work to capture, whose graph depends on the addresses of these weights and copies."""
+
         def pin(stack: ExitStack) -> Hashable | None:
             addresses = reading.pin_weights(stack)
             return None if addresses is None else (addresses, *[plan.weights.prepacked_addresses for plan in plans])
@@ -227,9 +263,10 @@ class Replays:
         return Work(function, key, pin, self._host.user.must_propagate, self._evidence)
 
     def _run(self, label: str, call: Call, work: Work, plans: list[Plan]) -> Any:
-        """Replay the work's graph, which is captured first if need be."""
+        """Replay the work's graph, captured first if need be, and return its result. Raise NoGraph if it gets none."""
 
         def replay() -> Any:
+            """Replay the graph, and report a capture if one was needed."""
             started = time.perf_counter()
             result, is_new = self._graphs.run(label, work, call.tensors, self._host.memory)
             if is_new:

@@ -24,7 +24,10 @@ class Source(Enum):
 
 
 class Gain(NamedTuple):
-    """An estimate: the uncompiled run never took place."""
+    """How much faster a run was than it would have been without Quickstep.
+
+    It is an estimate: the uncompiled run never took place.
+    """
 
     #: How many times as fast the run was, apart from its overhead.
     ratio: float
@@ -33,7 +36,10 @@ class Gain(NamedTuple):
 
 
 class Report(Reporter):
-    """Holds numbers and words alone, so it may outlast the run."""
+    """One run's counts, times, reasons and remarks. Most of what it is told also goes to the process's status.
+
+    It holds numbers and words alone, so it may outlast the run.
+    """
 
     def __init__(self) -> None:
         self.counts = Counter[str]()
@@ -45,32 +51,42 @@ class Report(Reporter):
         self.graphs: str | None = None
         #: The attention kernels that we chose.
         self.kernels: list[str] = []
-        #: The calls that agreed with the eager block, and the largest error among them, as a share of what it adds.
-        self.agreements, self.largest_difference = 0, 0.0
-        #: How far tracing and building have come, in words, and whether some of that is left.
-        self.progress, self.is_preparing = "", False
+        #: The calls that agreed with the eager block.
+        self.agreements = 0
+        #: The largest error among them, as a share of what the block adds.
+        self.largest_difference = 0.0
+        #: How far tracing and building have come, in words.
+        self.progress = ""
+        #: Whether some of that is left.
+        self.is_preparing = False
         #: The seconds of work that a run without Quickstep would not have done.
         self.overhead = 0.0
         self.work = self._compiled_work = 0
         self._started = time.perf_counter()
         self._ended: float | None = None
-        self._spent, self._saved = dict.fromkeys(Source, 0.0), dict.fromkeys(Source, 0.0)
+        #: For each source, the estimated seconds that its calls took, and that they saved.
+        self._spent = dict.fromkeys(Source, 0.0)
+        self._saved = dict.fromkeys(Source, 0.0)
         self._has_untimed_blocks = False
 
     @property
     def compiled_calls(self) -> int:
+        """The number of block calls that ran compiled."""
         return self.counts["compiled_calls"]
 
     @property
     def eager_calls(self) -> int:
+        """The number of block calls that ran uncompiled."""
         return self.counts["eager_calls"]
 
     @property
     def is_finished(self) -> bool:
+        """Whether `finish` has been called."""
         return self._ended is not None
 
     @property
     def seconds(self) -> float:
+        """The run's wall time, so far or until it finished."""
         return (time.perf_counter() if self._ended is None else self._ended) - self._started
 
     @property
@@ -78,9 +94,12 @@ class Report(Reporter):
         """The part of the blocks' work that ran compiled."""
         if not self.compiled_calls:
             return 0.0
-        return min(1.0, self._compiled_work / self.work) if self.work else float(not self.eager_calls)
+        if not self.work:
+            return 0.0 if self.eager_calls else 1.0
+        return min(1.0, self._compiled_work / self.work)
 
     def count(self, name: str, amount: int = 1) -> None:
+        """Add to a counter, here and in the status."""
         self.counts[name] += amount
         STATUS.count(name, amount)
 
@@ -94,6 +113,7 @@ class Report(Reporter):
         self.credit(Source.BLOCKS, estimate)
 
     def count_eager(self, work: int) -> None:
+        """Count an uncompiled call, with its work as in `count_compiled`."""
         self.count("eager_calls")
         self.work += work
 
@@ -104,10 +124,12 @@ class Report(Reporter):
             self._saved[source] += calls * estimate.seconds * (estimate.ratio - 1)
 
     def agree(self, difference: float) -> None:
+        """Record a comparison that agreed, with its error as a share of what the block adds."""
         self.agreements += 1
         self.largest_difference = max(self.largest_difference, difference)
 
     def fall_back(self, label: str, reason: Reason) -> None:
+        """Record why the block with this label was not compiled."""
         if self.is_finished and all(known.code is not reason.code for known in self.reasons):
             STATUS.add_codes([reason.code])  # the run's work in the background has failed
         self.reasons.setdefault(reason, {})[label] = None
@@ -120,69 +142,83 @@ class Report(Reporter):
             self.reasons.pop(reason, None)
 
     def note(self, text: str) -> None:
+        """Pass a message that has no code on to the status."""
         STATUS.note(text)
 
     def remark(self, reason: Reason) -> None:
+        """Record something about the run as a whole, and tell the user."""
         self.remarks[reason] = None
         STATUS.note(reason.details, reason.code)
 
     def show_timing(self, title: str, eager_seconds: float, compiled_seconds: float) -> None:
+        """List a block's eager and compiled times in the status."""
         STATUS.show_timing(title, eager_seconds, compiled_seconds)
 
     def show_kernels(self, model: str, call: str, kernels: list[dict[str, Any]]) -> None:
+        """List the attention kernels' results for one kind of call in the status."""
         STATUS.show_kernels(model, call, kernels)
 
     def use_package(self, name: str) -> None:
+        """List a package as used in the status."""
         STATUS.use_package(name)
 
     def timing(self, name: str) -> AbstractContextManager[None]:
+        """Return a context whose time is added to the status's total of this name."""
         return STATUS.timing(name)
 
     def add_overhead(self, name: str, seconds: float) -> None:
+        """Add seconds to the run's overhead, and to the status's total of this name. Negative ones count as 0."""
         self.overhead += max(0.0, seconds)
         STATUS.add_seconds(name, max(0.0, seconds))
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Count all the time within this context as overhead, and only once."""
-        started, before = time.perf_counter(), self.overhead
+        started = time.perf_counter()
+        before = self.overhead
         try:
             yield
         finally:
             self.overhead = before + time.perf_counter() - started
 
     def start_again(self) -> None:
-        """End a rehearsal. All the time so far was overhead."""
-        self.overhead, self._has_untimed_blocks = self.seconds, False
-        self._spent, self._saved = dict.fromkeys(Source, 0.0), dict.fromkeys(Source, 0.0)
+        """End a rehearsal: count all the time so far as overhead, and forget its work and savings."""
+        self.overhead = self.seconds
+        self._has_untimed_blocks = False
+        self._spent = dict.fromkeys(Source, 0.0)
+        self._saved = dict.fromkeys(Source, 0.0)
         self.work = self._compiled_work = 0
 
     def finish(self) -> None:
+        """Stop the clock, and add the run to the status. Only the first call has an effect."""
         if self._ended is None:
             self._ended = time.perf_counter()
             STATUS.add_run(self.gain())
             STATUS.add_codes({reason.code for reason in (*self.reasons, *self.remarks)})
 
     def gain(self) -> Gain | None:
-        """Estimate the gain from the ratios of the races, or return None if some compiled block has none yet.
+        """Estimate the gain from the ratios of the races.
 
-        A source's calls are never taken to have lasted longer than the run. So the result stays within their ratios.
+        None means that nothing ran compiled, some compiled block has no ratio yet, or all the time was overhead. A
+        source's calls are never taken to have lasted longer than the run. So the result stays within their ratios.
         """
-        running = seconds = self.seconds - self.overhead
+        running = self.seconds - self.overhead
         if not self.compiled_calls or self._has_untimed_blocks or running <= 0:
             return None
+        uncompiled = running
         for source in Source:
             if self._spent[source]:
-                seconds += self._saved[source] * min(1.0, seconds / self._spent[source])
-        return Gain(seconds / running, seconds - running - self.overhead)
+                uncompiled += self._saved[source] * min(1.0, uncompiled / self._spent[source])
+        return Gain(uncompiled / running, uncompiled - running - self.overhead)
 
     def ratio_of(self, source: Source) -> float | None:
-        """Return how many times as fast one source made the calls that it served."""
+        """Return how many times as fast one source made the calls that it served, or None if none was credited."""
         return 1 + self._saved[source] / self._spent[source] if self._spent[source] else None
 
     def as_numbers(self) -> dict[str, Any]:
-        """Return the report for a program to read."""
-        gain, reasons = self.gain(), list(self.reasons.items())
+        """Return the report as a dict that can be sent as JSON."""
+        gain = self.gain()
+        reasons = list(self.reasons.items())
         return {
             **{name: self.counts[name] for name in COUNTERS},
             "seconds": self.seconds,

@@ -49,7 +49,10 @@ _OWN_ERROR = Reason(Code.OWN_ERROR, "Quickstep met an error of its own. Please r
 
 
 class Session:
-    """Belongs to one thread. It holds the model's weights strongly, so drop it when the run ends."""
+    """One run of one model, which answers each block call compiled, split or eagerly.
+
+    It belongs to one thread, and holds the model's weights strongly, so drop it when the run ends.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,9 @@ class Session:
         settings: Settings,
         report: Report | None = None,
     ) -> None:
-        self._model, self._host, self._memory = model, host, memory
+        self._model = model
+        self._host = host
+        self._memory = memory
         report = self.report = report or Report()
         blocks = host.blocks.find(model)
         self._sites = {
@@ -98,7 +103,7 @@ class Session:
 
     @contextmanager
     def routing(self) -> Iterator[None]:
-        """Within this context, and in this thread, the model's blocks run through the session."""
+        """Send the model's block calls through the session, within this context and in this thread."""
         with BACKLOG.busy(), routed(self._routers, self._call):
             yield
         self._has_run = True
@@ -106,7 +111,7 @@ class Session:
         self._memory.prepacked.tidy()
 
     def rehearsed(self, work: Callable[[], Any], device: torch.device) -> Any:
-        """Do work that may be done twice, if that lets its builds run side by side."""
+        """Return the result of `work`, which is done twice if that lets its builds run side by side."""
         rehearsal = self._rehearsal = Rehearsal(self._model, device, self._context)
         try:
             result = rehearsal.first_pass(work)
@@ -119,6 +124,7 @@ class Session:
         return work()
 
     def close(self) -> None:
+        """End the run: unmark the weights, let go of the workers, and report if no block was ever called."""
         self._memory.prepacked.unmark()
         self._planner.packages.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
@@ -134,11 +140,14 @@ class Session:
             self.replays.release_weights()
 
     def _call(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answer one routed call, of the model, a block or a piece of one, and return its result."""
         if self._is_in_foreign_capture():
             with handled_by(None):
                 return router.plain(args, kwargs)
         if (site := self._sites.get(router.module)) is None:
-            return (self._call_model if router.module is self._model else Router.plain)(router, args, kwargs)
+            if router.module is self._model:
+                return self._call_model(router, args, kwargs)
+            return router.plain(args, kwargs)
         outcome: Outcome = Eager(_OWN_ERROR)
         call = result = None
         with self._contained():
@@ -170,6 +179,10 @@ class Session:
     def _run_uncompiled(
         self, plain: Callable[[], Any], site: Site, module: nn.Module, outcome: Outcome, call: Call | None, answer: Any
     ) -> Any:
+        """Report why a call is not compiled, and run it by `plain`. A split block's pieces are routed meanwhile.
+
+        `answer` is None, or what a patch has already given for the block's first attention.
+        """
         routing = handled_by(None)
         match outcome:
             case Split(reason):
@@ -187,14 +200,19 @@ class Session:
 
     @property
     def _will_repeat(self) -> bool:
+        """Whether this pass is a rehearsal that will be run again, so that its calls don't count."""
         return self._rehearsal is not None and self._rehearsal.will_repeat
 
     @property
     def _is_capturing(self) -> bool:
+        """Whether the model is running only for our own CUDA graph of the whole step."""
         return self.replays is not None and self.replays.is_capturing
 
     def _is_in_foreign_capture(self) -> bool:
-        """Say whether someone else captures a CUDA graph. Their graph would outlive our memory, and forbids waiting."""
+        """Say whether someone else is capturing a CUDA graph, and if so, report and remember that.
+
+        Their graph would outlive our memory, and forbids waiting.
+        """
         if self._is_capturing or not is_capturing():
             return False
         self._memory.is_captured_by_another = True
@@ -203,6 +221,7 @@ class Session:
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
+        """Hand any exception within this context to `_on_error`, which reports it or raises it again."""
         try:
             yield
         except Exception as error:
@@ -220,36 +239,43 @@ class Session:
     def _try_compiled(
         self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Outcome, Call | None, Any]:
-        """Return the outcome, the call if it could be read, and its result if the outcome is Compiled.
+        """Decide a block call's outcome, and run the call if that is Compiled.
 
-        With another outcome, the last is None, or what a patch has already given for the block's first attention.
+        Return the outcome, the call if it could be read, and its result. With another outcome, the last is None, or
+        what a patch has already given for the block's first attention.
         """
         if (unknown := self._host.unknown_originals()) != self._unknown_originals:
             self._unknown_originals = unknown
             self.release_weights()
-        stated, original = self._host.blocks.functionalize(module, args, kwargs), module
-        host, module, decision, call, result = self._host, stated.module, Decision(), None, None
+        host = self._host
+        original = module
+        functional = host.blocks.functionalize(original, args, kwargs)
+        module = functional.module
+        decision = Decision()
+        call = result = None
+        # Overrides the decision's outcome for this call alone.
         outcome: Outcome | None = None
-        rewind, is_live = None, False
+        rewind = None
+        is_live = False
         try:
             if torch.is_grad_enabled():
                 raise Fallback("gradients are enabled")
-            call = Call(module, stated.args, stated.kwargs, host.options.name)
-            if stated.not_worth_building:
+            call = Call(module, functional.args, functional.kwargs, host.options.name)
+            if functional.not_worth_building:
                 decision.positions = call.positions
-                raise Fallback(stated.not_worth_building)
+                raise Fallback(functional.not_worth_building)
             if call.has_objects and not self._context.catalogue.may_open(type(module), call, host.blocks.max_builds):
-                call = Call(module, stated.args, stated.kwargs, host.options.name, depth=0)
-            decision = site.standing(module, call, host.options.view(module, call.options)) or self._read(
-                site, module, call
-            )
+                call = Call(module, functional.args, functional.kwargs, host.options.name, depth=0)
+            standing = site.standing(module, call, host.options.view(module, call.options))
+            decision = standing or self._read(site, module, call)
             if decision.outcome is None:
                 rewind = host.weights.rewind_point(module)
                 self.progress.meet(original)
                 with host.memory.lasting_allocations(), self.report.preparing():
                     decision.outcome = self._decide(decision, site, module, call)
             if isinstance(decision.outcome, Compiled):
-                if hazard := (plan := decision.outcome.plan).aliasing_hazard(call):
+                plan = decision.outcome.plan
+                if hazard := plan.aliasing_hazard(call):
                     decision = Decision()  # for this call alone
                     raise Fallback(hazard)
                 dropped, outputs = self._judge(plan, call)
@@ -257,7 +283,7 @@ class Session:
                     outcome = Eager(dropped, plan)
                 else:
                     is_live = True
-                    result = stated.finish(self._run_plan(site, plan, call, outputs))
+                    result = functional.finish(self._run_plan(site, plan, call, outputs))
         except InputsOverwritten:
             self._context.catalogue.evidence.keep(FAILED_IN_PLACE, "any block", True, self._memory)
             raise
@@ -269,7 +295,8 @@ class Session:
             if is_live and isinstance(error, UnexpectedAnswer) and error.slot == plan.first_attention:
                 result = error.answer
             decision.outcome = self._outcome_of(error, call)
-            (rewind or host.weights.rewind_point(module))()  # the eager block fetches the weights again
+            rewind = rewind or host.weights.rewind_point(module)
+            rewind()  # the eager block fetches the weights again
         if site.size and decision.positions:
             self._positions = decision.positions
         outcome = outcome or decision.outcome
@@ -280,6 +307,7 @@ class Session:
         return outcome, call, result
 
     def _decide(self, decision: Decision, site: Site, module: nn.Module, call: Call) -> Outcome:
+        """Return the planner's outcome for a new kind of call, or Preparing if its work is postponed."""
         try:
             outcome = self._planner.decide(decision, site, call, functools.partial(self._before_waiting, call))
         except Postponed as postponed:
@@ -292,16 +320,20 @@ class Session:
         return outcome
 
     def _judge(self, plan: Plan, call: Call) -> tuple[Reason | None, Sequence[Tensor] | None]:
-        """Return why the plan is passed over, if it is, and the call's outputs, if judging it has computed them."""
+        """Compare and race the call, as far as that is due.
+
+        Return why the plan is passed over, or None, and the call's outputs, or None if they are still to be computed.
+        """
         if self._is_capturing:
             return self.referee.verdict(plan).dropped, None
         calls = self._verifier.calls
         verdict, compared = self.referee.judge(plan, call, self._verifier.verify)
         if self._verifier.calls == calls:  # a dropped call counts too, or the moving comparison would slip a step
             self._verifier.count(1)
-        return verdict.dropped, None if verdict.dropped else compared.outputs
+        return verdict.dropped, (None if verdict.dropped else compared.outputs)
 
     def _run_plan(self, site: Site, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:
+        """Return a compiled call's result: from `outputs` if they can serve, or else by running the plan."""
         with self._host.options.choosing(call.options) as is_choosing:
             if is_choosing and plan.trace.call_outs:
                 outputs = None  # they come from the host's usual kernel
@@ -310,14 +342,20 @@ class Session:
             return plan(call) if outputs is None else plan.finish(call, outputs)
 
     def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
-        """Each decision starts from the block's attributes as they are now."""
+        """Read the block into its site, and return a new decision that has no outcome yet.
+
+        Each decision starts from the block's attributes as they are now.
+        """
         if not site.has_read(module, call):
             self.plans.difference_update(site.clear())
         site.block = Block(module, self._host.weights, call.dtype, call.device)
         return site.new_decision(call)
 
     def _outcome_of(self, error: Exception | NeedsPython, call: Call | None) -> Split | Eager:
-        """If the fault is the workflow's own, the eager block raises it again."""
+        """Return the outcome for the error that is being handled, or raise it again if someone else must see it.
+
+        If the fault is the workflow's own, the eager block raises it again.
+        """
         if isinstance(error, NeedsPython):
             return Split(error.reason)
         if isinstance(error, Fallback):
@@ -338,6 +376,7 @@ class Session:
         return Eager(Reason(Code.OWN_ERROR, f"it failed when compiled ({summary(error)})"))
 
     def _pieces(self, site: Site, module: nn.Module) -> list[Router]:
+        """Return the routers of a split block's pieces. On first use they are found, and each gets a site."""
         if site.pieces is None:
             pieces = find_pieces(module)
             site.pieces = [Router(piece) for piece in pieces.values()]
@@ -347,11 +386,13 @@ class Session:
         return site.pieces
 
     def _call_model(self, router: Router, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one call of the whole model as a step, and fall back to its own code after an error of ours."""
         return with_eager_fallback(
             lambda plain: self._run_step(plain, args, kwargs), lambda: router.plain(args, kwargs), self._on_error
         )
 
     def _run_step(self, plain: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the model by `plain` or as a CUDA graph, and note its call for the look-ahead and the verifier."""
         try:
             call = self._step = Call(self._model, args, kwargs, self._host.options.name, depth=0)
             self._verifier.step_sizes = tuple(tensor.shape for tensor in call.tensors)

@@ -33,25 +33,30 @@ class Decision:
     _is_over: bool = False
 
     def stands(self, options: dict[str, Any]) -> bool:
+        """Say whether the decision still holds for a call with these options. A Preparing one ends with its wait."""
         if isinstance(self.outcome, Preparing) and (self._is_over or self.outcome.is_over()):
             self._is_over = True
             return False
         return self.match is None or (self.match.watch.unchanged() and self._options_hold(self.match, options))
 
     def _options_hold(self, match: Match, options: dict[str, Any]) -> bool:
+        """Say whether the trace's guards on the options hold. The very objects that held last time need no test."""
         entries = (*options, *options.values())
         if entries and len(entries) == len(self._options) and all(map(is_, entries, self._options)):
             return True
-        if (holds := match.trace.guards.options_hold(options)) and all(map(is_fixed, entries)):
+        holds = match.trace.guards.options_hold(options)
+        if holds and all(map(is_fixed, entries)):
             self._options = entries
         return holds
 
 
 @dataclass
 class Site:
+    """One place in the model that has a block or a piece of one, with the run's decisions for its calls."""
+
     path: str
     label: str
-    #: The number of its matrix weights, or 0 for a piece of another block.
+    #: The number of elements in its matrix weights, or 0 for a piece of another block.
     size: int = 0
     block: Block | None = None
     #: Found when the block is first split.
@@ -62,40 +67,51 @@ class Site:
     _first_splits: list[Reason] | None = field(default_factory=list)
 
     def note_split(self, reason: Reason) -> Reason:
+        """Note a split call for `passing_split`, and return its reason unchanged."""
         if self._first_splits is not None and len(self._first_splits) <= _CALLS_IN_A_STEP:
             self._first_splits.append(reason)
         return reason
 
     def passing_split(self) -> Reason | None:
-        """Note a call that ran whole. Return the reason of a split that lasted one step, as while a cache is filled."""
+        """Note a call that ran whole, and return the reason of a split before it that lasted one step, or else None.
+
+        Such a split happens while a cache is filled, for example.
+        """
         splits, self._first_splits = self._first_splits, None
         return splits[0] if splits and len(splits) <= _CALLS_IN_A_STEP else None
 
     def keeps_changing(self, call: Call, program: str, most: int) -> bool:
-        """Say whether this kind of call has needed too many programs already."""
+        """Count a program for this kind of call, and say whether it is one more than the `most` allowed."""
         if len(self._programs) > _MAX_KINDS_OF_CALL:
             self._programs.clear()
-        if len(known := self._programs.setdefault(call.signature, set())) < most:
+        known = self._programs.setdefault(call.signature, set())
+        if len(known) < most:
             known.add(program)
         return program not in known
 
     def standing(self, module: nn.Module, call: Call, options: dict[str, Any]) -> Decision | None:
-        """Return the decision that stands for this call, if one does."""
+        """Return the decision that stands for this call, or None if a new one is needed."""
         known = self._decisions.get(call.signature, []) if self.has_read(module, call) else []
         return next((decision for decision in known if decision.stands(options)), None)
 
     def has_read(self, module: nn.Module, call: Call) -> bool:
         """Say whether the decisions so far were made for this block as it is now."""
-        if (block := self.block) is None or len(self._decisions) > _MAX_KINDS_OF_CALL:
+        block = self.block
+        if block is None or len(self._decisions) > _MAX_KINDS_OF_CALL:
             return False
         return block.module is module and (block.dtype, block.device) == (call.dtype, call.device) and block.unchanged()
 
     def clear(self) -> list[Plan]:
         """Forget the block and its weights. Return the plans that were known."""
-        known, self.block, self.pieces, self._decisions = self._decisions, None, None, {}
-        return [each.outcome.plan for same in known.values() for each in same if isinstance(each.outcome, Compiled)]
+        known = self._decisions
+        self.block = None
+        self.pieces = None
+        self._decisions = {}
+        outcomes = [decision.outcome for decisions in known.values() for decision in decisions]
+        return [outcome.plan for outcome in outcomes if isinstance(outcome, Compiled)]
 
     def new_decision(self, call: Call) -> Decision:
+        """Add and return a decision without an outcome for this kind of call. Ended and very old ones are dropped."""
         known = self._decisions.setdefault(call.signature, [])
         lasting = [decision for decision in known[-_MAX_KINDS_OF_CALL:] if not decision._is_over]
         known[:] = [*lasting, Decision(positions=call.positions)]

@@ -16,27 +16,36 @@ from .plan import Plan
 
 
 class Trial:
-    """A patch must not run twice, so both sides of a trial go without the patches that the plan calls out to."""
+    """One call of a block, which can be run eagerly or compiled without any effect on the live call.
+
+    A patch must not run twice, so both sides of a trial go without the patches that the plan calls out to.
+    """
 
     def __init__(self, plan: Plan, call: Call, host: Host, crop: Shapes | None = None) -> None:
-        """With `crop`, the tensors are cut down to those sizes."""
-        self.plan, self.call, self._host = plan, call, host
-        self._shapes, self._is_cropped = crop or plan.shapes, crop is not None
+        """Take the call's tensors as they are, or with `crop`, copies that are cut down to those sizes."""
+        self.plan = plan
+        self.call = call
+        self._host = host
+        self._shapes = crop or plan.shapes
+        self._is_cropped = crop is not None
         self.tensors = list(map(_cropped, call.tensors, crop)) if crop else call.tensors
         #: Whether a compiled run of the trial gives just what the live call would.
         self.is_as_live = crop is None and not plan.has_patches
 
     def copied_inputs(self) -> list[Tensor]:
+        """Return copies of the trial's tensors, with the same strides."""
         return list(map(copy_with_strides, self.tensors))
 
     def copied_options(self) -> dict[str, Any]:
+        """Return the host's copy of the call's options, for one side of the trial."""
         return self._host.options.for_trial(self.call.options, self.plan.has_patches)
 
     def timed_eager(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> tuple[Any, float]:
+        """Return the result of `eager`, and the seconds that it took."""
         return device_for(self.call.device).timed(lambda: self.eager(inputs, options))
 
     def eager(self, inputs: Sequence[Tensor], options: dict[str, Any]) -> Any:
-        """Run the block's own `forward`, with its own layers and weights, on copies."""
+        """Run the block's own `forward`, with its own layers and weights. The caller passes copies."""
         module = self.plan.block.module
         args, kwargs = unflatten(self.call.spec, inputs, options)
         with self._unnoticed():
@@ -48,7 +57,7 @@ class Trial:
         return device_for(self.call.device).timed(self.launch)
 
     def launch(self) -> Sequence[Tensor]:
-        """Fetch the weights and run the package, without waiting for a card."""
+        """Fetch the weights and run the package, without waiting for a GPU."""
         plan = self.plan
         answer = plan.answer(self.tensors, self.copied_options())
         with self._unnoticed(), ExitStack() as stack:
@@ -57,13 +66,15 @@ class Trial:
 
     @contextmanager
     def _unnoticed(self) -> Iterator[None]:
+        """Bypass the routers within this context, and afterwards rewind the host's record of the weights' use."""
         rewind = self.plan.block.rewind_point()
         try:
             with handled_by(None):
                 yield
         finally:
             # After a rewind the live call must fetch the weights itself, or the next step would get their first use.
-            self.is_as_live &= not rewind()
+            if rewind():
+                self.is_as_live = False
 
 
 def _cropped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -69,25 +69,35 @@ class History:
     calls: int = 0
 
     def next_place(self, blocks: int) -> int:
-        """Start a run, and return the number of its call that is compared besides the first ones."""
-        run, steps = self.runs, self.calls // blocks
-        self.runs, self.calls = run + 1, 0
+        """Start a run, and return which of its calls gets the moving comparison, counted from 1."""
+        run = self.runs
+        steps = self.calls // blocks
+        self.runs = run + 1
+        self.calls = 0
         if run == 0:  # it meets all its native code for the first time
             return _CALLS_APART
         rounds, phase = divmod(run, _RUNS_FOR_A_LATER_STEP)
-        step = 1 + (rounds - 1) % (steps - 1) if phase == 0 and steps > 1 else 0
+        step = 0
+        if phase == 0 and steps > 1:  # the later steps take turns
+            step = 1 + (rounds - 1) % (steps - 1)
         return 1 + run % blocks + step * blocks
 
 
 class Verifier:
-    """Lasts for one run."""
+    """Picks the calls of one run that are compared, and rejects the kinds of block that differ."""
 
     def __init__(
         self, host: Host, covered: Covered, evidence: Evidence, history: History, report: Report, blocks: int
     ) -> None:
-        self._host, self._covered, self._evidence = host, covered, evidence
-        self._history, self._report = history, report
-        self.calls, self._place = 0, history.next_place(max(1, blocks))
+        self._host = host
+        self._covered = covered
+        self._evidence = evidence
+        self._history = history
+        self._report = report
+        self.calls = 0
+        #: The call that gets the next moving comparison, counted from 1.
+        self._place = history.next_place(max(1, blocks))
+        #: The kinds of block that have agreed in this run, each with the model's input sizes then.
         self._passed: set[tuple[str, Hashable]] = set()
         #: The plans for which a comparison in this run vouches.
         self._verified: weakref.WeakSet[Plan] = weakref.WeakSet()
@@ -96,16 +106,21 @@ class Verifier:
         self.step_sizes: Hashable = None
 
     def is_due_within(self, calls: int) -> bool:
+        """Say whether the moving comparison falls on one of the next `calls` calls."""
         return self.calls < self._place <= self.calls + calls
 
     def count(self, calls: int) -> None:
-        """Take note of compiled calls, such as those in a replayed step."""
-        self._history.calls = self.calls = self.calls + calls
+        """Count calls, such as those in a replayed step, and move the moving comparison on once it is passed."""
+        self.calls += calls
+        self._history.calls = self.calls
         if self.calls > self._place:
             self._place += _CALLS_APART
 
     def verify(self, plan: Plan, call: Call) -> Compared:
-        """Compare the call if it is due, and raise Fallback if it must run eagerly."""
+        """Compare the call if it is due, and return what the live call can use of that.
+
+        Raise Fallback if it must run eagerly, and WrongAtSizeOne if it needs a trace of its own.
+        """
         if plan not in self._verified and self._evidence.get(LATE_MISMATCH, plan.kind, self._history):
             self._rejected[plan.kind] = _DIFFERED_LATE  # its first call would mislead this run in the same way
         if reason := self._rejected.get(plan.kind):
@@ -115,7 +130,8 @@ class Verifier:
         compared = Compared()
         if plan in self._verified and not is_spot_check:
             return compared
-        kind, sizes = (plan.kind, self.step_sizes), size_class(plan, call)
+        kind = (plan.kind, self.step_sizes)
+        sizes = size_class(plan, call)
         is_new = sizes not in self._covered.size_classes
         is_first = is_new or kind not in self._passed
         if is_first or is_spot_check:
@@ -136,17 +152,21 @@ class Verifier:
         A crop may be unlike any real input, so a doubt about it is settled on the whole call.
         """
         agreement: Agreement | None = None
-        noise, started, reused_seconds = self._covered.noise, time.perf_counter(), 0.0
+        noise = self._covered.noise
+        started = time.perf_counter()
+        reused_seconds = 0.0
         with self._host.memory.extra_work(call.device):  # a package allocates its workspaces on first use
             if crop is not None:
                 with contextlib.suppress(Fallback):
                     agreement = compare(Trial(plan, call, self._host, crop), noise.get(plan.kind, 0.0))
             if agreement is None:
                 trial = Trial(plan, call, self._host)
-                if (agreement := compare(trial, noise.get(plan.kind, 0.0))) is not None:
+                agreement = compare(trial, noise.get(plan.kind, 0.0))
+                if agreement is not None:
                     compared.seconds = agreement.eager_seconds, agreement.compiled_seconds
                     if trial.is_as_live and agreement.outputs is not None:
-                        compared.outputs, reused_seconds = agreement.outputs, agreement.compiled_seconds
+                        compared.outputs = agreement.outputs
+                        reused_seconds = agreement.compiled_seconds
         self._report.add_overhead("compare", time.perf_counter() - started - reused_seconds)
         self._report.count("comparisons")
         if agreement is not None:
@@ -156,6 +176,10 @@ class Verifier:
         return agreement is not None
 
     def _rejection(self, plan: Plan, is_late: bool) -> Exception:
+        """Return the error for a plan that differed, and reject its kind unless a size of 1 may be the cause.
+
+        `is_late` means that only the moving comparison found it. The kind then stays eager while the model is loaded.
+        """
         if is_late:
             self._evidence.keep(LATE_MISMATCH, plan.kind, True, self._history)
         elif plan.broken_assumptions:
