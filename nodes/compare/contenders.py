@@ -18,6 +18,8 @@ _DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"
 
 @dataclass(frozen=True)
 class Contender:
+    """One way of running the workflow."""
+
     name: str
     uses_quickstep: bool = True
     #: The nodes that it adds before each sampler.
@@ -37,6 +39,7 @@ def faster_settings() -> list[Contender]:
 
 
 def torch_compile() -> list[Contender]:
+    """List TorchCompileModel as a contender, if this ComfyUI has it."""
     node = NewNode("TorchCompileModel", {"backend": "inductor"})
     return [Contender("TorchCompileModel", uses_quickstep=False, nodes=[node])] if _has(node.class_type) else []
 
@@ -57,6 +60,7 @@ def best_together(seconds: Mapping[str, float], contenders: Sequence[Contender])
 
 
 def _attention_kernels() -> Iterator[Contender]:
+    """Yield a contender for each approximate attention kernel that a node can select."""
     if _has("ModelAttentionBackend"):
         for option in _options(node_classes()["ModelAttentionBackend"].INPUT_TYPES()["required"]["attention"]):
             if not _EXACT_ATTENTION.search(option):
@@ -69,21 +73,25 @@ def _attention_kernels() -> Iterator[Contender]:
 
 
 def _sparse_attention() -> Iterator[Contender]:
+    """Yield ComfyUI's sparse attention with its defaults, if this release has it."""
     if _has("BlockSparseAttention"):
         yield Contender("Sparse attention", nodes=[_with_defaults("BlockSparseAttention")], group="sparse")
 
 
 def _step_caches() -> Iterator[Contender]:
+    """Yield EasyCache at a mild and a strong setting, if this release has it."""
     for strength, threshold in _CACHE_THRESHOLDS.items() if _has("EasyCache") else ():
         node = _with_defaults("EasyCache", reuse_threshold=threshold)
         yield Contender(f"EasyCache, {strength}", nodes=[node], group="cache")
 
 
 def _has(class_type: str) -> bool:
+    """Say whether ComfyUI itself, and not a pack, has a node of this name."""
     return class_type in node_classes() and is_core(class_type)
 
 
 def _with_defaults(class_type: str, **inputs: Any) -> NewNode:
+    """Return a new node with these inputs, and the defaults of its other required ones."""
     return NewNode(class_type, _defaults(node_classes()[class_type].INPUT_TYPES()) | inputs)
 
 
@@ -103,6 +111,7 @@ def _defaults(declared: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _options(declaration: Sequence[Any]) -> list[str]:
+    """Return the choices of a combo input, in either form of its declaration. Other inputs have none."""
     if isinstance(declaration[0], list):
         return declaration[0]
     return list(declaration[1]["options"]) if declaration[0] == "COMBO" else []

@@ -26,6 +26,8 @@ _jobs: dict[str, "CompareJob"] = {}
 
 
 class CompareJob:
+    """One request to compare a workflow, from the queue to its result. Raises UserError for an unfit prompt."""
+
     def __init__(self, prompt: Any, others: Sequence[Contender], extra_data: dict[str, Any]) -> None:
         self.id, self._workflow, self._extra_data = str(uuid.uuid4()), Workflow(prompt), extra_data
         self._others = others if self._workflow.model_outputs else []
@@ -47,7 +49,7 @@ class CompareJob:
 
     @property
     def is_over(self) -> bool:
-        """A job that waits can also be deleted with ComfyUI's own buttons."""
+        """Whether it has ended. One that ComfyUI's own buttons have deleted from the queue counts as cancelled."""
         queue = job_queue()
         with queue.mutex:
             if self._state == "queued" and running_job() != self.id and all(item[1] != self.id for item in queue.queue):
@@ -56,6 +58,7 @@ class CompareJob:
         return self._state not in ("queued", "running")
 
     def start(self) -> None:
+        """Put the job in ComfyUI's queue. The oldest finished job is forgotten to make room."""
         if len(_jobs) >= _MAX_JOBS:
             oldest = next((job for job in _jobs.values() if job.is_over), None)
             if oldest is None:
@@ -67,6 +70,7 @@ class CompareJob:
         _jobs[self.id] = self
 
     def cancel(self) -> None:
+        """Take the job out of the queue, or interrupt it if it runs."""
         self.schedule.is_cancelled, queue = True, job_queue()
         with queue.mutex:  # or the interrupt could meet the next job
             if running_job() == self.id:
@@ -75,6 +79,7 @@ class CompareJob:
                 queue.delete_queue_item(lambda item: item[1] == self.id)
 
     def as_data(self) -> dict[str, Any]:
+        """Return the job's state for its route. It has a `progress` until it is over."""
         progress = None if self.is_over else self.schedule.progress()
         return {"id": self.id, "state": self._state, "progress": progress, "error": self._error, "result": self.result}
 
@@ -96,6 +101,7 @@ class CompareJob:
         threading.Thread(target=self._leave_history, args=(state,), daemon=True, name="quickstep-compare").start()
 
     def _measure(self, executor: Any) -> dict[str, Any]:
+        """Run all contenders on the executor, and return the result with its headline and Markdown."""
         from .measuring import Measurement  # loads the compiler
         from .runner import Runner
 
@@ -114,6 +120,7 @@ class CompareJob:
 
 
 def find_job(job_id: str) -> CompareJob | None:
+    """Return the job with this id, or None if it is unknown or forgotten."""
     return _jobs.get(job_id)
 
 

@@ -48,6 +48,8 @@ class _Findings:
 
 
 class Measurement:
+    """Runs all contenders of one Compare job, and writes their media into its folder."""
+
     def __init__(self, runner: Runner, workflow: Workflow, schedule: Schedule, job_id: str, folder: Path) -> None:
         self._runner, self._workflow, self._schedule = runner, workflow, schedule
         self._job_id, self._folder = job_id, folder
@@ -74,12 +76,13 @@ class Measurement:
         return self._result()
 
     def _run(self, contender: Contender, activity: str) -> Measured:
+        """Run a contender once, as a step of the schedule. Raise if the user has cancelled."""
         with self._schedule.run(f"{activity} {contender.name}"):
             comfy.model_management.throw_exception_if_processing_interrupted()
             return self._runner.run(contender)
 
     def _warm_up_reference(self) -> None:
-        """The first run loads. The second is the reference, and its memory holds nothing of Quickstep's."""
+        """Run plain ComfyUI twice, and keep the second run as the reference. Its memory holds nothing of ours."""
         release_all()
         self._run(PLAIN, "Warming up")
         with self._steps.recording():
@@ -92,7 +95,7 @@ class Measurement:
         findings.media = [self._media(0, number, each, None) for number, each in enumerate(self._reference)]
 
     def _warm_up(self, contender: Contender) -> None:
-        """The first run builds. The second ends Quickstep's own timings, and shows the error of single steps."""
+        """Run a contender twice: once to build, and once to end Quickstep's own timings and measure its step error."""
         findings = self._findings[contender.name] = _Findings(contender)
         with self._unless_it_fails(findings):
             self._run(contender, "Warming up")
@@ -101,6 +104,7 @@ class Measurement:
             findings.step_error = mean_error()
 
     def _take_turn(self, findings: _Findings) -> float:
+        """Make one timed run of a contender, and return its seconds, or 0 if it has failed."""
         if findings.error is None:
             with self._unless_it_fails(findings):
                 measured = self._run(findings.contender, "Timing" if self._is_timed else "Running")
@@ -113,7 +117,7 @@ class Measurement:
 
     @contextlib.contextmanager
     def _unless_it_fails(self, findings: _Findings) -> Iterator[None]:
-        """A faster setting that this model doesn't take is listed with its error, and the others go on."""
+        """Note a faster setting's failure within this context, and go on. That of the first two ends the job."""
         try:
             yield
         except UserError as error:
@@ -125,6 +129,7 @@ class Measurement:
             self._schedule.contenders -= 1
 
     def _keep_results(self, findings: _Findings, measured: Measured) -> None:
+        """Note a run's distances from the reference, its memory and its reports, and write its media."""
         results = results_of(self._workflow.captures, measured.values)
         if len(results) != len(self._reference):
             raise UserError("The workflow gives another number of results from run to run.")
@@ -140,9 +145,11 @@ class Measurement:
         findings.networks = [each.as_numbers() for each in networks]
 
     def _media(self, place: int, number: int, result: Result, reference: Result | None) -> dict[str, Any]:
+        """Write the files of result `number` of the contender at `place`, and return their names."""
         return write_media(result, reference, self._folder, f"{place}-{number}")
 
     def _result(self) -> dict[str, Any]:
+        """Return all findings as plain data, with the winner between plain ComfyUI and Quickstep."""
         contenders = [self._as_data(findings) for findings in self._findings.values()]
         plain, ours, *_ = contenders
         winner = (ours if ours["speedup"] > 1 else plain)["name"] if ours["differs_clearly"] else None
@@ -159,6 +166,7 @@ class Measurement:
         }
 
     def _as_data(self, findings: _Findings) -> dict[str, Any]:
+        """Return one contender's entry of the result. docs/reference.md lists its fields."""
         contender, seconds, reference = findings.contender, findings.seconds, self._findings[PLAIN.name].seconds
         node_seconds = findings.node_seconds if seconds else {}
         return {

@@ -39,6 +39,7 @@ def write_media(result: Result, reference: Result | None, folder: Path, stem: st
 
 
 def _difference(frame: Tensor, reference: Tensor) -> Tensor:
+    """Return the absolute difference of two frames, where a value that is not finite counts as 0."""
     return (frame.float().nan_to_num(0, 0, 0) - reference.float().nan_to_num(0, 0, 0)).abs()
 
 
@@ -49,6 +50,7 @@ def _levels(frame: Tensor) -> Any:
 
 
 def _write_frames(frames: Iterable[Tensor], result: Result, folder: Path, stem: str) -> list[str]:
+    """Write frames as one video or as an image each, as the result's kind asks. Return the files' names."""
     if result.kind == "video":
         _write_video(frames, result, folder / f"{stem}.webm")
         return [f"{stem}.webm"]
@@ -60,6 +62,7 @@ def _write_frames(frames: Iterable[Tensor], result: Result, folder: Path, stem: 
 
 
 def _write_video(frames: Iterable[Tensor], result: Result, file: Path) -> None:
+    """Encode frames as a WebM file, with the result's size and frame rate."""
     with av.open(str(file), "w") as container:
         stream: Any = container.add_stream("libvpx-vp9", Fraction(result.rate).limit_denominator(1001), _VP9)
         stream.height, stream.width = result.tensor.shape[1:3]
@@ -70,6 +73,7 @@ def _write_video(frames: Iterable[Tensor], result: Result, file: Path) -> None:
 
 
 def _write_sound(channels: Tensor, rate: int, file: Path) -> None:
+    """Write (channels, samples) as a 16-bit WAV file."""
     samples = channels.float().nan_to_num(0, 0, 0).clamp(-1, 1).mul(2**15 - 1).to(torch.int16)
     with wave.open(str(file), "wb") as sound:
         sound.setnchannels(len(samples))

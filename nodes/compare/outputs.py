@@ -17,6 +17,8 @@ _CHUNK = 2**22
 
 @dataclass(frozen=True)
 class Result:
+    """One batch of images, one video, one sound or one latent that a workflow has given."""
+
     title: str
     kind: Kind
     #: Pictures and frames are (count, height, width, channels), and sound is (batch, channels, samples).
@@ -26,6 +28,7 @@ class Result:
 
     @property
     def size(self) -> str:
+        """Its size in words, such as "832×480, 81 frames"."""
         if self.kind == "audio":
             return f"{self.tensor.shape[-1] / self.rate:.1f} s of sound"
         if self.kind == "numbers":
@@ -37,6 +40,7 @@ class Result:
 
 
 def results_of(captures: Sequence[Capture], values: Mapping[int, list[Any]]) -> list[Result]:
+    """Return the results in a run's captured `values`, in the order of the captures."""
     return [
         result
         for index, capture in enumerate(captures)
@@ -59,6 +63,7 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 
 def _read(value: Any, capture: Capture) -> Iterator[Result]:
+    """Yield the results that one of ComfyUI's values holds. A video with sound holds two."""
     if hasattr(value, "get_components"):
         video = value.get_components()
         yield Result(capture.title, "video", video.images.cpu(), float(video.frame_rate))

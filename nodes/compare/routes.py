@@ -20,6 +20,7 @@ _MAX_BYTES = 64 * 2**20
 
 
 def register(routes: Any) -> None:
+    """Add Compare's routes to the server's table."""
     routes.post("/quickstep/compare/plan")(as_route(_plan, _MAX_BYTES))
     routes.post("/quickstep/compare")(as_route(_start, _MAX_BYTES))
     routes.get("/quickstep/compare/{id}")(_for_job(_state))
@@ -29,6 +30,7 @@ def register(routes: Any) -> None:
 
 
 def _new_job(body: Any) -> CompareJob:
+    """Return the job that a request asks for, without queueing it. Raise if this server can't run it."""
     if is_locked(STATUS):
         raise PermissionError("QUICKSTEP_LOCKED is set on this server, and Compare would build blocks.")
     if reason := unsupported():
@@ -47,11 +49,13 @@ def _new_job(body: Any) -> CompareJob:
 
 
 def _plan(request: web.Request, body: Any) -> dict[str, Any]:
+    """Say how many runs a job would take, and how long."""
     schedule = _new_job(body).schedule
     return {"runs": schedule.runs, "text": schedule.announcement()}
 
 
 def _start(request: web.Request, body: Any) -> dict[str, Any]:
+    """Queue a job, and return its id."""
     job = _new_job(body)
     announcement = job.schedule.announcement()
     job.start()
@@ -59,6 +63,8 @@ def _start(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _for_job(answer: Callable[[CompareJob, web.Request], Any]) -> Any:
+    """Return a route that calls `answer` with the job that its path names, or gives a 404."""
+
     def find_and_answer(request: web.Request, body: Any) -> Any:
         if (job := find_job(request.match_info["id"])) is None:
             return _not_found("That Compare job is not known. The last eight are kept until ComfyUI restarts.")
@@ -68,20 +74,24 @@ def _for_job(answer: Callable[[CompareJob, web.Request], Any]) -> Any:
 
 
 def _not_found(message: str) -> web.Response:
+    """Return a 404 with a message for the user."""
     return web.json_response({"error": message}, status=404)
 
 
 def _state(job: CompareJob, request: web.Request) -> dict[str, Any]:
+    """Return a job's state, with its progress, error or result."""
     data = job.as_data()
     return data | {"error": without_secrets(data["error"]) or None}
 
 
 def _cancel(job: CompareJob, request: web.Request) -> dict[str, Any]:
+    """Cancel a job, and return its state. A running job ends a moment later."""
     job.cancel()
     return _state(job, request)
 
 
 def _page(job: CompareJob, request: web.Request) -> web.Response:
+    """Return a job's result as HTML. With `?download` it is one file that holds its media."""
     if job.result is None:
         return _not_found("That Compare job has no result.")
     is_one_file = "download" in request.query
@@ -90,6 +100,7 @@ def _page(job: CompareJob, request: web.Request) -> web.Response:
 
 
 def _file(job: CompareJob, request: web.Request) -> web.StreamResponse:
+    """Serve one of a job's images, videos or sounds by its name."""
     files = {file.name: file for file in job.folder.iterdir()} if job.result else {}
     if (file := files.get(request.match_info["name"])) is None:
         return _not_found("That Compare job has no such file.")

@@ -29,6 +29,8 @@ _MEMORY_POLL_SECONDS = 0.05
 
 @dataclass
 class Measured:
+    """What one run of a contender took and gave."""
+
     seconds: float = 0.0
     #: By the id and the title of each node that ran.
     node_seconds: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
@@ -38,14 +40,14 @@ class Measured:
 
 
 class Runner:
-    """Belongs to the thread that runs ComfyUI's jobs. It shares their cached results, so no model loads twice."""
+    """Runs contenders on the thread of ComfyUI's jobs. It shares their cached results, so no model loads twice."""
 
     def __init__(self, executor: Any, workflow: Workflow, job_id: str, extra_data: Mapping[str, Any]) -> None:
         self._executor, self._workflow, self._job_id, self._extra_data = executor, workflow, job_id, extra_data
         self._device = device_for(comfy.model_management.get_torch_device())
 
     def run(self, contender: Contender) -> Measured:
-        """Raises UserError if the workflow fails, and ComfyUI's own error for Cancel."""
+        """Run and measure a contender. Raise UserError if the workflow fails, and ComfyUI's own error for Cancel."""
         prompt, outputs = self._workflow.prompt(contender.nodes, contender.our_inputs)
         executor, measured = self._executor, Measured()
         listener = _Listener(executor.server, self._device.clock)
@@ -75,7 +77,7 @@ class Runner:
         return measured
 
     def _validate(self, prompt: Prompt) -> None:
-        """ComfyUI also converts the inputs to their declared types here."""
+        """Raise UserError if ComfyUI refuses the prompt. It also converts the inputs to their declared types."""
         is_valid, error, _, by_node = asyncio.run(sys.modules["execution"].validate_prompt(self._job_id, prompt, None))
         for node_id, node in by_node.items():
             faults = "; ".join(f"{each['message']} ({each['details']})" for each in node["errors"])
@@ -84,6 +86,7 @@ class Runner:
             raise UserError(f"ComfyUI refused the workflow: {summary(error['message'], 300)}.")
 
     def _require_success(self, prompt: Prompt, listener: "_Listener") -> None:
+        """Raise if the last run was cancelled, was stopped before a paid node, or failed."""
         events = dict(self._executor.status_messages)
         if "execution_interrupted" in events:
             raise comfy.model_management.InterruptProcessingException
@@ -99,6 +102,7 @@ class Runner:
         is_over, total = threading.Event(), comfy.model_management.get_total_memory(self._device.place)
 
         def watch() -> None:
+            """Raise the peak to the memory in use, again and again, until the run is over."""
             while True:
                 is_gpu = self._device.is_gpu
                 used = total - self._device.free_memory() if is_gpu else psutil.Process().memory_info().rss
@@ -137,7 +141,7 @@ class _Listener:
             executor.server, self._server.client_id = self._server, None
 
     def send_sync(self, event: Any, data: Any, *recipient: Any) -> None:
-        """The executor sends "executing" before a node runs, and never for one whose result is cached."""
+        """Note a node's start, or raise UserError if it must not run. A cached node sends no "executing"."""
         if event != "executing" or data["node"] is None:
             return
         node = sys.modules["comfy_execution.progress"].get_progress_state().dynprompt.get_node(data["node"])
@@ -159,13 +163,16 @@ class _CaptureNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """Declare a value of any type, and the index of its capture."""
         return {"required": {"value": ("*", {}), "index": ("INT", {})}}
 
     @classmethod
     def VALIDATE_INPUTS(cls, input_types: Any) -> bool:
+        """Accept a link of any type."""
         return True
 
     def take(self, value: Any, index: int) -> tuple[()]:
+        """Add a value to the run's captured ones."""
         self.measured.values[index].append(value)
         return ()
 

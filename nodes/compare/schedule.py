@@ -19,6 +19,8 @@ class Cancelled(Exception):
 
 
 class Schedule:
+    """Counts a job's runs, estimates the time that is left, and holds its cancel flag."""
+
     def __init__(self, contenders: int, guessed_seconds: float | None) -> None:
         """`guessed_seconds` is the time of the user's last job with this workflow, if there was one."""
         self.contenders, self.rounds, self._guess = contenders, _USUAL_ROUNDS, guessed_seconds
@@ -30,6 +32,7 @@ class Schedule:
 
     @property
     def runs(self) -> int:
+        """The number of runs that the whole job is expected to take."""
         return self.contenders * (_WARM_UPS + self.rounds)
 
     def set_rounds(self, run_seconds: float | None) -> None:
@@ -38,6 +41,7 @@ class Schedule:
 
     @contextlib.contextmanager
     def run(self, activity: str) -> Iterator[None]:
+        """Count and time the run within this context. Raise Cancelled instead if the job is cancelled."""
         if self.is_cancelled:
             raise Cancelled
         self._activity, self._started = activity, time.monotonic()
@@ -54,7 +58,7 @@ class Schedule:
         return f"{runs} {length} A model that Quickstep has not met before adds a minute or a few for compiling."
 
     def progress(self) -> dict[str, Any]:
-        """The share never falls, even when more runs turn up."""
+        """Return the share that is done, the seconds left, and both in words. The share never falls."""
         done = len(self._seconds)
         self._share = max(self._share, min(0.99, done / max(1, self.runs)))
         usual = statistics.median_low(self._seconds) if self._seconds else self._guess

@@ -18,6 +18,8 @@ from .outputs import distance
 
 
 class ReferenceSteps:
+    """The predictions of plain ComfyUI's run, and what that run showed of its models."""
+
     def __init__(self) -> None:
         self._predictions: list[Tensor] = []
         self._schedules: list[Tensor] = []
@@ -27,12 +29,14 @@ class ReferenceSteps:
 
     @property
     def count(self) -> int:
+        """The number of sampling steps, summed over the workflow's samplers."""
         return sum(len(sigmas) - 1 for sigmas in self._schedules)
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
         """Within this context, each prediction of a guider is kept."""
 
         def record(prediction: Tensor, guider: Any, options: dict[str, Any]) -> Tensor:
+            """Keep a prediction, and describe the model at each sampler's first one."""
             self._predictions.append(prediction.to("cpu", copy=True))
             sigmas = options.get("transformer_options", {}).get("sample_sigmas")
             if sigmas is not None and not any(sigmas is known for known in self._schedules):
@@ -50,6 +54,7 @@ class ReferenceSteps:
         errors, references = list[float](), iter(self._predictions)
 
         def follow(prediction: Tensor, guider: Any, options: dict[str, Any]) -> Tensor:
+            """Note a prediction's error, and return the reference's in its place."""
             if (reference := next(references, None)) is None or reference.shape != prediction.shape:
                 return prediction
             errors.append(distance(prediction.cpu(), reference))
@@ -61,6 +66,8 @@ class ReferenceSteps:
 
 @contextlib.contextmanager
 def _after_each_prediction(change: Callable[[Tensor, Any, dict[str, Any]], Tensor]) -> Iterator[None]:
+    """Within this context, pass each guider's prediction through `change`, with the guider and its options."""
+
     def call(plain: Callable[[], Any], guider: Any, /, *args: Any, **kwargs: Any) -> Any:
         prediction = plain()
         return change(prediction, guider, kwargs.get("model_options", {})) if type(prediction) is Tensor else prediction

@@ -14,6 +14,7 @@ MEDIA_TYPES = {".png": "image/png", ".webm": "video/webm", ".wav": "audio/wav"}
 
 
 def headline(result: dict[str, Any]) -> str:
+    """Return the one sentence that says who won, or that nobody did."""
     plain, ours, *_ = result["contenders"]
     if not result["is_timed"]:
         return "This device is emulated, so its speed was not measured."
@@ -58,19 +59,22 @@ def page(result: dict[str, Any], folder: Path, is_one_file: bool) -> str:
 
 
 def _data_url(file: Path) -> str:
+    """Return a media file's content as a data URL."""
     return f"data:{MEDIA_TYPES[file.suffix]};base64,{base64.b64encode(file.read_bytes()).decode()}"
 
 
 def _seconds(seconds: float) -> str:
+    """Format seconds with about three digits."""
     return f"{seconds:.{0 if seconds >= 100 else 1 if seconds >= 10 else 2}f}"
 
 
 def _percent(share: float | None) -> str:
+    """Format a share as a percentage. None gives an empty text."""
     if share is None:
         return ""
     return f"{share:.2%}" if share >= 1e-4 else "under 0.01%" if share else "0"
 
 
 def _escaped(text: str) -> str:
-    """A pack can name a model's class or a kernel as it likes."""
+    """Return a text as one line of Markdown that stays text. A pack can name its classes as it likes."""
     return re.sub(r"([\\`*_\[\]<>|~&#@!$])", r"\\\1", " ".join(text.split()))

@@ -51,6 +51,7 @@ class Workflow:
             raise UserError("The workflow can't be read, or its links form a circle.") from error
 
     def _read(self, prompt: Prompt) -> None:
+        """Find the prompt's captures and the nodes to repeat, and keep the part that they need."""
         if missing := {node["class_type"] for node in prompt.values()} - node_classes().keys():
             raise UserError(f"The workflow has nodes that are not installed: {', '.join(sorted(missing))[:300]}.")
         outputs = [key for key, node in prompt.items() if _is_output(node["class_type"])]
@@ -97,6 +98,7 @@ class Workflow:
         return prompt, ids
 
     def class_of(self, node_id: str) -> str:
+        """Return the class name of one of the prompt's nodes."""
         return str(self._prompt[node_id]["class_type"])
 
 
@@ -108,6 +110,7 @@ def effect_of(class_type: str) -> str | None:
 
 
 def title_of(node: Mapping[str, Any]) -> str:
+    """Return a node's title as the user sees it, or else its class name."""
     meta = node.get("_meta")
     return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:100]
 
@@ -118,18 +121,22 @@ def is_core(class_type: str) -> bool:
 
 
 def _is_output(class_type: str) -> bool:
+    """Say whether a class of node declares itself an output node."""
     return bool(getattr(node_classes()[class_type], "OUTPUT_NODE", False))
 
 
 def _is_paid(class_type: str) -> bool:
+    """Say whether a class of node declares that it calls a paid service."""
     return bool(getattr(node_classes()[class_type], "API_NODE", False))
 
 
 def _gives(graph: PromptGraph, node_id: str, types: Sequence[str]) -> bool:
+    """Say whether a node has an output of one of these types."""
     return any(str(kind) in types for kind in graph.classes[node_id].RETURN_TYPES)
 
 
 def _part_leading_to(targets: Iterable[str], prompt: Prompt) -> Prompt:
+    """Return the prompt with only these nodes and all that they need."""
     needed = PromptGraph(prompt).upstream(targets)
     return {key: node for key, node in prompt.items() if key in needed}
 
@@ -144,12 +151,13 @@ def _downstream(starts: Iterable[str], graph: PromptGraph) -> set[str]:
 
 
 def _relink(old: Output, new: Output, prompt: Prompt) -> None:
+    """Make each input that is linked to the `old` output use the `new` one."""
     for inputs in [node["inputs"] for node in prompt.values()]:
         inputs.update({name: list(new) for name, value in inputs.items() if value == list(old)})
 
 
 def _link_past_saving_nodes(prompt: Prompt) -> None:
-    """ComfyUI's own nodes that save or show a result also pass it on. Their users can get it at first hand."""
+    """Link the users of ComfyUI's own saving nodes, which pass their input on, straight to that input."""
     for key, node in prompt.items():
         kind, links = node["class_type"], [value for value in node["inputs"].values() if type(value) is list]
         is_passing = kind.startswith(("Save", "Preview")) and _is_output(kind) and is_core(kind) and len(links) == 1
@@ -158,6 +166,7 @@ def _link_past_saving_nodes(prompt: Prompt) -> None:
 
 
 def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
+    """Put a new node between a model's output and all its users."""
     key = f"{node.class_type}-after-{output[0]}-{output[1]}"
     _relink(output, (key, 0), prompt)
     prompt[key] = {"class_type": node.class_type, "inputs": {**node.inputs, "model": list(output)}}
@@ -177,7 +186,7 @@ def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: 
 
 
 def _frame_rate(value: Any) -> float:
-    """A link has no value yet, so its video is shown at a usual rate."""
+    """Return a frame rate input as a number. A link has no value yet, so it gets a usual rate."""
     return float(value) if type(value) in (int, float) and 0 < value <= 240 else 16.0
 
 
