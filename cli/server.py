@@ -85,8 +85,10 @@ class Server:
                     return bytes(response.read())
             except urllib.error.HTTPError as error:
                 raise UserError(_refusal(path, error)) from error
-            except OSError:  # it is still starting
-                time.sleep(0.5)
+            except OSError as error:
+                if content is not None:  # it may have arrived, and must not queue the workflow twice
+                    raise UserError(f"ComfyUI did not answer ({error}).") from error
+                time.sleep(0.5)  # it is still starting
         raise UserError(f"ComfyUI exited with code {self.process.returncode}. Without a GPU, add: -- --cpu")
 
 
