@@ -30,7 +30,11 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def traced(call_out: CallOut, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Installed as the trace's own attention override, which spares ComfyUI's globals."""
+    """Stand for one attention call in a trace: torch's SDPA where that is what would run, and else a call-out.
+
+    It is installed as the trace's own attention override, which spares ComfyUI's globals. Raise Untraceable if a
+    call-out could not find the kernel again, or would give a patch other options than the block does.
+    """
     del kwargs["_inside_attn_wrapper"]
     options = kwargs.pop("transformer_options")
     attender = options[ATTENDER]
@@ -58,7 +62,7 @@ def kernel_name(function: Any) -> str:
 
 
 def selected_by(override: Any) -> str:
-    """Name the kernel that an override stands for, if all it does is pick one, as ComfyUI's own does."""
+    """Name the kernel that an override stands for, if all it does is pick one, as ComfyUI's own does. Else PATCH."""
     if getattr(override, "__module__", None) != "comfy.model_patcher" or not inspect.isfunction(override):
         return PATCH
     cells = override.__closure__ or ()
@@ -66,7 +70,10 @@ def selected_by(override: Any) -> str:
 
 
 def without_patch(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """An override that runs no code of another pack's, for a run that the user didn't ask for."""
+    """Run ComfyUI's kernel, or torch's SDPA where that would run another pack's code.
+
+    This is the override for a run that the user didn't ask for.
+    """
     if is_stock(kernel) and not is_sdpa_replaced():
         return kernel(*args, **kwargs)
     return Attention(*args, **kwargs).sdpa()
@@ -78,13 +85,16 @@ def preferences(taken: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_sdpa_replaced() -> bool:
-    """SageAttention's manual has users assign to torch's function."""
+    """Say whether a pack has replaced torch's `scaled_dot_product_attention`, or ComfyUI's wrapper of it.
+
+    SageAttention's manual has users assign to torch's function.
+    """
     is_torchs = torch.nn.functional.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
     return not is_torchs or comfy.ops.scaled_dot_product_attention.__globals__ is not vars(comfy.ops)
 
 
 class Attention:
-    """One call, with the arguments that all of ComfyUI's kernels take."""
+    """One attention call, with the arguments that all of ComfyUI's kernels take."""
 
     def __init__(
         self,
@@ -127,10 +137,14 @@ class Attention:
         return not self.is_upcast()
 
     def is_upcast(self) -> bool:
+        """Say whether ComfyUI is asked to compute this call in another dtype than that of its queries."""
         return comfy.ldm.modules.attention.get_attn_precision(self.precision, self.q.dtype) not in (None, self.q.dtype)
 
     def _ranks_kernels_as_torch_does(self) -> bool:
-        """A graph gets torch's choice of kernel. ComfyUI may have an order of its own, which puts cuDNN's higher."""
+        """Say whether ComfyUI and torch would pick the same SDPA kernel for this call.
+
+        A graph gets torch's choice of kernel. ComfyUI may have an order of its own, which puts cuDNN's higher.
+        """
         order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", None)
         if order is None or self.q.dtype not in _HALF:  # cuDNN takes no other types
             return True
@@ -148,9 +162,11 @@ class Attention:
         return q, k, v, mask
 
     def sdpa(self) -> Tensor:
+        """Compute the call with torch's own SDPA, even if a pack has replaced that function."""
         result = torch._C._nn.scaled_dot_product_attention(*self.by_heads(), **self.extras)
         return result if self.keeps_heads else result.transpose(1, 2).flatten(2)
 
     def result_size(self) -> list[int]:
+        """Return the shape of the call's result."""
         batch, tokens, heads = self.q.shape[0], self.q.shape[-2], self.heads
         return [batch, heads, tokens, self.width] if self.keeps_heads else [batch, tokens, heads * self.width]

@@ -34,6 +34,8 @@ _SCRATCH_OPTIONS = {"activations_shape", "block_index"}
 
 
 class ControlBlocks(ComfyBlocks):
+    """A ControlNet's blocks."""
+
     def rewritten(self, model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
         """Give each stage of an SD ControlNet options of its own.
 
@@ -42,7 +44,8 @@ class ControlBlocks(ComfyBlocks):
         """
         if not has(Feature.UNET_LAYOUT) or not is_known(CONTROL_STAGE):
             return {}
-        stage, function = openaimodel.TimestepEmbedSequential, openaimodel.forward_timestep_embed
+        stage = openaimodel.TimestepEmbedSequential
+        function = openaimodel.forward_timestep_embed
         default = getattr(inspect.signature(function).parameters.get("transformer_options"), "default", None)
         if type(default) is not dict or default.keys() - _SCRATCH_OPTIONS:  # a pack passes its patches this way
             return {}
@@ -50,6 +53,7 @@ class ControlBlocks(ComfyBlocks):
 
 
 def _with_own_options(stage: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Run a stage's own `forward`, with a new dict as its options if the call passes none."""
     is_without = len(args) <= 3 and "transformer_options" not in kwargs  # they come after x, emb and context
     if is_without and is_known(CONTROL_STAGE):
         kwargs["transformer_options"] = {}
@@ -57,11 +61,12 @@ def _with_own_options(stage: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def base_class() -> Any:
+    """Return ComfyUI's base class of ControlNets."""
     return comfy.controlnet.ControlBase
 
 
 def network_of(control: Any) -> nn.Module | None:
-    """Return the network of a ControlNet, if it is of a kind that gains from compiling."""
+    """Return the network of a ControlNet, or None if it is not of a kind that gains from compiling."""
     if not isinstance(control, base_class()) or isinstance(control, comfy.controlnet.ControlLora):
         return None
     network = getattr(control, "control_model", None)
@@ -69,22 +74,27 @@ def network_of(control: Any) -> nn.Module | None:
 
 
 def gains_nothing(control: Any) -> Reason:
+    """Return the reason to report for a ControlNet in which `network_of` finds nothing to compile."""
     return Reason(Code.NOTHING_TO_GAIN, f"a {type(control).__name__} gains nothing from compiling")
 
 
 def has_our_node(network: nn.Module) -> bool:
+    """Say whether a ControlNet's network has come out of our node."""
     return hasattr(type(network), "_uncompiled")
 
 
 def new_run(network: nn.Module, settings: Settings, node_ids: Sequence[str]) -> CompiledRun:
+    """Return a run for a ControlNet's network, which has not started yet."""
     return CompiledRun(settings, ComfyUser(network, node_ids, "ControlNet"), ControlBlocks())
 
 
 def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    """Return the device of a call's first tensor argument."""
     return next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
+    """Return a copy of a ControlNet whose network runs compiled, or the ControlNet itself if it would gain nothing."""
     if (original := network_of(control)) is None:
         pass_on(node_ids, "ControlNet", gains_nothing(control))
         return control
@@ -100,13 +110,18 @@ def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) 
 def _call(
     settings: Settings, node_ids: Sequence[str], plain: Callable[[], Any], network: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    run, patcher = _open_run(network) or new_run(network, settings, node_ids), patcher_of(network)
+    """Make one call of a ControlNet's network, which `plain` does, compiled in its open run or in a new one."""
+    run = _open_run(network) or new_run(network, settings, node_ids)
+    patcher = patcher_of(network)
     with _lasting(run, network, patcher), run.running(network, device_of(args, kwargs), patcher):
         return plain()
 
 
 def _open_run(network: nn.Module) -> CompiledRun | None:
-    """ComfyUI skips a ControlNet's clean-up after an error or Cancel, so a run may be left from an earlier job."""
+    """Return the network's run in this job, or None. Close one from an earlier job.
+
+    ComfyUI skips a ControlNet's clean-up after an error or Cancel, so a run may be left from an earlier job.
+    """
     run = _runs[network]() if network in _runs else None
     if run is not None and run.job != running_job():
         run.close()
@@ -115,14 +130,16 @@ def _open_run(network: nn.Module) -> CompiledRun | None:
 
 
 def patcher_of(network: nn.Module) -> Any:
+    """Return the loaded patcher whose model is this network or shares its attributes, or None."""
     patchers = comfy.model_management.loaded_models()
     return next((each for each in patchers if each is not None and vars(each.model) is vars(network)), None)
 
 
 @contextmanager
 def _lasting(run: CompiledRun, network: nn.Module, patcher: Any) -> Iterator[None]:
-    """The patcher holds the run until its clean-up. Without one, the run ends with this call."""
-    key, event = f"{KEY}-{id(run)}", comfy.patcher_extension.CallbacksMP.ON_CLEANUP
+    """Leave the run open after this context, until the patcher's clean-up. Without a patcher, close it at the end."""
+    key = f"{KEY}-{id(run)}"
+    event = comfy.patcher_extension.CallbacksMP.ON_CLEANUP
 
     @entry_point("The ControlNet")
     def end(patcher: Any) -> None:

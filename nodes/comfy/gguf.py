@@ -1,6 +1,6 @@
 """Linear layers of the pack ComfyUI-GGUF. Their packed bytes are inputs of the program, which unpacks them.
 
-The pack's own code is traced. It adds a LoRA to the unpacked weight, so such a layer's product is a call-out to it.
+The pack's own code is traced. It adds a LoRA to the unpacked weight, so such a layer's matmul is a call-out to it.
 That way one build serves every LoRA.
 """
 
@@ -24,12 +24,14 @@ from ...compilers.support.digests import digest
 from ...compilers.support.errors import Fallback
 
 _PACKED, _BIAS = "weight:packed", "bias"
-#: The other formats look their values up in a table, which is no input of the program.
+#: The other formats look their values up in a constant tensor, which is no input of the program.
 _FORMATS = frozenset("BF16 Q8_0 Q5_1 Q5_0 Q4_1 Q4_0 Q6_K Q5_K Q4_K Q3_K Q2_K".split())
 
 
 @dataclass(frozen=True)
 class Format:
+    """All that it takes to unpack one GGUF weight from its bytes."""
+
     #: The pack's method that turns a stored weight into a dense one.
     get_weight: Callable[..., Tensor]
     tensor_type: Any
@@ -37,6 +39,7 @@ class Format:
     dequant_dtype: Any
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the dense weight in `dtype`, which the pack's own code makes from the packed bytes."""
         layer = SimpleNamespace(dequant_dtype=self.dequant_dtype, patch_dtype=None)
         sizes = {"shape": self.shape, "tensor_shape": self.shape}
         stored = SimpleNamespace(data=packed, device=packed.device, tensor_type=self.tensor_type, **sizes)
@@ -53,10 +56,15 @@ class UnpackingLinear(nn.Module):
     has_patches: bool
 
     def forward(self, x: Tensor) -> Tensor:
+        """Unpack the weight and multiply `x` by it, as the real layer would."""
         return multiply(self, self.identity, x)
 
 
 def multiply(twin: Any, identity: str, x: Tensor) -> Tensor:
+    """Unpack a twin's weight and apply the layer to `x`, through a call-out if it has LoRAs.
+
+    `identity` is passed only so that the caller reads it, which makes it a guard.
+    """
     weight = twin.format.unpack(getattr(twin, _PACKED), x.dtype)
     bias = None if twin.bias is None else twin.bias.to(x.dtype)
     if not twin.has_patches:
@@ -73,6 +81,7 @@ def patch_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, layer: An
 
 
 def can_unpack_in_graph(layer: Any) -> bool:
+    """Say whether a GGUF layer is a linear one whose weight a program can unpack, with a plain bias or none."""
     if not isinstance(layer, nn.Linear) or _format_name(layer.weight) not in _FORMATS:
         return False
     is_bias_dense = layer.bias is None or _format_name(layer.bias) in ("", "F32", "F16")
@@ -84,12 +93,15 @@ def can_unpack_in_graph(layer: Any) -> bool:
 def layer_for(
     layer: Any, dtype: torch.dtype, device: torch.device, attributes: dict[str, Any], pin: Any, methods: tuple[str, ...]
 ) -> Layer:
-    form, has_patches = _format_of(layer), bool(getattr(layer.weight, "patches", None))
+    """Return how a GGUF layer appears in a trace: as an `UnpackingLinear`, whose input is the packed bytes."""
+    form = _format_of(layer)
+    has_patches = bool(getattr(layer.weight, "patches", None))
     stored = _stored(layer)
     settings = [_format_name(layer.weight), form.shape, str(form.dequant_dtype), has_patches]
     identity = digest([settings, _code_digest(form.get_weight)])
 
     def fetch(stack: ExitStack) -> Sequence[Tensor]:
+        """Move the stored tensors to the device. Raise Fallback if the weight has gained or lost its LoRAs."""
         if bool(getattr(layer.weight, "patches", None)) != has_patches:
             raise Fallback("a GGUF weight's LoRAs change while it runs")
         non_blocking = comfy.model_management.device_supports_non_blocking(device)
@@ -114,10 +126,12 @@ def _stored(layer: Any) -> dict[str, Tensor]:
 
 
 def _format_name(tensor: Any) -> str:
+    """Return the name of a tensor's GGUF type, such as "Q4_K", or "" if it has none."""
     return str(getattr(getattr(tensor, "tensor_type", None), "name", ""))
 
 
 def _format_of(layer: Any) -> Format:
+    """Return the format of a GGUF layer's weight."""
     weight = layer.weight
     return Format(type(layer).get_weight, weight.tensor_type, tuple(weight.shape), layer.dequant_dtype)
 
@@ -136,8 +150,10 @@ def _code_digest(get_weight: Any) -> str:
     """Hash the functions of the pack's module for layers, and of those that it takes functions from."""
     pack = str(get_weight.__module__).rpartition(".")[0]
     used = [each for each in get_weight.__globals__.values() if inspect.isfunction(each)]
-    tables = [each.__globals__ for each in used if str(each.__module__).startswith(pack)]
-    functions = [get_weight, *[each for table in tables for each in table.values() if inspect.isfunction(each)]]
+    namespaces = [each.__globals__ for each in used if str(each.__module__).startswith(pack)]
+    functions = [get_weight]
+    for namespace in namespaces:
+        functions += [each for each in namespace.values() if inspect.isfunction(each)]
     return digest(sorted({describe(function).rpartition(":")[2] for function in functions}))
 
 

@@ -16,6 +16,7 @@ from .kitchen import decompositions
 from .kitchen.folding import with_activations_folded
 from .substitutions import is_stock
 
+#: The functions that a trace doesn't follow, by module.
 _UNFOLLOWED = {
     "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
     "comfy.ops": "cast_bias_weight uncast_bias_weight",
@@ -39,21 +40,30 @@ def is_patched(network: nn.Module) -> bool:
 
 
 class ComfyBlocks(HostBlocks):
+    """The blocks of a network in ComfyUI, with adapters for packages that were made from diffusers' blocks."""
+
     adapter = staticmethod(adapter_for)
     max_builds = 4  # a pack may change a strength at every step
 
 
 class ComfyUser(HostUser):
+    """ComfyUI's user, who follows one network on the page and may cancel the job."""
+
     def __init__(self, network: nn.Module, node_ids: Sequence[str] = (), subject: str = "Model") -> None:
         self.network = network_for(subject, node_ids, type(network).__name__)
         note_use(node_ids)
 
     def poll(self) -> None:
+        """Raise ComfyUI's interruption if the user has cancelled."""
         comfy.model_management.throw_exception_if_processing_interrupted()
 
     def progress(self, text: str) -> None:
+        """Tell the page that there is news of this network. The text itself is not sent."""
         self.network.announce()
 
     def must_propagate(self, error: Exception) -> bool:
-        """Pass on Cancel alone. A shortage of memory would fail the job, though the eager block may still fit."""
+        """Say whether an error is Cancel, which alone is passed on.
+
+        A shortage of memory would fail the job, though the eager block may still fit.
+        """
         return is_cancel(error)

@@ -1,7 +1,7 @@
 """ComfyUI's layers, whose stored weights are often not the ones that they compute with.
 
 Offloaded, cast and LoRA-patched weights are produced by ComfyUI's own code just before a block runs. They are passed
-in packed where the card multiplies in their format, and else dense, so that all such formats run on the same builds.
+in packed where the GPU multiplies in their format, and else dense, so that all such formats run on the same builds.
 """
 
 import functools
@@ -31,6 +31,7 @@ METHODS = (*_COMPUTING, "_forward")
 
 
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
+    """Return how a module appears in a trace, and where its weights come from when it computes in `dtype`."""
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
         return Layer(type(module), {frames.STATE: frames.State()} if frames.STATE in vars(module) else {})
     casts = bool(module.comfy_cast_weights or module.weight_function or module.bias_function)
@@ -47,14 +48,24 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
         form = attributes["format"]
         get = functools.partial(_cast_packed, module, form, shapes, dtypes, dtype, device)
         is_widened = "FP8" in form.settings.get("layout_type", "") and form.settings.get("_full_precision_mm")
-        how = {"rounds_input": not is_widened, "multiplies_in_python": not form.is_traceable}
-        return Layer(base, attributes, shapes, get, pin, dtypes, methods=METHODS, **how)
+        return Layer(
+            base,
+            attributes,
+            shapes=shapes,
+            fetch=get,
+            pin=pin,
+            dtypes=dtypes,
+            rounds_input=not is_widened,
+            multiplies_in_python=not form.is_traceable,
+            methods=METHODS,
+        )
     if fetch is _dequantise_gguf and gguf.can_unpack_in_graph(module):
         return gguf.layer_for(module, dtype, device, _TRACED, pin, METHODS)
     attributes = _TRACED if is_known(CAST) and is_known(CAST_PATH) else _TRACED | {"comfy_cast_weights": casts}
     if module.weight is None or (fetch is _cast and _is_ready(module, dtype, device)):
         return Layer(base, attributes, methods=METHODS)
-    shapes = {name: tensor.shape for name in ("weight", "bias") if (tensor := getattr(module, name)) is not None}
+    dense = {"weight": module.weight, "bias": module.bias}
+    shapes = {name: tensor.shape for name, tensor in dense.items() if tensor is not None}
     return Layer(base, attributes, shapes, functools.partial(fetch, module, dtype, device), pin, methods=METHODS)
 
 
@@ -65,7 +76,10 @@ def has_foreign_functions(layer: Any) -> bool:
 
 
 def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
-    """Return the layer to trace in this one's place, if there is any, and the source of its dense weights."""
+    """Return the class to trace in this layer's place, and the source of its dense weights.
+
+    None for the class means that the layer's own Python must run.
+    """
     kind: Any = type(module)
     base = _stock_base(kind)
     if base is not None and _same_methods(kind, base, _COMPUTING):
@@ -80,9 +94,13 @@ def _route(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, F
 
 
 def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module] | None, Fetch]:
-    """ComfyUI multiplies in the weight's own format where the card can, unless it patches the weight at each call."""
+    """Return what `_route` does, for one of ComfyUI's quantised linear layers.
+
+    ComfyUI multiplies in the weight's own format where the GPU can, unless it patches the weight at each call.
+    """
     require(Feature.EIGHT_BITS)
-    linear, is_patched = comfy.ops.disable_weight_init.Linear, bool(module.weight_function or module.bias_function)
+    linear = comfy.ops.disable_weight_init.Linear
+    is_patched = bool(module.weight_function or module.bias_function)
     if hasattr(module, "_full_precision_mm"):
         is_emulated = module._full_precision_mm and "INT8" not in str(getattr(module, "layout_type", ""))
         if not is_patched and packed.is_wrapper(module.weight) and (not is_emulated or _can_widen_in_graph(module)):
@@ -99,7 +117,7 @@ def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module]
 
 
 def _can_widen_in_graph(module: Any) -> bool:
-    """Say whether an fp8 weight may go in as it is stored, to be widened just before its product.
+    """Say whether an fp8 weight may go in as it is stored, to be widened just before its matmul.
 
     Under dynamic VRAM, ComfyUI adds a LoRA to the widened weight, and multiplies by the sum without rounding it.
     """
@@ -109,15 +127,18 @@ def _can_widen_in_graph(module: Any) -> bool:
 
 @functools.cache
 def _stock_base(kind: Any) -> type[nn.Module] | None:
+    """Return the nearest of ComfyUI's plain layer classes that `kind` is or derives from, or None."""
     stock = vars(comfy.ops.disable_weight_init).values()
     return next((base for base in kind.__mro__ if base in stock), None)
 
 
 def _same_methods(kind: type, base: type, names: Sequence[str]) -> bool:
+    """Say whether a class overrides none of these methods of its base."""
     return all(getattr(kind, name, None) is getattr(base, name, None) for name in names)
 
 
 def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    """Say whether a layer's stored weights can be used as they are: plain, unpatched, on the device, and not cast."""
     if module.weight_function or module.bias_function or hasattr(module, "_v"):
         return False
     tensors = [tensor for tensor in (module.weight, module.bias) if tensor is not None]
@@ -126,6 +147,7 @@ def _is_ready(module: Any, dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _cast(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    """Return the dense weight, and any bias, as ComfyUI's cast produces them. They are valid until the stack closes."""
     return _borrow(module, stack, lambda *pair: _all_dense(pair, dtype), dtype, device, dtype)
 
 
@@ -138,7 +160,13 @@ def _cast_packed(
     device: torch.device,
     stack: ExitStack,
 ) -> Sequence[Tensor]:
+    """Return the packed weight's inner tensors, the scales and any bias, in the order of `shapes`.
+
+    Raise Fallback if ComfyUI's cast gives another format than the one that was traced.
+    """
+
     def plain(weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+        """Take the cast weight and bias apart into the program's inputs."""
         found = packed.tensors_of(module, weight, bias)
         has_parts = found.keys() == shapes.keys() and all(found[name].dtype == each for name, each in dtypes.items())
         if not has_parts or packed.wrapper_of(weight) != form.wrapper:
@@ -156,13 +184,19 @@ def _lora_dtype(module: Any, device: torch.device) -> torch.dtype:
 
 
 def _as_declared(tensor: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
+    """Return a tensor with this shape and on this device, which is the tensor itself if it has both."""
     return tensor if tensor.shape == shape and tensor.device == device else tensor.to(device).view(shape)
 
 
 def _borrow(module: Any, stack: ExitStack, plain: Callable[..., list[Tensor]], *how: Any, **more: Any) -> list[Tensor]:
-    """Have ComfyUI produce the weight and the bias, and `plain` turn them into the program's inputs."""
+    """Have ComfyUI produce the weight and the bias, and `plain` turn them into the program's inputs.
+
+    `how` is the weight's dtype, the device and the bias's dtype. It goes to `cast_bias_weight`, as does `more`. The
+    results are valid until the stack closes.
+    """
     cast = (*how, *more.items())
-    if (kept := patched_weights.take(module, how[1], cast)) is not None:
+    device = how[1]
+    if (kept := patched_weights.take(module, device, cast)) is not None:
         return plain(*kept)
     if vram.IS_ON_UPLOAD_STREAM.get():  # each tensor gets memory of its own there
         weight, bias = comfy.ops.cast_bias_weight(module, None, *how, **more)
@@ -181,17 +215,23 @@ def _borrow(module: Any, stack: ExitStack, plain: Callable[..., list[Tensor]], *
 
 
 def _cast_and_scale(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    """Return a scaled fp8 layer's dense weight, multiplied by its scale, and any bias."""
     weight, *bias = _cast(module, dtype, device, stack)
     return [weight * module.scale_weight.to(device, dtype), *bias]
 
 
 def _dequantise_gguf(module: Any, dtype: torch.dtype, device: torch.device, stack: ExitStack) -> Sequence[Tensor]:
+    """Return a GGUF layer's dense weight and any bias, which the pack's own code unpacks."""
     if not module.is_ggml_quantized():
         return _cast(module, dtype, device, stack)
     return _all_dense(module.cast_bias_weight(None, dtype, device, dtype), dtype)
 
 
 def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor] | None:
+    """Keep a layer's stored tensors in place until the stack closes, and return them.
+
+    None means that they are paged out, or are patched at each call.
+    """
     if module.weight_function or module.bias_function or getattr(module.weight, "patches", None):
         return None
     if (stored := vram.pinned(module, device, stack)) is None:
@@ -200,5 +240,6 @@ def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor
 
 
 def _all_dense(tensors: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    """Return the tensors as plain, dequantised ones in `dtype`, and leave out any None."""
     plain = [t.dequantize() if packed.is_wrapper(t) else t for t in tensors if t is not None]
     return [tensor.as_subclass(Tensor).to(dtype) for tensor in plain]

@@ -18,8 +18,11 @@ from .vram import move_small_weights
 
 
 class ComfyModelState(ModelState):
+    """What is kept for one network between runs, and given up when ComfyUI unloads its models."""
+
     def __init__(self) -> None:
         super().__init__()
+        #: The patcher of the empty model, while that is listed as loaded.
         self._token: Any = None
         self._hooks: Any = None
         self._small_weights: dict[Any, torch.Tensor] = {}
@@ -27,7 +30,10 @@ class ComfyModelState(ModelState):
         self.sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     def notice_hooks(self, patcher: Any) -> None:
-        """Scheduled LoRAs write into the weights between two calls of one run."""
+        """Have the prepacked weights verified again if the patcher's hooks or their strengths have changed.
+
+        Scheduled LoRAs write into the weights between two calls of one run.
+        """
         group = getattr(patcher, "current_hooks", None)
         hooks = None if group is None else [(id(hook), hook.strength) for hook in group.hooks]
         if hooks != self._hooks:
@@ -35,6 +41,7 @@ class ComfyModelState(ModelState):
             self.prepacked.verify_again(mid_run=True)
 
     def keep_addresses(self, patcher: Any) -> None:
+        """Under dynamic VRAM, move the small weights to where they were in the last run, for its CUDA graphs."""
         if hasattr(patcher, "is_dynamic") and patcher.is_dynamic():
             move_small_weights(patcher, self._small_weights)
 
@@ -55,11 +62,12 @@ class ComfyModelState(ModelState):
         self._token = token
 
     def release_unless_listed(self) -> None:
-        """Keep nothing past a run that ComfyUI could not take back."""
+        """Give the memory up unless it is listed as loaded, since ComfyUI could not take it back otherwise."""
         if self._token is None and (self or self._small_weights):
             self.release()
 
     def release(self) -> None:
+        """Give up all that is kept for the network, also by its open sessions, and stop listening for an unload."""
         super().release()
         self._small_weights.clear()
         for session in self.sessions:
@@ -72,12 +80,13 @@ class ComfyModelState(ModelState):
 
 @entry_point("Unloading")
 def _on_detach(memory: "weakref.ref[ComfyModelState]", *details: Any) -> None:
+    """Give up a model's state, if it still exists, when ComfyUI unloads the empty model that stands for it."""
     if (alive := memory()) is not None:
         alive.release()
 
 
 class QuickstepMemory(torch.nn.Module):
-    """ComfyUI's log names a loaded model by its class."""
+    """The empty model that stands for our memory. ComfyUI's log names a loaded model by its class."""
 
 
 _memories: weakref.WeakKeyDictionary[Any, ComfyModelState] = weakref.WeakKeyDictionary()
@@ -91,6 +100,7 @@ def release_all() -> None:
 
 
 def state_of_model(network: torch.nn.Module) -> ComfyModelState:
+    """Return what is kept for a network between runs, which is made at the first request."""
     if (memory := _memories.get(network)) is None:
         memory = _memories[network] = ComfyModelState()
     return memory

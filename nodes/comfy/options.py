@@ -29,18 +29,21 @@ _POSITION = ("block", 0)
 
 
 class ComfyOptions(HostOptions):
+    """ComfyUI's `transformer_options` during one run, with the patches and attention kernels in them."""
+
     name = "transformer_options"
     own_modules = ("torch.", "comfy.", "comfy_kitchen", f"{__package__}.")
     #: Set for a run whose attention kernels we choose.
     chooser: Chooser | None = None
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options as this block's trace sees them: with the bookkeeping sealed, and with who attends."""
         view = {name: _sealed(name) if name in _BOOKKEEPING else value for name, value in options.items()}
         if type(module).__module__ == _ATTENTION:  # it copies all the options, for its patches
             view = {name: value if name in _PATCHES or value is None else _sealed(name) for name, value in view.items()}
             view |= {"block": _POSITION, "block_index": 0}  # the position can't be sealed, since it is hashed
-            if tables := options.get("patches_replace"):
-                view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in tables.items()}
+            if replaced := options.get("patches_replace"):
+                view["patches_replace"] = {name: _mine(module, options, name, each) for name, each in replaced.items()}
         if not options:
             view[STANDS_FOR_EMPTY] = True
         view[attention.ATTENDER] = self._attender(options)
@@ -48,13 +51,18 @@ class ComfyOptions(HostOptions):
         return view
 
     def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
+        """Return the view with `attention.traced` as its attention override."""
         return view | {attention.OVERRIDE: functools.partial(attention.traced, call_out)}
 
     def may_read(self, key: Any, module: str) -> bool:
-        """We know what ComfyUI does with the entries that the view makes up, but not what a pack would."""
+        """Say whether code in this Python module may read an entry of the view.
+
+        We know what ComfyUI does with the entries that the view makes up, but not what a pack would.
+        """
         return key not in _MADE_UP or module.startswith("comfy.") or module == attention.__name__
 
     def replayable(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the options for a CUDA graph of the whole step, or None if they hold a wrapper or more than data."""
         # A replayed step has all its weights in place, and so nothing to prefetch.
         unread = _BOOKKEEPING | {"prefetch_dynamic_vbars"}
         plain = {name: value for name, value in options.items() if name not in unread}
@@ -66,11 +74,15 @@ class ComfyOptions(HostOptions):
         return {name: _sealed(name) for name in sorted(_BOOKKEEPING & options.keys())} | plain | {"wrappers": {}}
 
     def may_capture(self, kernel: str) -> bool:
+        """Say whether a CUDA graph may hold a kernel. The chooser answers for its own in `chosen_kernels`."""
         return kernel == attention.CHOOSER or is_capturable(kernel)
 
     @contextlib.contextmanager
     def choosing(self, options: dict[str, Any]) -> Iterator[bool]:
-        """Only blocks get the chooser. So the options of the whole step stay plain data, as its graph needs."""
+        """Make the chooser the attention override in this context, unless there is one. Yield whether it chooses.
+
+        Only blocks get the chooser. So the options of the whole step stay plain data, as its graph needs.
+        """
         if self.chooser is None or attention.OVERRIDE in options:
             if self.chooser is not None and not self._may_choose(options):
                 self.chooser.note("another node sets this model's attention")
@@ -85,16 +97,20 @@ class ComfyOptions(HostOptions):
                 del options[attention.OVERRIDE]
 
     def chosen_kernels(self, options: dict[str, Any]) -> Hashable:
+        """Return a key for the chosen kernels, or None without a chooser. Raise NoGraph if no graph may hold them."""
         if self.chooser is None:
             return None
         self.chooser.follow(options.get("sigmas"))
         return self.chooser.for_graph()
 
     def _may_choose(self, options: dict[str, Any]) -> bool:
+        """Say whether this run has a chooser, and no other node overrides attention."""
         return self.chooser is not None and options.get(attention.OVERRIDE, self.chooser) is self.chooser
 
     @contextlib.contextmanager
     def answering_first_attention(self, options: dict[str, Any], answer: Any) -> Iterator[None]:
+        """Have the first attention call in this context return `answer`, and run no kernel or override."""
+
         def answer_once(*args: Any, **kwargs: Any) -> Any:
             restore()
             return answer
@@ -112,16 +128,20 @@ class ComfyOptions(HostOptions):
             restore()
 
     def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
-        """The chooser stays out too, since it counts its calls."""
+        """Copy the options for a run that the user didn't ask for. With `has_patches`, no attention patch runs.
+
+        The chooser stays out too, since it counts its calls.
+        """
         copy = {name: value for name, value in options.items() if value is None or value is not self.chooser}
         return copy | {attention.OVERRIDE: attention.without_patch} if has_patches else copy
 
     def _attender(self, options: dict[str, Any]) -> str:
+        """Return who attends with these options: CHOOSER, DEFAULT, PATCH, or the name of one of ComfyUI's kernels."""
         if self._may_choose(options):
             return attention.CHOOSER
-        return (
-            attention.selected_by(options[attention.OVERRIDE]) if attention.OVERRIDE in options else attention.DEFAULT
-        )
+        if attention.OVERRIDE in options:
+            return attention.selected_by(options[attention.OVERRIDE])
+        return attention.DEFAULT
 
 
 def has_wrappers(options: dict[str, Any]) -> bool:
@@ -131,11 +151,15 @@ def has_wrappers(options: dict[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _sealed(name: str) -> Any:
+    """Return the stand-in for an option that a trace may only pass on."""
     return Sealed(f'the option "{name}"')
 
 
 def _mine(module: nn.Module, options: dict[str, Any], name: str, table: dict[Any, Any]) -> dict[Any, Any]:
-    """Keep the replacement that applies to this block, so that blocks without one share their trace."""
+    """Reduce one dict of `patches_replace` to the entry that applies to this block, under `_POSITION`.
+
+    So blocks without one share their trace. Dicts for anything but attention stay whole.
+    """
     if name not in ("attn1", "attn2"):
         return table
     position = options.get("block")

@@ -1,7 +1,7 @@
 """Linear layers that multiply in 8 or 4 bits. Their packed weights and scales are inputs of the program.
 
-ComfyUI's own code for the layer is traced, on a copy that holds those inputs, so the product is the one that it would
-use on this card. A format whose kernels torch can't see into becomes one operator, which runs that same code.
+ComfyUI's own code for the layer is traced, on a copy that holds those inputs, so the matmul is the one that it would
+use on this GPU. A format whose kernels torch can't see into becomes one operator, which runs that same code.
 """
 
 import functools
@@ -20,9 +20,11 @@ from ...compilers.blocks.values import describe, is_constant
 from ...compilers.support.digests import digest
 from ...compilers.support.errors import Untraceable
 
-#: All of these formats' kernels are operators. The others' also keep tables, in which a trace would leave fake tensors.
+#: All of these formats' kernels are operators. The others' also keep caches, in which a trace would leave fake tensors.
 _TRACEABLE = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4", "TensorWiseINT8")
-_PADDED, _PADDING = ("TensorCoreMXFP8", "TensorCoreNVFP4"), 32
+#: These formats take their input's rows in multiples of `_PADDING`.
+_PADDED = ("TensorCoreMXFP8", "TensorCoreNVFP4")
+_PADDING = 32
 _METHODS = ("forward", "forward_comfy_cast_weights", "_forward")
 _SETTINGS = ("layout_type", "quant_format", "_full_precision_mm", "comfy_force_cast_weights")
 
@@ -39,6 +41,7 @@ class Format:
 
     @classmethod
     def of(cls, layer: Any) -> "Format":
+        """Return the format of one of ComfyUI's quantised linear layers."""
         names = [*_SETTINGS, "in_features", "out_features", *layer._parameters, "scale_weight", "scale_input"]
         if hasattr(layer, "_full_precision_mm") and "comfy_cast_weights" in type(layer).forward.__code__.co_names:
             names.append("comfy_cast_weights")  # in older releases, a layer that casts doesn't multiply in 8 bits
@@ -47,14 +50,19 @@ class Format:
 
     @functools.cached_property
     def name(self) -> str:
+        """A hash of the format, under which `quickstep::matmul` finds its matmul."""
         return digest([self.kind.__qualname__, repr(self.settings), repr(self.wrapper), self.names])
 
     @property
     def is_traceable(self) -> bool:
-        """On AMD's cards the fp8 product is a kernel of ComfyUI's own, too."""
+        """Whether all of its kernels are torch operators, so that a trace can follow the layer's code.
+
+        On AMD's GPUs none is traceable: there the fp8 matmul is a kernel of ComfyUI's own, too.
+        """
         return str(self.settings.get("layout_type", _TRACEABLE[0])).startswith(_TRACEABLE) and not torch.version.hip
 
     def multiply(self, x: Tensor, tensors: Sequence[Tensor], **keywords: Any) -> Tensor:
+        """Make the layer again from `tensors`, which are in the order of `names`, and run its `forward` on `x`."""
         layer, given = object.__new__(self.kind), dict(zip(self.names, tensors, strict=True))
         inner = {name.removeprefix("weight:"): given.pop(name) for name in self.names if name.startswith("weight:")}
         if self.wrapper is None:
@@ -78,10 +86,16 @@ class PackedLinear(nn.Module):
     identity: str
 
     def forward(self, x: Tensor, **keywords: Any) -> Tensor:
+        """Multiply `x` by the packed weight, as the real layer would."""
         return multiply(self, self.identity, x, keywords)
 
 
 def multiply(twin: PackedLinear, identity: str, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+    """Run a twin's matmul: ComfyUI's own code if that can be traced, and else the operator `quickstep::matmul`.
+
+    `identity` is passed only so that the caller reads it, which makes it a guard. Raise Untraceable for keywords that
+    can't be passed on.
+    """
     form, tensors = twin.format, [getattr(twin, name) for name in twin.format.names]
     # What code does with an object here is in no guard, and a tensor would not be padded with the rows.
     takes_tensors = not str(form.settings.get("layout_type")).startswith(_PADDED)
@@ -94,6 +108,7 @@ def multiply(twin: PackedLinear, identity: str, x: Tensor, keywords: dict[str, A
 
 
 def twin_attributes(layer: Any) -> dict[str, Any]:
+    """Return the attributes of the `PackedLinear` that stands for a layer, and register its format's matmul."""
     form = Format.of(layer)
     PRODUCTS[form.name] = form.multiply
     settings = getattr(comfy.quant_ops, "QUANT_ALGOS", {}).get(form.settings.get("quant_format"), {})
@@ -105,25 +120,28 @@ def twin_attributes(layer: Any) -> dict[str, Any]:
 
 @functools.cache
 def _library() -> list[str]:
+    """Return the installed versions of comfy_kitchen."""
     return [found.version for found in importlib.metadata.distributions(name="comfy-kitchen")]
 
 
 def is_stock(layer: Any) -> bool:
+    """Say whether the methods with which a layer computes are all from `comfy.ops`."""
     methods = [getattr(type(layer), name) for name in _METHODS if hasattr(type(layer), name)]
     return all(getattr(method, "__globals__", None) is vars(comfy.ops) for method in methods)
 
 
 def is_wrapper(tensor: Any) -> bool:
+    """Say whether a tensor is a subclass that wraps inner tensors, as a quantised weight is."""
     return hasattr(tensor, "__tensor_flatten__")
 
 
 def wrapper_of(weight: Any) -> tuple[Any, Any] | None:
-    """Return the class of a weight and all its settings, such as the order in which its numbers lie."""
+    """Return a weight's class and all its settings, such as the order of its elements. None means a plain tensor."""
     return (type(weight), weight.__tensor_flatten__()[1]) if is_wrapper(weight) else None
 
 
 def tensors_of(layer: Any, weight: Any, bias: Tensor | None) -> dict[str, Tensor]:
-    """List the plain tensors of a layer that has this weight and bias."""
+    """Return by name the plain tensors of a layer that has this weight and bias: the weight's parts, scales, bias."""
     inner = {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]} if is_wrapper(weight) else None
     scales = {name: getattr(layer, name, None) for name in (*layer._parameters, "scale_weight", "scale_input")}
     named = {f"weight:{name}": tensor for name, tensor in (inner or {"": weight}).items()} | scales | {"bias": bias}

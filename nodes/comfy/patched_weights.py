@@ -37,7 +37,7 @@ class Kept:
         self.cast: Hashable = None
         #: The tensors themselves, or under dynamic VRAM their shapes and types.
         self.tensors: Sequence[Any] = ()
-        #: Where they lie on the card while their block runs.
+        #: Where they lie on the GPU while their block runs.
         self.uploaded: Sequence[Any] | None = None
         #: The bytes that it takes beyond what ComfyUI had.
         self.extra_bytes = 0
@@ -50,7 +50,11 @@ _static: weakref.WeakKeyDictionary[Any, Kept] = weakref.WeakKeyDictionary()
 
 @contextlib.contextmanager
 def patched_by(patcher: Any) -> Iterator[None]:
-    """Within this context, weights are kept for the patcher's LoRAs. A scheduled LoRA writes into the stored ones."""
+    """Keep and use weights for the patcher's LoRAs within this context.
+
+    Nothing is kept or used beside a scheduled LoRA, which writes into the stored weights. If memory is short, our own
+    copies are dropped first.
+    """
     group = getattr(patcher, "current_hooks", None)
     has_hooks = bool(getattr(group, "hooks", None) or getattr(patcher, "hook_backup", None))
     token = _patches_id.set(None if has_hooks else getattr(patcher, "patches_uuid", None))
@@ -64,9 +68,13 @@ def patched_by(patcher: Any) -> Iterator[None]:
 
 def take(layer: Any, device: torch.device, cast: Hashable) -> Pair | None:
     """Return the layer's kept weight and bias on the device, or None if ComfyUI must produce them."""
-    if (kept := _paged.get(layer)) is not None and kept.uploaded is not None:
+    kept = _paged.get(layer)
+    if kept is not None and kept.uploaded is not None:
         return (kept.uploaded[0], kept.uploaded[1]) if kept.cast == cast else None
-    if not _static or not (functions := _static_functions(layer)):
+    if not _static:
+        return None
+    functions = _static_functions(layer)
+    if not functions:
         return None
     kept = _static.get(functions[0])
     if kept is None or (kept.patches, kept.cast) != (_describe(layer, functions), cast):
@@ -83,13 +91,17 @@ def keep(layer: Any, weight: Tensor, bias: Tensor | None, cast: Hashable) -> Non
         return
     if is_paged(layer, weight.device):
         is_streamed = getattr(layer, "_prefetch", {}).get("signature", "none") is None
-        if is_streamed and (patches := _describe(layer, _paged_functions(layer))) and has(Feature.PINS):
+        patches = _describe(layer, _paged_functions(layer)) if is_streamed else None
+        if patches and has(Feature.PINS):
             _keep_paged(layer, (weight, bias), patches, cast)
-    elif (functions := _static_functions(layer)) and (patches := _describe(layer, functions)):
-        _keep_static(layer, functions[0], (weight, bias), patches, cast)
+    elif functions := _static_functions(layer):
+        patches = _describe(layer, functions)
+        if patches:
+            _keep_static(layer, functions[0], (weight, bias), patches, cast)
 
 
 def has_paged(network: nn.Module) -> bool:
+    """Say whether any layer of a network has kept weights under dynamic VRAM."""
     return bool(_paged) and any(layer in _paged for layer in network.modules())
 
 
@@ -111,7 +123,7 @@ def to_upload(layers: Sequence[Any], device: torch.device) -> list[Any]:
 
 
 def upload(layers: Sequence[Any], others: Sequence[Any], stream: Any, device: torch.device, stack: ExitStack) -> None:
-    """Send these layers' kept weights to the card, behind what ComfyUI has prefetched of the `others`."""
+    """Send these layers' kept weights to the GPU, behind what ComfyUI has prefetched of the `others`."""
     from . import pins
 
     for kept, tensors in pins.upload([_paged[layer] for layer in layers], others, stream, device):
@@ -133,11 +145,16 @@ def _extra_bytes() -> int:
 
 
 def _keep_paged(layer: Any, pair: Pair, patches: Hashable, cast: Hashable) -> None:
+    """Copy a paged layer's patched weight and bias into a pin: the layer's own if it fits, and else a new one.
+
+    Nothing is kept if the weight is larger than the stored one, or there is no pin to be had.
+    """
     from . import pins
 
     if pins.size_of([pair[0]]) > pins.size_of([layer.weight]):
         return
-    kept, size = _paged.get(layer) or Kept(), pins.size_of(pair)
+    kept = _paged.get(layer) or Kept()
+    size = pins.size_of(pair)
     kept.patches = None
     if pins.pin_of(kept) is None:
         kept.extra_bytes = 0
@@ -149,10 +166,15 @@ def _keep_paged(layer: Any, pair: Pair, patches: Hashable, cast: Hashable) -> No
 
 
 def _keep_static(layer: Any, function: Any, pair: Pair, patches: Hashable, cast: Hashable) -> None:
+    """Copy a patched weight and bias to the CPU, for as long as ComfyUI holds the patch `function`.
+
+    Nothing is kept if the weight is quantised or larger than the stored one, or memory is short.
+    """
     _static.pop(function, None)
     if packed.is_wrapper(layer.weight) or packed.is_wrapper(pair[0]) or pair[0].nbytes > layer.weight.nbytes:
         return
-    if _has_room_for(size := sum(each.nbytes for each in pair if each is not None)):
+    size = sum(each.nbytes for each in pair if each is not None)
+    if _has_room_for(size):
         kept = Kept()
         kept.tensors = [None if each is None else each.to("cpu", copy=True) for each in pair]
         kept.patches, kept.cast, kept.extra_bytes = patches, cast, size
@@ -162,7 +184,7 @@ def _keep_static(layer: Any, function: Any, pair: Pair, patches: Hashable, cast:
 
 
 def _has_room_for(size: int) -> bool:
-    """Say whether our own copies would then take at most half of the memory that is free without them."""
+    """Say whether our copies, with `size` more bytes, would take at most half of the memory free without them."""
     return bool(_extra_bytes() + 2 * size <= psutil.virtual_memory().available)
 
 
@@ -170,16 +192,22 @@ def _paged_functions(layer: Any) -> list[Any]:
     """Return the layer's patches under dynamic VRAM, or none if another function runs after them."""
     if layer.weight_function or layer.bias_function:
         return []
-    return [each for name in _NAMES if (each := getattr(layer, f"{name}_lowvram_function", None)) is not None]
+    functions = [getattr(layer, f"{name}_lowvram_function", None) for name in _NAMES]
+    return [each for each in functions if each is not None]
 
 
 def _static_functions(layer: Any) -> list[Any]:
+    """Return the functions that ComfyUI applies to the layer's weight and bias at each call."""
     return [*layer.weight_function, *layer.bias_function]
 
 
 def _describe(layer: Any, functions: Sequence[Any]) -> Hashable | None:
-    """Tell apart these patches from any others. None means that they may give other values at each call."""
-    if (patches_id := _patches_id.get()) is None or not functions:
+    """Return a key that tells these patches from any others.
+
+    None means that nothing may be kept: there are no patches, or they may give other values at each call.
+    """
+    patches_id = _patches_id.get()
+    if patches_id is None or not functions:
         return None
     described = []
     for function in functions:

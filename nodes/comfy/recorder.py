@@ -13,6 +13,8 @@ _lock = threading.Lock()
 
 
 class _Depth(threading.local):
+    """How many pauses this thread is within."""
+
     pauses = 0
 
 
@@ -20,7 +22,10 @@ _depth = _Depth()
 
 
 class _CountedPause:
-    """ComfyUI's pause is a flag, so one that ended within another would end both. Only the outermost reaches it."""
+    """A pause of the recording that may lie within another.
+
+    ComfyUI's pause is a flag, so one that ended within another would end both. Only the outermost reaches it.
+    """
 
     def __init__(self, pause: Callable[[], AbstractContextManager[Any]]) -> None:
         self._pause = pause
@@ -41,7 +46,8 @@ class _Counting:
     """Stands for ComfyUI's function while any thread runs a network through us."""
 
     def __init__(self, original: Callable[..., AbstractContextManager[Any]]) -> None:
-        self.original, self.users = original, 0
+        self.original = original
+        self.users = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> _CountedPause:
         return _CountedPause(lambda: self.original(*args, **kwargs))
@@ -49,7 +55,7 @@ class _Counting:
 
 @contextmanager
 def counting_pauses() -> Iterator[None]:
-    """Within this context, ComfyUI's pauses and ours may lie within one another."""
+    """Let ComfyUI's pauses and ours lie within one another in this context, by replacing its pause function."""
     module = sys.modules.get(_MODULE)
     with _lock:
         if (counting := getattr(module, _PAUSE, None)) is not None:
@@ -67,9 +73,11 @@ def counting_pauses() -> Iterator[None]:
 
 
 def paused() -> AbstractContextManager[Any]:
+    """Return a context in which ComfyUI records no allocations. It does nothing in releases that never record."""
     return getattr(sys.modules.get(_MODULE), _PAUSE, nullcontext)()
 
 
 def may_record(device: torch.device) -> bool:
+    """Say whether ComfyUI's recording of allocations is enabled for this device."""
     is_enabled = getattr(sys.modules.get(_MODULE), "malloc_graph_enabled", None)
     return is_enabled is not None and bool(is_enabled(device))

@@ -39,7 +39,7 @@ _is_suspended = threading.Event()
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Within this context our nodes do nothing, in any thread."""
+    """Make our nodes do nothing within this context, in any thread."""
     _is_suspended.set()
     try:
         yield
@@ -48,11 +48,14 @@ def suspended() -> Iterator[None]:
 
 
 class CompiledRun:
-    """A run of one network starts with the first use of `running`. It holds the weights until `close`."""
+    """One run of one network. It starts with the first use of `running`, and holds the weights until `close`."""
 
     def __init__(self, settings: Settings, user: ComfyUser, blocks: ComfyBlocks | None = None) -> None:
-        self._settings, self._weights, self._options = settings, ComfyWeights(), ComfyOptions()
-        self._user, self.job = user, running_job()
+        self._settings = settings
+        self._weights = ComfyWeights()
+        self._options = ComfyOptions()
+        self._user = user
+        self.job = running_job()
         self.host = Host(
             blocks=blocks or ComfyBlocks(),
             weights=self._weights,
@@ -70,9 +73,10 @@ class CompiledRun:
 
     @contextmanager
     def running(self, network: nn.Module, device: torch.device, patcher: Any = None) -> Iterator[Session | None]:
-        """Within this, the network's blocks run compiled. `patcher` is the one that loaded its weights, if any.
+        """Run the network's blocks compiled within this context, which yields the session.
 
-        It yields None, and does nothing, while we are `suspended` or someone else captures a CUDA graph.
+        `patcher` is the one that loaded its weights, if any. It yields None, and does nothing, while we are `suspended`
+        or someone else captures a CUDA graph.
         """
         if _is_suspended.is_set():
             yield None
@@ -96,6 +100,7 @@ class CompiledRun:
             memory.list_as_loaded(device)
 
     def _start(self, network: nn.Module, device: torch.device, patcher: Any, memory: ComfyModelState) -> Session:
+        """Begin the run's report, and return its new session. Add a chooser of attention kernels if one is wanted."""
         report = self._report = self._report or self._user.network.begin(self._settings.background)
         if may_page(device):
             require(Feature.DYNAMIC_VRAM)
@@ -112,7 +117,9 @@ class CompiledRun:
         return session
 
     def close(self) -> None:
-        session, self._session, self._report = self._session, None, None
+        """End the run, if it has started: put the weights back as they were, and finish its report."""
+        session, self._session = self._session, None
+        self._report = None
         if session is None or self._memory is None:
             return
         with ExitStack() as stack:  # each is tried, even if another fails
@@ -124,12 +131,14 @@ class CompiledRun:
             session.close()
 
     def _close_chooser(self) -> None:
+        """Take the chooser of attention kernels, if there is one, out of the options and close it."""
         chooser, self._options.chooser = self._options.chooser, None
         if chooser is not None:
             chooser.close()
 
 
 def wants_graphs(is_ticked: bool) -> bool:
+    """Say whether to use CUDA graphs. If they are asked for and ComfyUI's flag forbids them, tell the user."""
     if is_ticked and getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
         STATUS.note("CUDA graphs are off, because ComfyUI was started with --disable-cuda-graphs.")
         return False

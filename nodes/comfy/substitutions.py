@@ -27,10 +27,12 @@ class Original(NamedTuple):
 
 
 def _each(module: str, paths: str) -> list[Original]:
+    """Return an `Original`, of any version, for each of a module's space-separated paths."""
     return [Original(module, path) for path in paths.split()]
 
 
-_ATTENTION, _UNET = "comfy.ldm.modules.attention", "comfy.ldm.modules.diffusionmodules.openaimodel"
+_ATTENTION = "comfy.ldm.modules.attention"
+_UNET = "comfy.ldm.modules.diffusionmodules.openaimodel"
 _KITCHEN = "comfy_kitchen.backends.eager"
 _LAYERS = {
     "linear": "Linear",
@@ -103,6 +105,7 @@ def is_stock(function: object) -> bool:
 
 
 def is_known(substitution: str) -> bool:
+    """Say whether a substitution may be made now: it is listed, and all its originals are the ones that we know."""
     return substitution in SUBSTITUTIONS and substitution not in unknown_originals()
 
 
@@ -122,7 +125,7 @@ def unknown_originals() -> tuple[str, ...]:
 
 @contextmanager
 def looking_once() -> Iterator[None]:
-    """Within this context, in which no pack's code runs, the originals are not looked at again for each question."""
+    """Keep the answer of `unknown_originals` fixed within this context, in which no pack's code may run."""
     token = _held.set(unknown_originals())
     try:
         yield
@@ -140,7 +143,10 @@ def source_digest(code: types.CodeType) -> str:
 
 
 def _is_as_known(original: Original, watch: Watch) -> bool:
-    """Also add to the watch all that the answer rests on."""
+    """Say whether an original is the function in its module's file, in a version that we know.
+
+    Also add to the watch all that the answer rests on.
+    """
     watch.entries(sys.modules, [original.module])
     if (module := sys.modules.get(original.module)) is None:
         return True  # nothing can be running it
@@ -150,8 +156,10 @@ def _is_as_known(original: Original, watch: Watch) -> bool:
         if (found := getattr(found, name, None)) is None:
             return not original.versions
     if original.module.startswith(_KITCHEN):  # its registry takes each function from the package
-        watch.lookup(getattr, package := sys.modules[_KITCHEN], original.path)
-        if inspect.isfunction(exported := getattr(package, original.path, found)) and exported is not found:
+        package = sys.modules[_KITCHEN]
+        watch.lookup(getattr, package, original.path)
+        exported = getattr(package, original.path, found)
+        if inspect.isfunction(exported) and exported is not found:
             return False
     while True:  # through ComfyUI's own decorators
         if type(found) is not types.FunctionType or found.__globals__ is not vars(module):
@@ -166,10 +174,12 @@ def _is_as_known(original: Original, watch: Watch) -> bool:
 
 @functools.cache
 def _code_in_file(module: Any) -> frozenset[types.CodeType]:
+    """Return all the code objects that a module's file compiles to."""
     return frozenset(_with_inner_code(module.__spec__.loader.get_code(module.__name__)))
 
 
 def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a code object, and all those nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -31,6 +31,8 @@ _PREVIEWS = Reason(Code.NOTHING_TO_GAIN, "it only makes previews between two ste
 
 
 class _Job:
+    """What the switch keeps during one job: the settings, the open runs, and the wraps to remove."""
+
     def __init__(self, settings: Settings, left_out: set[str]) -> None:
         self.left_out = left_out
         self.wrapper = ApplyModelWrapper(dataclasses.replace(settings, cuda_graph=wants_graphs(True)), ())
@@ -43,9 +45,12 @@ class _Job:
         self.wraps: list[Wrap] = []
 
     def wrap(self, subject: str, owner: Any, name: str, ours: Callable[..., Any]) -> None:
-        self.wraps += filter(None, [wrap(subject, owner, name, ours)])
+        """Put `ours` around a class's method until the job ends, unless that has a wrap or can't have one."""
+        if (added := wrap(subject, owner, name, ours)) is not None:
+            self.wraps.append(added)
 
     def takes(self, kind: str, network: nn.Module) -> bool:
+        """Say whether to compile a network of this kind. If another compile node is in the way, report that."""
         if kind in self.left_out or neighbours.is_compiled(network):
             _pass_over(kind, network, _OTHER_COMPILER)
             return False
@@ -63,12 +68,13 @@ _job: _Job | None = None
 
 
 def _pass_over(kind: str, network: object, reason: Reason) -> None:
+    """Report why a network of this kind runs without us."""
     network_for(_SUBJECTS[kind], (), type(network).__name__).pass_over(reason)
 
 
 @contextmanager
 def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
-    """Within this, networks run compiled, except for the kinds that are `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
+    """Run networks compiled within this context, except the kinds `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
     global _job
     require(Feature.BLOCKS)
     _job = job = _Job(settings, left_out)
@@ -102,6 +108,7 @@ def _wrap_methods(job: _Job) -> None:
 
 
 def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """Take a model on for the sampling that follows, if it suits. This wraps `ModelPatcher.pre_run`."""
     if (job := _job) is not None:
         job.end_runs_of(patcher.model)
         _wrap_methods(job)
@@ -115,12 +122,15 @@ def _start_model(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _apply_model(plain: Plain, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (job := _job) is None or model not in job.patchers:
+    """Call a model compiled if the job has taken it on. This wraps `BaseModel.apply_model`."""
+    job = _job
+    if job is None or model not in job.patchers:
         return plain()
     return job.wrapper.apply_model(plain, model, args, kwargs)
 
 
 def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """End the run of a patcher's model, after ComfyUI's own clean-up. This wraps `ModelPatcher.cleanup`."""
     try:
         return plain()
     finally:
@@ -131,14 +141,16 @@ def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
     """Answer a pack that asks for Quickstep by name, as docs/packs.md describes."""
-    if (job := _job) is None or key != KEY or not has_diffusion_model(patcher):
+    job = _job
+    if job is None or key != KEY or not has_diffusion_model(patcher):
         return plain()
     return plain() or (job.wrapper if job.takes("MODEL", patcher.model.diffusion_model) else None)
 
 
 def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Encode or decode compiled, except between two steps, where a VAE makes previews."""
-    if (job := _job) is None or vae.has_our_node(autoencoder):
+    job = _job
+    if job is None or vae.has_our_node(autoencoder):
         return plain()
     if not vae.is_comfy_vae(autoencoder):
         _pass_over("VAE", autoencoder, _UNUSUAL)
@@ -169,8 +181,11 @@ def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _call_control(plain: Plain, network: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if (job := _job) is None or network not in job.controls:
+    """Call a ControlNet's network compiled if the job has taken it on. Its first call starts the run."""
+    job = _job
+    if job is None or network not in job.controls:
         return plain()
-    run = job.controls[network] = job.controls[network] or control.new_run(network, job.control_settings, ())
+    run = job.controls[network] or control.new_run(network, job.control_settings, ())
+    job.controls[network] = run
     with run.running(network, control.device_of(args, kwargs), control.patcher_of(network)):
         return plain()

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 
 import comfy.sd
-from torch import nn
+from torch import Tensor, nn
 
 from ...compilers.blocks.arguments import Call
 from ...compilers.blocks.discovery import find_blocks, is_flat
@@ -23,6 +23,8 @@ from .run import CompiledRun
 from .substitutions import KEPT_FRAMES, is_known, is_stock
 
 METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+#: The axes of a video tensor.
+_BATCH, _CHANNELS, _TIME, _HEIGHT, _WIDTH = range(5)
 _ALREADY_FUSED = Reason(Code.NOTHING_TO_GAIN, "ComfyUI runs this VAE with fused kernels of its own")
 #: The VAEs whose code between blocks is tested on channels-last tensors.
 _TAKE_ANY_LAYOUT = tuple(
@@ -38,20 +40,26 @@ _TAKE_ANY_LAYOUT = tuple(
 
 
 def base_class() -> Any:
+    """Return ComfyUI's class of VAEs."""
     return comfy.sd.VAE
 
 
 def is_comfy_vae(vae: Any) -> bool:
+    """Say whether this is one of ComfyUI's VAEs, with a torch module as its network and with a device."""
     network = getattr(vae, "first_stage_model", None)
     return isinstance(vae, base_class()) and isinstance(network, nn.Module) and hasattr(vae, "device")
 
 
 def has_our_node(vae: Any) -> bool:
+    """Say whether a VAE has come out of our node."""
     return hasattr(vae, "quickstep")
 
 
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    """ComfyUI offers no wrappers around a VAE, so a copy gets a subclass."""
+    """Return a shallow copy of a VAE that encodes and decodes compiled.
+
+    ComfyUI offers no wrappers around a VAE, so a copy gets a subclass.
+    """
     vae = copy.copy(vae)
     if not has_our_node(vae):
         vae.__class__ = _subclass(vae.__class__)
@@ -71,7 +79,10 @@ def run_compiled(plain: Callable[[], Any], vae: Any, settings: Settings, node_id
 
 
 def _has_fused_path(vae: Any) -> bool:
-    """After 0.33, Flux 2's VAE has kernels of its own on some cards. Each of their bands would need a build."""
+    """Say whether ComfyUI runs this VAE with fused kernels of its own.
+
+    After 0.33, Flux 2's VAE has kernels of its own on some GPUs. Each of their bands would need a build.
+    """
     homes = {type(each).__module__ for each in vae.first_stage_model.modules() if vars(each).get("fused_norm")}
     tests = [getattr(sys.modules.get(home), "fused_norm_served", None) for home in homes]
     return any(is_served(vae.device, vae.vae_dtype) for is_served in filter(None, tests))
@@ -85,14 +96,29 @@ def _may_run_twice(vae: Any) -> bool:
 
 @functools.cache
 def _subclass(base: Any) -> type:
+    """Return a subclass of a VAE's class whose `METHODS` run compiled."""
     return type(base.__name__, (base,), {name: overriding("The VAE", base, name, _use) for name in METHODS})
 
 
 def _use(plain: Callable[[], Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make one use of a VAE, which `plain` does, with the settings that our node has put on it."""
     return run_compiled(plain, vae, *vae.quickstep)
 
 
+def _free_axes_of(tensor: Tensor) -> list[int]:
+    """Return the axes whose sizes may vary, for one of the tensors that a window is called with."""
+    if tensor.ndim != 5:  # not a video
+        return [_BATCH, _CHANNELS]
+    axes = [_BATCH, _HEIGHT, _WIDTH]
+    # Code that takes the last two frames of several would read outside a single one, so few frames are fixed.
+    if tensor.shape[_TIME] > 2:
+        axes.append(_TIME)
+    return axes
+
+
 class VaeBlocks(ComfyBlocks):
+    """A VAE's blocks. Those that keep frames between calls are compiled through a `Window`."""
+
     makes_one_pass = True
 
     def __init__(self) -> None:
@@ -100,10 +126,15 @@ class VaeBlocks(ComfyBlocks):
         self._is_patched = True
 
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
-        """Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory."""
-        repeated, self._is_patched = set(find_blocks(model).values()), is_patched(model)
+        """Return the VAE's blocks by path, with its resamplers and without its attention.
+
+        Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory.
+        """
+        repeated = set(find_blocks(model).values())
+        self._is_patched = is_patched(model)
 
         def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+            """Yield the path and module of each block below `parent`, and note each module's window."""
             for name, child in parent.named_children():
                 if hasattr(child, "optimized_attention") or is_carried(child):  # the latter is one convolution
                     continue
@@ -116,23 +147,29 @@ class VaeBlocks(ComfyBlocks):
         return dict(search(model, ""))
 
     def kind(self, module: nn.Module) -> str:
+        """Return the name of the block's class, and not that of its window."""
         return super().kind(module.block if isinstance(module, Window) else module)
 
     def keeps_layout(self, module: nn.Module) -> bool:
+        """Say whether the block belongs to a VAE that is tested on channels-last tensors."""
         block = module.block if isinstance(module, Window) else module
         return type(block).__module__.startswith(_TAKE_ANY_LAYOUT)
 
     def is_watched(self, module: nn.Module) -> bool:
+        """Say whether another pack's code runs anywhere in the VAE."""
         return self._is_patched
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:
-        """Code that takes the last two frames of several would read outside a single one, so few frames are fixed."""
+        """Return the axes of each of a window's tensors whose sizes may vary. None, for other blocks, means all."""
         if not isinstance(module, Window):
             return None
-        return [[0, 3, 4] + [2] * (tensor.shape[2] > 2) if tensor.ndim == 5 else [0, 1] for tensor in call.tensors]
+        return [_free_axes_of(tensor) for tensor in call.tensors]
 
     def functionalize(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> FunctionalCall:
-        if (window := self._windows.get(module)) is None or not is_known(KEPT_FRAMES):
+        """Turn a call that mutates the kept frames into a pure call of the block's window. Others stay as they are."""
+        window = self._windows.get(module)
+        if window is None or not is_known(KEPT_FRAMES):
             return FunctionalCall(module, args, kwargs)
-        _, (_, x), *others = inspect.signature(type(module).forward).bind(module, *args, **kwargs).arguments.items()
+        bound = inspect.signature(type(module).forward).bind(module, *args, **kwargs)
+        _, (_, x), *others = bound.arguments.items()  # `self`, the input, and the rest by name
         return window.functionalize(x, dict(others)) or FunctionalCall(module, args, kwargs)

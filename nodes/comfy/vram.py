@@ -1,4 +1,4 @@
-"""ComfyUI's management of the card's memory: dynamic VRAM's pages, and the room that is left."""
+"""ComfyUI's management of the GPU's memory: dynamic VRAM's pages, and the room that is left."""
 
 import importlib
 import sys
@@ -16,16 +16,24 @@ from ...compilers.blocks.host import HostMemory
 from ...compilers.devices import device_for
 from . import recorder
 
+#: A watermark beyond any model's last page.
 _ALL_PAGES = 2**50
 _SMALL_BYTES = 2**20
+#: Set while a block's weights are fetched on one of ComfyUI's upload streams.
 IS_ON_UPLOAD_STREAM = ContextVar("quickstep_is_on_upload_stream", default=False)
 
 
 class ComfyMemory(HostMemory):
+    """The compiler's view of the memory that ComfyUI manages."""
+
     def has_room(self, size: int, device: torch.device) -> bool:
-        """Weights of the running models that are not on the card yet come first. Idle models' pages can be had."""
+        """Say whether `size` more bytes may stay on the device, beside ComfyUI's reserve for inference.
+
+        Weights of the running models that are not on the GPU yet come first. Idle models' pages can be had.
+        """
         manager = comfy.model_management
-        free, reserve = manager.get_free_memory(device), manager.minimum_inference_memory()
+        free = manager.get_free_memory(device)
+        reserve = manager.minimum_inference_memory()
         if device.type == "cpu":
             return bool(free > size + 2 * reserve)
         for entry in manager.current_loaded_models:
@@ -40,14 +48,19 @@ class ComfyMemory(HostMemory):
         """Have dynamic VRAM drop weights until `size` bytes are free, those of idle models first."""
         super().make_room(size, device)
         for entry in reversed(comfy.model_management.current_loaded_models):
-            for pages in _pages(entry) if entry.device == device else ():
-                if (lack := size - device_for(device).free_memory()) > 0:
+            if entry.device != device:
+                continue
+            for pages in _pages(entry):
+                lack = size - device_for(device).free_memory()
+                if lack > 0:
                     pages.free_memory(lack)
                     pages.set_watermark(_ALL_PAGES)  # or they would stay out for the rest of the run
 
     @contextmanager
     def without_eviction(self) -> Iterator[None]:
-        """Dynamic VRAM may evict weights within any allocation, and first waits for the card, which spoils a capture.
+        """Forbid dynamic VRAM to evict weights within this context.
+
+        Dynamic VRAM may evict weights within any allocation, and first waits for the GPU, which spoils a capture.
 
         With eviction forbidden, an allocation that doesn't fit fails in the ordinary way.
         """
@@ -59,11 +72,15 @@ class ComfyMemory(HostMemory):
             yield
 
     def lasting_allocations(self) -> AbstractContextManager[Any]:
+        """Return a context whose allocations stay out of ComfyUI's recording of the step."""
         return recorder.paused()
 
     @contextmanager
     def extra_work(self, device: torch.device) -> Iterator[None]:
-        """Recorded allocations can't draw on torch's pool, so what this work leaves there is given back."""
+        """Pause ComfyUI's recording of allocations within this context, and then empty torch's cache if it records.
+
+        Recorded allocations can't draw on torch's pool, so what this work leaves there is given back.
+        """
         with recorder.paused():
             try:
                 yield
@@ -74,7 +91,7 @@ class ComfyMemory(HostMemory):
 
 @contextmanager
 def waiting_for_stolen_pins() -> Iterator[None]:
-    """Within this context, a pin that changes its owner is not refilled while the card may still be reading it.
+    """Wait for the GPU whenever a pin changes its owner in this context, lest it be refilled during an upload.
 
     Short of memory, ComfyUI gives one layer's pinned copy to another. We queue uploads further ahead than it does.
     """
@@ -102,11 +119,12 @@ def may_page(device: torch.device) -> bool:
 
 
 def _pages(entry: Any) -> list[Any]:
+    """Return dynamic VRAM's paged address ranges for one of ComfyUI's loaded models. A static one has none."""
     return list(getattr(getattr(entry.model, "model", None), "dynamic_vbars", {}).values())
 
 
 class EvictionRecovery:
-    """Lets weights back onto the card that applying a LoRA has pushed off it. They would stay out for the whole run.
+    """Lets weights back onto the GPU that applying a LoRA has pushed off it. They would stay out for the whole run.
 
     That takes several times a weight's size, and we do it only in a step that prepares or compares a block. The next
     step first takes the memory that it needs, or it would evict them again.
@@ -117,10 +135,12 @@ class EvictionRecovery:
         self._evicted: list[Any] = []
 
     def note_extra_call(self) -> None:
+        """Note that this step calls a block with a paged LoRA more often than later steps will."""
         self._has_extra_calls = True
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        """Note what a step with extra calls evicts, and let that back in after the next step that has none."""
         running = [entry for entry in comfy.model_management.current_loaded_models if entry.currently_used]
         before = [(pages, entry.device, pages.get_watermark()) for entry in running for pages in _pages(entry)]
         self._has_extra_calls = False
@@ -147,11 +167,14 @@ def pinned(layer: Any, device: torch.device, stack: ExitStack) -> list[Tensor | 
 
 
 def is_paged(layer: Any, device: torch.device) -> bool:
+    """Say whether dynamic VRAM pages this layer's weights onto the device."""
     return hasattr(layer, "_v") and layer.weight.device != device
 
 
 def move_small_weights(patcher: Any, places: dict[Any, Tensor]) -> None:
-    """Dynamic VRAM uploads small weights anew for each run. Copied to where they were, they need no new CUDA graph.
+    """Move a model's small weights into the lasting buffers in `places`, and add any buffer that is missing.
+
+    Dynamic VRAM uploads small weights anew for each run. Copied to where they were, they need no new CUDA graph.
 
     Only the network's weights that ComfyUI has a backup of are moved, since it drops those before it loads again. A
     module that a node swaps in, such as the noise schedule, may keep them, and would get another module's values.
@@ -162,7 +185,8 @@ def move_small_weights(patcher: Any, places: dict[Any, Tensor]) -> None:
             continue
         weight = comfy.utils.get_attr(patcher.model, name)
         if type(weight) in (Tensor, torch.nn.Parameter) and weight.nbytes <= _SMALL_BYTES:
-            if (key := (name, weight.shape, weight.dtype, weight.device)) not in places:
+            key = (name, weight.shape, weight.dtype, weight.device)
+            if key not in places:
                 with torch.inference_mode(False):  # so that any later mode can write it
                     places[key] = torch.empty_like(weight)
             moved = places[key].copy_(weight.detach())

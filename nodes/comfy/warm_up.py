@@ -21,9 +21,11 @@ def prepare_for_jobs(settings: Settings) -> None:
     if not read_ahead():
         return
     unknown_originals()
-    catalogue, device = shared_catalogue(), comfy.model_management.get_torch_device()
+    catalogue = shared_catalogue()
+    device = comfy.model_management.get_torch_device()
 
     def preload(pace: Pace) -> None:
+        """Load the packages that were used last, and fetch each repository's listing."""
         with torch.inference_mode(), device_for(device).as_current():
             catalogue.packages.preload(device, pace)
         for repository in settings.repositories:

@@ -1,4 +1,4 @@
-"""Get a block's weights to the card, in the layout that its package takes."""
+"""Get a block's weights to the GPU, in the layout that its package takes."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -27,20 +27,24 @@ _BOOKKEEPING = frozenset(
 
 
 class ComfyWeights(HostWeights):
+    """The weights of ComfyUI's layers during one run, however they are offloaded, cast or patched."""
+
     layer, reading = staticmethod(read_layer), staticmethod(looking_once)
     layer_modules = ("torch.", "comfy.ops", "comfy_kitchen", packed.__name__)
 
     def __init__(self) -> None:
+        #: The layers whose weights we have made channels-last, with their devices.
         self._turned: dict[Any, torch.device] = {}
         self._readmission = EvictionRecovery()
         #: Another's CUDA graph goes on reading a weight in the layout that it had when it was captured.
         self.may_rearrange: Callable[[], bool] = lambda: True
 
     def ignores(self, attribute: str) -> bool:
+        """Say whether an attribute is ComfyUI's bookkeeping for loading and patching a layer."""
         return attribute in _BOOKKEEPING
 
     def is_self_contained(self, layer: torch.nn.Module) -> bool:
-        """ComfyUI's own layers are, and so are its bypass LoRAs around them."""
+        """Say whether a layer runs only ComfyUI's or torch's code, which includes ComfyUI's bypass LoRAs around it."""
         forward: Any = vars(layer).get("forward")
         while type(hook := getattr(forward, "__self__", None)).__module__ == _BYPASS and is_stock(forward):
             if not type(hook.adapter).__module__.startswith("comfy."):  # type: ignore[union-attr]
@@ -66,13 +70,18 @@ class ComfyWeights(HostWeights):
         return nullcontext()
 
     def step(self, model: torch.nn.Module, options: dict[str, Any]) -> AbstractContextManager[Any]:
-        """Keep a model from prefetching its own blocks where it would upload the originals of kept weights."""
+        """Return the context for one step, which lets evicted weights back in.
+
+        Also keep a model from prefetching its own blocks where it would upload the originals of kept weights.
+        """
         if options.get("prefetch_dynamic_vbars") and patched_weights.has_paged(model):
             options["prefetch_dynamic_vbars"] = False  # ComfyUI has made these options for this call alone
         return self._readmission.step()
 
     def rewind_point(self, module: torch.nn.Module) -> Callable[[], bool]:
-        """Dynamic VRAM gives a layer's first use its LoRA unrounded, and keeps the rounded weight for later ones.
+        """Return a function that undoes dynamic VRAM's record of this module's uses from now on.
+
+        Dynamic VRAM gives a layer's first use its LoRA unrounded, and keeps the rounded weight for later ones.
 
         It knows a first use by the layer's signature, so the earlier signature is put back. Weights that the model has
         prefetched are dropped: each use would add their LoRA once more, and other uploads reuse their buffer.
@@ -83,11 +92,12 @@ class ComfyWeights(HostWeights):
             self._readmission.note_extra_call()
 
         def rewind() -> bool:
+            """Put the signatures back and drop the prefetched weights. Say whether there was anything to undo."""
             changed = [layer for layer, signature in signatures.items() if layer._v_signature is not signature]
             prefetched = [layer for layer in layers if hasattr(layer, "_prefetch")]
             if not changed and not prefetched:
                 return False
-            torch.cuda.synchronize()  # the next upload overwrites what the card may still be reading
+            torch.cuda.synchronize()  # the next upload overwrites what the GPU may still be reading
             if prefetched:
                 sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(module, prefetched)
             for layer in changed:
@@ -97,7 +107,10 @@ class ComfyWeights(HostWeights):
         return rewind
 
     def channels_last(self, block: torch.nn.Module, weight: Weight, current: Tensor) -> Tensor:
-        """Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout."""
+        """Make a UNet's stored weight channels-last where it lies, and return it. Return any other as it is.
+
+        Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout.
+        """
         if type(block).__module__ != _UNET or not self.may_rearrange():
             return current
         layer: Any = weight.owner
@@ -108,6 +121,7 @@ class ComfyWeights(HostWeights):
         return _rearrange(stored, torch.channels_last)
 
     def restore_layouts(self) -> None:
+        """Make the weights that were turned channels-last contiguous again, unless another's CUDA graph reads them."""
         while self._turned and self.may_rearrange():
             layer, device = self._turned.popitem()
             with ExitStack() as stack, suppress(torch.OutOfMemoryError):  # the values are right in either layout
@@ -117,12 +131,16 @@ class ComfyWeights(HostWeights):
 
 
 def _has_paged_lora(layer: Any) -> bool:
+    """Say whether dynamic VRAM adds a LoRA to this layer's weight or bias as it uploads them."""
     return any(getattr(layer, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
 
 
 @torch.inference_mode()
 def _rearrange(weight: Tensor, layout: torch.memory_format) -> Tensor:
-    """The address stays, so a graph that was captured in one run serves the next."""
+    """Give a weight another memory format in place, and return it.
+
+    The address stays, so a graph that was captured in one run serves the next.
+    """
     turned = weight.clone(memory_format=layout)
     weight.as_strided_(weight.shape, turned.stride()).copy_(turned)
     return weight
@@ -130,6 +148,7 @@ def _rearrange(weight: Tensor, layout: torch.memory_format) -> Tensor:
 
 @contextmanager
 def _on_upload_stream(device: torch.device, stack: ExitStack) -> Iterator[None]:
+    """Launch this context's work on ComfyUI's next upload stream, if it has any. Later work waits for it."""
     if (stream := comfy.model_management.get_offload_stream(device)) is None:
         yield
         return
@@ -145,10 +164,14 @@ def _on_upload_stream(device: torch.device, stack: ExitStack) -> Iterator[None]:
 
 
 def _prefetch(block: torch.nn.Module, parts: Sequence[Part], device: torch.device, stack: ExitStack) -> None:
-    """Use the queue through which ComfyUI's newest models fetch their own blocks."""
-    queues, paged = sys.modules.get("comfy.model_prefetch"), [p for p in parts if hasattr(p.module, "_v")]
+    """Upload a block's paged layers, and hold them on the GPU until the stack closes.
+
+    This uses the queue through which ComfyUI's newest models fetch their own blocks.
+    """
+    queues = sys.modules.get("comfy.model_prefetch")
+    paged = [part for part in parts if hasattr(part.module, "_v")]
     # A layer that is called out may run twice, and would then add its LoRA to the same upload twice.
-    if queues is None or any(hasattr(p.module, "_prefetch") or p.called_out for p in paged):
+    if queues is None or any(hasattr(part.module, "_prefetch") or part.called_out for part in paged):
         return
     layers = list(dict.fromkeys(part.module for part in paged))
     kept = patched_weights.to_upload(layers, device)
@@ -156,22 +179,29 @@ def _prefetch(block: torch.nn.Module, parts: Sequence[Part], device: torch.devic
     queue: list[Any] = [None, others if kept else block, None]
     stack.callback(_end_prefetch, queues, queue, block, device)
     queues.prefetch_queue_pop(queue, device, block)
+    head = queue[0]  # now the upload's stream, and what ComfyUI has prefetched
+    stream = head[0]
     if kept:
-        queue[0] = (queue[0][0] or comfy.model_management.get_offload_stream(device), queue[0][1])
-        patched_weights.upload(kept, others, queue[0][0], device, stack)
+        stream = stream or comfy.model_management.get_offload_stream(device)
+        queue[0] = (stream, head[1])
+        patched_weights.upload(kept, others, stream, device, stack)
     # Lest an attention patch upload something of its own over these weights, their buffer is ours until the block ends.
-    buffers, stream = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS, queue[0][0]
+    buffers = comfy.model_management.STREAM_AIMDO_CAST_BUFFERS
     if stream in buffers:
         stack.callback(_return_buffer, buffers, stream, buffers.pop(stream))
 
 
 def _return_buffer(buffers: dict[Any, Any], stream: Any, buffer: Any) -> None:
+    """Give an upload stream's buffer back to ComfyUI."""
     if stream in buffers:  # a patch has made another, which is about to be unmapped
         torch.cuda.synchronize(stream.device)
     buffers[stream] = buffer
 
 
 def _end_prefetch(queues: Any, queue: list[Any], block: torch.nn.Module, device: torch.device) -> None:
-    if isinstance(queue[0], tuple) and queue[0][0] is not None:
-        queue[0][0].wait_stream(torch.cuda.current_stream(device))
+    """Have the upload stream wait for the block's work, and release the block's prefetched weights."""
+    head = queue[0]
+    stream = head[0] if isinstance(head, tuple) else None
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream(device))
     queues.cleanup_prefetched_modules(block, list(block.modules()))

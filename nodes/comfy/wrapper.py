@@ -26,28 +26,37 @@ from .unet import UnetBlocks
 
 #: The switch's settings for models, during a job that has it on.
 SWITCH_SETTINGS: ContextVar[Settings | None] = ContextVar("quickstep_switch_settings", default=None)
+#: The position of `transformer_options` among the arguments of `apply_model`.
+_OPTIONS_POSITION = 5
 _UNUSED = Reason(
     Code.UNUSED, "no node ran the model through Quickstep. Either none uses it, or another pack runs it in its own way"
 )
 
 
 def has_diffusion_model(patcher: Any) -> bool:
+    """Say whether this is a `ModelPatcher` whose model has a torch module as its `diffusion_model`."""
     is_patcher = isinstance(patcher, comfy.model_patcher.ModelPatcher)
     return is_patcher and isinstance(getattr(patcher.model, "diffusion_model", None), nn.Module)
 
 
 def _call_next_wrapper(wrapper: "ApplyModelWrapper", executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Go on with ComfyUI's chain of wrappers, as if ours were not in it."""
     return executor(*args, **kwargs)
 
 
 def _call_compiled(
     plain: Callable[[], Any], wrapper: "ApplyModelWrapper", executor: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Go on with ComfyUI's chain of wrappers, which `plain` does, with the model's blocks compiled."""
     return wrapper.apply_model(plain, executor.class_obj, args, kwargs)
 
 
 class ApplyModelWrapper:
-    """Shared by all clones downstream of one node, or by all models of a job. Between runs it holds nothing of them."""
+    """Runs the diffusion model compiled during `apply_model`.
+
+    It is shared by all clones downstream of one node, or by all models of a job, so runs are keyed by model. Between
+    runs it holds nothing of them.
+    """
 
     def __init__(self, settings: Settings, node_ids: tuple[str, ...]) -> None:
         self.settings, self.node_ids = settings, node_ids
@@ -59,24 +68,29 @@ class ApplyModelWrapper:
 
     @staticmethod
     def is_on(patcher: Any) -> bool:
+        """Say whether one of our nodes has attached a wrapper to this patcher."""
         return bool(_attached(patcher))
 
     @classmethod
     def of(cls, patcher: Any) -> "ApplyModelWrapper":
-        """Return what our nodes upstream have asked for, which may be nothing."""
+        """Return the wrapper that our nodes upstream have attached, or else a new one with no backend."""
         return next(iter(_attached(patcher)), None) or cls(Settings(backend=None), ())
 
     @property
     def is_running(self) -> bool:
+        """Whether any model has a run that has not ended yet."""
         return bool(self._runs)
 
     def changed(self, node_id: str | None, **changes: Any) -> "ApplyModelWrapper":
+        """Return a new wrapper with these settings changed, and with this node, if any, added to its nodes."""
         return ApplyModelWrapper(
             dataclasses.replace(self.settings, **changes), (*self.node_ids, *filter(None, [node_id]))
         )
 
     def attach(self, patcher: Any) -> None:
-        kind, events = comfy.patcher_extension.WrappersMP.APPLY_MODEL, comfy.patcher_extension.CallbacksMP
+        """Add this wrapper and its callbacks to a patcher, in the place of any earlier one of ours."""
+        kind = comfy.patcher_extension.WrappersMP.APPLY_MODEL
+        events = comfy.patcher_extension.CallbacksMP
         patcher.remove_wrappers_with_key(kind, KEY)
         patcher.add_wrapper_with_key(kind, KEY, self)
         patcher.set_attachments(KEY, self)
@@ -86,7 +100,10 @@ class ApplyModelWrapper:
 
     @contextmanager
     def running(self, patcher: Any, network: Any = None) -> Iterator[None]:
-        """For packs that call a network themselves: within this, it runs compiled. See docs/packs.md."""
+        """Run a network compiled within this context. None means the patcher's diffusion model.
+
+        This is for packs that call a network themselves. See docs/packs.md.
+        """
         stack = ExitStack()
         with contained("The model"):
             self._unused.discard(patcher.model)
@@ -108,7 +125,9 @@ class ApplyModelWrapper:
         return dataclasses.replace(switch, repositories=repositories, waits_for_loads=True)
 
     def _note_overruled_attention(self) -> None:
-        switch, own = SWITCH_SETTINGS.get(), self._completed_settings().attention
+        """Tell the user if the node's attention setting overrules another that the switch asks for."""
+        switch = SWITCH_SETTINGS.get()
+        own = self._completed_settings().attention
         if switch is not None and switch.attention not in (AS_CHOSEN, own):
             text = f"This model has our node, so the node's attention, \"{own}\", counts in place of the panel's."
             STATUS.remark(Reason(Code.ATTENTION_KEPT, text))
@@ -118,19 +137,22 @@ class ApplyModelWrapper:
     def apply_model(self, plain: Callable[[], Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make one call of `apply_model`, which `plain` does, with the blocks compiled."""
         self._unused.discard(model)
-        patcher, device = model.current_patcher, (args[0] if args else kwargs["x"]).device
+        patcher = model.current_patcher
+        device = (args[0] if args else kwargs["x"]).device
         if reason := neighbours.core_compile(patcher):
             ComfyUser(model.diffusion_model, self.node_ids).network.pass_over(reason)
             return plain()
         if model not in self._runs or self._runs[model].job != running_job():
             settings = self._completed_settings()
-            # Repositories may hold none of the few more blocks that a UNet has on a card.
+            # Repositories may hold none of the few more blocks that a UNet has on a GPU.
             is_unet = not settings.repositories and has(Feature.UNET_LAYOUT) and UnetBlocks.suits(patcher, device)
             chosen = UnetBlocks(patcher) if is_unet else None
             self._runs[model] = CompiledRun(settings, ComfyUser(model.diffusion_model, self.node_ids), chosen)
             self._note_overruled_attention()
-        if isinstance(blocks := self._runs[model].host.blocks, UnetBlocks):
-            blocks.options = args[5] if len(args) > 5 else kwargs.get("transformer_options", {})
+        blocks = self._runs[model].host.blocks
+        if isinstance(blocks, UnetBlocks):
+            is_positional = len(args) > _OPTIONS_POSITION
+            blocks.options = args[_OPTIONS_POSITION] if is_positional else kwargs.get("transformer_options", {})
         try:
             with self._runs[model].running(model.diffusion_model, device, patcher):
                 return plain()
@@ -140,20 +162,24 @@ class ApplyModelWrapper:
 
     @entry_point("The model")
     def start_run(self, patcher: Any) -> None:
+        """Mark the model as not yet called, and end any earlier run of it. This is called before each sampling."""
         self._unused.add(patcher.model)
         self._end_run(patcher)  # a run may never reach its clean-up
 
     @entry_point("The model")
     def clean_up(self, patcher: Any) -> None:
+        """End the model's run, and tell the user if sampling ended well without ever calling the model through us."""
         self._end_run(patcher)
         if patcher.model in self._unused and sys.exc_info()[0] is None:
             ComfyUser(patcher.model.diffusion_model, self.node_ids).network.pass_over(_UNUSED)
         self._unused.discard(patcher.model)
 
     def _end_run(self, patcher: Any) -> None:
+        """Close the run of the patcher's model, if it has one."""
         if (run := self._runs.pop(patcher.model, None)) is not None:
             run.close()
 
 
 def _attached(patcher: Any) -> list[ApplyModelWrapper]:
+    """Return our wrappers on a patcher, of which there is at most one."""
     return list(patcher.get_wrappers(comfy.patcher_extension.WrappersMP.APPLY_MODEL, KEY))

@@ -1,4 +1,4 @@
-"""Attention kernels that this machine lacks, and that would probably help on its card."""
+"""Attention kernels that this machine lacks, and that would probably help on its GPU."""
 
 import sys
 
@@ -6,17 +6,22 @@ import torch
 
 from ...boundary.names import Feature, has
 
+#: Ampere's major compute capability, which these kernels need.
 _FROM_AMPERE = 8
 
 
 def missing_kernels() -> list[str]:
-    """This rests on what the kernels' authors have published, and not on a timing here."""
+    """Return a piece of advice for each attention kernel that is worth installing on this machine.
+
+    This rests on what the kernels' authors have published, and not on a timing here.
+    """
     device = sys.modules["comfy.model_management"].get_torch_device()
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < _FROM_AMPERE:
         return []
     if not has(Feature.KERNELS):
         return []
-    present, advice = sys.modules["comfy.ldm.modules.attention"].REGISTERED_ATTENTION_FUNCTIONS, []
+    present = sys.modules["comfy.ldm.modules.attention"].REGISTERED_ATTENTION_FUNCTIONS
+    advice = []
     if "sage" not in present:
         advice.append(
             "SageAttention 2 (github.com/thu-ml/SageAttention) would probably make video and large pictures faster on "

@@ -42,7 +42,9 @@ class _Kind:
     kernels: list[AttentionKernel]
     findings: dict[str, Finding]
     standing: Standing | None
+    #: The work of the kind's first call, as `amount_of` counts it.
     amount: int
+    #: The default kernel.
     usual: AttentionKernel
     chosen: AttentionKernel
     #: The calls that reached the chooser in all, and in the run's first step. A CUDA graph's calls don't.
@@ -50,12 +52,14 @@ class _Kind:
     first_step_calls: int = 0
 
     def estimate(self, kernel: AttentionKernel) -> Estimate | None:
+        """Return a kernel's estimated time for one call, against the default's. None means that it was not raced."""
         if self.standing is None or kernel.name not in self.standing.ranking:
             return None
         usual = self.usual if self.usual.name in self.standing.ranking else kernel
         return self.standing.estimate(kernel.name, usual.name, self.amount)
 
     def most_error(self, kernel: AttentionKernel) -> float:
+        """Return the largest error that a kernel may have on these calls."""
         return MAX_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
 
 
@@ -63,12 +67,16 @@ class Chooser:
     """Stands in ComfyUI's options as the override of attention, in compiled and uncompiled blocks alike."""
 
     def __init__(self, setting: str, contest: Contest, network: nn.Module, patcher: Any) -> None:
-        self._setting, self._contest, self._report = setting, contest, contest.report
-        self._name, self._model = type(network).__name__, fingerprint(network, patcher)
+        self._setting = setting
+        self._contest = contest
+        self._report = contest.report
+        self._name = type(network).__name__
+        self._model = fingerprint(network, patcher)
         self._ledger: Ledger
         self._kinds: dict[Hashable, _Kind] = {}
         self._sigmas: Tensor | None = None
-        self._sigma, self._steps = 0.0, 0
+        self._sigma = 0.0
+        self._steps = 0
         #: The kernels and kinds that have passed so far in this step.
         self._passed: set[tuple[str, str]] = set()
         self._has_remarked = False
@@ -78,19 +86,22 @@ class Chooser:
         return self
 
     def follow(self, sigmas: Any) -> None:
-        """Take note of the step's noise level."""
+        """Take note of the noise level in the options' `sigmas`. Another level means that a new step has begun."""
         if type(sigmas) is Tensor and sigmas is not self._sigmas:
-            if (sigma := float(sigmas.max())) != self._sigma:
+            sigma = float(sigmas.max())
+            if sigma != self._sigma:
                 self._end_step()
                 self._steps += 1
             self._sigmas, self._sigma = sigmas, sigma
 
     def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """Answer one attention call with the layer's own kernel if it names one, and else with the chosen one."""
         wishes = {}
         with contained("The choice of attention"):
             wishes = preferences(taken_by_caller(TAKEN_FOR_OVERRIDES))
         for wish in wishes.values():
-            if callable(own := getattr(wish, "function", None)):
+            own = getattr(wish, "function", None)
+            if callable(own):
                 self.note("the model's file names a kernel for some layers")
                 return own(*args, **kwargs)  # type: ignore[no-any-return]
         return with_eager_fallback(
@@ -100,6 +111,7 @@ class Chooser:
         )
 
     def _attend(self, plain: Callable[[], Tensor], default: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+        """Run a call with the fastest kernel that passes, or else with `plain`, which runs the default."""
         passed_on = {name: kwargs[name] for name in ("transformer_options", "_inside_attn_wrapper")}
         call = Attention(*args, **{name: value for name, value in kwargs.items() if name not in passed_on})
         if obstacle := _obstacle(call, default):
@@ -108,6 +120,7 @@ class Chooser:
             return plain()
 
         def run(kernel: AttentionKernel, given: Attention) -> Tensor:
+            """Call a kernel. Raise ValueError if its result has the wrong size or dtype."""
             result = kernel.function(given.q, given.k, given.v, given.heads, **passed_on, **given.keywords())
             if (list(result.shape), result.dtype) != (call.result_size(), call.q.dtype):
                 raise ValueError("its result has another size or type")
@@ -115,13 +128,15 @@ class Chooser:
 
         kind = self._kind_of(call, default, run)
         kind.calls += 1
-        kind.first_step_calls += self._steps <= 1
+        if self._steps <= 1:
+            kind.first_step_calls += 1
         while not self._is_last_resort(kind):
             if (result := self._attempt(kind, call, run)) is not None:
                 return result
         return plain()
 
     def for_graph(self) -> Hashable:
+        """Return the chosen kernels, as a key for a CUDA graph. Raise NoGraph if one is unsafe or due for a check."""
         kinds = self._kinds.values()
         if self._ran_uncapturable or not all(kind.chosen.is_capturable for kind in kinds):
             raise NoGraph("the chosen attention kernel is not known to be safe in one")
@@ -130,6 +145,7 @@ class Chooser:
         return frozenset((kind.key, kind.chosen.identity) for kind in kinds)
 
     def note(self, obstacle: str) -> None:
+        """Tell the user, once in a run, that attention stays as it is because of this obstacle."""
         reason = Reason(Code.ATTENTION_KEPT, f'"{self._setting}" leaves attention as it is where {obstacle}.')
         self._has_remarked = True
         if reason not in self._report.remarks:
@@ -151,42 +167,55 @@ class Chooser:
         self._report.kernels = list(dict.fromkeys(kind.chosen.name for kind in self._kinds.values()))
 
     def _kind_of(self, call: Attention, default: Callable[..., Tensor], run: Run) -> _Kind:
-        """Sizes within a factor of two share a choice."""
+        """Return a call's kind. The first call of each holds a contest, and chooses a kernel.
+
+        Sizes within a factor of two share a choice.
+        """
         q, k, _, mask = call.by_heads()
         form = [dtype_name(q.dtype), q.shape[1], k.shape[1], call.width, call.has_heads, call.keeps_heads]
         form += [None if mask is None else f"{mask.dtype} {mask.shape[2] > 1}", *call.extras]
         form += [size.bit_length() for size in (q.shape[0], q.shape[2], k.shape[2])]
-        if (kind := self._kinds.get(name := (default, call.allows_approximation, *form))) is not None:
+        name = (default, call.allows_approximation, *form)
+        if (kind := self._kinds.get(name)) is not None:
             return kind
         if not self._kinds:
             self._ledger = Ledger(shared_catalogue().evidence, q.device, self._model)
-        is_lenient, key = self._setting == FASTEST and call.allows_approximation, digest(form)
+        is_lenient = self._setting == FASTEST and call.allows_approximation
+        key = digest(form)
         usual, *others = kernels_beside(default, q.device)
         kernels = [usual, *[each for each in others if is_lenient or not each.is_approximate]]
         with self._report.preparing():
             findings, standing = self._contest.hold(kernels, call, key, run, self._ledger)
         places = {name: place for place, name in enumerate(standing.ranking if standing else ())}
         kernels.sort(key=lambda each: places.get(each.name, math.inf))
-        title = (
-            f"{q.shape[0]} × {q.shape[1]} heads, {q.shape[2]} × {k.shape[2]} tokens{', masked' * (mask is not None)}"
-        )
+        title = f"{q.shape[0]} × {q.shape[1]} heads, {q.shape[2]} × {k.shape[2]} tokens"
+        if mask is not None:
+            title += ", masked"
         kind = self._kinds[name] = _Kind(
-            key, title, q.dtype, is_lenient, kernels, findings, standing, amount_of(call), usual, usual
+            key, title, q.dtype, is_lenient, kernels, findings, standing, amount_of(call), usual=usual, chosen=usual
         )
         self._choose()
         return kind
 
     def _is_last_resort(self, kind: _Kind) -> bool:
-        """The default needs no check where it is exact, and can't be dropped where nothing else is left."""
+        """Say whether the chosen kernel is the default, and is to run without a check.
+
+        The default needs no check where it is exact, and can't be dropped where nothing else is left.
+        """
         return kind.chosen.is_default and (kind.chosen.is_exact or bool(self._fault(kind, kind.chosen)))
 
     def _needs_check(self, kind: _Kind) -> bool:
-        """Every call is checked at a noise level above or below all those at which its kernel has passed."""
+        """Say whether the chosen kernel's results must be measured against exact attention in this step.
+
+        Every call is checked at a noise level above or below all those at which its kernel has passed.
+        """
         record = self._ledger.record(kind.chosen.identity, kind.key) or Record()
         return not (record.lowest <= self._sigma <= record.highest or self._is_last_resort(kind))
 
     def _attempt(self, kind: _Kind, call: Attention, run: Run) -> Tensor | None:
-        kernel, is_due = kind.chosen, self._needs_check(kind)
+        """Return the chosen kernel's result. None means that it has failed, and the choice has been made again."""
+        kernel = kind.chosen
+        is_due = self._needs_check(kind)
         result = self._checked(kind, kernel, call, run, Exact(call) if is_due else None)
         if result is None:
             self._choose()
@@ -201,13 +230,16 @@ class Chooser:
     def _checked(
         self, kind: _Kind, kernel: AttentionKernel, call: Attention, run: Run, exact: Exact | None
     ) -> Tensor | None:
-        """Return None, and keep the reason, if the kernel fails."""
+        """Run a kernel, and measure its result if `exact` is given or an inexact kernel's result is not finite.
+
+        Return the result. If the kernel fails, return None and keep the reason.
+        """
         try:
             result = run(kernel, call)
         except Exception as error:
             kind.findings[kernel.name] = self._contest.fault_of(error)  # for this run
             return None
-        # Another prompt or LoRA can make an approximate kernel overflow, and one NaN blackens the whole picture.
+        # Another prompt or LoRA can make an approximate kernel overflow, and one NaN blackens the whole image.
         if exact is None and (kernel.is_exact or is_finite(result)):
             return result
         if (distance := (exact or Exact(call)).error_of(result)) is None:
@@ -216,25 +248,33 @@ class Chooser:
         return result if distance <= kind.most_error(kernel) else None
 
     def _fault(self, kind: _Kind, kernel: AttentionKernel) -> str | None:
+        """Return why a kernel may not serve this kind of call, or None if it may."""
         if kernel.is_approximate and not kind.is_lenient:
             return "it is approximate"
-        if (error := self._ledger.worst_error(kernel.identity)) == math.inf:
+        error = self._ledger.worst_error(kernel.identity)
+        if error == math.inf:
             return "its result was not a number"
-        if error > (most := kind.most_error(kernel)) and not (kernel.is_default and kernel.is_exact):
-            return f"its result was {error:.1%} from exact attention, and the limit is {most:.1%}"
+        limit = kind.most_error(kernel)
+        if error > limit and not (kernel.is_default and kernel.is_exact):
+            return f"its result was {error:.1%} from exact attention, and the limit is {limit:.1%}"
         return kind.findings[kernel.name].fault
 
     def _choose(self) -> None:
+        """Give each kind its fastest kernel without a fault, or else the default."""
         for kind in self._kinds.values():
             kind.chosen = next((kernel for kernel in kind.kernels if not self._fault(kind, kernel)), kind.usual)
             self._show(kind)
 
     def _end_step(self) -> None:
+        """Record this step's noise level for each kernel and kind that has passed in it."""
         while self._passed:
             self._ledger.add(*self._passed.pop(), Record(self._sigma, self._sigma))
 
     def _show(self, kind: _Kind) -> None:
+        """Put each kernel's time, error and outcome for this kind into the run's report."""
+
         def row(kernel: AttentionKernel) -> dict[str, Any]:
+            """Return one kernel's row of the report."""
             record = self._ledger.record(kernel.identity, kind.key)
             error = kind.findings[kernel.name].error if record is None else record.error
             error = None if error == math.inf else error
@@ -246,6 +286,7 @@ class Chooser:
 
 
 def _obstacle(call: Attention, default: Callable[..., Tensor]) -> str | None:
+    """Return why this call must go to the default kernel, or None if another may serve it."""
     if is_sdpa_replaced():
         return "another pack has replaced torch's attention"
     if call.is_upcast() and not is_capturable(qualified_name(default)):

@@ -25,8 +25,10 @@ from .first_trials import NO_ROOM, WAITING, first_trials
 from .ledger import Finding, Ledger
 from .offer import AttentionKernel, Unsuited
 
-#: What a mask takes from the score of a hidden key, and an error that only passing over the mask explains.
-_HIDDEN, _WITHOUT_MASK = 1e4, 0.25
+#: What a mask takes from the score of a hidden key.
+_HIDDEN = 1e4
+#: An error that only passing over the mask explains.
+_WITHOUT_MASK = 0.25
 #: In a first race, another kernel must take less than this share of the default's time.
 _CLEARLY_FASTER = 0.97
 
@@ -46,8 +48,14 @@ class Contest:
     def hold(
         self, kernels: list[AttentionKernel], call: Attention, kind: str, run: Run, ledger: Ledger
     ) -> tuple[dict[str, Finding], Standing | None]:
-        """Return each kernel's finding by its name, and the standing of those without a fault, if they have one."""
-        findings = {each.name: found for each in kernels if (found := ledger.finding(each.identity, kind))}
+        """Try the kernels that are new to this kind of call, and race those without a fault if a race is due.
+
+        Return each kernel's finding by its name, and the race's standing, which is None if there is none yet.
+        """
+        findings: dict[str, Finding] = {}
+        for kernel in kernels:
+            if found := ledger.finding(kernel.identity, kind):
+                findings[kernel.name] = found
         unknown = [each for each in kernels if each.name not in findings]
         findings |= first_trials(unknown, call, ledger, self.host, self.pace, self.progress)
         if self.report.is_preparing:  # such a job only notes what it needs
@@ -65,6 +73,7 @@ class Contest:
         return findings, self.races.standing(key)
 
     def fault_of(self, error: Exception) -> Finding:
+        """Return the finding for a kernel's error. Raise the error again if the host must see it, as for Cancel."""
         if is_out_of_memory(error):
             return NO_ROOM
         if self.host.user.must_propagate(error):
@@ -74,29 +83,33 @@ class Contest:
         return Finding(f"it raised an error ({summary(error, 200)})")
 
     def _screen(self, kernel: AttentionKernel, call: Attention, run: Run) -> Finding:
-        """Run a kernel once, and measure its error."""
+        """Run a kernel once on copies of the call, and return its fault or else its error."""
         try:
             with _complaints_as_errors():
+                # In this order, the copies are made once the exact result's working memory is free again.
                 error = Exact(call).error_of(run(kernel, given := _on_copies(call)))
         except Exception as failure:
             return self.fault_of(failure)
         if not kernel.is_default and _edits_inputs(kernel, call, given):
             return Finding("it writes into its inputs")
-        is_deaf = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
-        return Finding("it does not follow this kind of mask") if is_deaf else Finding(None, error)
+        ignores_mask = call.mask is not None and _WITHOUT_MASK < (error or 0) < math.inf and not kernel.is_default
+        return Finding("it does not follow this kind of mask") if ignores_mask else Finding(None, error)
 
     def _race(
         self, key: str, kernels: list[AttentionKernel], call: Attention, run: Run, findings: dict[str, Finding]
     ) -> None:
         """Race the kernels, each time on new copies. One that fails gets a finding, and then no times are kept."""
-        device, standing = device_for(call.q.device), self.races.standing(key)
+        device = device_for(call.q.device)
+        standing = self.races.standing(key)
 
         def as_in_use(kernel: AttentionKernel, given: Attention) -> None:
+            """Run a kernel, with the test for overflow that an inexact one gets at each call."""
             result = run(kernel, given)
             if not kernel.is_exact:
                 is_finite(result)
 
         def timed(kernel: AttentionKernel) -> float:
+            """Return the seconds that one call of a kernel takes, or infinity if it has a fault."""
             try:
                 with _complaints_as_errors():
                     if not findings[kernel.name].fault:
@@ -119,7 +132,10 @@ def amount_of(call: Attention) -> int:
 
 
 def _with_hidden_keys(call: Attention) -> Attention:
-    """Today's mask may hide nothing, and so let a kernel that misreads it pass."""
+    """Return a copy of the call whose mask, if it has one, hides every second key.
+
+    Today's mask may hide nothing, and so let a kernel that misreads it pass.
+    """
     call = copy.copy(call)
     if call.mask is not None:
         call.mask = call.mask.clone(memory_format=torch.contiguous_format)
@@ -128,6 +144,7 @@ def _with_hidden_keys(call: Attention) -> Attention:
 
 
 def _on_copies(call: Attention) -> Attention:
+    """Return a copy of the call that has clones of its tensors."""
     call = copy.copy(call)
     call.q, call.k, call.v = (tensor.clone() for tensor in (call.q, call.k, call.v))
     call.mask = None if call.mask is None else call.mask.clone()
@@ -135,7 +152,10 @@ def _on_copies(call: Attention) -> Attention:
 
 
 def _edits_inputs(kernel: AttentionKernel, call: Attention, used: Attention) -> bool:
-    """A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention."""
+    """Say whether a kernel has written into `used`, its copy of `call`.
+
+    A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention.
+    """
     names = ("q", "v", "mask") if kernel.is_approximate else ("q", "k", "v", "mask")
     pairs = [(getattr(call, name), getattr(used, name)) for name in names if getattr(call, name) is not None]
     return any(not torch.equal(before, after) and not before.isnan().any() for before, after in pairs)
@@ -143,12 +163,19 @@ def _edits_inputs(kernel: AttentionKernel, call: Attention, used: Attention) -> 
 
 @contextlib.contextmanager
 def _complaints_as_errors() -> Iterator[None]:
-    """Where SageAttention or FlashAttention fails, ComfyUI logs that and runs torch's kernel under their name."""
-    complaints, thread = list[str](), threading.get_ident()
+    """Raise RuntimeError as this context ends, if ComfyUI's attention has logged a warning in this thread.
+
+    Where SageAttention or FlashAttention fails, ComfyUI logs that and runs torch's kernel under their name.
+    """
+    complaints: list[str] = []
+    thread = threading.get_ident()
 
     def keep_back(record: logging.LogRecord) -> bool:
+        """Collect a complaint in place of logging it. Say whether the record is to be logged."""
         is_complaint = record.thread == thread and record.levelno >= logging.WARNING and record.module == "attention"
-        complaints.extend([record.getMessage()] * is_complaint)
+        message = record.getMessage()
+        if is_complaint:
+            complaints.append(message)
         return not is_complaint
 
     logging.root.addFilter(keep_back)

@@ -7,31 +7,40 @@ from torch import Tensor
 
 from ..attention import Attention
 
+#: Roughly how many queries are sampled.
 _ROWS = 64
-#: How many numbers of the keys are held in fp32 at once.
+#: How many elements of the keys are held in fp32 at once.
 _CHUNK = 2**24
-#: The error that rounding explains, and the most that an approximate kernel may have.
-_ROUNDING, MAX_ERROR = {torch.float16: 2e-3, torch.bfloat16: 8e-3}, 0.08
+#: The error that rounding explains.
+_ROUNDING = {torch.float16: 2e-3, torch.bfloat16: 8e-3}
+#: The largest error that an approximate kernel may have.
+MAX_ERROR = 0.08
 
 
 def rounding_error(dtype: torch.dtype) -> float:
+    """Return the relative error that rounding explains, for attention in this dtype."""
     return _ROUNDING.get(dtype, 1e-3)
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """This reads the tensor once, and copies nothing."""
+    """Say whether a tensor has neither NaN nor infinity. This reads it once, and copies nothing."""
     return math.isfinite(float(torch.linalg.vector_norm(tensor, math.inf)))
 
 
 class Exact:
+    """A call's attention in fp32, for an evenly spaced sample of its queries."""
+
     def __init__(self, call: Attention) -> None:
         q, k, v, mask = call.by_heads()
-        self._call, tokens = call, q.shape[2]
+        self._call = call
+        tokens = q.shape[2]
+        stride = max(1, tokens // _ROWS) | 1  # odd, so that the queries fall on different rows of a kernel's tiles
         # A kernel is likeliest to go wrong in its last, partial tile, so the last query is among them.
-        self._rows = slice((tokens - 1) % (stride := max(1, tokens // _ROWS) | 1), None, stride)
+        self._rows = slice((tokens - 1) % stride, None, stride)
         if mask is not None:
             mask = mask.expand(*q.shape[:3], k.shape[2])[:, :, self._rows]
-        group, step = q.shape[1] // k.shape[1], max(1, _CHUNK // k[:, 0].numel())
+        group = q.shape[1] // k.shape[1]  # the query heads that share one head of keys
+        step = max(1, _CHUNK // k[:, 0].numel())  # the heads of keys in one chunk
         parts = []
         for first in range(0, k.shape[1], step):
             heads = slice(first * group, (first + step) * group)
@@ -48,7 +57,10 @@ class Exact:
         self._expected = torch.cat(parts, 1)
 
     def error_of(self, result: Tensor) -> float | None:
-        """Return the relative L2 distance, or infinity. None means that the call's own inputs are at fault."""
+        """Return a result's relative L2 distance from the exact one, or infinity if it is not finite.
+
+        None means that the call's own inputs are at fault.
+        """
         call = self._call
         if not is_finite(result):
             return math.inf if all(map(is_finite, (call.q, call.k, call.v, self._expected))) else None

@@ -25,6 +25,7 @@ from .offer import AttentionKernel
 NO_ROOM = Finding("there was too little memory for it in this run", is_passing=True)
 WAITING = Finding("it is tried once the work in the background is done", is_passing=True)
 _TRIAL_TOKENS = 4096
+_CPU_TRIAL_TOKENS = 256
 # Not the builds' workers: ComfyUI changes torch's settings as it is imported, and nobody should wait behind a build.
 _workers = Builder(STATUS)
 
@@ -32,10 +33,18 @@ _workers = Builder(STATUS)
 def first_trials(
     kernels: list[AttentionKernel], call: Attention, ledger: Ledger, host: Host, pace: Pace, progress: Progress
 ) -> dict[str, Finding]:
-    """Return a finding for each kernel that may not run in the server, by its name."""
-    inputs, device, findings = _made_up_inputs(call), call.q.device, {}
+    """Try each kernel that may crash in a worker, unless its finding is stored.
+
+    Return a finding for each kernel that may not run in the server, by its name. A trial that `pace` postpones goes on
+    the backlog, and its kernel gets `WAITING`.
+    """
+    inputs = _made_up_inputs(call)
+    device = call.q.device
+    findings = {}
     try:
-        for kernel in (each for each in kernels if each.may_crash):
+        for kernel in kernels:
+            if not kernel.may_crash:
+                continue
             trial = functools.partial(_trial, kernel, inputs, device, ledger)
             try:
                 if (finding := ledger.finding(kernel.identity, inputs)) is None:
@@ -48,11 +57,12 @@ def first_trials(
             if finding.fault:
                 findings[kernel.name] = finding
     finally:
-        _workers.stop(only_idle=True)  # it holds some of the card's memory
+        _workers.stop(only_idle=True)  # it holds some of the GPU's memory
     return findings
 
 
 def _trial_when_idle(trial: "functools.partial[Finding]", pace: Pace) -> None:
+    """Run a postponed trial from the backlog, and then stop the idle workers."""
     try:
         with pace.work(TRIAL_SECONDS):
             trial(pace.poll)
@@ -61,11 +71,12 @@ def _trial_when_idle(trial: "functools.partial[Finding]", pace: Pace) -> None:
 
 
 def _made_up_inputs(call: Attention) -> dict[str, Any]:
-    """Describe a call of a modest size. A crash comes from the card, the type or the width, so it stands for all."""
+    """Describe a call of a modest size. A crash comes from the GPU, the type or the width, so it stands for all."""
     q, k, v, mask = call.by_heads()
-    tokens = _TRIAL_TOKENS if q.is_cuda else 256
+    tokens = _TRIAL_TOKENS if q.is_cuda else _CPU_TRIAL_TOKENS
     tensors = [([1, each.shape[1], tokens, each.shape[3]], each.dtype) for each in (q, k, v)]
-    tensors += [([1, 1, 1, tokens], mask.dtype)] if mask is not None else []
+    if mask is not None:
+        tensors.append(([1, 1, 1, tokens], mask.dtype))
     return {
         "tensors": [(size, dtype_name(dtype)) for size, dtype in tensors],
         "keywords": {"heads": call.heads, "skip_reshape": True, **call.extras},
@@ -75,6 +86,10 @@ def _made_up_inputs(call: Attention) -> dict[str, Any]:
 def _trial(
     kernel: AttentionKernel, inputs: dict[str, Any], device: torch.device, ledger: Ledger, poll: Poll
 ) -> Finding:
+    """Return a kernel's stored finding for these inputs, or else try it in a worker and store the finding.
+
+    `NO_ROOM`, which is not stored, means that the worker could not make the trial now.
+    """
     if (finding := ledger.finding(kernel.identity, inputs)) is not None:
         return finding
     device_for(device).empty_cache()
@@ -85,16 +100,21 @@ def _trial(
     except OSError:
         return NO_ROOM
     except BuildError as error:
-        _workers.stop(only_idle=True)  # after some errors, a card answers that process no more
+        _workers.stop(only_idle=True)  # after some errors, a GPU answers that process no more
         if isinstance(error, TransientBuildError) and not error.is_crash:
             return NO_ROOM
         outcome = "crashed its process" if isinstance(error, TransientBuildError) else "raised an error"
         fault = f"it {outcome} in a first trial: {error.complaint}".rstrip(".")
-    ledger.keep(finding := Finding(fault), kernel.identity, inputs)
+    finding = Finding(fault)
+    ledger.keep(finding, kernel.identity, inputs)
     return finding
 
 
 def _way_to(kernel: AttentionKernel) -> list[Any]:
+    """Return what a worker needs to import a kernel.
+
+    That is the name and folders of each parent package, and last the module's name, its file and the function's name.
+    """
     function = inspect.unwrap(kernel.function)
     name = str(getattr(function, "__module__", ""))
     parents = [name[:end] for end, letter in enumerate(name) if letter == "."]

@@ -35,6 +35,8 @@ class Unsuited(Exception):
 
 @dataclass(frozen=True)
 class AttentionKernel:
+    """One attention function that can be chosen, with the signature of ComfyUI's kernels."""
+
     name: str
     function: Callable[..., Tensor]
     #: It is what would have run without us.
@@ -42,50 +44,62 @@ class AttentionKernel:
 
     @property
     def is_exact(self) -> bool:
-        """A kernel that a pack has registered may be neither exact nor approximate. Its error then decides."""
+        """Whether it is known to compute exact attention, within rounding.
+
+        A kernel that a pack has registered may be neither exact nor approximate. Its error then decides.
+        """
         return self.name in _EXACT
 
     @property
     def is_approximate(self) -> bool:
+        """Whether its name marks it as quantised or sparse."""
         return bool(_APPROXIMATE.search(self.name))
 
     @property
     def may_crash(self) -> bool:
-        """ComfyUI keeps some of AMD's cards away from torch's kernels."""
+        """Whether it could end the process, and so needs a first trial in a worker.
+
+        The default and torch's kernels need none, except on AMD's GPUs, some of which ComfyUI keeps away from torch's.
+        """
         is_torchs = self.name in _TORCHS or (self.name == "pytorch" and not torch.version.hip)
         return not (self.is_default or is_torchs)
 
     @property
     def is_capturable(self) -> bool:
+        """Whether it is known to be safe in a CUDA graph."""
         return self.name in _TORCHS or is_capturable(qualified_name(self.function))
 
     @functools.cached_property
     def identity(self) -> str:
-        """It changes when the kernel is updated."""
+        """A hash of its name, code and library's version, which changes when the kernel is updated."""
         library = _LIBRARIES.get(self.name, "comfy-kitchen" if "kitchen" in self.name else None)
         versions = [each.version for each in importlib.metadata.distributions(name=library)] if library else []
         return digest([self.name, describe(inspect.unwrap(self.function)), versions])
 
 
 def is_capturable(function: str) -> bool:
-    """Some releases of SageAttention launch on the default stream."""
+    """Say whether the kernel with this qualified name is known to be safe in a CUDA graph.
+
+    Some releases of SageAttention launch on the default stream.
+    """
     return function.endswith((":attention_pytorch", ":attention_xformers", ":attention_flash"))
 
 
 def kernels_beside(default: Callable[..., Tensor], device: torch.device) -> list[AttentionKernel]:
-    """List the default first."""
+    """Return the default kernel, and after it the others that are worth trying on this device."""
     registered = comfy.ldm.modules.attention.REGISTERED_ATTENTION_FUNCTIONS
     names = (name for name, function in registered.items() if getattr(function, "__wrapped__", function) is default)
-    kernels, left_out = [AttentionKernel(next(names, default.__name__), default, is_default=True)], set(_SLICING)
+    default_name = next(names, default.__name__)
+    kernels = [AttentionKernel(default_name, default, is_default=True)]
+    left_out = {default_name, *_SLICING}
     if device.type == "cuda" and not torch.version.hip:
         kernels += [AttentionKernel(name, functools.partial(_with_backend, *entry)) for name, entry in _TORCHS.items()]
         left_out.add("pytorch")
-    return kernels + [
-        AttentionKernel(*each) for each in registered.items() if each[0] not in {*left_out, kernels[0].name}
-    ]
+    return kernels + [AttentionKernel(name, function) for name, function in registered.items() if name not in left_out]
 
 
 def _with_backend(backend: SDPBackend, takes: Callable[[Any], bool], *args: Any, **kwargs: Any) -> Tensor:
+    """Run one call with this backend of torch's SDPA. Raise Unsuited if `takes` says that it can't."""
     call = Attention(*args, **kwargs)
     with sdpa_kernel(backend):
         if not takes(torch.backends.cuda.SDPAParams(*call.by_heads(), 0.0, False, bool(call.extras.get("enable_gqa")))):

@@ -9,7 +9,11 @@ import torch
 
 
 def main(device: str, name: str, modules: list[Any], tensors: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """`modules` lead to the kernel's own module. Each has its name, its file and, for a package, its folders."""
+    """Run a kernel once on random tensors. The reply has a fault if it can't be loaded, and its own errors are raised.
+
+    `modules` lead to the kernel's own module, as `first_trials._way_to` lists them. `tensors` has the size and dtype of
+    q, k, v and any mask.
+    """
     try:
         kernel = _find(name, modules, torch.device(device))
     except Exception as error:
@@ -17,11 +21,12 @@ def main(device: str, name: str, modules: list[Any], tensors: list[Any], keyword
             "fault": f"it can't be loaded apart from the server for a first trial ({type(error).__name__}: {error})"
         }
     q, k, v, *masks = (torch.randn(size, device=device).to(getattr(torch, dtype)) for size, dtype in tensors)
-    kernel(q, k, v, mask=next(iter(masks), None), **keywords).cpu()  # a card reports a fault only now
+    kernel(q, k, v, mask=next(iter(masks), None), **keywords).cpu()  # a GPU reports a fault only now
     return {"fault": None}
 
 
 def _find(name: str, modules: list[Any], device: torch.device) -> Any:
+    """Return a kernel from ComfyUI's registry, or else load it from its pack's file."""
     flags = importlib.import_module("comfy.cli_args").args
     flags.cpu = device.type == "cpu"
     registered = importlib.import_module("comfy.ldm.modules.attention").REGISTERED_ATTENTION_FUNCTIONS

@@ -13,12 +13,13 @@ _FP8 = {5: torch.float8_e4m3fn, 6: torch.float8_e5m2}
 
 
 def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
+    """Divide `x` by `scale`, and clamp and round it to the fp8 dtype that comfy_kitchen's `code` stands for."""
     most = torch.finfo(_FP8[code]).max
     return (x.float() * scale.reciprocal()).clamp(-most, most).to(_FP8[code])
 
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
-    """The table has a rotation matrix for each pair of neighbouring channels."""
+    """Apply a rotary embedding. `table` has a rotation matrix for each pair of neighbouring channels."""
     pairs = torch.unflatten(x.float(), -1, (-1, 1, 2))
     if x.ndim > 2 and 1 < x.shape[2] < table.shape[2]:  # it may be longer than the sequence
         table = table[:, :, : x.shape[2]]
@@ -26,7 +27,7 @@ def _rotate(x: Tensor, table: Tensor) -> Tensor:
 
 
 def _rotate_halves(x: Tensor, table: Tensor) -> Tensor:
-    """Here a channel's partner is in the other half."""
+    """Apply a rotary embedding in which a channel's partner is in the other half of the channels."""
     halves, columns = torch.unflatten(x.float(), -1, (2, 1, -1)), table.movedim(-3, -1)
     return (
         (columns[..., 0, :] * halves[..., 0, :, :] + columns[..., 1, :] * halves[..., 1, :, :]).flatten(-2).to(x.dtype)
@@ -34,10 +35,12 @@ def _rotate_halves(x: Tensor, table: Tensor) -> Tensor:
 
 
 def _rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """Return `rms_norm(x) * (1 + scale) + shift`, computed in fp32."""
     return (torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
 
 
 def _adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """Return `layer_norm(x) * (1 + scale) + shift`, computed in fp32."""
     return (torch.nn.functional.layer_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float()) + shift).to(x.dtype)
 
 
