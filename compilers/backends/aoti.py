@@ -24,13 +24,17 @@ from .numerics import depends_on_rounding, rounding_as_eager
 
 
 class Aoti(Backend):
+    """The backend whose package is a `.pt2` archive, which loads without any tools."""
+
     name = "aoti"
     suffix = ".pt2"
 
     def ruled_out(self, device: torch.device) -> str | None:
+        """Say why AOTInductor or its kernel compiler can't serve this device, or return None."""
         return device_for(device).without_aoti() or device_for(device).without_kernel_compiler()
 
     def missing(self, device: torch.device) -> str | None:
+        """Name the first that is lacking of the C++ compiler, the GPU's toolkit and the kernel compiler, if any."""
         here = device_for(device)
         return (
             self.ruled_out(device)
@@ -40,9 +44,11 @@ class Aoti(Backend):
         )
 
     def revision(self, program: Program, device: torch.device) -> int:
+        """Return 1 for a program that `numerics.py` affects, and otherwise 0."""
         return int(depends_on_rounding(program))
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
+        """Export and compile the program, and take this machine's paths out of the archive."""
         inductor = importlib.import_module("torch._inductor")
         settings = inductor_settings() | {"aot_inductor.precompile_headers": shutil.which("openssl") is not None}
         if hasattr(inductor.config.aot_inductor, "enable_line_tables"):
@@ -59,6 +65,7 @@ class Aoti(Backend):
         return pt2.made_portable(package.getvalue(), map(str, folders)), symbols.shape_guards()
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
+        """Load an archive, and return a function that runs it in one thread at a time."""
         loader, lock = open_loader(file, device), threading.Lock()
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -69,7 +76,10 @@ class Aoti(Backend):
 
 
 def open_loader(file: Path, device: torch.device) -> Any:
-    """The public loader would run the C++ compiler to probe the CPU, so use the native one."""
+    """Return torch's native loader for an archive. The caller must keep threads from running it at once.
+
+    The public loader would run the C++ compiler to probe the CPU.
+    """
     importlib.import_module("torch._inductor.codecache")  # which it calls into
     index = -1 if device.index is None else device.index
     with scratch.adopting(pt2.library_of(file)):

@@ -19,6 +19,8 @@ PackageFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Job:
+    """What a backend builds from: a program, example sizes of its inputs, and a device."""
+
     program: Program
     example: Shapes
     device: torch.device
@@ -29,6 +31,8 @@ class Job:
 
 
 class Backend(ABC):
+    """A compiler, which builds a package from a program and loads it again."""
+
     name: str
     suffix: str
     #: Builds run a compiler, and so belong in the worker.
@@ -41,7 +45,7 @@ class Backend(ABC):
     caveat: str | None = None
 
     def ruled_out(self, device: torch.device) -> str | None:
-        """Say why it can't build here, where nothing that the user could install would change that."""
+        """Say why it can't build here, whatever the user might install. None means that it could."""
         return None
 
     def missing(self, device: torch.device) -> str | None:
@@ -49,7 +53,7 @@ class Backend(ABC):
         return None
 
     def flavour(self, device: torch.device) -> str:
-        """Name anything else that changes what this backend makes."""
+        """Return a text for anything else that changes what this backend makes. It is part of the cache's key."""
         return ""
 
     def revision(self, program: Program, device: torch.device) -> int:
@@ -60,7 +64,8 @@ class Backend(ABC):
         """Return the name under which each revision keeps and publishes this program. The last is the current one."""
         later = range(1, self.revision(program, device) + 1)
         names = [program.digest, *[digest([program.digest, "revision", number]) for number in later]]
-        return [name + IN_PLACE * program.writes_in_place for name in names]
+        ending = IN_PLACE if program.writes_in_place else ""
+        return [name + ending for name in names]
 
     @abstractmethod
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:

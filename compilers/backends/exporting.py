@@ -15,15 +15,28 @@ from ..support.machine import torch_release
 from .base import Job
 from .numerics import replacements
 
+#: The thread count that Inductor plans its C++ loops for. With `cpp.dynamic_threads` it doesn't set how many run.
+#: `decide_parallel_depth` adds outer loops to the parallel one until their iterations equal this count, or reach twice
+#: it. So a small count would split only the batch, which is often 1. Usual sizes never multiply to the prime 17, and
+#: twice 17 is over 32, so Inductor goes on past loops of 16 or 32 iterations too.
+_PLANNED_CPU_THREADS = 17
+
 
 def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
-    """Also return the inputs' symbolic sizes, which go on collecting what a compiler assumes about them."""
-    program, symbols = job.program, []
+    """Export a job's program on fake tensors, and return it with its inputs' symbolic sizes.
+
+    Those go on collecting what a compiler assumes about them.
+    """
+    program = job.program
+    symbols: list[Symbols] = []
     known = decompositions(job.decompositions_file) if device_for(job.device).uses_decompositions else {}
     decomposed = {name: each for name, each in known.items() if name not in program.kept}
 
     class Root(torch.nn.Module):
+        """The program as a module, which is what `torch.export` takes."""
+
         def forward(self, *inputs: torch.Tensor) -> Any:
+            """Record the inputs' symbolic sizes, and run the program with its decompositions and replacements."""
             symbols.append(Symbols(inputs, program.first_weight))
             # Sizes that the trace found equal become one symbol, which keeps the compiler's index arithmetic simple.
             for tensor, shape in zip(inputs, program.shapes, strict=False):
@@ -34,13 +47,17 @@ def export(job: Job) -> tuple[torch.export.ExportedProgram, Symbols]:
 
     auto = torch.export.Dim.AUTO
     dynamic = [{axis: auto for axis, size in enumerate(shape) if size is None} for _, shape in program.inputs]
-    with FakeTensorMode():  # real ones would take the card's memory
+    with FakeTensorMode():  # real tensors would take the GPU's memory
         example = tuple(program.example(job.example, job.device))
-    return torch.export.export(Root(), example, dynamic_shapes=(tuple(dynamic),), strict=False), symbols[-1]
+    exported = torch.export.export(Root(), example, dynamic_shapes=(tuple(dynamic),), strict=False)
+    return exported, symbols[-1]
 
 
 def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
-    """Inductor would return a result that is also concatenated as a view of the whole, which keeps all of it alive."""
+    """Return the Inductor settings that this one program needs: pointwise `cat`, if a CUDA result is concatenated.
+
+    Inductor would return such a result as a view of the whole, which keeps all of it alive.
+    """
 
     def storages(node: torch.fx.Node) -> set[StorageWeakRef]:
         values = tensors_in([source.meta.get("val") for source in node.all_input_nodes])
@@ -52,16 +69,17 @@ def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
 
 
 def inductor_settings() -> dict[str, Any]:
+    """Return the Inductor settings for every build."""
     # Before 2.11, torch's own launcher may read the stream as a C long. That has 32 bits on Windows, which is enough
     # only for the default stream, and so not for a capture.
     has_narrow_stream = sys.platform == "win32" and torch_release() < (2, 11)
+    launcher = {"use_static_cuda_launcher": False} if has_narrow_stream else {}
     return {
-        **({"use_static_cuda_launcher": False} if has_narrow_stream else {}),
+        **launcher,
         "triton.descriptive_names": False,  # they become names of files, and Windows allows a path 260 characters
         "compile_threads": 1,  # a pool of processes takes longer to start than a block takes to build
         "cpp.dynamic_threads": True,  # otherwise this machine's core count is built in
-        # With few threads in mind, Inductor would split only the batch among them, which is often 1.
-        "cpp.threads": 17,
+        "cpp.threads": _PLANNED_CPU_THREADS,
         "cpp.min_chunk_size": 1,
         "cpp.vec_isa_ok": True,  # skips several trial compilations
         "size_asserts": False,  # the shape guards have checked the sizes, and prepacked weights have no strides

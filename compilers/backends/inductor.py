@@ -21,31 +21,44 @@ from .base import Backend, Job, PackageFunction
 from .exporting import export, inductor_settings, settings_for
 from .numerics import depends_on_rounding, rounding_as_eager
 
-_ARTIFACT, _SOURCE, _SIZES, _CONSTANTS = "artifact", "wrapper.py", "sizes.json", "constants.pt"
+# The members of a package.
+_ARTIFACT = "artifact"
+_SOURCE = "wrapper.py"
+_SIZES = "sizes.json"
+_CONSTANTS = "constants.pt"
+
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?^'''\)", re.MULTILINE | re.DOTALL)
 # An artifact is made of Inductor's cache entries, so these must be on whatever the environment says.
 _CACHED = {"fx_graph_cache": True, "force_disable_caches": False}
 
 
 class Inductor(Backend):
+    """The backend whose package is a zip of Inductor's artifact, Python wrapper, C++ kernels and constants."""
+
     name = "inductor"
     suffix = ".zip"
 
     def ruled_out(self, device: torch.device) -> str | None:
+        """Say why Inductor can't compile kernels for this device, or return None."""
         return device_for(device).without_kernel_compiler()
 
     def missing(self, device: torch.device) -> str | None:
+        """Say what is lacking of the kernel compiler and Python's headers, or return None."""
         lacks = filter(None, [device_for(device).missing_kernel_compiler(), toolchain.missing_python_headers()])
         return self.ruled_out(device) or ". Also, ".join(lacks) or None
 
     def flavour(self, device: torch.device) -> str:
+        """Return the device's name, and whether Triton's launcher replaces torch's."""
         is_relaunched = device.type == "cuda" and "use_static_cuda_launcher" in inductor_settings()
-        return str(device) + " with Triton's launcher" * is_relaunched  # the wrapper names its card
+        launcher = " with Triton's launcher" if is_relaunched else ""
+        return str(device) + launcher  # the wrapper names its GPU
 
     def revision(self, program: Program, device: torch.device) -> int:
+        """Return 1 for a program that `numerics.py` affects, and otherwise 0."""
         return int(depends_on_rounding(program))
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
+        """Export the program, compile it with `standalone_compile`, and zip all that loading needs."""
         inductor = importlib.import_module("torch._inductor")
         exported, symbols = export(job)
         graph = exported.graph_module
@@ -66,7 +79,8 @@ class Inductor(Backend):
         with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.write(_ARTIFACT)
             archive.writestr(_SIZES, json.dumps(sizes))
-            archive.writestr(_SOURCE, source := Path(wrapper.__file__).read_text(encoding="utf-8"))
+            source = Path(wrapper.__file__).read_text(encoding="utf-8")
+            archive.writestr(_SOURCE, source)
             for name in _CPP_KERNEL.findall(source):
                 library = Path(getattr(wrapper, name).__self__.__file__)
                 archive.write(library, f"kernels/{name}{library.suffix}")
@@ -76,6 +90,7 @@ class Inductor(Backend):
         return package.getvalue(), symbols.shape_guards()
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
+        """Unpack and load a package. The returned function adds the sizes and constants that the wrapper takes."""
         folder = Path(tempfile.mkdtemp(dir=own_folder()))
         with zipfile.ZipFile(file) as archive:
             archive.extractall(folder)
@@ -86,7 +101,10 @@ class Inductor(Backend):
 
 
 def _load_artifact(folder: Path) -> Callable[[list[Any]], Any]:
-    """Inductor's own format carries Triton's compiled kernels."""
+    """Load an unpacked GPU package, and return a function of its list of arguments.
+
+    Inductor's own format carries Triton's compiled kernels.
+    """
     inductor = importlib.import_module("torch._inductor")
     with inductor.config.patch(inductor_settings() | _CACHED), readable_temporary_folder():
         artifact = inductor.CompiledArtifact.load(path=str(folder / _ARTIFACT), format="binary")
@@ -94,7 +112,10 @@ def _load_artifact(folder: Path) -> Callable[[list[Any]], Any]:
 
 
 def _load_with_libraries(folder: Path, constants: dict[str, torch.Tensor]) -> Any:
-    """Of C++ kernels that format carries only the source, so give the wrapper the finished libraries instead."""
+    """Import an unpacked CPU package's wrapper, and return its `call`.
+
+    Of C++ kernels, Inductor's own format carries only the source, so the wrapper is given the finished libraries.
+    """
     source = folder / _SOURCE
     source.write_text(_CPP_KERNEL.sub("", source.read_text(encoding="utf-8")), encoding="utf-8")
     spec: Any = importlib.util.spec_from_file_location(f"quickstep_wrapper_{folder.name}", source)
@@ -108,8 +129,12 @@ def _load_with_libraries(folder: Path, constants: dict[str, torch.Tensor]) -> An
 
 
 def _pass_sizes(graph: torch.fx.GraphModule) -> list[tuple[int, int]]:
-    """Make each symbolic size an input, as Dynamo does: the wrapper defines no others reliably. Return their places."""
-    tensors, places = list(graph.graph.find_nodes(op="placeholder")), {}
+    """Make each symbolic size a leading input of the graph, and return the input and axis that each comes from.
+
+    Dynamo does the same. The wrapper defines no other sizes reliably.
+    """
+    tensors = list(graph.graph.find_nodes(op="placeholder"))
+    places = {}
     for index, node in enumerate(tensors):
         for axis, size in enumerate(node.meta["val"].shape):
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.expr not in places:

@@ -22,7 +22,7 @@ from ..support.machine import torch_release
 _aten = torch.ops.aten
 #: Inductor stores a value that takes more than 30 operations. The casts around each operator count too, and are free.
 _MAX_INLINED_OPERATIONS = 4 * 30
-#: Under a step function, these run torch's own kernel. Each comes with its overload for a number as second operand.
+#: Under a step function, these run torch's own kernel. Each comes with its overload for a scalar as second operand.
 _DIVIDING = {
     _aten.div.Tensor_mode: _aten.div.Scalar_mode,
     _aten.remainder.Tensor: _aten.remainder.Scalar,
@@ -79,7 +79,8 @@ def depends_on_rounding(program: Program) -> bool:
 def replacements(program: Program) -> dict[str, Callable[..., Tensor]]:
     """Return the functions to export in place of some of the program's operators."""
     found: dict[str, Callable[..., Tensor]] = {}
-    is_half, has_steps = has_half_precision(program), has_step_function(program)
+    is_half = has_half_precision(program)
+    has_steps = has_step_function(program)
     for name, _, kwargs, _ in program.steps:
         kind = base_name(name)
         if is_half and kind in _COMPOUND and (kind not in ("add", "sub") or "alpha" in kwargs):
@@ -91,7 +92,10 @@ def replacements(program: Program) -> dict[str, Callable[..., Tensor]]:
 
 @contextlib.contextmanager
 def rounding_as_eager(program: Program) -> Iterator[None]:
-    """Within this, Inductor compiles the program with eager's rounding. It changes the whole process, a worker."""
+    """Make Inductor compile the program with eager's rounding, within this context.
+
+    It changes the whole process, so it belongs in a worker.
+    """
     config = importlib.import_module("torch._inductor.config")
     with contextlib.ExitStack() as stack:
         if depends_on_rounding(program):
@@ -129,10 +133,14 @@ def _own_kernels(overloads: Sequence[Any]) -> Iterator[None]:
     lowering = importlib.import_module("torch._inductor.lowering")
     decomposition = importlib.import_module("torch._inductor.decomposition")
 
-    usual, tensor = dict(lowering.lowerings), lowering.IRNode
+    usual = dict(lowering.lowerings)
+    tensor = lowering.IRNode
 
     def fall_back(overload: Any, *args: Any, **kwargs: Any) -> Any:
-        """AOTInductor can pass a kernel a number only as a scalar, and a size not at all."""
+        """Lower an operator to a call of torch's kernel, where its operands allow.
+
+        AOTInductor can pass a kernel a Python number only as a scalar, and a size not at all.
+        """
         if overload in _DIVIDING:
             if not isinstance(args[0], tensor) or not isinstance(args[1], tensor | int | float):
                 return usual[overload](*args, **kwargs)  # Inductor's own arithmetic on indices
@@ -143,7 +151,7 @@ def _own_kernels(overloads: Sequence[Any]) -> Iterator[None]:
     with mock.patch.dict(lowering.lowerings, lowerings), mock.patch.dict(decomposition.decompositions):
         for overload in overloads:
             decomposition.decompositions.pop(overload, None)
-        decomposition.fast_random_decomps.cache_clear()  # it holds a copy of the table
+        decomposition.fast_random_decomps.cache_clear()  # it holds a copy of the dict
         try:
             yield
         finally:

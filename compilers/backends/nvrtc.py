@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.cuda import jiterator
 
-from ..ir.program import Program, operands
+from ..ir.program import Operation, Program, operands
 from ..passes.pointwise import formula
 from ..support.digests import digest
 from ..support.errors import is_out_of_memory, summary
@@ -24,6 +24,8 @@ _NARROW_TYPES = {torch.float16: "at::Half", torch.bfloat16: "at::BFloat16"}
 
 
 class NvrtcKernel:
+    """A pointwise kernel, compiled at its first call. `body` is C++ over the inputs `v0`, `v1` and so on."""
+
     def __init__(self, inputs: int, body: str) -> None:
         parameters = ", ".join(f"T v{number}" for number in range(inputs))
         self.source = f"template <typename T> T quickstep_{digest([inputs, body])[:12]}({parameters}) {{ {body} }}"
@@ -31,7 +33,7 @@ class NvrtcKernel:
         self.fault: str | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        """Return None if the caller must compute the result with torch's own operators."""
+        """Run the kernel. Return None if the caller must compute the result with torch's own operators."""
         # Among mixed types, a tensor without axes has less say in a step's type than the others.
         is_mixed = len({tensor.dtype for tensor in tensors}) > 1
         if self.fault or not all(t.is_cuda and t.dtype in _FLOATS and (t.ndim or not is_mixed) for t in tensors):
@@ -49,41 +51,50 @@ class NvrtcKernel:
 
 @functools.cache
 def fault_on(device: torch.device) -> str | None:
-    """Say why NVRTC can't make kernels for this card, if it can't."""
-    (kernel := NvrtcKernel(1, "return v0 + v0;"))([torch.ones(8, device=device)])
+    """Say why NVRTC can't make kernels for this GPU. None means that it can."""
+    kernel = NvrtcKernel(1, "return v0 + v0;")
+    kernel([torch.ones(8, device=device)])
     return kernel.fault
 
 
 def _rounded(value: str, dtype: torch.dtype) -> str:
-    """Write the rounding that eager applies when it stores a value. The kernel itself computes in fp32."""
+    """Return C++ that rounds a value as eager does when it stores it. The kernel itself computes in fp32."""
     return f"T({_NARROW_TYPES[dtype]}({value}))" if dtype in _NARROW_TYPES else value
 
 
 @functools.cache
 def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[NvrtcKernel, Program]:
-    """Return the kernel for a run of steps on inputs of these dtypes, and the same steps as torch's operators."""
-    steps, lines, known = json.loads(text), [], dict(enumerate(dtypes))
+    """Return the kernel for the steps in the JSON `text` on inputs of these dtypes, and the steps as a program."""
+    steps = [Operation(*step) for step in json.loads(text)]
+    known = dict(enumerate(dtypes))
+    lines = []
     for step in steps:
-        (number,) = step[3]
+        (number,) = step.results
         known[number] = functools.reduce(torch.promote_types, [known[each] for each in operands(step)])
         lines.append(f"T v{number} = {_rounded(str(formula(step)), known[number])};")
     kernel = NvrtcKernel(len(dtypes), f"{' '.join(lines)} return v{number};")
-    return kernel, Program([], 0, steps, [number], [], [], [])
+    return kernel, Program(inputs=[], first_weight=0, steps=steps, outputs=[number], written=[], imports=[], shapes=[])
 
 
 @functools.cache
 def norm_kernel(eps: float, then_silu: bool, dtype: torch.dtype) -> NvrtcKernel:
+    """Return the kernel that normalises, from input, mean, deviation, weight and bias, with SiLU if `then_silu`."""
     norm = _rounded(f"(v0 - v1) / sqrtf(v2 * v2 + {eps!r}f) * v3 + v4", dtype)
-    return NvrtcKernel(5, f"T v5 = {norm}; return {'v5 / (1.0f + expf(-v5))' if then_silu else 'v5'};")
+    result = "v5 / (1.0f + expf(-v5))" if then_silu else "v5"
+    return NvrtcKernel(5, f"T v5 = {norm}; return {result};")
 
 
 def _fused(tensors: list[Tensor], text: str) -> Tensor:
+    """Implement `quickstep::fused`: run the steps in the JSON `text` as one kernel, or else one by one."""
     kernel, program = fused_kernel(tuple(tensor.dtype for tensor in tensors), text)
     return program.run(tensors)[0] if (result := kernel(tensors)) is None else result
 
 
 def _group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, then_silu: bool) -> Tensor:
-    """torch's own would copy channels-last data to channels-first, and the next convolution would copy it back."""
+    """Implement `quickstep::group_norm`, with SiLU if `then_silu`, keeping the layout where the kernel can run.
+
+    torch's own would copy channels-last data to channels-first, and the next convolution would copy it back.
+    """
     if x.dtype == weight.dtype == bias.dtype:
         grouped, shape = torch.unflatten(x, 1, (groups, -1)), (groups, -1, *[1] * (x.ndim - 2))
         # The variance could overflow in half precision.
@@ -101,6 +112,7 @@ for _schema, _function in (
     ("fused(Tensor[] tensors, str steps) -> Tensor", _fused),
     ("group_norm(Tensor x, int groups, Tensor weight, Tensor bias, float eps, bool then_silu) -> Tensor", _group_norm),
 ):
-    if not hasattr(torch.ops.quickstep, _name := _schema.partition("(")[0]):
+    _name = _schema.partition("(")[0]
+    if not hasattr(torch.ops.quickstep, _name):
         _library.define(_schema)
         _library.impl(_name, _function, "CompositeExplicitAutograd")

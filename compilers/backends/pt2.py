@@ -19,13 +19,24 @@ _MEMBER = re.compile(r"(?:[^/]+/)?data/aotinductor/([^/]+)/([^/]+)")
 _LIBRARIES = (".so", ".pyd", ".dll")
 _HEADER = {"archive_format": b"pt2", "archive_version": b"0", ".data/version": b"6\n", "byteorder": b"little"}
 
+#: A path of up to this length is not blanked out, since it could match other bytes by chance.
+_SHORT_PATH = 8
+
+# From the ELF format, for a 64-bit little-endian file.
+_ELF_MAGIC = b"\x7fELF\x02\x01"
+_E_PHOFF = 32  # where the file states the offset of its program headers
+_E_PHENTSIZE = 54  # where it states their size, and then their count
+_P_FLAGS = 4  # where a program header has its flags
+_PT_GNU_STACK = 0x6474E551
+_PF_X = 1  # the flag for "executable"
+
 #: A model's files by name.
 Files = dict[str, bytes]
 
 
 @contextmanager
 def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
-    """Open an archive that is safe to unpack."""
+    """Open an archive. Raise BuildError if it is damaged, too large or unsafe to unpack."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
@@ -45,6 +56,7 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
 
 
 def read_model(archive: zipfile.ZipFile, model: str = "model") -> Files:
+    """Return the files of one model in an archive. Raise BuildError if none is a compiled library."""
     matches = filter(None, map(_MEMBER.fullmatch, archive.namelist()))
     files = {match[2]: archive.read(match[0]) for match in matches if match[1] == model}
     if not any(name.endswith(_LIBRARIES) for name in files):  # torch's loader would compile the source
@@ -59,6 +71,7 @@ def library_of(file: Path) -> str:
 
 
 def pack(models: dict[str, Files], extra: Files | None = None) -> bytes:
+    """Return a `.pt2` archive of these models, by name, with the `extra` files in its folder `extra/`."""
     members = _HEADER | {f"extra/{name}": content for name, content in (extra or {}).items()}
     for model, files in models.items():
         members |= {f"data/aotinductor/{model}/{name}": content for name, content in files.items()}
@@ -70,14 +83,16 @@ def pack(models: dict[str, Files], extra: Files | None = None) -> bytes:
 
 
 def made_portable(package: bytes, private_folders: Iterable[str]) -> bytes:
-    """Blank out this machine's paths, keeping their lengths, and unmark an executable stack."""
+    """Return a package with this machine's paths blanked out at the same lengths, and no executable stack."""
     with opened(io.BytesIO(package)) as archive:
         files = read_model(archive)
-    spellings = {form for f in private_folders for form in (f, f.replace("\\", "/"), f.replace("\\", "\\\\"))}
+    spellings: set[str] = set()
+    for path in private_folders:
+        spellings.update((path, path.replace("\\", "/"), path.replace("\\", "\\\\")))
     for name, content in files.items():
         if name.endswith(".cpp"):  # it ends with the compiler's command line
             content = content.partition(b"// Compile cmd")[0]
-        for folder in sorted((form.encode() for form in spellings if len(form) > 8), key=len, reverse=True):
+        for folder in sorted((form.encode() for form in spellings if len(form) > _SHORT_PATH), key=len, reverse=True):
             content = content.replace(folder, b"/".ljust(len(folder), b"_"))
         files[name] = _without_executable_stack(content) if name.endswith(".so") else content
     return pack({"model": files})
@@ -91,12 +106,17 @@ def without_sources(file: Path) -> bytes:
 
 
 def _without_executable_stack(library: bytes) -> bytes:
-    """Some releases of torch ask for one by mistake, and glibc 2.41 then refuses the library."""
-    if not library.startswith(b"\x7fELF\x02\x01"):
+    """Return an ELF library with its request for an executable stack cleared. Other files stay as they are.
+
+    Some releases of torch ask for one by mistake, and glibc 2.41 then refuses the library.
+    """
+    if not library.startswith(_ELF_MAGIC):
         return library
     edited = bytearray(library)
-    (table,), (size, count) = struct.unpack_from("<Q", library, 32), struct.unpack_from("<HH", library, 54)
-    for offset in range(table, table + size * count, size):
-        if struct.unpack_from("<I", library, offset) == (0x6474E551,):  # PT_GNU_STACK
-            edited[offset + 4] &= ~1
+    (start,) = struct.unpack_from("<Q", library, _E_PHOFF)
+    size, count = struct.unpack_from("<HH", library, _E_PHENTSIZE)
+    for offset in range(start, start + size * count, size):
+        (segment_type,) = struct.unpack_from("<I", library, offset)
+        if segment_type == _PT_GNU_STACK:
+            edited[offset + _P_FLAGS] &= ~_PF_X
     return bytes(edited)

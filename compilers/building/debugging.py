@@ -12,8 +12,12 @@ from ..support.environment import variable
 
 
 def record_build(store: Store, manifest: Manifest, program: Program, shapes: Shapes, content: bytes) -> None:
-    """Call this before the manifest is stored."""
-    if not (chosen := variable("QUICKSTEP_DEBUG")):
+    """Write a build's graph, code and reason into the folder that QUICKSTEP_DEBUG names, if it is set.
+
+    Call this before the manifest is stored, or the build would count as an earlier one.
+    """
+    chosen = variable("QUICKSTEP_DEBUG")
+    if not chosen:
         return
     folder = Path(chosen).expanduser() / f"{manifest.block}-{manifest.backend}-{manifest.file[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -31,6 +35,7 @@ def record_build(store: Store, manifest: Manifest, program: Program, shapes: Sha
 
 
 def _reason(store: Store, new: Manifest, shapes: Shapes) -> str:
+    """Return a sentence on why no earlier build in the cache could serve."""
     known = [old for key in store.keys("packages") for old in store.documents("packages", key, Manifest.read)]
     same = [old for old in known if old.program == new.program]
     fields = ("backend", "machine", "options")

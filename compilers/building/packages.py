@@ -44,6 +44,8 @@ OUTDATED = "an earlier Quickstep built them, and they could round or overflow di
 
 @dataclass(frozen=True)
 class Package:
+    """A built package's file, with what a caller must know to run it. It is loaded on first use."""
+
     backend: Backend
     file: Path
     device: torch.device
@@ -54,14 +56,17 @@ class Package:
     #: It writes into its inputs as the block does. Otherwise it returns their new values last.
     writes_in_place: bool = False
 
+    #: A comparison allows it no more error than rounding. Only a foreign package may have a tolerance.
     tolerance = None
 
     @property
     def name(self) -> str:
+        """The name of its file, which comes from a hash of the content."""
         return self.file.name
 
     @property
     def backend_name(self) -> str:
+        """The name of the backend that built it."""
         return self.backend.name
 
     @property
@@ -70,6 +75,7 @@ class Package:
         return bool(self.backend.without_buffer_reuse) and not self.spares_buffers
 
     def load(self, reporter: Reporter, pace: Pace) -> None:
+        """Load the package when the pace allows, unless it is loaded, and report the backend's caveat."""
         if "run" not in vars(self):
             with pace.work(LOAD_SECONDS), reporter.timing("load"):
                 self.run  # noqa: B018
@@ -78,6 +84,10 @@ class Package:
 
     @functools.cached_property
     def run(self) -> PackageFunction:
+        """The loaded function, from the program's inputs to its outputs.
+
+        A failure to load raises BuildError, or TransientBuildError if it may pass. A lack of memory is raised as it is.
+        """
         try:
             return self.backend.load(self.file, self.device)
         except Exception as error:
@@ -87,11 +97,14 @@ class Package:
             shortage = None if is_ours else shortage_in(str(error))
             is_passing = isinstance(error, OSError) or shortage or not self.file.exists()
             reason = str(error) if is_ours else f"its package did not load ({summary(error)})"
-            raise (TransientBuildError if is_passing else BuildError)(reason, shortage or Code.BUILD_FAILED) from error
+            error_class = TransientBuildError if is_passing else BuildError
+            raise error_class(reason, shortage or Code.BUILD_FAILED) from error
 
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """A program that needs a package, with the sizes, device and settings to find or build one for."""
+
     block: str
     program: Program
     #: The sizes of inputs and weights that the package must accept, and sizes without 1s to build it with.
@@ -111,43 +124,52 @@ class BuildRequest:
 
     @property
     def name(self) -> str:
-        """Tell apart the requests that need different builds."""
+        """A key that tells apart the requests that need different builds."""
         return repr((self.program.digest, self.device, self.backend, self.options, self.has_patches))
 
     @property
     def is_auto(self) -> bool:
+        """Whether the choice of backend is left to Quickstep."""
         return self.backend == "auto"
 
     @property
     def acceptable(self) -> list["BuildRequest"]:
-        """This request, and then the one for a package that does the same work on copies of its inputs."""
+        """The requests whose packages can serve: this one, then any that does the same on copies of its inputs."""
         if not self.program.writes_in_place:
             return [self]
         return [self, replace(self, program=replace(self.program, writes_in_place=False))]
 
     def names(self, backend: Backend) -> list[str]:
+        """Return the program's package name for each revision of a backend. The last is current."""
         return backend.package_names(self.program, self.device)
 
     def options_for(self, backend: Backend) -> dict[str, Any]:
+        """Return the Inductor options to build with: the user's, without buffer reuse if the block has patches."""
         return self.options | dict(backend.without_buffer_reuse) if self.has_patches else self.options
 
     def keys(self, backend: Backend, machine: dict[str, str] | None = None) -> list[str]:
         """Return the cache's key for each revision of a backend, on this machine or another. The last is current."""
-        machine, options = machine or device_for(self.device).description, self.options_for(backend)
+        machine = machine or device_for(self.device).description
+        options = self.options_for(backend)
         return [_key(name, backend, self.device, machine, options) for name in self.names(backend)]
 
 
 def _key(name: str, backend: Backend, device: torch.device, machine: dict[str, str], options: dict[str, Any]) -> str:
+    """Return the cache's key for a package name, as built by this backend on this machine with these options."""
     return digest([name, backend.name, backend.flavour(device), machine, sorted(options.items())])
 
 
 class _NeedsWorker(Exception):
-    pass
+    """The package must be built in a worker, for which only a task may wait."""
 
 
 class Packages:
+    """Finds, builds and loads packages. `after_build` gets the manifest and file of each new AOTI package."""
+
     def __init__(self, store: Store, evidence: Evidence, after_build: Callable[[Manifest, Path], None]) -> None:
-        self._store, self._evidence, self._after_build = store, evidence, after_build
+        self._store = store
+        self._evidence = evidence
+        self._after_build = after_build
         self.builder = Builder(store.reporter)
         self.probes = Probes(evidence, self.builder)
         self._lock = threading.RLock()
@@ -157,10 +179,14 @@ class Packages:
 
     @property
     def is_building(self) -> bool:
+        """Whether any build task is still running."""
         return not all(task.done() for task in list(self._tasks.values()))
 
     def get(self, request: BuildRequest, pace: Pace) -> Package | Task[Package]:
-        """Return a loaded package, or else its build in a worker. Ask again when that is done."""
+        """Return a loaded package, or else the task that builds it in a worker. Ask again when that is done.
+
+        Raise BuildError if there can be no package, as when that task has failed.
+        """
         with self._lock:
             if task := self._tasks.get(request.name):
                 if not task.done():
@@ -180,7 +206,8 @@ class Packages:
         """Load the packages that were used last, so that the first run after a restart finds them ready."""
         for key in recently_used(self._store, "packages")[:_MAX_PRELOADED]:
             for manifest in self._store.documents("packages", key, Manifest.read)[:1]:
-                backend, machine = BACKENDS.get(manifest.backend), manifest.machine
+                backend = BACKENDS.get(manifest.backend)
+                machine = manifest.machine
                 if backend is None or device_for(device).mismatch(machine):
                     continue
                 if key == _key(manifest.program, backend, device, machine, manifest.options):
@@ -203,16 +230,18 @@ class Packages:
             except BuildError as error:
                 passed_over[backend.name] = error.reason
                 continue
-            # The next best backend asks for the least.
-            for name in [name for name in passed_over if not BACKENDS[name].ruled_out(request.device)][-1:]:
+            possible = [name for name in passed_over if not BACKENDS[name].ruled_out(request.device)]
+            if possible:
+                name = possible[-1]  # the next best backend asks for the least
                 text = f"The {backend.name} backend is in use. {name} may be faster, but {passed_over[name].details}."
                 request.reporter.remark(Reason(Code.SLOWER_BACKEND, text))
             return package
         failures = [reason for reason in passed_over.values() if reason.code is not Code.MISSING_TOOLS]
-        raise BuildError.of([*failures, *passed_over.values()][0])
+        reasons = failures or list(passed_over.values())
+        raise BuildError.of(reasons[0])
 
     def _cached(self, request: BuildRequest, pace: Pace) -> Package:
-        """Return the best package that the cache has."""
+        """Load and return the best package that the cache has. Raise BuildError if it has none."""
         for backend in BACKENDS.values():
             if package := self._stored(backend, request, pace):
                 package.load(request.reporter, pace)
@@ -220,13 +249,19 @@ class Packages:
         raise BuildError("The cache has no build of them, and the backend is none", Code.NOT_LOADED)
 
     def _get(self, backend: Backend, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
-        key, package = request.keys(backend)[-1], self._stored(backend, request, pace)
-        outdated = (old for each in request.acceptable for old in each.keys(backend)[:-1])
-        if package is None and any(self._store.documents("packages", each) for each in outdated):
-            request.reporter.remark(Reason(Code.BUILT_AGAIN, f"Some blocks need a new build, because {OUTDATED}."))
-        if package is None and (lack := backend.missing(request.device)):
-            raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto", Code.MISSING_TOOLS)
-        package = package or self._build_once(key, backend, request, pace, poll)
+        """Return one backend's package, from the cache or a build. Raise BuildError if there can be none.
+
+        It is also loaded, except in a task, which has a `poll`.
+        """
+        key = request.keys(backend)[-1]
+        package = self._stored(backend, request, pace)
+        if package is None:
+            outdated = (old for each in request.acceptable for old in each.keys(backend)[:-1])
+            if any(self._store.documents("packages", each) for each in outdated):
+                request.reporter.remark(Reason(Code.BUILT_AGAIN, f"Some blocks need a new build, because {OUTDATED}."))
+            if lack := backend.missing(request.device):
+                raise BuildError(lack if request.is_auto else f"{lack}; or choose the backend auto", Code.MISSING_TOOLS)
+            package = self._build_once(key, backend, request, pace, poll)
         self._require_no_failure(package.name)
         if poll is None:  # here, `auto` can still move on to another backend
             try:
@@ -238,28 +273,39 @@ class Packages:
         return package
 
     def _stored(self, backend: Backend, request: BuildRequest, pace: Pace) -> Package | None:
-        """Find a package in the cache. One that copies its inputs serves too, unless a new build costs nothing."""
+        """Return a package from the cache, or None.
+
+        One that copies its inputs serves too, unless a new build costs nothing.
+        """
         is_free = not backend.uses_worker and request.backend != NO_BACKEND
-        for each in [request] if is_free else request.acceptable:
+        acceptable = [request] if is_free else request.acceptable
+        for each in acceptable:
             key = each.keys(backend)[-1]
             if package := self._find(key, backend, each) or self._find_of_another_machine(backend, each, pace):
                 return package
         return None
 
     def _find(self, key: str, backend: Backend, request: BuildRequest) -> Package | None:
+        """Return the first package under a key that accepts the request's sizes, or None."""
         candidates = self._candidates(key, backend, request.device)
         return next((package for package in candidates if package.shape_guards.accept(request.shapes)), None)
 
     def _find_of_another_machine(self, backend: Backend, request: BuildRequest, pace: Pace) -> Package | None:
-        """Find a package in a cache that was filled elsewhere, as in a container's image. Say why one can't serve."""
-        here, mismatches = device_for(request.device), []
+        """Return a package that another machine left in the cache, as in a container's image, or None.
+
+        If there is one that can't serve here, the user is told why.
+        """
+        here = device_for(request.device)
+        mismatches = []
         for machine in self._machines_in_cache(pace):
             if machine == here.description or machine.get("device") != request.device.type:
                 continue
-            key, mismatch = request.keys(backend, machine)[-1], here.mismatch(machine)
-            if mismatch is None and (package := self._find(key, backend, request)):
-                return package
-            if mismatch is not None and self._store.documents("packages", key):
+            key = request.keys(backend, machine)[-1]
+            mismatch = here.mismatch(machine)
+            if mismatch is None:
+                if package := self._find(key, backend, request):
+                    return package
+            elif self._store.documents("packages", key):
                 mismatches.append(mismatch)
         if mismatches:
             text = f"The cache has {backend.name} builds of some blocks that can't be used. One {mismatches[0]}."
@@ -267,16 +313,17 @@ class Packages:
         return None
 
     def _machines_in_cache(self, pace: Pace) -> list[dict[str, str]]:
+        """Return the description of each machine that has packages in the cache. They are read only once."""
         if self._machines is None:
             with pace.work(LOAD_SECONDS):
-                store = self._store
-                manifests = [
-                    m for key in store.keys("packages") for m in store.documents("packages", key, Manifest.read)
-                ]
+                manifests: list[Manifest] = []
+                for key in self._store.keys("packages"):
+                    manifests += self._store.documents("packages", key, Manifest.read)
                 self._machines = list({digest(manifest.machine): manifest.machine for manifest in manifests}.values())
         return self._machines
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
+        """Yield the packages under a key: those that are known and may be loaded, then the cache's others."""
         known = self._known.setdefault((key, device), {})
         for name, package in list(known.items()):
             if package.file.exists():
@@ -284,14 +331,28 @@ class Packages:
             else:  # the cache was cleared or pruned
                 known.pop(name, None)
         for manifest in self._store.documents("packages", key, Manifest.read):
-            if (name := manifest.file) not in known and (file := self._store.file("packages", key, name)):
-                spares_buffers = backend.without_buffer_reuse.items() <= manifest.options.items()
-                details = manifest.shape_guards, manifest.recipes, spares_buffers, manifest.writes_in_place
-                yield known.setdefault(name, Package(backend, file, device, *details))
+            if manifest.file in known:
+                continue
+            if file := self._store.file("packages", key, manifest.file):
+                package = Package(
+                    backend,
+                    file,
+                    device,
+                    manifest.shape_guards,
+                    manifest.recipes,
+                    spares_buffers=backend.without_buffer_reuse.items() <= manifest.options.items(),
+                    writes_in_place=manifest.writes_in_place,
+                )
+                yield known.setdefault(manifest.file, package)
 
     def _build_once(self, key: str, backend: Backend, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
+        """Build and return a package, unless another process does so first. Raise BuildError if it fails or has failed.
+
+        Raise _NeedsWorker if the build needs a worker and there is no `poll`.
+        """
         attempt = digest([key, request.example])
-        if request.is_auto and (fault := self.probes.known_fault(backend, request.device)):
+        fault = self.probes.known_fault(backend, request.device) if request.is_auto else None
+        if fault:
             raise BuildError(fault, Code.MISSING_TOOLS)
         self._require_no_failure(key)
         self._require_no_failure(attempt)
@@ -321,10 +382,12 @@ class Packages:
         return BuildError.of(reason)
 
     def _require_no_failure(self, key: str) -> None:
+        """Raise the BuildError that is remembered under a key, if any."""
         if reason := self._evidence.get(FAILED_BUILD, key):
             raise BuildError.of(reason)
 
     def _build(self, key: str, backend: Backend, request: BuildRequest, poll: Poll | None) -> None:
+        """Apply the passes to the program, build it, store the package under `key`, and prune the cache."""
         rewritten = request.passes.rewrite(request.program)
         program, recipes = device_for(request.device).device_pass(rewritten, request.keeps_layout).tune()
         job = Job(
@@ -337,21 +400,38 @@ class Packages:
             content, shape_guards = self._in_worker(backend, job, request, poll)
         request.reporter.count("builds")
         file = self._store.add_file("packages", key, content, backend.suffix)
-        purpose = request.names(backend)[-1], device_for(request.device).description, job.options
-        manifest = Manifest(request.block, *purpose, shape_guards, recipes, file, backend.name)
+        manifest = Manifest(
+            block=request.block,
+            program=request.names(backend)[-1],
+            machine=device_for(request.device).description,
+            options=job.options,
+            shape_guards=shape_guards,
+            recipes=recipes,
+            file=file,
+            backend=backend.name,
+        )
         try:
             record_build(self._store, manifest, program, request.shapes[: program.first_weight], content)
         except OSError as error:
             request.reporter.note(f"The folder that QUICKSTEP_DEBUG names can't be written ({error.strerror}).")
         self._store.add_document("packages", key, as_document(manifest))
         prune(self._store, keep=key)
-        if backend.name == "aoti" and (path := self._store.file("packages", key, file)):
+        if backend.name != "aoti":
+            return
+        if path := self._store.file("packages", key, file):
             self._after_build(manifest, path)
 
     def _in_worker(self, backend: Backend, job: Job, request: BuildRequest, poll: Poll) -> tuple[bytes, ShapeGuards]:
+        """Build in a worker, and return the package's content and shape guards. A crash becomes a plain BuildError."""
+
         def require_probe() -> None:
-            """The probe follows the first build, when a worker is warm, and so holds up no other build."""
-            if request.is_auto and (fault := self.probes.fault(backend, job.device, poll)):
+            """Raise BuildError if the backend was picked by `auto` and fails its probe.
+
+            The probe follows the first build, when a worker is warm, and so holds up no other build.
+            """
+            if not request.is_auto:
+                return
+            if fault := self.probes.fault(backend, job.device, poll):
                 raise BuildError(fault, Code.MISSING_TOOLS)
 
         details = as_document(job) | {"task": "build", "backend": backend.name, "device": str(job.device)}
@@ -368,12 +448,16 @@ class Packages:
 
 
 def _room_for_workers(device: torch.device, reporter: Reporter) -> int:
-    """Say how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
+    """Return how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
     chosen = variable("QUICKSTEP_WORKERS") or str(_MAX_WORKERS)
-    if not (is_number := chosen.isdecimal()):
+    is_number = chosen.isdecimal()
+    if not is_number:
         reporter.note(f"QUICKSTEP_WORKERS is {chosen[:40]!r}, not a whole number such as 2, and is passed over.")
-    limits = [int(chosen) if is_number else _MAX_WORKERS, psutil.cpu_count(logical=False) or 1]
-    limits.append(psutil.virtual_memory().available // WORKER_BYTES)
+    limits = [
+        int(chosen) if is_number else _MAX_WORKERS,
+        psutil.cpu_count(logical=False) or 1,
+        psutil.virtual_memory().available // WORKER_BYTES,
+    ]
     if device_for(device).is_gpu:
         limits.append(device_for(device).free_memory() // WORKER_BYTES - 1)  # sampling needs some too
     return max(1, min(limits))

@@ -13,6 +13,8 @@ _MAX_ENTRIES = 10_000
 
 
 class Lifetime(Enum):
+    """How long a finding is believed."""
+
     #: Until the run ends.
     RUN = "run"
     #: For as long as the model is in memory.
@@ -25,6 +27,8 @@ class Lifetime(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Topic:
+    """One kind of finding. Topics are compared by identity."""
+
     lifetime: Lifetime
     #: The cache's kind of document, for a topic on the disk.
     folder: str = ""
@@ -60,7 +64,8 @@ class Evidence:
     """Holds the findings of all topics. Those of a run or a model have an `owner`, and end with that object."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._lock = store, threading.Lock()
+        self._store = store
+        self._lock = threading.Lock()
         self._tables: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
     def get(self, topic: Topic, key: Hashable, owner: object = None) -> Any:
@@ -78,10 +83,11 @@ class Evidence:
             self._store.replace_documents(topic.folder, str(key), finding)
             return
         with self._lock:
-            table = self._table(topic, owner)
-            table[topic, key] = finding
-            if len(table) > _MAX_ENTRIES:
-                del table[next(iter(table))]
+            findings = self._table(topic, owner)
+            findings[topic, key] = finding
+            if len(findings) > _MAX_ENTRIES:
+                oldest = next(iter(findings))
+                del findings[oldest]
 
     def add(self, topic: Topic, key: str, finding: Any) -> None:
         """Keep a finding on the disk beside the earlier ones."""
@@ -92,5 +98,6 @@ class Evidence:
         self._store.forget(topic.folder, key)
 
     def _table(self, topic: Topic, owner: object) -> dict[Hashable, Any]:
+        """Return the dict of an owner's findings in memory. The owner None stands for the process."""
         assert topic.lifetime is not Lifetime.DISK and (owner is None) == (topic.lifetime is Lifetime.PROCESS)
         return self._tables.setdefault(self if owner is None else owner, {})

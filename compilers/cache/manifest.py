@@ -14,6 +14,8 @@ T = TypeVar("T", bound="Description")
 
 @dataclass(frozen=True)
 class Description:
+    """What a package is for: its block, program, machine, Inductor options, sizes and derived weights."""
+
     block: str
     program: str
     machine: dict[str, str]
@@ -23,19 +25,25 @@ class Description:
 
     @property
     def writes_in_place(self) -> bool:
+        """Whether the package writes into its inputs, as the block does."""
         return self.program.endswith(IN_PLACE)
 
     @classmethod
     def read(cls: type[T], document: Any) -> T:
-        """Raises one of `errors.MALFORMED`. An unknown field is passed over, but not in recipes or shape guards."""
+        """Return the description in a JSON document. Raise one of `errors.MALFORMED` if it is malformed.
+
+        An unknown field is passed over, but not in recipes or shape guards.
+        """
         known = {field.name: document[STORED_NAMES.get(field.name, field.name)] for field in fields(cls)}
         known["shape_guards"] = ShapeGuards(**known["shape_guards"])
         known["recipes"] = [Recipe(**recipe) for recipe in known["recipes"]]
-        if not (result := cls(**known))._is_well_formed():
+        result = cls(**known)
+        if not result._is_well_formed():
             raise ValueError("a package's names or sizes are malformed")
         return result
 
     def _is_well_formed(self) -> bool:
+        """Say whether the names, size expressions and recipes' inputs have the right types."""
         texts = [self.block, self.program, *self.machine, *self.machine.values(), *self.options.keys()]
         lists = [self.shape_guards.required, self.shape_guards.assumed, *[recipe.size for recipe in self.recipes]]
         has_sizes = all(type(sizes) is list and all(map(is_expression, sizes)) for sizes in lists)
@@ -51,5 +59,6 @@ class Manifest(Description):
     backend: str
 
     def _is_well_formed(self) -> bool:
+        """Also check that the file is named as the store names files, and that the backend is a string."""
         is_named = re.fullmatch(r"[0-9a-f]{32}\.[a-z0-9]+", self.file) and type(self.backend) is str
         return bool(is_named) and super()._is_well_formed()

@@ -28,7 +28,7 @@ KINDS = ("traces", "packages", "verdicts", "probes", "trials")
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """No reader ever sees a part of the file."""
+    """Write a file atomically, so that no reader ever sees a part of it. Missing folders are created."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
@@ -39,13 +39,18 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 class Store:
-    """What the folder can't take, being read-only or full, goes to a spare one that lasts as long as the process."""
+    """Reads and writes the cache's files and JSON documents, by kind and key.
+
+    What the folder can't take, being read-only or full, goes to a spare one that lasts as long as the process.
+    """
 
     def __init__(self, folder: Path, reporter: Reporter | None = None) -> None:
-        self.root, self.reporter = folder / f"v{FORMAT}", reporter or Reporter()
+        self.root = folder / f"v{FORMAT}"
+        self.reporter = reporter or Reporter()
         self._spare: list[Path] = []
 
     def keys(self, kind: str) -> list[str]:
+        """Return the keys of one kind, sorted."""
         return sorted({folder.name for folder in self._glob(kind, "*")})
 
     def documents(self, kind: str, key: str, read: Callable[[Any], Any] = lambda document: document) -> list[Any]:
@@ -57,7 +62,10 @@ class Store:
         return results
 
     def add_document(self, kind: str, key: str, document: Any) -> None:
-        """Documents only save work, so losing one is no failure."""
+        """Store a JSON document beside the key's others, and only log a failure to write it.
+
+        Documents only save work, so losing one is no failure.
+        """
         try:
             self.add_file(kind, key, encode(document), ".json")
         except OSError as error:
@@ -69,17 +77,20 @@ class Store:
         copies = [root / kind / key / f"{digest(document)}.json" for root in (self.root, *self._spare)]
         with contextlib.suppress(OSError):
             kept = next(filter(Path.exists, copies), None)
-            for other in set(kept.parent.glob("*.json")) - {kept} if kept else ():
+            if kept is None:
+                return
+            for other in set(kept.parent.glob("*.json")) - {kept}:
                 with contextlib.suppress(*MALFORMED):  # a later release's document stays
                     if json.loads(other.read_bytes()).keys() == document.keys():
                         other.unlink()
 
     def file(self, kind: str, key: str, name: str) -> Path | None:
-        """Return the path of a file that is present and whole."""
+        """Return the path of a file, or None if it is missing or damaged."""
         paths = [root / kind / key / name for root in (self.root, *self._spare)]
         return next((path for path in paths if self._read(path) is not None), None)
 
     def add_file(self, kind: str, key: str, content: bytes, suffix: str) -> str:
+        """Store a file and return its name. Raise OSError if the spare folder can't take it either."""
         name = digest_bytes(content) + suffix
         if self.file(kind, key, name) is None:  # Windows refuses to replace a file that another process has open
             try:
@@ -94,6 +105,7 @@ class Store:
         return name
 
     def forget(self, kind: str, key: str) -> None:
+        """Remove all the files of a key."""
         for root in (self.root, *self._spare):
             shutil.rmtree(root / kind / key, ignore_errors=True)
 
@@ -103,7 +115,9 @@ class Store:
         lock = filelock.FileLock(self.root / "locks" / key)
         with contextlib.suppress(OSError, NotImplementedError):
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
-            (trial := self.root / "locks" / uuid.uuid4().hex).touch()  # to a lock on Windows, a refusal means "wait"
+            # Test that the folder can be written. To a lock on Windows, a refusal means "wait".
+            trial = self.root / "locks" / uuid.uuid4().hex
+            trial.touch()
             trial.unlink()
             while not lock.is_locked:
                 poll()
@@ -115,6 +129,7 @@ class Store:
             lock.release()
 
     def _glob(self, folder: str, pattern: str) -> list[Path]:
+        """Return the paths that match a pattern in one subfolder, of the cache and then of the spare folder."""
         paths: list[Path] = []
         for root in (self.root, *self._spare):
             with contextlib.suppress(OSError):  # another process may be pruning it
@@ -123,10 +138,12 @@ class Store:
 
     @staticmethod
     def _read(path: Path) -> bytes | None:
+        """Return a file's content and mark it as used. Return None if it is unreadable, or damaged and so removed."""
         with contextlib.suppress(OSError):
             content = path.read_bytes()
             if digest_bytes(content) == path.stem:
-                if path.parent.parent.name != "packages" or path.suffix != ".json":  # listing a package is no use of it
+                is_manifest = path.parent.parent.name == "packages" and path.suffix == ".json"
+                if not is_manifest:  # listing a package is no use of it
                     with contextlib.suppress(OSError):
                         os.utime(path)  # pruning goes by this
                 return content

@@ -17,11 +17,15 @@ _HUB_PAGES = frozenset(
     "api blog collections datasets docs enterprise join learn login models new organizations papers posts pricing "
     "settings spaces tasks".split()
 )
-_LONGEST = 1000
+#: In a link, a revision follows each of these words.
+_REVISION_PAGES = ("tree", "blob", "blame", "raw", "resolve", "commit", "commits")
+_MAX_LENGTH = 1000
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where packages are kept: a repository on the Hub, at some revision, or a folder."""
+
     #: `owner/name`, or an absolute path.
     name: str
     is_folder: bool = False
@@ -32,15 +36,19 @@ class Address:
 
     @property
     def identity(self) -> str:
-        """The same for every spelling of one place."""
+        """The name in a form that is the same for every spelling of one place."""
         return os.path.normcase(self.name) if self.is_folder else self.name.lower()
 
 
 def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> Address:
-    """With `may_be_owner`, also take `owner/*`."""
-    text, revision = text.strip().strip("\"'").strip(), revision.strip()
-    if len(text) > _LONGEST or len(revision) > _LONGEST:
-        raise UserError(f"A repository or revision may have at most {_LONGEST} characters.")
+    """Return the address for `owner/name`, a link to the Hub or a folder's path. Raise UserError for other text.
+
+    With `may_be_owner`, also take `owner/*`.
+    """
+    text = text.strip().strip("\"'").strip()
+    revision = revision.strip()
+    if len(text) > _MAX_LENGTH or len(revision) > _MAX_LENGTH:
+        raise UserError(f"A repository or revision may have at most {_MAX_LENGTH} characters.")
     keep_private(repr(text), text if re.search(r"[/\\]", text) else "")
     if not text.isprintable():
         raise UserError(f"{text!r} holds a line break or another character that can't be seen.")
@@ -53,20 +61,23 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
             raise UserError(f"The folder {text!a} can't be named in this locale. Set LC_ALL=C.UTF-8.") from None
         return Address(os.path.abspath(os.path.expanduser(text)), is_folder=True)
 
-    parts = [unquote(part.strip()) for part in _path_on_hub(text).replace("\\", "/").strip("/").split("/")]
+    path = _path_on_hub(text)
+    parts = [unquote(part.strip()) for part in path.replace("\\", "/").strip("/").split("/")]
     if len(parts) > 2 and parts[0] in ("datasets", "spaces"):
         raise UserError(f"{text} is among the Hub's {parts[0]}. Packages are kept in model repositories.")
-    if parts[0].lower() in _HUB_PAGES and _path_on_hub(text) != text:
+    if parts[0].lower() in _HUB_PAGES and path != text:
         raise UserError(f"{text} is a page of the Hub, and not a repository. Give owner/name, or a repository's link.")
-    if len(parts) > 3 and parts[2] in ("tree", "blob", "blame", "raw", "resolve", "commit", "commits"):
+    if len(parts) > 3 and parts[2] in _REVISION_PAGES:  # owner/name/tree/revision/...
         linked = "/".join(parts[3:6]) if parts[3] == "refs" else parts[3]
         if revision and linked not in (revision, "main"):
             raise UserError(f"The link names the revision {linked}, but the revision is set to {revision}. Keep one.")
-        parts, revision = parts[:2], revision or linked
+        parts = parts[:2]
+        revision = revision or linked
     if parts[2:3] in (["tree"], ["commits"], ["discussions"], ["settings"]) and not re.match(r"\d", "".join(parts[3:])):
         parts = parts[:2]  # another tab of the repository's page, but no pull request
     name = "/".join(parts).removesuffix(".git")
-    if not re.fullmatch(rf"{_NAME}/({_NAME}{'|[*]' if may_be_owner else ''})", name, re.ASCII) or ".." in name:
+    or_wildcard = "|[*]" if may_be_owner else ""
+    if not re.fullmatch(rf"{_NAME}/({_NAME}{or_wildcard})", name, re.ASCII) or ".." in name:
         raise UserError(f"{text!r} is not a repository. Give owner/name, a link to the Hub, or a folder's full path.")
     # Anyone can open a pull request, so trust in the owner doesn't reach that far.
     if revision and (not re.fullmatch(r"\w[\w./+-]*", revision) or re.match(r"(refs|pr)/", revision, re.IGNORECASE)):
@@ -75,8 +86,9 @@ def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> 
 
 
 def _path_on_hub(text: str) -> str:
+    """Return the path of a link to the Hub, or the text itself if it is no link. Raise UserError for other links."""
     if text.lower().startswith("hf://"):
-        return text[5:]
+        return text[len("hf://") :]
     if "://" not in text and text.partition("/")[0].lower() not in _HUBS:
         return text
     try:

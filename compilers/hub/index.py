@@ -18,27 +18,36 @@ _LONGEST_TEXT = 2000
 
 @dataclass(frozen=True)
 class IndexEntry(Description):
+    """A published package: its description, and the hash of its file."""
+
     sha256: str
 
     @classmethod
     def of(cls, package: Description, sha256: str) -> "IndexEntry":
+        """Return the entry for a package whose file has this hash."""
         return cls.read(as_document(package) | {"sha256": sha256})
 
     @property
     def file(self) -> str:
+        """The package's path in the repository."""
         return f"packages/{self.sha256}.pt2"
 
     def _is_well_formed(self) -> bool:
+        """Also check the form of the hash, and the lengths of the block's name and the machine's description."""
         is_short = all(len(text) <= _LONGEST_TEXT for text in (self.block, *self.machine, *self.machine.values()))
         return is_short and bool(re.fullmatch("[0-9a-f]{64}", self.sha256)) and super()._is_well_formed()
 
 
 def index_name(variant: str) -> str:
+    """Return the file name of a variant's index."""
     return f"quickstep.{variant}.json" if variant else "quickstep.json"
 
 
 def read_index(content: bytes) -> list[IndexEntry]:
-    """An entry that can't be understood is passed over, since a later release may have written it."""
+    """Return the entries of an index. Raise BuildError if it is too large, damaged or of another format.
+
+    An entry that can't be understood is passed over, since a later release may have written it.
+    """
     if len(content) > MAX_BYTES:
         raise BuildError(f"the index is past the limit of {MAX_BYTES >> 20} MiB")
     try:
@@ -60,9 +69,13 @@ def read_index(content: bytes) -> list[IndexEntry]:
 
 
 def write_index(entries: list[IndexEntry], onto: bytes | None = None) -> bytes:
-    """Add entries to an index, keeping all that it holds, even fields that a later release has added."""
+    """Return the index `onto`, or a new one for None, with the entries added. Raise BuildError if it is full.
+
+    All that it holds is kept, even fields that a later release has added.
+    """
     document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
     document["packages"] += map(as_document, entries)
-    if len(content := encode(document)) > MAX_BYTES or len(document["packages"]) > _MAX_PACKAGES:
+    content = encode(document)
+    if len(content) > MAX_BYTES or len(document["packages"]) > _MAX_PACKAGES:
         raise BuildError("its index is full. Publish to another repository, or as another variant")
     return content

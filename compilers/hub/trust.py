@@ -18,6 +18,8 @@ _HEADER = "# Quickstep trust list, format 1. One owner/name, owner/* or folder o
 
 
 class UntrustedError(UserError):
+    """A repository or folder is not trusted. The message also tells of trust entries that were ignored."""
+
     def __init__(self, address: Address, ignored: list[str]) -> None:
         super().__init__(
             f"Did not load {address.name}: it holds native code and is not trusted on this machine. "
@@ -26,48 +28,61 @@ class UntrustedError(UserError):
 
 
 def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
-    """`note` hears of each entry that is ignored."""
+    """Return the entries of QUICKSTEP_TRUST and of the trust list, without duplicates.
+
+    `note` hears of each entry that is ignored.
+    """
     entries = _in_variable(note)
     entries += [_entry(line, note, f"line {n} of {_file()}") for n, line in enumerate(_saved_lines(), 1)]
     return list({entry.identity: entry for entry in entries if entry}.values())
 
 
 def trusted_by_variable() -> list[Address]:
-    """List those that QUICKSTEP_TRUST names, which no request can withdraw."""
+    """Return the entries of QUICKSTEP_TRUST, which no request can withdraw."""
     return [entry for entry in _in_variable(log.debug) if entry]
 
 
 def is_trusted(address: Address, note: Callable[[str], None] = log.debug) -> bool:
-    names = {address.identity} if address.is_folder else {address.identity, address.identity.partition("/")[0] + "/*"}
+    """Say whether an address is trusted, itself or through `owner/*`. `note` hears of each ignored entry."""
+    names = {address.identity}
+    if not address.is_folder:
+        owner = address.identity.partition("/")[0]
+        names.add(owner + "/*")
     return any(entry.identity in names for entry in trusted(note))
 
 
 def require_trust(address: Address) -> None:
+    """Raise UntrustedError if the address is not trusted."""
     ignored: list[str] = []
     if not is_trusted(address, ignored.append):
         raise UntrustedError(address, ignored)
 
 
 def doubt_about(address: Address) -> str | None:
+    """Return a warning if the address names a folder that doesn't exist, and otherwise None."""
     is_missing = address.is_folder and not os.path.isdir(address.name)
     return f"There is no folder {address.name} now. Check its name." if is_missing else None
 
 
 def grant(address: Address) -> None:
+    """Add an address to the trust list."""
     _edit(lambda lines: [*_without(lines, address), address.name])
 
 
 def revoke(address: Address) -> None:
+    """Remove an address from the trust list. Raise UserError if something else still makes it trusted."""
     _edit(lambda lines: _without(lines, address))
     if is_trusted(address):
         raise UserError(f"{address.name} is still trusted, through QUICKSTEP_TRUST or an owner/* entry.")
 
 
 def _file() -> Path:
+    """Return the path of the trust list."""
     return config_folder() / "trusted.txt"
 
 
 def _saved_lines() -> list[str]:
+    """Return the lines of the trust list, or none if it doesn't exist. Raise UserError if it can't be read."""
     try:
         return _file().read_text(encoding="utf-8-sig").splitlines()
     except FileNotFoundError:
@@ -80,9 +95,14 @@ def _saved_lines() -> list[str]:
 
 
 def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
-    """Read QUICKSTEP_TRUST. Its commas may lie within a path, whose parts could then pass for repositories."""
+    """Return the entries of QUICKSTEP_TRUST, with None for a blank or invalid one.
+
+    Its commas may lie within a path, whose parts could then pass for repositories. Such parts are left out.
+    """
     listed = variable("QUICKSTEP_TRUST")
-    entries, has_commas, follows_path = list[Address | None](), "," in listed, False
+    entries: list[Address | None] = []
+    has_commas = "," in listed
+    follows_path = False
     for text in split_at_commas(listed):
         entry = _entry(text, note, "QUICKSTEP_TRUST")
         if entry is None or entry.is_folder:
@@ -102,20 +122,28 @@ def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
 
 
 def _starts_like_a_path(text: str) -> bool:
+    """Say whether a text holds a backslash, or its first part names a folder that exists."""
     return "\\" in text or os.path.isdir(as_path(text).partition("/")[0])
 
 
 def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:
+    """Parse one trust entry. Return None for a blank line, a comment or an invalid entry.
+
+    `note` hears what is wrong with the entry, and `where` names its source for that message.
+    """
     text, *remark = re.split(r"(?:^|\s)#", line, maxsplit=1)
     try:
         if not text.strip():
             return None
-        if not (address := parse_address(text, may_be_owner=True)).is_folder:
+        address = parse_address(text, may_be_owner=True)
+        if not address.is_folder:
             return address
         if text.strip(" \t\"'").startswith(".") and where != "QUICKSTEP_TRUST":
             raise UserError(f"{text.strip()!r} depends on where ComfyUI is started. Give the folder's full path.")
-        if remark and not os.path.isdir((address := parse_address(line)).name):  # a folder's name may hold a #
-            note(f"In {where}, all of {line.strip()!r} is read as a folder. A note needs a line of its own.")
+        if remark:
+            address = parse_address(line)  # a folder's name may hold a #
+            if not os.path.isdir(address.name):
+                note(f"In {where}, all of {line.strip()!r} is read as a folder. A note needs a line of its own.")
         return address
     except UserError as error:
         is_secret = "@" in (variable(where) if where == "QUICKSTEP_TRUST" else line)
@@ -125,14 +153,24 @@ def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") 
 
 
 def _without(lines: list[str], address: Address) -> list[str]:
-    return [line for line in lines if (entry := _entry(line)) is None or entry.identity != address.identity]
+    """Return the lines that don't name this address."""
+    kept = []
+    for line in lines:
+        entry = _entry(line)
+        if entry is None or entry.identity != address.identity:
+            kept.append(line)
+    return kept
 
 
 def _edit(change: Callable[[list[str]], list[str]]) -> None:
-    """Comments, and lines that aren't understood, stay."""
+    """Apply `change` to the trust list's lines, under a lock. Raise UserError if it can't be read or written.
+
+    Comments, and lines that aren't understood, stay.
+    """
     try:
         config_folder().mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(_file().with_suffix(".lock")):
-            write_whole(_file(), "\n".join([*change(_saved_lines() or [_HEADER]), ""]).encode())
+            lines = change(_saved_lines() or [_HEADER])
+            write_whole(_file(), "\n".join([*lines, ""]).encode())
     except OSError as error:
         raise UserError(f"The trust list {_file()} can't be written ({error}). Set QUICKSTEP_TRUST instead.") from error

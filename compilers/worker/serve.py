@@ -18,7 +18,10 @@ from ..support.scratch import remove_folder
 
 
 def serve(server: int) -> None:
-    """For each line on standard input, do what the file `job` says, and answer with a line of JSON."""
+    """For each line on standard input, do what the file `job` says, and answer with a line of JSON.
+
+    `server` is the id of the process with which the worker ends.
+    """
     gc.set_threshold(100_000)  # compilers make millions of objects, and few cycles
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # compilers print
@@ -29,8 +32,9 @@ def serve(server: int) -> None:
 
             reply = perform(**json.loads(Path("job").read_text(encoding="ascii")))
         except Exception as error:
-            print(story := traceback.format_exc(), file=sys.stderr)
-            shortage = shortage_in(story)
+            details = traceback.format_exc()
+            print(details, file=sys.stderr)
+            shortage = shortage_in(details)
             reason = f"out of memory ({summary(error)})" if shortage is Code.NO_MEMORY else summary(error)
             reply = {"error": reason, "shortage": shortage}
         print(json.dumps(reply), file=replies, flush=True)
@@ -38,6 +42,7 @@ def serve(server: int) -> None:
 
 
 def _end_with(server: psutil.Process) -> None:
+    """Wait until the server has ended, and then end this worker."""
     with contextlib.suppress(psutil.Error):
         while server.is_running() and server.status() != psutil.STATUS_ZOMBIE:
             threading.Event().wait(0.5)
@@ -45,5 +50,6 @@ def _end_with(server: psutil.Process) -> None:
 
 
 def _clean_up() -> None:
+    """Remove the worker's folder, and kill the worker and the compilers that it started."""
     remove_folder(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
     kill_tree(os.getpid())

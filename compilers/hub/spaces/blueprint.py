@@ -14,15 +14,20 @@ from ...support.errors import MALFORMED, BuildError, summary
 
 @dataclass(frozen=True)
 class PackageInput:
+    """The dtype, sizes and strides that a package requires of an input or a constant."""
+
     dtype: str
-    #: By axis, and only where the number is fixed.
+    #: By axis, and only where the size or stride is fixed.
     sizes: dict[int, int]
     strides: dict[int, int]
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """The device, arguments, constants and result of a foreign package."""
+
     device: str
+    #: How many arguments it takes by position.
     positional: int
     keywords: list[str]
     inputs: list[PackageInput]
@@ -32,12 +37,14 @@ class Blueprint:
 
 
 def read_blueprint(file: Path) -> Blueprint:
+    """Read a package's blueprint without running its code. Raise BuildError if it can't be read."""
     with pt2.opened(file) as archive:
         files = pt2.read_model(archive)
     try:
         source = next(text for name, text in files.items() if name.endswith("wrapper.cpp")).decode()
         metadata = json.loads(next(text for name, text in files.items() if name.endswith("metadata.json")))
-        args, kwargs = json.loads(_text("in_spec_", source))[1]["children_spec"]
+        in_spec = json.loads(_text("in_spec_", source))[1]  # it follows the version of the format
+        args, kwargs = in_spec["children_spec"]
         inputs = [_input(name, source) for name in re.findall(r'inputs_info_\[\d+\]\.name = "(\w+)"', source)]
         fields: dict[str, dict[str, str]] = {}
         for number, field, value in re.findall(r"constants_info_\[(\d+)\]\.(\w+) = (.*);", source):
@@ -45,18 +52,25 @@ def read_blueprint(file: Path) -> Blueprint:
         constants = {found["original_fqn"].strip('"'): _constant(found) for found in fields.values()}
         if not all(isinstance(getattr(torch, slot.dtype), torch.dtype) for slot in [*inputs, *constants.values()]):
             raise ValueError("a type is unknown")
-        shape = (len(args["children_spec"]), json.loads(kwargs["context"]))
-        return Blueprint(metadata["AOTI_DEVICE_KEY"], *shape, inputs, constants, _text("out_spec_", source))
+        positional = len(args["children_spec"])
+        keywords = json.loads(kwargs["context"])
+        device = metadata["AOTI_DEVICE_KEY"]
+        return Blueprint(device, positional, keywords, inputs, constants, _text("out_spec_", source))
     except (StopIteration, *MALFORMED) as error:
         raise BuildError(f"the package does not show which inputs it takes ({summary(error)})") from error
 
 
 def _text(variable: str, source: str) -> Any:
+    """Return the string that the C++ source assigns to a variable."""
     literal = re.findall(rf"{variable} = (.*);", source)[0]
-    return literal[3:-2] if literal.startswith('R"(') else json.loads(literal)
+    if literal.startswith('R"('):  # a raw string
+        return literal[len('R"(') : -len(')"')]
+    return json.loads(literal)
 
 
 def _input(name: str, source: str) -> PackageInput:
+    """Return what the input checks in the C++ source require of the named input."""
+
     def fixed(kind: str) -> dict[int, int]:
         return {int(axis): int(number) for number, axis in re.findall(rf"\((\d+) != {name}_{kind}\[(\d+)\]", source)}
 
@@ -65,5 +79,10 @@ def _input(name: str, source: str) -> PackageInput:
 
 
 def _constant(fields: dict[str, str]) -> PackageInput:
-    sizes, strides = (dict(enumerate(map(int, re.findall(r"\d+", fields[name])))) for name in ("shape", "stride"))
+    """Return what a constant must be, from the C++ text of its `constants_info_` fields."""
+
+    def by_axis(name: str) -> dict[int, int]:
+        return dict(enumerate(map(int, re.findall(r"\d+", fields[name]))))
+
+    sizes, strides = by_axis("shape"), by_axis("stride")
     return PackageInput(re.findall(r"cached_torch_dtype_(\w+)", fields["dtype"])[0], sizes, strides)

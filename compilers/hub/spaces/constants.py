@@ -15,9 +15,14 @@ from .blueprint import Blueprint, PackageInput
 
 # How torch names the tensors inside a tensor-subclass weight.
 _INNER = re.compile(r"(.+)\.parametrizations\.(\w+)\.original(\d+)")
+#: Inductor's kernels assume that a tensor's address is a multiple of this.
+_ALIGNMENT_BYTES = 16
+#: Keeps a row of zeros from being divided by zero.
+_MIN_SCALE = 1e-12
 
 
 def is_quantised(blueprint: Blueprint) -> bool:
+    """Say whether the package has tensor-subclass weights, as torchao's quantised ones are."""
     return any(map(_INNER.fullmatch, blueprint.constants))
 
 
@@ -27,6 +32,10 @@ def source_of(constant: str) -> str:
 
 
 def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a package's constants by name, quantised and laid out as it needs.
+
+    Raise BuildError if the weights don't fit the package.
+    """
     constants: dict[str, Tensor] = {}
     groups: dict[str, dict[str, PackageInput]] = {}
     for name, slot in blueprint.constants.items():
@@ -45,39 +54,53 @@ def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str
 
 
 def laid_out(tensor: Tensor, slot: PackageInput) -> Tensor:
+    """Return the tensor with the strides that the package needs, or contiguous if it doesn't fix them all.
+
+    It is copied only if need be.
+    """
     if len(slot.strides) != tensor.ndim or 0 in slot.strides.values():
         return tensor.contiguous()
     strides = tuple(slot.strides[axis] for axis in range(tensor.ndim))
-    if tensor.stride() == strides and tensor.data_ptr() % 16 == 0:
+    if tensor.stride() == strides and tensor.data_ptr() % _ALIGNMENT_BYTES == 0:
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _weight(weights: dict[str, Tensor], name: str) -> Tensor:
+    """Return the named weight. Raise BuildError if the model lacks it."""
     if name not in weights:
         raise BuildError(f"the package is for another model: it needs {name}, which this model lacks")
     return weights[name]
 
 
 def _quantise(weight: Tensor, slots: dict[str, PackageInput]) -> dict[str, Tensor]:
-    """Symmetric 8-bit values with a scale for each row or for the whole weight, as torchao stores them."""
+    """Return a weight's quantised parts, by their names in `slots`. Raise BuildError for an unknown scheme.
+
+    The values are symmetric and 8-bit, with a scale for each row or for the whole weight, as torchao stores them. Any
+    other part is zeros.
+    """
     (data_name, data), *others = sorted(slots.items())
     dtype = getattr(torch, data.dtype)
-    scales = [(name, slot) for name, slot in others if slot.dtype in ("float32", "float16", "bfloat16")]
-    sizes = list(scales[0][1].sizes.values()) if len(scales) == 1 else [0]
+    scale_names = [name for name, slot in others if slot.dtype in ("float32", "float16", "bfloat16")]
+    sizes = list(slots[scale_names[0]].sizes.values()) if len(scale_names) == 1 else [0]  # [0] is refused below
     if dtype.itemsize != 1 or torch.Size(sizes).numel() not in (1, len(weight)):
         raise BuildError("the package's weights are quantised in a way that Quickstep can't reproduce")
-    largest = torch.finfo(dtype).max if dtype.is_floating_point else 127
+    scale_name = scale_names[0]
+    scale_dtype = getattr(torch, slots[scale_name].dtype)
+    largest = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(torch.int8).max
     rows = weight.float().reshape(torch.Size(sizes).numel(), -1)
-    scale = (rows.abs().amax(1, keepdim=True) / largest).clamp(min=1e-12).to(getattr(torch, scales[0][1].dtype))
+    scale = (rows.abs().amax(1, keepdim=True) / largest).clamp(min=_MIN_SCALE).to(scale_dtype)
     values = (rows / scale).clamp(-largest, largest).reshape(weight.shape)
     zeros = {name: weight.new_zeros([*slot.sizes.values()], dtype=getattr(torch, slot.dtype)) for name, slot in others}
     values = (values if dtype.is_floating_point else values.round()).to(dtype)
-    return zeros | {data_name: values, scales[0][0]: scale.reshape(sizes)}
+    return zeros | {data_name: values, scale_name: scale.reshape(sizes)}
 
 
 class Loaded:
-    """The loader never lets go of a constant, so it is given empty shells that borrow the weights for each call."""
+    """A loaded foreign package, which takes its constants anew in each call.
+
+    The loader never lets go of a constant, so it is given empty shells that borrow the weights for each call.
+    """
 
     def __init__(self, file: Path, device: torch.device) -> None:
         self._loader = open_loader(file, device)
@@ -85,6 +108,7 @@ class Loaded:
         self._lock = threading.Lock()
 
     def run(self, constants: dict[str, Tensor], inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Run the package on these constants and inputs. It holds no constant's memory afterwards."""
         with self._lock, torch.no_grad():
             try:
                 for name, tensor in constants.items():

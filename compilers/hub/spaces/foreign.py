@@ -37,12 +37,14 @@ from ..trust import require_trust
 from .blueprint import Blueprint, read_blueprint
 from .constants import Loaded, is_quantised, laid_out, make_constants, source_of
 
+#: The error that a comparison allows where the user has asked for a variant, which may be quantised.
 _LOSSY_TOLERANCE = 0.2
+_MAX_CONFIG_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class ForeignPackage:
-    """Stands where a package of ours would, for one block and one size."""
+    """Another tool's package, fitted to one block and one size. It stands where a package of ours would."""
 
     name: str
     run: Callable[[list[Tensor]], Sequence[Tensor]]
@@ -62,11 +64,14 @@ def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) ->
         places = [path, parent] if last.isdecimal() else [path]
         return [f"{kind}/package.pt2", *[f"package/submodules/{place}/package.pt2" for place in places]]
     alone = [name for name in listing if name.endswith(".pt2") and "/" not in name]
-    return [f"{kind}/package.pt2", "package/root/package.pt2", *(alone if len(alone) == 1 else [])]
+    names = [f"{kind}/package.pt2", "package/root/package.pt2"]
+    if len(alone) == 1:
+        names += alone
+    return names
 
 
 def foreign_file(repository: Repository, adapter: Adapter, poll: Poll) -> str | None:
-    """Return the name of the repository's file that holds a block's package, if it has one."""
+    """Return the name of the repository's file that holds a block's package, or None if it has none."""
     listing = repository.listing(poll)
     names = package_names(adapter.kind, adapter.path, repository.variant(poll), listing)
     return next((name for name in names if name in listing), None)
@@ -84,12 +89,20 @@ class ForeignFinder:
         builder: Builder,
         poll: Poll,
     ) -> None:
-        self._repository, self._adapter, self._memory = repository, adapter, memory
-        self._evidence, self._builder, self._poll = evidence, builder, poll
+        self._repository = repository
+        self._adapter = adapter
+        self._memory = memory
+        self._evidence = evidence
+        self._builder = builder
+        self._poll = poll
 
     def package(
         self, name: str, block: Block, call: Call, trace: Trace, generation: Callable[[], int]
     ) -> ForeignPackage:
+        """Fetch the package `name`, try it in a worker, load it, and fit it to this block and call.
+
+        Raise BuildError if it doesn't fit. Quantised constants are reused while `generation()` stays the same.
+        """
         repository, adapter = self._repository, self._adapter
         if any(site.kind != "kernel" for site in trace.call_outs):
             raise BuildError("its package has no place for the patch that this block carries")
@@ -98,7 +111,8 @@ class ForeignFinder:
         kernels = repository.once("kernels", self._kernels)
         file = repository.fetch(name, pt2.MAX_BYTES, self._poll)
         blueprint, sha256 = repository.once(f"blueprint of {name}", lambda: (read_blueprint(file), file_hash(file)))
-        if blueprint.device != (device := call.device.type):
+        device = call.device.type
+        if blueprint.device != device:
             raise BuildError(f"its package needs the device {blueprint.device}, and the model runs on {device}")
         if is_quantised(blueprint) and not repository.asked_variant:
             raise BuildError(
@@ -106,9 +120,10 @@ class ForeignFinder:
             )
         names = block.weight_names()
         blanks = [torch.empty(weight.shape, dtype=weight.dtype, device="meta") for weight in block.weights]
-        make_constants(blueprint, adapter.weights(dict(zip(names, blanks, strict=True))))
+        make_constants(blueprint, adapter.weights(dict(zip(names, blanks, strict=True))))  # raises if they don't fit
 
         def pieces(tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], Callable[[Any], Any]]]:
+            """Yield the inputs of each package call that a block call takes, and a function to convert its result."""
             args, kwargs = unflatten(call.spec, tensors, {})
             sizes = [slot.sizes for slot in blueprint.inputs]
             for arguments, back in adapter.calls(args, kwargs, blueprint.keywords, sizes):
@@ -119,8 +134,10 @@ class ForeignFinder:
         kept: dict[int, dict[str, Tensor]] = {}
 
         def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+            """Run the package on the program's inputs, weights last, and return the program's outputs."""
             tensors, weights = inputs[: -len(names) or None], inputs[len(inputs) - len(names) :]
-            if (constants := kept.get(generation())) is None:
+            constants = kept.get(generation())
+            if constants is None:
                 kept.clear()
                 constants = make_constants(blueprint, adapter.weights(dict(zip(names, weights, strict=True))))
                 size = sum(weight.nbytes for weight in weights)
@@ -136,7 +153,10 @@ class ForeignFinder:
         return ForeignPackage(digest(identity), run, _LOSSY_TOLERANCE if is_lossy else None)
 
     def _unbound(self, blueprint: Blueprint, block: Block) -> list[float]:
-        """Sum up the weights that the package doesn't take. It may have them built in, so new ones are compared."""
+        """Return a checksum of each weight that the package doesn't take.
+
+        It may have them built in, so new ones must be compared.
+        """
         bound = {source_of(name) for name in blueprint.constants}
         with ExitStack() as stack:
             stack.callback(block.rewind_point())
@@ -144,13 +164,19 @@ class ForeignFinder:
             return [float(weight.flatten().cumsum(0).sum()) for name, weight in weights.items() if name not in bound]
 
     def _kernels(self) -> list[dict[str, str]]:
-        """The config may name more native code, which needs trust of its own."""
-        variant = self._repository.variant(poll := self._poll)
-        if (name := f"config.{variant}.json" if variant else "config.json") not in self._repository.listing(poll):
+        """Return the arguments of `kernels.get_kernel` for each kernel that the repository's config names.
+
+        They are more native code, which needs trust of its own. Raise BuildError without it, or if the config is
+        damaged.
+        """
+        variant = self._repository.variant(self._poll)
+        name = f"config.{variant}.json" if variant else "config.json"
+        if name not in self._repository.listing(self._poll):
             return []
         kernels = []
         try:
-            for entry in json.loads(self._repository.fetch(name, 2**20, poll).read_bytes()).get("kernels") or []:
+            config = json.loads(self._repository.fetch(name, _MAX_CONFIG_BYTES, self._poll).read_bytes())
+            for entry in config.get("kernels") or []:
                 address = parse_address(entry["repo_id"], entry.get("revision") or "")
                 require_trust(address)
                 kernels.append({key: entry[key] for key in ("repo_id", "revision", "version") if key in entry})
@@ -161,10 +187,14 @@ class ForeignFinder:
         return kernels
 
     def _try_in_worker(self, file: Path, sha256: str, inputs: list[Tensor], kernels: list[dict[str, str]]) -> None:
+        """Raise BuildError unless the package runs in a worker on inputs like these. A success is stored."""
         layouts = [(dtype_name(tensor.dtype), list(tensor.shape), tensor.stride()) for tensor in inputs]
-        key = digest([sha256, layouts, here := device_for(device := inputs[0].device).description])
+        device = inputs[0].device
+        here = device_for(device).description
+        key = digest([sha256, layouts, here])
 
         def trial() -> None:
+            """Have a worker run the package, unless one has done so before."""
             if self._evidence.read(TRIAL, key):
                 return
             job = {"task": "trial", "device": str(device), "file": str(file), "layouts": layouts, "kernels": kernels}
@@ -182,7 +212,10 @@ class ForeignFinder:
 
 
 def trial(device: str, file: str, layouts: list[Any], kernels: list[dict[str, str]]) -> dict[str, Any]:
-    """In the worker, which has the package's own input checks turned on."""
+    """Load a package and run it on zeros. `layouts` has each input's dtype, sizes and strides.
+
+    This runs in the worker, which has the package's own input checks turned on.
+    """
 
     def zeros(dtype: str, sizes: Any, strides: Any) -> Tensor:
         return torch.empty_strided(list(sizes), list(strides), dtype=getattr(torch, dtype), device=device).zero_()
@@ -195,6 +228,7 @@ def trial(device: str, file: str, layouts: list[Any], kernels: list[dict[str, st
 
 
 def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Loaded:
+    """Load a package after the kernels that it needs. Any failure but a lack of memory becomes a BuildError."""
     try:
         for kernel in kernels:
             importlib.import_module("kernels").get_kernel(**kernel)
@@ -208,7 +242,10 @@ def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Lo
 
 
 def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -> list[Tensor]:
-    """Order the arguments as the package takes them, with the adapter's optional masks if it has room for them."""
+    """Return the arguments' tensors in the package's order and layout. Raise BuildError if they don't fit.
+
+    The adapter's optional masks are included if the package has room for them.
+    """
     names = [*list(arguments)[: blueprint.positional], *blueprint.keywords]
     for left_out in ((), adapter.optional):
         tensors = tensors_in(pytree.tree_leaves([arguments.get(name) for name in names if name not in left_out]))
@@ -238,6 +275,9 @@ def _as_program_outputs(trace: Trace, inputs: Sequence[Tensor], result: Any) -> 
 
 
 def _tensor_numbers(spec: Spec) -> list[int]:
+    """Return the index of each tensor that a spec refers to, in order."""
     if not isinstance(spec, list | tuple) or not spec:
         return []
-    return [spec[1]] if spec[0] == "tensor" else [number for item in spec[1:] for number in _tensor_numbers(item)]
+    if spec[0] == "tensor":
+        return [spec[1]]
+    return [number for item in spec[1:] for number in _tensor_numbers(item)]
