@@ -60,7 +60,7 @@ class Dimensions:
                 yield value, axis % value.ndim, limits
 
 
-def out_of_range(size: int, limits: Range | None) -> str | None:
+def range_violation(size: int, limits: Range | None) -> str | None:
     """Return the reason for which a call of this size runs eagerly, or None if the size is within the limits."""
     if limits is None or limits[0] <= size <= limits[1]:
         return None

@@ -15,7 +15,7 @@ from ..compilers.blocks.host import Adapter, Host, HostBlocks, HostMemory
 from ..compilers.blocks.values import describe
 from ..compilers.settings import Settings
 from ..compilers.support.errors import Fallback
-from .dimensions import Dimensions, out_of_range
+from .dimensions import Dimensions, range_violation
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class _Blocks(HostBlocks):
         # Empty tensors carry the integer arguments, which always may vary.
         free = [set(range(tensor.ndim)) if tensor.numel() == 0 else set() for tensor in call.tensors]
         for tensor, axis, limits in dimensions.find(function, *unflatten(call.spec, call.tensors)):
-            if reason := out_of_range(tensor.shape[axis], limits):
+            if reason := range_violation(tensor.shape[axis], limits):
                 raise Fallback(reason)
             position = [id(known) for known in call.tensors].index(id(tensor))
             free[position].add(axis)

@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_leaves
 from ..compilers.backends import BACKENDS
 from ..compilers.blocks.routing import IS_IN_TWIN
 from ..compilers.blocks.watch import Watch
-from ..compilers.devices import default_place
+from ..compilers.devices import default_device
 from ..compilers.hub.repository import RETRY_SECONDS
 from ..compilers.runtime.catalogue import shared_catalogue
 from ..compilers.runtime.model_state import ModelState
 from ..compilers.runtime.session import Session
 from ..compilers.support.errors import UserError
 from ..compilers.support.reasons import Code, Reason
-from .dimensions import out_of_range
+from .dimensions import range_violation
 from .host import Options, Unit, bound, host_for
 from .offload import Offload
 
@@ -35,7 +35,7 @@ def offload_device() -> torch.device | None:
 
     A CPU computes on the weights where they are, so there offloading only means keeping no copies.
     """
-    device = default_place()
+    device = default_device()
     return device if device.type == "cuda" else None
 
 
@@ -87,7 +87,7 @@ class Runner:
         if dimensions is None:
             return True
         for tensor, axis, limits in dimensions.find(bound(self.unit), args, kwargs):
-            if reason := out_of_range(tensor.shape[axis], limits):
+            if reason := range_violation(tensor.shape[axis], limits):
                 session.report.fall_back(self._host.blocks.label(self.unit, ""), Reason(Code.UNSUPPORTED_CALL, reason))
                 return False
         return True

@@ -58,7 +58,7 @@ def rows(cache: Path, since: float) -> Iterator[list[str]]:
             trace = by_program[manifest.program]
             keeps_layout = any(recipe.input < trace.program.first_weight for recipe in manifest.recipes)
             program, _ = (
-                device_for(CARD).device_pass(with_activations_folded(trace.program.in_place), keeps_layout).tune()
+                device_for(CARD).device_pass(with_activations_folded(trace.program.in_place), keeps_layout).rewrite()
             )
             example = [*trace.example, *[shape for _, shape in trace.program.inputs[len(trace.example) :]]]
             try:

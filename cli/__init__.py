@@ -153,7 +153,7 @@ def _trust(options: Any) -> Result:
             trust.revoke(address)
         else:
             trust.grant(address)
-            if doubt := trust.doubt_about(address):
+            if doubt := trust.warning_about(address):
                 log.warning(doubt)
     names = [address.name for address in trust.trusted(log.warning)]
     text = "\n  ".join(["Trusted on this machine:", *names]) if names else "Nothing is trusted."

@@ -50,7 +50,7 @@ def register() -> None:
     running.routes.post("/quickstep/trust")(as_route(_trust))
     running.routes.post("/quickstep/trust/check")(as_route(_check_name))
     running.routes.post("/quickstep/switch")(as_route(_set_switch))
-    running.routes.post("/quickstep/places")(as_route(_places, most_bytes=_MAX_PROMPT_BYTES))
+    running.routes.post("/quickstep/places")(as_route(_places, max_bytes=_MAX_PROMPT_BYTES))
     compare_routes.register(running.routes)
 
 
@@ -173,7 +173,7 @@ def _trust(request: web.Request, body: Any) -> dict[str, Any]:
         trust.grant(address)
     else:
         trust.revoke(address)
-    return _overview(request, body) | {"warning": trust.doubt_about(address) if body["trusted"] else None}
+    return _overview(request, body) | {"warning": trust.warning_about(address) if body["trusted"] else None}
 
 
 def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
     Only the owner may learn whether a folder exists.
     """
     address = _address_to_trust(body)
-    warning = trust.doubt_about(address) if body["trusted"] else None
+    warning = trust.warning_about(address) if body["trusted"] else None
     if ownership.is_right(body.get("code"), address, body["trusted"]):
         return {"name": address.name, "warning": warning}
     ownership.show_code(address, body["trusted"], warning)

@@ -50,10 +50,10 @@ def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
     server().routes.get(f"{start}/{{pack:{pattern}}}{end}/{{name}}")(handle)
 
 
-def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2**10) -> Any:
+def as_route(answer: Callable[[web.Request, Any], Any], max_bytes: int = 64 * 2**10) -> Any:
     """Return an aiohttp handler that calls `answer(request, body)` in a thread, and sends the result.
 
-    `body` is the JSON of a POST, of at most `most_bytes`, and otherwise None. A result that is not a response is sent
+    `body` is the JSON of a POST, of at most `max_bytes`, and otherwise None. A result that is not a response is sent
     as JSON. An error is sent as {"error": message}, with the status 400, 403, 413 or 500.
     """
 
@@ -62,11 +62,11 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
         try:
             if request.method == "POST" and not _is_from_our_page(request):
                 raise PermissionError("Only ComfyUI's own page, or a script that sends JSON, may change this.")
-            body = await _read_body(request, most_bytes) if request.method == "POST" else None
+            body = await _read_body(request, max_bytes) if request.method == "POST" else None
             reply = await asyncio.to_thread(answer, request, body)
             status = 200
         except web.HTTPRequestEntityTooLarge:
-            reply = {"error": f"A request may have at most {most_bytes >> 10} KiB."}
+            reply = {"error": f"A request may have at most {max_bytes >> 10} KiB."}
             status = 413
         except (PermissionError, UserError, ValueError) as error:
             reply = {"error": without_secrets(str(error))}
@@ -80,10 +80,10 @@ def as_route(answer: Callable[[web.Request, Any], Any], most_bytes: int = 64 * 2
     return handle
 
 
-async def _read_body(request: web.Request, most_bytes: int) -> Any:
+async def _read_body(request: web.Request, max_bytes: int) -> Any:
     """Return a request's JSON. Raise UserError if it is not JSON, and aiohttp's 413 if it is too large."""
     try:
-        return await request.clone(client_max_size=most_bytes).json()
+        return await request.clone(client_max_size=max_bytes).json()
     except (ValueError, LookupError, RecursionError) as error:
         raise UserError(f"The request can't be read as JSON ({summary(error, 100)}).") from error
 

@@ -31,7 +31,7 @@ class Aoti(Backend):
 
     def ruled_out(self, device: torch.device) -> str | None:
         """Say why AOTInductor or its kernel compiler can't serve this device, or return None."""
-        return device_for(device).without_aoti() or device_for(device).without_kernel_compiler()
+        return device_for(device).aoti_obstacle() or device_for(device).kernel_compiler_obstacle()
 
     def missing(self, device: torch.device) -> str | None:
         """Name the first that is lacking of the C++ compiler, the GPU's toolkit and the kernel compiler, if any."""

@@ -40,7 +40,7 @@ class Inductor(Backend):
 
     def ruled_out(self, device: torch.device) -> str | None:
         """Say why Inductor can't compile kernels for this device, or return None."""
-        return device_for(device).without_kernel_compiler()
+        return device_for(device).kernel_compiler_obstacle()
 
     def missing(self, device: torch.device) -> str | None:
         """Say what is lacking of the kernel compiler and Python's headers, or return None."""

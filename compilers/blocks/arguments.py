@@ -235,7 +235,7 @@ class Call:
         return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
 
     @property
-    def amount(self) -> int:
+    def numel(self) -> int:
         """The number of elements in all its tensors."""
         return sum(map(Tensor.numel, self.tensors))
 

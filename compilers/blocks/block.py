@@ -69,7 +69,7 @@ class Block:
         self.key = digest([parts, weights])
 
     @functools.cached_property
-    def traced_size(self) -> int:
+    def traced_weight_count(self) -> int:
         """The number of elements in the matrix weights that its program multiplies by, and Python doesn't."""
         return matrix_size(p.module for p in self.parts if not p.called_out and not p.layer.multiplies_in_python)
 

@@ -66,7 +66,7 @@ class _Exchange:
 # The operator is one for the whole process, which may hold a pip-installed Quickstep beside the node's.
 _exchange: ContextVar[_Exchange] = vars(torch.ops.quickstep).setdefault("_exchange", ContextVar("quickstep_exchange"))
 #: The host's matmuls whose kernels a trace can't see into, by the names that `quickstep::product` is given.
-PRODUCTS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault(
+MATMULS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault(
     "_products", {}
 )
 
@@ -100,7 +100,7 @@ def _product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Ten
 
     Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it.
     """
-    return PRODUCTS[name](x, weights).contiguous()
+    return MATMULS[name](x, weights).contiguous()
 
 
 def _blank_product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:

@@ -115,7 +115,7 @@ class HostBlocks:
         """Say whether the model takes this block's results channels-last, as a GPU computes them."""
         return False
 
-    def is_watched(self, module: nn.Module) -> bool:
+    def is_seen_by_patch(self, module: nn.Module) -> bool:
         """Say whether a patch may get this block's results. It might fail on channels-last ones."""
         return True
 

@@ -389,7 +389,7 @@ class Packages:
     def _build(self, key: str, backend: Backend, request: BuildRequest, poll: Poll | None) -> None:
         """Apply the passes to the program, build it, store the package under `key`, and prune the cache."""
         rewritten = request.passes.rewrite(request.program)
-        program, recipes = device_for(request.device).device_pass(rewritten, request.keeps_layout).tune()
+        program, recipes = device_for(request.device).device_pass(rewritten, request.keeps_layout).rewrite()
         job = Job(
             program, request.example, request.device, request.options_for(backend), request.passes.decompositions_file
         )

@@ -18,7 +18,7 @@ def device_for(place: torch.device) -> Device:
     return _KINDS.get(place.type, Device)(place)
 
 
-def default_place() -> torch.device:
+def default_device() -> torch.device:
     """Return the current CUDA, XPU or MPS device, whichever is first available, or else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

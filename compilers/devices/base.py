@@ -76,11 +76,11 @@ class Device:
             return f"needs a CPU with {', '.join(sorted(lacking))}, and this machine's has only {here['cpu']}"
         return None
 
-    def without_aoti(self) -> str | None:
+    def aoti_obstacle(self) -> str | None:
         """Say why AOTInductor can't build for this device, whatever is installed. None means that it may."""
         return "it is not known to build for this kind of card"
 
-    def without_kernel_compiler(self) -> str | None:
+    def kernel_compiler_obstacle(self) -> str | None:
         """Say why Inductor's kernels can't be compiled for this device at all. None means that they may."""
         return None
 
@@ -128,7 +128,7 @@ class Cpu(Device):
     prepacks_weights = True
     tolerance = 1e-3
 
-    def without_aoti(self) -> str | None:
+    def aoti_obstacle(self) -> str | None:
         """Return None, since AOTInductor builds for any CPU."""
         return None
 

@@ -82,11 +82,11 @@ class Cuda(Device):
     tools = ("nvcc",)
     variables = ("CUDA_HOME", "CUDA_PATH")
 
-    def without_aoti(self) -> str | None:
+    def aoti_obstacle(self) -> str | None:
         """Rule AOTInductor out on Windows."""
         return "it does not build for a graphics card on Windows" if toolchain.is_windows() else None
 
-    def without_kernel_compiler(self) -> str | None:
+    def kernel_compiler_obstacle(self) -> str | None:
         """Say so if the GPU is too old for Triton.
 
         Triton has dropped the RTX 20 series. Where it is installed all the same, a test build decides.
@@ -154,7 +154,7 @@ class Rocm(Cuda):
     tools = ("hipcc",)
     variables = ("ROCM_HOME", "ROCM_PATH")
 
-    def without_kernel_compiler(self) -> str | None:
+    def kernel_compiler_obstacle(self) -> str | None:
         """Return None, since NVIDIA's compute capabilities don't apply."""
         return None
 

@@ -58,7 +58,7 @@ def require_trust(address: Address) -> None:
         raise UntrustedError(address, ignored)
 
 
-def doubt_about(address: Address) -> str | None:
+def warning_about(address: Address) -> str | None:
     """Return a warning if the address names a folder that doesn't exist, and otherwise None."""
     is_missing = address.is_folder and not os.path.isdir(address.name)
     return f"There is no folder {address.name} now. Check its name." if is_missing else None

@@ -32,7 +32,7 @@ class DevicePass:
         self._uses = Counter([*operands(*program.steps), *program.outputs])
         self._numbers = itertools.count(len(program.shapes))
 
-    def tune(self) -> tuple[Program, list[Recipe]]:
+    def rewrite(self) -> tuple[Program, list[Recipe]]:
         """Return the program to build, and how to make the weights that it takes."""
         program = self._program
         inputs = list(program.inputs)

@@ -39,7 +39,7 @@ def prepare_later(model: nn.Module, planner: Planner, site: Site, module: nn.Mod
         need = planner.request_for(path, block, call, options, pace)
         if need is None:
             return
-        build = planner.packages.fetch(need, pace)
+        build = planner.provider.fetch(need, pace)
         if isinstance(build, Task):
             raise Postponed(build.done)
 

@@ -130,7 +130,7 @@ class Catalogue:
         """Stop using a trace for the calls that depart from it in this way."""
         self.evidence.keep(WRONG_AT_SIZE_ONE, (trace.digest, *broken_assumptions), True)
 
-    def may_open(self, kind: type, call: Call, most: int) -> bool:
+    def admit_object_values(self, kind: type, call: Call, most: int) -> bool:
         """Say whether the objects among a call's arguments may be opened up, and count this variant of them.
 
         Each value of a number within an object needs a trace. So after `most` variants, the object is sealed instead.

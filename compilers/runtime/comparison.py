@@ -130,7 +130,7 @@ def _added_sizes(trial: Trial, results: Sequence[Sketch]) -> list[float]:
     inputs = [Sketch(tensor) for tensor in trial.tensors if tensor.shape in shapes and tensor.is_floating_point()]
 
     def added(result: Sketch) -> float:
-        return min([result.size, *[result.distance(given) for given in inputs if given.shape == result.shape]])
+        return min([result.norm, *[result.distance(given) for given in inputs if given.shape == result.shape]])
 
     return [0.0 if result.is_exact else added(result) for result in results]
 
@@ -140,7 +140,7 @@ def _last_digit(result: Sketch) -> float:
     if result.is_exact:
         return 0.0
     epsilons = 0.5 if result.dtype in _HALF else 4
-    return torch.finfo(result.dtype).eps * epsilons * result.size
+    return torch.finfo(result.dtype).eps * epsilons * result.norm
 
 
 def _share(part: float, whole: float) -> float:

@@ -21,7 +21,7 @@ class RunContext:
     host: Host
     settings: Settings
     catalogue: Catalogue
-    memory: ModelState
+    model_state: ModelState
     progress: Progress
     report: Report
     #: Whether the run's own thread does slow work at once, or postpones it.

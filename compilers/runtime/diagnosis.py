@@ -10,7 +10,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.base import Backend
-from ..devices import default_place, device_for
+from ..devices import default_device, device_for
 from ..support.environment import cache_folder
 from ..support.errors import BuildError, summary
 from ..support.installation import installation
@@ -23,7 +23,7 @@ def diagnose(probing: bool, device: torch.device | None = None) -> dict[str, Any
     A fault of None means that it works. With `probing`, each backend that uses a worker builds and runs a test, which
     takes up to a minute.
     """
-    device = device or default_place()
+    device = device or default_device()
     here = device_for(device)
     machine = {"python": platform.python_version(), "installation": installation(), **here.description}
     if here.is_gpu:

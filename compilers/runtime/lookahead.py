@@ -46,7 +46,7 @@ def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], pl
             view = host.options.view(router.module, inner.options)
             if (need := planner.request_for(site.path, block, inner, view, context.pace)) is None:
                 raise NeedsPython("has a block that can't be traced")
-            planner.packages.order(need)
+            planner.provider.order(need)
             trace, shapes = need.trace, need.match.shapes
             sizes = [[evaluate(size, shapes) for size in trace.program.shapes[i]] for i in trace.program.outputs]
             blanks = [torch.zeros(size, dtype=inner.dtype, device=inner.device) for size in sizes]

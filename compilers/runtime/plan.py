@@ -71,11 +71,11 @@ class Plan:
             (slot for slot, site in enumerate(trace.call_outs) if site.kind in ("kernel", "patch")), None
         )
         #: Why no CUDA graph can hold this block, if none can.
-        self.unreplayable = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        self.uncapturable_reason = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
         if not all(host.options.may_capture(site.kernel) for site in trace.call_outs):
-            self.unreplayable = "the chosen attention kernel is not known to be safe in one"
+            self.uncapturable_reason = "the chosen attention kernel is not known to be safe in one"
         if any(site.kind != "kernel" for site in trace.call_outs):
-            self.unreplayable = "a patch, or a layer with code of its own, runs inside blocks"
+            self.uncapturable_reason = "a patch, or a layer with code of its own, runs inside blocks"
         self.identity = (package.name, trace.digest)
         classes = sorted(map(qualified_name, {type(part.module) for part in block.parts}))
         dtypes = sorted({dtype for dtype, _ in trace.program.inputs})
@@ -170,7 +170,7 @@ class Plan:
             call.options.update(unflatten(writes, call.tensors))
         program, blocks, module = self.trace.program, self._host.blocks, self.block.module
         count = len(program.outputs)  # the written inputs' new values follow
-        if self._gives_channels_last and (blocks.is_watched(module) or not blocks.keeps_layout(module)):
+        if self._gives_channels_last and (blocks.is_seen_by_patch(module) or not blocks.keeps_layout(module)):
             outputs = [*map(Tensor.contiguous, outputs[:count]), *outputs[count:]]
         tensors = [*call.tensors, *outputs[:count]]
         for place, source, steps in self.trace.views:

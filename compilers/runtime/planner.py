@@ -30,7 +30,7 @@ class Planner:
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
-        self.packages = PackageProvider(context)
+        self.provider = PackageProvider(context)
         self._watches: SharedWatches = {}
 
     def decide(
@@ -84,8 +84,8 @@ class Planner:
         Raise Postponed where the run does not wait for the package, and BuildError if there is none.
         """
         context, block = self.context, need.block
-        package = self.packages.get(need, before_waiting)
-        may_write_in_place = not context.catalogue.evidence.get(FAILED_IN_PLACE, "any block", context.memory)
+        package = self.provider.get(need, before_waiting)
+        may_write_in_place = not context.catalogue.evidence.get(FAILED_IN_PLACE, "any block", context.model_state)
         plan = Plan(
             block,
             need.trace,
@@ -93,7 +93,7 @@ class Planner:
             need.match.shapes,
             need.match.broken_assumptions,
             context.host,
-            context.memory.prepacked,
+            context.model_state.prepacked,
             may_write_in_place,
         )
         if need.call.torch_state.disabled_attention and plan.has_attention_built_in:

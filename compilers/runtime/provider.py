@@ -227,7 +227,7 @@ class PackageProvider:
         with progress.fetching(name, host.user.poll) as poll:
             foreign = ForeignFinder(repository, adapter, host.memory, context.catalogue.evidence, self._builder, poll)
             package = foreign.package(
-                file, need.block, need.call, need.trace, lambda: context.memory.prepacked.generation
+                file, need.block, need.call, need.trace, lambda: context.model_state.prepacked.generation
             )
         if package.tolerance:
             context.report.remark(Reason(Code.LOSSY, f"The variant {repository.asked_variant} may change the picture."))

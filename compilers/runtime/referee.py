@@ -96,7 +96,7 @@ class Referee:
             self._race(key, entrants, _GRAPH_RANKING, call, is_warm=True)
             self._report.add_overhead("race", time.perf_counter() - started)
         standing = self._races.standing(key)
-        estimate = None if standing is None else standing.estimate(_GRAPH, _LAUNCHES, call.amount)
+        estimate = None if standing is None else standing.estimate(_GRAPH, _LAUNCHES, call.numel)
         self._graph_estimates[name] = estimate
         return result, estimate
 
@@ -106,7 +106,7 @@ class Referee:
         A single pass could not earn back a race at each new size, so it takes that of a size up to eight times away.
         """
         subject = ("block", plan.identity, plan.weights.is_fully_prepacked, plan.block.is_resident)
-        size = call.amount.bit_length()
+        size = call.numel.bit_length()
         offsets = (0, 1, -1, 2, -2) if self._host.blocks.makes_one_pass else (0,)
         keys = [Races.key(call.device, *subject, size + offset) for offset in offsets]
         return next((key for key in keys if self._races.standing(key)), keys[0])
@@ -158,13 +158,13 @@ class Referee:
                 raise
             self._evidence.keep(SHORTAGE, key, True)
         else:
-            self._races.record(key, times, call.amount, first_ranking)
+            self._races.record(key, times, call.numel, first_ranking)
 
     def _verdict_from(self, standing: Standing | None, plan: Plan, call: Call) -> Verdict:
         """Return the verdict that a standing implies for this call, and list its timing in the status."""
         if standing is None:
             return Verdict()
-        estimate = standing.estimate(_COMPILED, _EAGER, call.amount)
+        estimate = standing.estimate(_COMPILED, _EAGER, call.numel)
         if estimate.ratio is not None:
             title = f"{self._host.blocks.kind(plan.block.module)} {'×'.join(map(str, call.tensors[0].shape))}"
             self._report.show_timing(title, estimate.seconds * estimate.ratio, estimate.seconds)
@@ -174,7 +174,7 @@ class Referee:
     def _wins_with_its_graph(self, estimate: Estimate, plan: Plan, call: Call) -> bool:
         """Say whether a block's own CUDA graph, which the eager block would not get, makes up for its loss."""
         standing = self._races.standing(_graph_key([plan], call)) if self._settings.cuda_graph else None
-        graph_ratio = standing and standing.estimate(_GRAPH, _LAUNCHES, call.amount).ratio
+        graph_ratio = standing and standing.estimate(_GRAPH, _LAUNCHES, call.numel).ratio
         return (estimate.ratio or 0.0) * (graph_ratio or 0.0) >= 1
 
     def _drops(self, standing: Standing | None, entrant: str) -> bool:
@@ -184,4 +184,4 @@ class Referee:
 
 def _graph_key(plans: Sequence[Plan], call: Call) -> str:
     """Return the key of the race of a CUDA graph that holds these plans. Sizes within a factor of two share it."""
-    return Races.key(call.device, "graph", [plan.identity for plan in plans], call.amount.bit_length())
+    return Races.key(call.device, "graph", [plan.identity for plan in plans], call.numel.bit_length())

@@ -124,7 +124,7 @@ class Replays:
                 return list(outputs), None
 
         try:
-            if obstacle := plan.unreplayable or self._why_no_gain([plan]):
+            if obstacle := plan.uncapturable_reason or self._why_no_gain([plan]):
                 raise NoGraph(obstacle)
             kernels = self._host.options.chosen_kernels(call.options) if plan.trace.call_outs else None
             work = self._work(function, (plan.identity, call.signature, kernels), plan.block, [plan])
@@ -195,7 +195,7 @@ class Replays:
             result = plain()
         finally:
             self._seen = None
-        whole = [each.plan for each in seen if each.plan is not None and not each.plan.unreplayable]
+        whole = [each.plan for each in seen if each.plan is not None and not each.plan.uncapturable_reason]
         compiled = [each.outcome.plan for each in seen if isinstance(each.outcome, Compiled)]
         if not seen or len(whole) != len(seen):
             self._steps[kind] = "some blocks are not compiled whole"
@@ -245,7 +245,7 @@ class Replays:
         self._verifier.count(len(step.calls))
         for seen in step.calls:
             assert seen.plan is not None
-            work_done = seen.decision.positions * seen.plan.block.traced_size
+            work_done = seen.decision.positions * seen.plan.block.traced_weight_count
             if isinstance(seen.outcome, Compiled):
                 estimate = self._referee.verdict(seen.plan).estimate
                 self._report.count_compiled(seen.plan.package.backend_name, work_done, work_done, estimate)

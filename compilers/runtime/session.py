@@ -126,7 +126,7 @@ class Session:
     def close(self) -> None:
         """End the run: unmark the weights, let go of the workers, and report if no block was ever called."""
         self._memory.prepacked.unmark()
-        self._planner.packages.close()
+        self._planner.provider.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
             details = "its blocks were never called. The model or a patch runs their parts itself, or skips them"
             self.report.fall_back(type(self._model).__name__, Reason(Code.UNUSED, details))
@@ -171,9 +171,9 @@ class Session:
             return
         plan = outcome.plan
         self.plans.add(plan)
-        compiled_work = self._positions * plan.block.traced_size
+        compiled_work = self._positions * plan.block.traced_weight_count
         self.report.count_compiled(plan.package.backend_name, work, compiled_work, self.referee.verdict(plan).estimate)
-        if reason := site.passing_split():
+        if reason := site.end_of_passing_split():
             self.report.withdraw(site.label, reason)
 
     def _run_uncompiled(
@@ -264,9 +264,9 @@ class Session:
             if functional.not_worth_building:
                 decision.positions = call.positions
                 raise Fallback(functional.not_worth_building)
-            if call.has_objects and not self._context.catalogue.may_open(type(module), call, host.blocks.max_builds):
+            if call.has_objects and not self._context.catalogue.admit_object_values(type(module), call, host.blocks.max_builds):
                 call = Call(module, functional.args, functional.kwargs, host.options.name, depth=0)
-            standing = site.standing(module, call, host.options.view(module, call.options))
+            standing = site.current_decision(module, call, host.options.view(module, call.options))
             decision = standing or self._read(site, module, call)
             if decision.outcome is None:
                 rewind = host.weights.rewind_point(module)
@@ -315,7 +315,7 @@ class Session:
                 prepare_later(self._model, self._planner, site, module, call)
             return Preparing(postponed.is_over)
         finally:
-            self._planner.packages.pause_gpu_workers_if_short(call)
+            self._planner.provider.pause_gpu_workers_if_short(call)
         no_longer_waiting(self._model, site, call)
         return outcome
 
@@ -365,7 +365,7 @@ class Session:
             raise
         if device_for(call.device).is_gpu and is_out_of_memory(error):
             self.has_retryable_failure = True
-            self._planner.packages.pause_gpu_workers()  # eager may fit, once our own memory is gone
+            self._planner.provider.pause_gpu_workers()  # eager may fit, once our own memory is gone
             self._memory.graphs.give_up()
             return Eager(Reason(Code.NO_MEMORY, "the card has too little free memory to run it compiled at this size"))
         if self._host.user.must_propagate(error):
@@ -408,7 +408,7 @@ class Session:
 
     def _before_waiting(self, call: Call, build: Task[Package]) -> None:
         """Find the run's other builds before it waits for its first, so that they can run side by side."""
-        if self._rehearsal is not None and self._planner.packages.has_room_for_worker(call):
+        if self._rehearsal is not None and self._planner.provider.has_room_for_worker(call):
             self._rehearsal.postpone(build)
         if self._step is not None and not self._has_looked_ahead:
             self._has_looked_ahead = True

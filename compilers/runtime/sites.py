@@ -67,12 +67,12 @@ class Site:
     _first_splits: list[Reason] | None = field(default_factory=list)
 
     def note_split(self, reason: Reason) -> Reason:
-        """Note a split call for `passing_split`, and return its reason unchanged."""
+        """Note a split call for `end_of_passing_split`, and return its reason unchanged."""
         if self._first_splits is not None and len(self._first_splits) <= _CALLS_IN_A_STEP:
             self._first_splits.append(reason)
         return reason
 
-    def passing_split(self) -> Reason | None:
+    def end_of_passing_split(self) -> Reason | None:
         """Note a call that ran whole, and return the reason of a split before it that lasted one step, or else None.
 
         Such a split happens while a cache is filled, for example.
@@ -89,7 +89,7 @@ class Site:
             known.add(program)
         return program not in known
 
-    def standing(self, module: nn.Module, call: Call, options: dict[str, Any]) -> Decision | None:
+    def current_decision(self, module: nn.Module, call: Call, options: dict[str, Any]) -> Decision | None:
         """Return the decision that stands for this call, or None if a new one is needed."""
         known = self._decisions.get(call.signature, []) if self.has_read(module, call) else []
         return next((decision for decision in known if decision.stands(options)), None)

@@ -31,7 +31,7 @@ class Sketch:
             self._values = tensor.clone()
 
     @property
-    def size(self) -> float:
+    def norm(self) -> float:
         """The estimated L2 norm of a floating-point tensor, without its huge values."""
         return float(torch.linalg.vector_norm(self._values))
 

@@ -73,7 +73,7 @@ def network_of(control: Any) -> nn.Module | None:
     return network if isinstance(network, nn.Module) else None
 
 
-def gains_nothing(control: Any) -> Reason:
+def no_gain_reason(control: Any) -> Reason:
     """Return the reason to report for a ControlNet in which `network_of` finds nothing to compile."""
     return Reason(Code.NOTHING_TO_GAIN, f"a {type(control).__name__} gains nothing from compiling")
 
@@ -96,7 +96,7 @@ def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     """Return a copy of a ControlNet whose network runs compiled, or the ControlNet itself if it would gain nothing."""
     if (original := network_of(control)) is None:
-        pass_on(node_ids, "ControlNet", gains_nothing(control))
+        pass_on(node_ids, "ControlNet", no_gain_reason(control))
         return control
     copy = control.copy()
     copy.previous_controlnet = control.previous_controlnet  # `copy` drops it

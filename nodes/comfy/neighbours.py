@@ -11,7 +11,7 @@ from ..boundary.names import node_classes
 _SHARED_ID = "ApplyStableFastUnet"
 
 
-def core_compile(patcher: Any) -> Reason | None:
+def core_compile_reason(patcher: Any) -> Reason | None:
     """Return the reason to give way to ComfyUI's compile node, or None if that is not applied to the model.
 
     It would try to trace through our routers.

@@ -15,7 +15,7 @@ import comfy.quant_ops
 import torch
 from torch import Tensor, nn
 
-from ...compilers.blocks.callouts import PRODUCTS
+from ...compilers.blocks.callouts import MATMULS
 from ...compilers.blocks.values import describe, is_constant
 from ...compilers.support.digests import digest
 from ...compilers.support.errors import Untraceable
@@ -110,7 +110,7 @@ def multiply(twin: PackedLinear, identity: str, x: Tensor, keywords: dict[str, A
 def twin_attributes(layer: Any) -> dict[str, Any]:
     """Return the attributes of the `PackedLinear` that stands for a layer, and register its format's matmul."""
     form = Format.of(layer)
-    PRODUCTS[form.name] = form.multiply
+    MATMULS[form.name] = form.multiply
     settings = getattr(comfy.quant_ops, "QUANT_ALGOS", {}).get(form.settings.get("quant_format"), {})
     layout = getattr(layer.weight, "layout_cls", None)
     code = [*[getattr(form.kind, name, None) for name in _METHODS], comfy.ops.fp8_linear]

@@ -117,7 +117,7 @@ def to_upload(layers: Sequence[Any], device: torch.device) -> list[Any]:
             kept.patches = None
             if pins.give_back(kept, layer):
                 del _paged[layer]
-        elif not pins.move_to_card(kept, layer, device):
+        elif not pins.move_to_gpu_if_room(kept, layer, device):
             serving.append(layer)
     return serving
 

@@ -74,7 +74,7 @@ def fill(owner: Any, tensors: Sequence[Any]) -> list[Any] | None:
     return _views(tensors, torch.empty(pin.nbytes, dtype=torch.uint8, device="meta"))
 
 
-def move_to_card(owner: Any, layer: Any, device: torch.device) -> bool:
+def move_to_gpu_if_room(owner: Any, layer: Any, device: torch.device) -> bool:
     """Say whether dynamic VRAM has room to keep the layer on the GPU. If so, put the owner's tensors in its place.
 
     Where they have other types than ComfyUI keeps there, it fills the place itself.

@@ -168,7 +168,7 @@ def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> 
     if (job := _job) is None:
         return plain()
     if (network := control.network_of(controlnet)) is None:
-        _pass_over("CONTROL_NET", controlnet, control.gains_nothing(controlnet))
+        _pass_over("CONTROL_NET", controlnet, control.no_gain_reason(controlnet))
         return plain()
     job.end_runs_of(network)
     kind: Any = type(network)

@@ -52,7 +52,7 @@ class UnetBlocks(ComfyBlocks):
         """Say whether the block is of one of ComfyUI's own classes for UNets, attention or layers."""
         return type(module).__module__ in _HOMES
 
-    def is_watched(self, module: nn.Module) -> bool:
+    def is_seen_by_patch(self, module: nn.Module) -> bool:
         """Say whether a patch, a wrapper or unknown code may get a block's results in the call at hand."""
         has_patches = any(not name.startswith("attn") for name in self.options.get("patches", ()))
         return self._is_patched or has_patches or has_wrappers(self.options) or not is_known(SPATIAL_TRANSFORMER)
@@ -75,7 +75,7 @@ class UnetBlocks(ComfyBlocks):
         Its result is also the last skip connection, and two layouts would join into channels-first.
         """
         result = type(layer).forward(layer, x)
-        return result if self.is_watched(layer) else result.contiguous(memory_format=torch.channels_last)
+        return result if self.is_seen_by_patch(layer) else result.contiguous(memory_format=torch.channels_last)
 
 
 def _last_layers(layers: nn.Module, x: Tensor) -> Any:

@@ -155,7 +155,7 @@ class VaeBlocks(ComfyBlocks):
         block = module.block if isinstance(module, Window) else module
         return type(block).__module__.startswith(_TAKE_ANY_LAYOUT)
 
-    def is_watched(self, module: nn.Module) -> bool:
+    def is_seen_by_patch(self, module: nn.Module) -> bool:
         """Say whether another pack's code runs anywhere in the VAE."""
         return self._is_patched
 

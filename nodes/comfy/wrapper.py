@@ -139,7 +139,7 @@ class ApplyModelWrapper:
         self._unused.discard(model)
         patcher = model.current_patcher
         device = (args[0] if args else kwargs["x"]).device
-        if reason := neighbours.core_compile(patcher):
+        if reason := neighbours.core_compile_reason(patcher):
             ComfyUser(model.diffusion_model, self.node_ids).network.pass_over(reason)
             return plain()
         if model not in self._runs or self._runs[model].job != running_job():

@@ -19,7 +19,7 @@ BACKENDS = ["aoti", "inductor", "torchscript"]
 MOST = 1.15
 INT8 = case("int8", is_available=IS_RECENT)
 WAN = CASES["Wan 14B fp16"].with_layers(2)
-PRODUCTS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul fp8"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
+MATMULS = {"fp16": ["cublas"], "fp8": ["cublasLtMatmul fp8"], "int8": ["cutlass_int8_dequant", "cublas_gemm_int8"]}
 OFFLOADED = replace(CASES["Wan 1.3B"], latent=(16, 3, 60, 104), gib=2)
 
 
@@ -93,7 +93,7 @@ def test_wan_at_full_size(weights, roomy):
         for run in compiled_runs(roomy, backend, eager):
             assert run.step.bytes_copied <= eager.step.bytes_copied + 2**20
             assert run.step.launches <= eager.step.launches
-            assert launches_of(run, *PRODUCTS[weights]) == launches_of(eager, *PRODUCTS[weights]) >= 20
+            assert launches_of(run, *MATMULS[weights]) == launches_of(eager, *MATMULS[weights]) >= 20
 
 
 @pytest.mark.parametrize("weights", ["fp8", INT8])

@@ -58,7 +58,7 @@ class _Kind:
         usual = self.usual if self.usual.name in self.standing.ranking else kernel
         return self.standing.estimate(kernel.name, usual.name, self.amount)
 
-    def most_error(self, kernel: AttentionKernel) -> float:
+    def max_error(self, kernel: AttentionKernel) -> float:
         """Return the largest error that a kernel may have on these calls."""
         return MAX_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
 
@@ -245,7 +245,7 @@ class Chooser:
         if (distance := (exact or Exact(call)).error_of(result)) is None:
             return result
         self._ledger.add(kernel.identity, kind.key, Record(error=distance))
-        return result if distance <= kind.most_error(kernel) else None
+        return result if distance <= kind.max_error(kernel) else None
 
     def _fault(self, kind: _Kind, kernel: AttentionKernel) -> str | None:
         """Return why a kernel may not serve this kind of call, or None if it may."""
@@ -254,7 +254,7 @@ class Chooser:
         error = self._ledger.worst_error(kernel.identity)
         if error == math.inf:
             return "its result was not a number"
-        limit = kind.most_error(kernel)
+        limit = kind.max_error(kernel)
         if error > limit and not (kernel.is_default and kernel.is_exact):
             return f"its result was {error:.1%} from exact attention, and the limit is {limit:.1%}"
         return kind.findings[kernel.name].fault

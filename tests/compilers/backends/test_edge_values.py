@@ -91,7 +91,7 @@ REDUCTIONS = {
     "upsampling in time": lambda rows: functional.interpolate(picture(rows)[:, :, None] * 2, None, 2.0),
 }
 #: These also take a matrix of twos, which makes a product overflow, and a bias that would bring it back.
-PRODUCTS = {
+MATMULS = {
     "linear": lambda rows, twos, bias: functional.linear(rows, twos, bias),
     "matmul": lambda rows, twos, bias: rows[None] @ twos.T + bias,
     "bmm": lambda rows, twos, bias: torch.bmm(rows[None], twos.T[None]),
@@ -131,7 +131,7 @@ class Smooth(nn.Module):
     def forward(self, a, b, rows):
         results = {name: function(a, b) for name, function in POINTWISE.items()}
         results |= {name: function(rows) for name, function in REDUCTIONS.items()}
-        results |= {name: function(rows, self.twos, self.bias) for name, function in PRODUCTS.items()}
+        results |= {name: function(rows, self.twos, self.bias) for name, function in MATMULS.items()}
         return results | {f"{name}, clamped": clamp(result) for name, result in results.items()}
 
 

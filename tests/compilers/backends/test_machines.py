@@ -40,7 +40,7 @@ def machine(monkeypatch, tmp_path):
         vars(device)["description"] = {"system": platform}
         for module in ("backends.aoti", "backends.inductor", "runtime.diagnosis"):
             monkeypatch.setattr(f"quickstep.compilers.{module}.device_for", lambda place: device)
-        monkeypatch.setattr(diagnosis, "default_place", lambda: device.place)
+        monkeypatch.setattr(diagnosis, "default_device", lambda: device.place)
         monkeypatch.setattr(torch, "__version__", release)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda place: capability)
         monkeypatch.setattr(toolchain, "has_triton", lambda: bool(found))

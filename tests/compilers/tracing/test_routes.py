@@ -164,7 +164,7 @@ def test_looking_ahead_repeats_no_write_through_a_view(interpreter, monkeypatch)
     kind = type("Variant", (Block,), {"forward": lambda self, x: self.mlp(x)})
     model = Compiled(Tallying(kind(), kind()))
     model.model.register_buffer("tally", torch.zeros(2))
-    provider = type(model.session._planner.packages)
+    provider = type(model.session._planner.provider)
     original = provider.get
     monkeypatch.setattr(provider, "get", lambda self, need, look: look(None) or original(self, need, look))
     model(X)
