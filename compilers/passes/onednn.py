@@ -103,7 +103,7 @@ class OneDnnPass(DevicePass):
         scale = emit("aten.mul.Tensor", emit("aten.rsqrt.default", emit("aten.add.Scalar", variance, eps)), weight)
         shift = emit("aten.sub.Tensor", bias, emit("aten.mul.Tensor", mean, scale))
         scale, shift = (emit("aten.unsqueeze.default", emit("aten.unsqueeze.default", t, 2), 3) for t in (scale, shift))
-        emit("aten.add.Tensor", emit("aten.mul.Tensor", x, scale), shift)
+        emit("aten.addcmul.default", shift, x, scale)
 
     def _multiply(self, args: list[Any], size: list[Expr]) -> None:
         """Emit a linear layer on an input of this size as a 1x1 convolution, and add its weight's recipe.
