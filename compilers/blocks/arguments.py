@@ -148,13 +148,18 @@ def is_complete(spec: Spec) -> bool:
 
 def _has(kind: str, spec: Spec) -> bool:
     """Say whether a spec, or any spec within it, is of this kind."""
-    return isinstance(spec, tuple) and (spec[0] == kind or any(_has(kind, part) for part in spec[1:]))
+    if not isinstance(spec, tuple):
+        return False
+    parts = [member for _, member in spec[1:]] if spec[0] == "dict" else spec[1:]  # a key is no kind
+    return spec[0] == kind or any(_has(kind, part) for part in parts)
 
 
 def without_values(spec: Spec) -> Spec:
     """Return the spec without the values of its floats and strings, which may change from step to step."""
     if spec[:1] in (("float",), ("str",)):
         return spec[:1]
+    if spec[:1] == ("dict",):
+        return ("dict", *[(key, without_values(member)) for key, member in spec[1:]])
     return tuple(without_values(part) if isinstance(part, tuple) else part for part in spec)
 
 

@@ -66,9 +66,7 @@ class _Exchange:
 # The operator is one for the whole process, which may hold a pip-installed Quickstep beside the node's.
 _exchange: ContextVar[_Exchange] = vars(torch.ops.quickstep).setdefault("_exchange", ContextVar("quickstep_exchange"))
 #: The host's matmuls whose kernels a trace can't see into, by the names that `quickstep::product` is given.
-MATMULS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault(
-    "_products", {}
-)
+MATMULS: dict[str, Callable[[Tensor, Sequence[Tensor]], Tensor]] = vars(torch.ops.quickstep).setdefault("_products", {})
 
 
 def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -265,4 +265,4 @@ def _is_close(actual: Sketch, expected: Sketch) -> bool:
     """
     if expected.has_nan:
         return actual.has_nan
-    return actual.distance(expected) <= (0 if expected.is_exact else _REPLAY_TOLERANCE * expected.size)
+    return actual.distance(expected) <= (0 if expected.is_exact else _REPLAY_TOLERANCE * expected.norm)

@@ -14,7 +14,7 @@ _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HUBS = ("huggingface.co", "www.huggingface.co", "hf.co")
 #: The first words of the Hub's own pages. No owner has one of these names.
 _HUB_PAGES = frozenset(
-    "api blog collections datasets docs enterprise join learn login models new organizations papers posts pricing "
+    "api blog collections datasets docs enterprise join learn login models organizations papers posts pricing "
     "settings spaces tasks".split()
 )
 #: In a link, a revision follows each of these words.

@@ -37,7 +37,7 @@ def clean_variant(variant: str) -> str:
     variant = variant.strip()
     keep_private(variant)
     if not re.fullmatch(r"[\w.-]{0,64}", variant, re.ASCII):
-        raise UserError(f"{variant[:80]!r} is not a variant's name, which has only letters, digits, dots and dashes.")
+        raise UserError(f"{variant[:80]!r} is not a variant's name, which has only letters, digits, and . _ or -.")
     return variant
 
 

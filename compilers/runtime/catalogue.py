@@ -115,7 +115,7 @@ class Catalogue:
             # Try sizes of 1 raised to 2, then the call's own sizes, and last those with no axis free.
             free = named or _free_axes(block, call)
             trace = None
-            grown = _example_shapes(shapes, named)
+            grown = _example_shapes(shapes, named, self._known(key))
             if grown != shapes:
                 trace = _trace(block, call, options, host, grown, free, pace)
             if not isinstance(trace, Trace) or fit(trace) is None:
@@ -189,15 +189,24 @@ def _free_axes(block: Block, call: Call) -> FreeAxes:
     return [list(range(tensor.ndim - 1 if ends_in_width(tensor) else tensor.ndim)) for tensor in call.tensors]
 
 
-def _example_shapes(shapes: Shapes, named: FreeAxes | None) -> Shapes:
+def _example_shapes(shapes: Shapes, named: FreeAxes | None, earlier: list[Trace | Refusal]) -> Shapes:
     """Return the shapes to trace with. Batch 1 becomes 2, because sizes 0 and 1 are specialised.
 
-    Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1.
+    Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1. The program
+    depends on which inputs do. So a block that is traced again, as after an update of the host, follows its `earlier`
+    trace in that, and keeps its packages.
     """
     first = shapes[0] if shapes else ()
     batch = 2 if named or not first else max(2, first[0])
-    has_batch_one = all(shape[0] < 2 for shape in shapes if shape)
-    free = named or [[0] if has_batch_one else [] for _ in shapes]
+    examples = [trace.example for trace in earlier if isinstance(trace, Trace) and trace.example]
+    batched = next((example for example in examples if example[0] and example[0][0] > 1), None)
+    if named:
+        free = named
+    elif batched:
+        free = [[] if list(sizes[:1]) == [1] else [0] for sizes in batched]
+    else:
+        has_batch_one = all(shape[0] < 2 for shape in shapes if shape)
+        free = [[0] if has_batch_one else [] for _ in shapes]
     pairs = zip(shapes, free, strict=True)
     return [tuple(batch if n == 1 and axis in axes else n for axis, n in enumerate(shape)) for shape, axes in pairs]
 

@@ -71,7 +71,9 @@ class Plan:
             (slot for slot, site in enumerate(trace.call_outs) if site.kind in ("kernel", "patch")), None
         )
         #: Why no CUDA graph can hold this block, if none can.
-        self.uncapturable_reason = "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        self.uncapturable_reason = (
+            "packages made with `spaces` bind their weights at each call" if self.is_foreign else None
+        )
         if not all(host.options.may_capture(site.kernel) for site in trace.call_outs):
             self.uncapturable_reason = "the chosen attention kernel is not known to be safe in one"
         if any(site.kind != "kernel" for site in trace.call_outs):

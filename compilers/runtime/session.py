@@ -264,7 +264,9 @@ class Session:
             if functional.not_worth_building:
                 decision.positions = call.positions
                 raise Fallback(functional.not_worth_building)
-            if call.has_objects and not self._context.catalogue.admit_object_values(type(module), call, host.blocks.max_builds):
+            if call.has_objects and not self._context.catalogue.admit_object_values(
+                type(module), call, host.blocks.max_builds
+            ):
                 call = Call(module, functional.args, functional.kwargs, host.options.name, depth=0)
             standing = site.current_decision(module, call, host.options.view(module, call.options))
             decision = standing or self._read(site, module, call)

@@ -265,12 +265,18 @@ class Tracer(TorchDispatchMode):
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Say whether two views of one tensor have an element in common, at the example's sizes."""
+    """Say whether two views of one tensor have a byte in common, at the example's sizes."""
 
     def plain(sizes: Sequence[Any]) -> list[Any]:
         return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
 
-    marks = torch.zeros(plain([a.untyped_storage().nbytes()])[0] // a.element_size(), dtype=torch.bool)
-    first, second = (marks.as_strided(plain(t.shape), plain(t.stride()), *plain([t.storage_offset()])) for t in (a, b))
+    def bytes_of(view: Tensor) -> Tensor:
+        """Return the marks of a view's bytes. Two views may differ in dtype."""
+        width = view.element_size()
+        strides, (offset,) = plain(view.stride()), plain([view.storage_offset()])
+        return marks.as_strided([*plain(view.shape), width], [*[width * n for n in strides], 1], width * offset)
+
+    marks = torch.zeros(plain([a.untyped_storage().nbytes()]), dtype=torch.bool)
+    first, second = bytes_of(a), bytes_of(b)
     first.fill_(True)
     return bool(second.any())

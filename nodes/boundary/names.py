@@ -120,7 +120,7 @@ NAMES: dict[Feature, dict[str, str]] = {
         "server": "number client_id queue_updated API_NODE",
         "comfy_execution.progress": "get_progress_state dynprompt",
         "comfy.samplers": "CFGGuider model_patcher",
-        "comfy.model_management": "interrupt_current_processing get_total_memory",
+        "comfy.model_management": "interrupt_current_processing get_total_memory soft_empty_cache",
         "folder_paths": "get_temp_directory",
     },
     Feature.ROUTES: {"server": "PromptServer instance routes app", "comfy.model_management": "get_torch_device"},

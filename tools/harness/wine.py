@@ -1,4 +1,4 @@
-"""Windows' Python and torch under Wine. Uses the standard library alone. See docs/development.md for what it can show."""
+"""Windows' Python and torch under Wine. Uses the standard library alone. See docs/development.md for its limits."""
 
 import os
 import shutil

@@ -173,9 +173,8 @@ def _complaints_as_errors() -> Iterator[None]:
     def keep_back(record: logging.LogRecord) -> bool:
         """Collect a complaint in place of logging it. Say whether the record is to be logged."""
         is_complaint = record.thread == thread and record.levelno >= logging.WARNING and record.module == "attention"
-        message = record.getMessage()
         if is_complaint:
-            complaints.append(message)
+            complaints.append(record.getMessage())
         return not is_complaint
 
     logging.root.addFilter(keep_back)

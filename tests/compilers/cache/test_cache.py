@@ -139,6 +139,7 @@ def test_a_slow_build_is_timed_again_after_a_change(change, interpreter, tmp_pat
     clock = SimpleNamespace(now=0.0, compiled=1.0)
     interpreter.spoil = lambda outputs: setattr(clock, "now", clock.now + clock.compiled) or outputs
     monkeypatch.setattr(Cpu, "clock", lambda self: clock.now)
+    monkeypatch.setattr(Cpu, "driver_program", "nvidia-smi")
     model = Compiled(Net(), "auto")
     for _ in range(3):
         model.new_run()

@@ -170,7 +170,8 @@ def test_the_gain_is_that_of_the_whole_step(clock):
     model.new_run()
     model(tokens(100))
     clock.now += 2  # outside the blocks, which took 1 s in place of 2
-    assert model.session.report.gain() == pytest.approx((4 / 3, 1.0 - 2))  # two eager blocks ran for comparison
+    comparisons = 1 + 0.2 + 0.1  # one whole eager block, and one on 20 tokens each way
+    assert model.session.report.gain() == pytest.approx((4 / 3, 1.0 - comparisons))
 
 
 def test_the_gain_has_graphs_and_attention_and_stays_within_their_ratios(clock):
