@@ -192,9 +192,9 @@ def _free_axes(block: Block, call: Call) -> FreeAxes:
 def _example_shapes(shapes: Shapes, named: FreeAxes | None, earlier: list[Trace | Refusal]) -> Shapes:
     """Return the shapes to trace with. Batch 1 becomes 2, because sizes 0 and 1 are specialised.
 
-    Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1. The program
-    depends on which inputs do. So a block that is traced again, as after an update of the host, follows its `earlier`
-    trace in that, and keeps its packages.
+    Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1. The
+    program depends on which inputs do. So a block that is traced again, as after an update of the host, follows its
+    `earlier` trace in that, and keeps its packages.
     """
     first = shapes[0] if shapes else ()
     batch = 2 if named or not first else max(2, first[0])
