@@ -8,16 +8,13 @@ from typing import Any
 
 from ..compilers.support.environment import unquoted
 from ..compilers.support.errors import UserError
-from ..compilers.support.reasons import Code
+from ..compilers.support.reasons import UNBUILT, Code
 from ..compilers.support.reporter import Reporter
 from ..switch import read_switch
 from .server import Server, own_server
 
 _BUILDING_NODES = ("ApplyStableFastUnet", "ApplyStableFastControlNet", "ApplyStableFastVAE")
 _OUR_NODES = (*_BUILDING_NODES, "LoadAOTIBlocks")
-#: The reasons that leave a block without a build which it could have had.
-_UNBUILT = {Code.MISSING_TOOLS, Code.BUILD_FAILED, Code.BUILD_DIED, Code.DISK_FULL, Code.NO_MEMORY, Code.NOT_LOADED}
-_UNBUILT |= {Code.DIFFERS, Code.DIFFERED_LATE, Code.TRACE_FAILED, Code.OWN_ERROR}
 _MAX_BYTES = 64 * 2**20
 
 
@@ -62,7 +59,7 @@ def require_backend(backend: str, job: dict[str, Any]) -> None:
     runs = [run for network in job["networks"] for run in network["runs"]]
     reasons = [reason for run in runs for reason in run["reasons"]]
     for reason in [*reasons, *job["remarks"]]:
-        if Code(reason["code"]) in _UNBUILT:
+        if Code(reason["code"]) in UNBUILT:
             raise UserError(f"Not all blocks were built with {backend}: {reason['details'].removesuffix('.')}.")
     if others := {name for run in runs for name in run["backends"]} - {backend}:
         raise UserError(f"Some blocks ran on {' and '.join(sorted(others))} from a repository, and not on {backend}.")

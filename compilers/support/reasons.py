@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Code(str, Enum):
     """The kinds of reason and remark.
 
-    Routes show these values, so they must stay. `nodes/words.py` has an artist's words for each.
+    Routes show these values, so they must stay. `nodes/words.py` has an artist's words for each but the remarks.
     """
 
     # Why blocks ran uncompiled
@@ -45,6 +45,13 @@ class Code(str, Enum):
     LOSSY = "lossy"
     ATTENTION_KEPT = "attention_kept"
     KERNEL_DROPPED = "kernel_dropped"
+
+
+#: The reasons that leave a block without a build which it could have had. `warm --backend` fails on these.
+UNBUILT = frozenset(
+    {Code.MISSING_TOOLS, Code.BUILD_FAILED, Code.BUILD_DIED, Code.DISK_FULL, Code.NO_MEMORY, Code.NOT_LOADED}
+    | {Code.DIFFERS, Code.DIFFERED_LATE, Code.TRACE_FAILED, Code.OWN_ERROR}
+)
 
 
 class Reason(NamedTuple):

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...compilers.blocks.host import FunctionalCall
+from .unfollowed import unfollowed
 
 #: LTX's modules each have a dictionary of this name, by thread.
 STATE = "temporal_cache_state"
@@ -129,18 +130,27 @@ class State:
     def __init__(self) -> None:
         self._kept: dict[int, Any] = {}
 
+    @unfollowed
     def get(self, thread: int, default: Any = None) -> Any:
         """Return a thread's state, or `default` if it has none."""
         return self._kept.get(thread, default)
 
+    @unfollowed
     def pop(self, thread: int, default: Any) -> Any:
         """Remove and return a thread's state, or return `default` if it has none."""
         return self._kept.pop(thread, default)
 
+    @unfollowed
     def __setitem__(self, thread: int, value: Any) -> None:
         self._kept[thread] = value
 
 
+def traced_attributes(module: nn.Module) -> dict[str, Any]:
+    """Return what a traced copy of a module has in place of the attribute in which it keeps frames, if it has one."""
+    return {STATE: State()} if STATE in vars(module) else {}
+
+
+@unfollowed
 def exchange(block: nn.Module, states: list[Any]) -> list[Any]:
     """Give a block's modules these states for this thread, and return those that they had."""
     thread, holders = threading.get_ident(), _states(block)

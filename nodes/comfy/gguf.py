@@ -22,6 +22,7 @@ from ...compilers.blocks.parts import Layer
 from ...compilers.blocks.values import describe, qualified_name
 from ...compilers.support.digests import digest
 from ...compilers.support.errors import Fallback
+from .unfollowed import unfollowed
 
 _PACKED, _BIAS = "weight:packed", "bias"
 #: The other formats look their values up in a constant tensor, which is no input of the program.
@@ -60,6 +61,7 @@ class UnpackingLinear(nn.Module):
         return multiply(self, self.identity, x)
 
 
+@unfollowed
 def multiply(twin: Any, identity: str, x: Tensor) -> Tensor:
     """Unpack a twin's weight and apply the layer to `x`, through a call-out if it has LoRAs.
 

@@ -10,25 +10,11 @@ from ...compilers.passes.host import HostPasses
 from ..boundary.names import is_cancel
 from ..jobs import network_for
 from ..unused import note_use
-from . import frames, gguf, packed, substitutions
 from .adapters import adapter_for
 from .kitchen import decompositions
 from .kitchen.folding import with_activations_folded
 from .substitutions import is_stock
 
-#: The functions that a trace doesn't follow, by module.
-_UNFOLLOWED = {
-    "comfy.model_management": "throw_exception_if_processing_interrupted cast_to get_free_memory",
-    "comfy.ops": "cast_bias_weight uncast_bias_weight",
-    packed.__name__: "multiply",
-    gguf.__name__: "multiply",
-    "comfy_kitchen.tensor.base": "from_float __new__ __init__ __torch_dispatch__",  # for 8-bit layers outside blocks
-    frames.__name__: "exchange get pop __setitem__",
-    substitutions.__name__: "is_known is_stock",  # a trace's key says which originals are known
-    "_thread": "get_ident",  # by which LTX's VAE finds its `frames.State`
-    "comfy_aimdo.control": "_native_log",  # dynamic VRAM calls this from within any allocation
-}
-UNFOLLOWED = frozenset((module, name) for module, names in _UNFOLLOWED.items() for name in names.split())
 PASSES = HostPasses(with_activations_folded, decompositions.__file__)
 
 

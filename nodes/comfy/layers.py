@@ -33,7 +33,7 @@ METHODS = (*_COMPUTING, "_forward")
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     """Return how a module appears in a trace, and where its weights come from when it computes in `dtype`."""
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
-        return Layer(type(module), {frames.STATE: frames.State()} if frames.STATE in vars(module) else {})
+        return Layer(type(module), frames.traced_attributes(module))
     casts = bool(module.comfy_cast_weights or module.weight_function or module.bias_function)
     base, fetch = _route(module, device)
     needs_cast = casts or fetch is not _cast or base is packed.PackedLinear
@@ -67,6 +67,12 @@ def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
     dense = {"weight": module.weight, "bias": module.bias}
     shapes = {name: tensor.shape for name, tensor in dense.items() if tensor is not None}
     return Layer(base, attributes, shapes, functools.partial(fetch, module, dtype, device), pin, methods=METHODS)
+
+
+def format_name(layer: Any) -> str:
+    """Name the format of a layer's stored weight, such as "int8_tensorwise", "Q4_K" or "bfloat16"."""
+    gguf_type = getattr(getattr(layer.weight, "tensor_type", None), "name", None)
+    return str(getattr(layer, "quant_format", None) or gguf_type or str(layer.weight.dtype).removeprefix("torch."))
 
 
 def has_foreign_functions(layer: Any) -> bool:

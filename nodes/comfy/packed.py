@@ -19,6 +19,7 @@ from ...compilers.blocks.callouts import MATMULS
 from ...compilers.blocks.values import describe, is_constant
 from ...compilers.support.digests import digest
 from ...compilers.support.errors import Untraceable
+from .unfollowed import unfollowed
 
 #: All of these formats' kernels are operators. The others' also keep caches, in which a trace would leave fake tensors.
 _TRACEABLE = ("TensorCoreFP8", "TensorCoreMXFP8", "TensorCoreNVFP4", "TensorWiseINT8")
@@ -50,7 +51,7 @@ class Format:
 
     @functools.cached_property
     def name(self) -> str:
-        """A hash of the format, under which `quickstep::matmul` finds its matmul."""
+        """A hash of the format, under which `quickstep::product` finds its matmul."""
         return digest([self.kind.__qualname__, repr(self.settings), repr(self.wrapper), self.names])
 
     @property
@@ -90,8 +91,9 @@ class PackedLinear(nn.Module):
         return multiply(self, self.identity, x, keywords)
 
 
+@unfollowed
 def multiply(twin: PackedLinear, identity: str, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-    """Run a twin's matmul: ComfyUI's own code if that can be traced, and else the operator `quickstep::matmul`.
+    """Run a twin's matmul: ComfyUI's own code if that can be traced, and else the operator `quickstep::product`.
 
     `identity` is passed only so that the caller reads it, which makes it a guard. Raise Untraceable for keywords that
     can't be passed on.

@@ -22,13 +22,14 @@ from ...compilers.support.containment import reason_for
 from ..boundary.names import Feature, has, require
 from ..jobs import running_job
 from . import patched_weights
-from .host import PASSES, UNFOLLOWED, ComfyBlocks, ComfyUser
+from .host import PASSES, ComfyBlocks, ComfyUser
 from .kernels.chooser import Chooser
 from .kernels.contest import Contest
 from .memory import ComfyModelState, state_of_model
 from .options import ComfyOptions
 from .recorder import counting_pauses
 from .substitutions import unknown_originals
+from .unfollowed import unfollowed_functions
 from .vram import ComfyMemory, may_page, waiting_for_stolen_pins
 from .weights import ComfyWeights
 
@@ -63,7 +64,7 @@ class CompiledRun:
             memory=ComfyMemory(),
             user=user,
             passes=PASSES,
-            unfollowed=UNFOLLOWED,
+            unfollowed=unfollowed_functions(),
             unknown_originals=unknown_originals,
         )
         self._session: Session | None = None

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ...compilers.blocks.watch import Watch
 from ...compilers.support.digests import digest
+from .unfollowed import unfollowed
 
 
 class Original(NamedTuple):
@@ -99,11 +100,13 @@ _latest: tuple[Watch, tuple[str, ...]] | None = None
 _held: ContextVar[tuple[str, ...] | None] = ContextVar("quickstep_unknown_originals", default=None)
 
 
+@unfollowed
 def is_stock(function: object) -> bool:
     """Say whether a function is ComfyUI's or torch's own, and not a pack's."""
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("comfy.", "torch."))
 
 
+@unfollowed
 def is_known(substitution: str) -> bool:
     """Say whether a substitution may be made now: it is listed, and all its originals are the ones that we know."""
     return substitution in SUBSTITUTIONS and substitution not in unknown_originals()

@@ -14,6 +14,7 @@ import comfy.samplers
 from torch import Tensor, nn
 
 from ..boundary.net import wrap
+from ..comfy.layers import format_name
 from .outputs import distance
 
 
@@ -85,7 +86,5 @@ def _weight_format(model: nn.Module) -> str:
     counts = Counter[str]()
     for layer in model.modules():
         if isinstance(weight := getattr(layer, "weight", None), Tensor):
-            gguf_type = getattr(getattr(weight, "tensor_type", None), "name", None)
-            name = getattr(layer, "quant_format", None) or gguf_type or str(weight.dtype).removeprefix("torch.")
-            counts[str(name)] += weight.numel()
+            counts[format_name(layer)] += weight.numel()
     return max(counts, key=counts.__getitem__, default="unknown")
