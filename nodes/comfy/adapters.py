@@ -52,7 +52,9 @@ class _Diffusers(Adapter):
     def calls(self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: FixedSizes) -> Iterator[ForeignCall]:
         """Yield the package's calls that together stand for one call of the block.
 
-        Most public packages are fixed at batch 1, and so are called once for each image.
+        Most public packages are fixed at batch 1, and so are called once for each image. Each is a pair of the
+        package's arguments and a function that turns its result back. Raise BuildError if the package has no place for
+        an argument.
         """
         named = self._named(args, kwargs)
         batch = len(next(iter(named.values())))
@@ -75,7 +77,7 @@ class _Diffusers(Adapter):
 
 
 def _refuse(given: dict[str, Any], *names: str) -> None:
-    """Raise BuildError if the call gives any of these arguments.
+    """Raise BuildError if the call gives any of these arguments a value other than None.
 
     The comparison would catch these too, but not under a lossy variant's tolerance.
     """
@@ -238,6 +240,10 @@ _ADAPTERS = {
 
 
 def adapter_for(module: nn.Module, path: str) -> Adapter | None:
-    """Return the adapter from a block to its counterpart in diffusers, or None if we know of none."""
+    """Return the adapter from a block to its counterpart in diffusers, or None if we know of none.
+
+    Only the exact classes of Flux, Wan, Qwen-Image and Lumina match, not subclasses. `path` is the block's in its
+    model.
+    """
     kind = _ADAPTERS.get(f"{type(module).__module__}.{type(module).__name__}")
     return None if kind is None else kind(module, path)

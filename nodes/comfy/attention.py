@@ -62,7 +62,10 @@ def kernel_name(function: Any) -> str:
 
 
 def selected_by(override: Any) -> str:
-    """Name the kernel that an override stands for, if all it does is pick one, as ComfyUI's own does. Else PATCH."""
+    """Name the kernel that an override stands for, if all it does is pick one, as ComfyUI's own does. Else PATCH.
+
+    The name is the qualified one, as from `kernel_name`.
+    """
     if getattr(override, "__module__", None) != "comfy.model_patcher" or not inspect.isfunction(override):
         return PATCH
     cells = override.__closure__ or ()
@@ -122,7 +125,10 @@ class Attention:
         return usual if self.allows_approximation else usual | {"low_precision_attention": False}
 
     def is_sdpa(self, function: Callable[..., Tensor]) -> bool:
-        """Say whether torch's function, built into a package, computes what this kernel of ComfyUI's would."""
+        """Say whether torch's function, built into a package, computes what this kernel of ComfyUI's would.
+
+        Only "attention_pytorch" can pass, and on a CPU the slicing kernels where no flag chose them.
+        """
         kernel = function.__name__
         if function.__module__ != _MODULE or not is_known(kernel) or self.has_unknown_arguments or disabled_attention():
             return False
@@ -153,7 +159,10 @@ class Attention:
         return has_flash and order[0] == SDPBackend.FLASH_ATTENTION and self.mask is None and self.width <= 256
 
     def by_heads(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Return views of the queries, keys, values and mask as torch's function takes them."""
+        """Return views of the queries, keys, values and mask as torch's function takes them.
+
+        q, k and v are (batch, heads, tokens, width). The mask has four axes, or is None.
+        """
         q, k, v, mask = self.q, self.k, self.v, self.mask
         if not self.has_heads:
             q, k, v = (tensor.flatten(2).unflatten(-1, (-1, self.width)).transpose(1, 2) for tensor in (q, k, v))

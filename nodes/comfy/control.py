@@ -40,7 +40,8 @@ class ControlBlocks(ComfyBlocks):
         """Give each stage of an SD ControlNet options of its own.
 
         The network passes none, so its transformers write into a default argument that outlasts the call. A CUDA graph
-        of the whole step could not repeat that write.
+        of the whole step could not repeat that write. Nothing is rewritten if ComfyUI's code for a stage is not as we
+        know it, or a pack has put entries into that default.
         """
         if not has(Feature.UNET_LAYOUT) or not is_known(CONTROL_STAGE):
             return {}
@@ -66,7 +67,10 @@ def base_class() -> Any:
 
 
 def network_of(control: Any) -> nn.Module | None:
-    """Return the network of a ControlNet, or None if it is not of a kind that gains from compiling."""
+    """Return the network of a ControlNet, or None if it is not of a kind that gains from compiling.
+
+    None is for a ControlLora, and for anything without a module as its `control_model`, such as a T2I adapter.
+    """
     if not isinstance(control, base_class()) or isinstance(control, comfy.controlnet.ControlLora):
         return None
     network = getattr(control, "control_model", None)
@@ -89,12 +93,18 @@ def new_run(network: nn.Module, settings: Settings, node_ids: Sequence[str]) -> 
 
 
 def device_of(args: Any, kwargs: dict[str, Any]) -> torch.device:
-    """Return the device of a call's first tensor argument."""
+    """Return the device of a call's first tensor argument.
+
+    Tensors within lists or dicts don't count. Raise StopIteration if there is none.
+    """
     return next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
 def compiled_control(control: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    """Return a copy of a ControlNet whose network runs compiled, or the ControlNet itself if it would gain nothing."""
+    """Return a copy of a ControlNet whose network runs compiled, or the ControlNet itself if it would gain nothing.
+
+    The copy shares the original's weights and previous ControlNet. In the second case, the user is told why.
+    """
     if (original := network_of(control)) is None:
         pass_on(node_ids, "ControlNet", no_gain_reason(control))
         return control

@@ -47,7 +47,10 @@ class _Wan(Window):
     """The window for Wan, whose blocks all write into one list, at a position that they move on."""
 
     def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
-        """Pass the block its own slots of the list. None means that the call has no list."""
+        """Pass the block its own slots of the list. None means that the call has no list.
+
+        A call whose first slot is not yet full is marked to run eagerly.
+        """
         cache = others.pop("feat_cache", None)
         position = others.pop("feat_idx", None)
         if cache is None or position is None:
@@ -78,7 +81,10 @@ class _Hunyuan(Window):
     """The window for HunyuanVideo, whose convolutions take frames off the front of one list and add to another."""
 
     def functionalize(self, x: Tensor, others: dict[str, Any]) -> FunctionalCall | None:
-        """Pass the block the frames at the front of the list, one entry for each of its convolutions."""
+        """Pass the block the frames at the front of the list, one entry for each of its convolutions.
+
+        A call with only one of the two lists is at an end of the video, and is marked to run eagerly.
+        """
         old = others.pop("conv_carry_in", None)
         new = others.pop("conv_carry_out", None)
         mine = None if old is None else old[: self._count(is_carried)]
@@ -146,13 +152,19 @@ class State:
 
 
 def traced_attributes(module: nn.Module) -> dict[str, Any]:
-    """Return what a traced copy of a module has in place of the attribute in which it keeps frames, if it has one."""
+    """Return what a traced copy of a module has in place of the attribute in which it keeps frames, if it has one.
+
+    That is a new, empty `State`, by the attribute's name, and only for LTX's modules. Others get an empty dict.
+    """
     return {STATE: State()} if STATE in vars(module) else {}
 
 
 @unfollowed
 def exchange(block: nn.Module, states: list[Any]) -> list[Any]:
-    """Give a block's modules these states for this thread, and return those that they had."""
+    """Give a block's modules these states for this thread, and return those that they had.
+
+    There is one for each module that keeps frames, in the order of `modules()`. None stands for no state.
+    """
     thread, holders = threading.get_ident(), _states(block)
     before = [holder.pop(thread, None) for holder in holders]
     for holder, state in zip(holders, states, strict=True):

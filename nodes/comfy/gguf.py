@@ -83,7 +83,11 @@ def patch_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None, layer: An
 
 
 def can_unpack_in_graph(layer: Any) -> bool:
-    """Say whether a GGUF layer is a linear one whose weight a program can unpack, with a plain bias or none."""
+    """Say whether a GGUF layer is a linear one whose weight a program can unpack, with a plain bias or none.
+
+    Its type must be in `_FORMATS`. A LoRA on the weight is allowed, but none on the bias, and no weight or bias
+    function.
+    """
     if not isinstance(layer, nn.Linear) or _format_name(layer.weight) not in _FORMATS:
         return False
     is_bias_dense = layer.bias is None or _format_name(layer.bias) in ("", "F32", "F16")
@@ -95,7 +99,10 @@ def can_unpack_in_graph(layer: Any) -> bool:
 def layer_for(
     layer: Any, dtype: torch.dtype, device: torch.device, attributes: dict[str, Any], pin: Any, methods: tuple[str, ...]
 ) -> Layer:
-    """Return how a GGUF layer appears in a trace: as an `UnpackingLinear`, whose input is the packed bytes."""
+    """Return how a GGUF layer appears in a trace: as an `UnpackingLinear`, whose input is the packed bytes.
+
+    `attributes` are added to that module's. `pin` and `methods` go into the `Layer`, and `dtype` is not used.
+    """
     form = _format_of(layer)
     has_patches = bool(getattr(layer.weight, "patches", None))
     stored = _stored(layer)
@@ -140,7 +147,10 @@ def _format_of(layer: Any) -> Format:
 
 @functools.lru_cache(maxsize=1024)
 def _is_traceable(form: Format, size: tuple[int, ...], dtype: torch.dtype) -> bool:
-    """Say whether the pack unpacks with torch's operators alone. A fork may launch kernels of its own."""
+    """Say whether the pack unpacks with torch's operators alone. A fork may launch kernels of its own.
+
+    It is tried on a meta tensor of the packed `size` and `dtype`, and any error means no.
+    """
     try:
         return form.unpack(torch.empty(size, dtype=dtype, device="meta"), torch.float32).shape == form.shape
     except Exception:

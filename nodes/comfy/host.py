@@ -19,7 +19,10 @@ PASSES = HostPasses(with_activations_folded, decompositions.__file__)
 
 
 def is_patched(network: nn.Module) -> bool:
-    """Say whether another pack's code runs in a network, through a hook or in the place of a `forward`."""
+    """Say whether another pack's code runs in a network, through a hook or in the place of a `forward`.
+
+    Any forward hook, or `forward` set on an instance, counts, even if it is ComfyUI's own.
+    """
     modules = list(network.modules())
     has_hooks = any("forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in modules)
     return has_hooks or not all(map(is_stock, {type(each).forward for each in modules}))

@@ -31,7 +31,11 @@ METHODS = (*_COMPUTING, "_forward")
 
 
 def read_layer(module: Any, dtype: torch.dtype, device: torch.device) -> Layer:
-    """Return how a module appears in a trace, and where its weights come from when it computes in `dtype`."""
+    """Return how a module appears in a trace, and where its weights come from when it computes in `dtype`.
+
+    It is opaque if its own Python must run: for an embedding, a class or cast that we don't know, or a pack's weight
+    functions. It has no `fetch` if its stored weights serve as they are.
+    """
     if not isinstance(module, comfy.ops.CastWeightBiasOp):
         return Layer(type(module), frames.traced_attributes(module))
     casts = bool(module.comfy_cast_weights or module.weight_function or module.bias_function)
@@ -125,7 +129,8 @@ def _route_quantised(module: Any, device: torch.device) -> tuple[type[nn.Module]
 def _can_widen_in_graph(module: Any) -> bool:
     """Say whether an fp8 weight may go in as it is stored, to be widened just before its matmul.
 
-    Under dynamic VRAM, ComfyUI adds a LoRA to the widened weight, and multiplies by the sum without rounding it.
+    Under dynamic VRAM, ComfyUI adds a LoRA to the widened weight, and multiplies by the sum without rounding it. So a
+    layer with such a LoRA may not, and nor may MXFP8.
     """
     has_paged_lora = any(getattr(module, f"{name}_lowvram_function", None) for name in ("weight", "bias"))
     return "FP8" in module.layout_type and "MXFP8" not in module.layout_type and not has_paged_lora
@@ -198,7 +203,8 @@ def _borrow(module: Any, stack: ExitStack, plain: Callable[..., list[Tensor]], *
     """Have ComfyUI produce the weight and the bias, and `plain` turn them into the program's inputs.
 
     `how` is the weight's dtype, the device and the bias's dtype. It goes to `cast_bias_weight`, as does `more`. The
-    results are valid until the stack closes.
+    results are valid until the stack closes. Weights that `patched_weights` has kept are used in place of a cast, and a
+    new cast is offered to it.
     """
     cast = (*how, *more.items())
     device = how[1]
@@ -234,7 +240,7 @@ def _dequantise_gguf(module: Any, dtype: torch.dtype, device: torch.device, stac
 
 
 def _pin(module: Any, device: torch.device, stack: ExitStack) -> Sequence[Tensor] | None:
-    """Keep a layer's stored tensors in place until the stack closes, and return them.
+    """Keep a layer's stored tensors in place until the stack closes, and return them in `packed.tensors_of`'s order.
 
     None means that they are paged out, or are patched at each call.
     """

@@ -48,7 +48,8 @@ class ComfyModelState(ModelState):
     def list_as_loaded(self, device: torch.device) -> None:
         """List an empty model among ComfyUI's loaded ones, and give the memory up when ComfyUI unloads it.
 
-        A callback on the real model would not do: a clone without our node may be the one that is unloaded.
+        A callback on the real model would not do: a clone without our node may be the one that is unloaded. Nothing is
+        done if it is listed already, if nothing is kept, or if this ComfyUI lacks `Feature.UNLOADING`.
         """
         if self._token is not None or not (self or self._small_weights) or not has(Feature.UNLOADING):
             return
@@ -93,7 +94,10 @@ _memories: weakref.WeakKeyDictionary[Any, ComfyModelState] = weakref.WeakKeyDict
 
 
 def release_all() -> None:
-    """Give up what is kept for every model. The next run of each makes it again."""
+    """Give up what is kept for every model. The next run of each makes it again.
+
+    This also has ComfyUI empty torch's cache.
+    """
     for memory in list(_memories.values()):
         memory.release()
     comfy.model_management.soft_empty_cache()

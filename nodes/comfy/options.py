@@ -37,7 +37,11 @@ class ComfyOptions(HostOptions):
     chooser: Chooser | None = None
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
-        """Return the options as this block's trace sees them: with the bookkeeping sealed, and with who attends."""
+        """Return the options as this block's trace sees them: with the bookkeeping sealed, and with who attends.
+
+        Blocks of ComfyUI's attention module get nearly all but their patches sealed, and all get one made-up position.
+        `options` is not changed.
+        """
         view = {name: _sealed(name) if name in _BOOKKEEPING else value for name, value in options.items()}
         if type(module).__module__ == _ATTENTION:  # it copies all the options, for its patches
             view = {name: value if name in _PATCHES or value is None else _sealed(name) for name, value in view.items()}
@@ -62,7 +66,10 @@ class ComfyOptions(HostOptions):
         return key not in _MADE_UP or module.startswith("comfy.") or module == attention.__name__
 
     def replayable(self, options: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the options for a CUDA graph of the whole step, or None if they hold a wrapper or more than data."""
+        """Return the options for a CUDA graph of the whole step, or None if they hold a wrapper or more than data.
+
+        In the copy, the bookkeeping is sealed, "wrappers" is empty, and "prefetch_dynamic_vbars" is left out.
+        """
         # A replayed step has all its weights in place, and so nothing to prefetch.
         unread = _BOOKKEEPING | {"prefetch_dynamic_vbars"}
         plain = {name: value for name, value in options.items() if name not in unread}
@@ -81,7 +88,8 @@ class ComfyOptions(HostOptions):
     def choosing(self, options: dict[str, Any]) -> Iterator[bool]:
         """Make the chooser the attention override in this context, unless there is one. Yield whether it chooses.
 
-        Only blocks get the chooser. So the options of the whole step stay plain data, as its graph needs.
+        Only blocks get the chooser. So the options of the whole step stay plain data, as its graph needs. The override
+        is written into `options`, and taken out afterwards. The chooser is also told the noise level.
         """
         if self.chooser is None or attention.OVERRIDE in options:
             if self.chooser is not None and not self._may_choose(options):
@@ -109,7 +117,10 @@ class ComfyOptions(HostOptions):
 
     @contextlib.contextmanager
     def answering_first_attention(self, options: dict[str, Any], answer: Any) -> Iterator[None]:
-        """Have the first attention call in this context return `answer`, and run no kernel or override."""
+        """Have the first attention call in this context return `answer`, and run no kernel or override.
+
+        This swaps the override in `options`, so only calls that are given that dict count.
+        """
 
         def answer_once(*args: Any, **kwargs: Any) -> Any:
             restore()
@@ -130,7 +141,7 @@ class ComfyOptions(HostOptions):
     def for_trial(self, options: dict[str, Any], has_patches: bool) -> dict[str, Any]:
         """Copy the options for a run that the user didn't ask for. With `has_patches`, no attention patch runs.
 
-        The chooser stays out too, since it counts its calls.
+        The chooser stays out too, since it counts its calls. The copy is shallow.
         """
         copy = {name: value for name, value in options.items() if value is None or value is not self.chooser}
         return copy | {attention.OVERRIDE: attention.without_patch} if has_patches else copy
@@ -159,6 +170,8 @@ def _mine(module: nn.Module, options: dict[str, Any], name: str, table: dict[Any
     """Reduce one dict of `patches_replace` to the entry that applies to this block, under `_POSITION`.
 
     So blocks without one share their trace. Dicts for anything but attention stay whole.
+
+    It is empty if none applies. If several do, as for a stack of transformer blocks, only the first is kept.
     """
     if name not in ("attn1", "attn2"):
         return table

@@ -143,7 +143,11 @@ def wrapper_of(weight: Any) -> tuple[Any, Any] | None:
 
 
 def tensors_of(layer: Any, weight: Any, bias: Tensor | None) -> dict[str, Tensor]:
-    """Return by name the plain tensors of a layer that has this weight and bias: the weight's parts, scales, bias."""
+    """Return by name the plain tensors of a layer that has this weight and bias: the weight's parts, scales, bias.
+
+    A part is named "weight:" and its attribute, and a plain weight "weight:" alone. All the layer's other parameters
+    count as scales. Any that is None is left out.
+    """
     inner = {name: getattr(weight, name) for name in weight.__tensor_flatten__()[0]} if is_wrapper(weight) else None
     scales = {name: getattr(layer, name, None) for name in (*layer._parameters, "scale_weight", "scale_input")}
     named = {f"weight:{name}": tensor for name, tensor in (inner or {"": weight}).items()} | scales | {"bias": bias}

@@ -53,7 +53,7 @@ def patched_by(patcher: Any) -> Iterator[None]:
     """Keep and use weights for the patcher's LoRAs within this context.
 
     Nothing is kept or used beside a scheduled LoRA, which writes into the stored weights. If memory is short, our own
-    copies are dropped first.
+    copies are dropped first. That means host RAM, and all models' copies.
     """
     group = getattr(patcher, "current_hooks", None)
     has_hooks = bool(getattr(group, "hooks", None) or getattr(patcher, "hook_backup", None))
@@ -67,7 +67,11 @@ def patched_by(patcher: Any) -> Iterator[None]:
 
 
 def take(layer: Any, device: torch.device, cast: Hashable) -> Pair | None:
-    """Return the layer's kept weight and bias on the device, or None if ComfyUI must produce them."""
+    """Return the layer's kept weight and bias on the device, or None if ComfyUI must produce them.
+
+    `cast` holds the arguments of ComfyUI's cast, and must be as at `keep`. A paged layer's are there only after
+    `upload`.
+    """
     kept = _paged.get(layer)
     if kept is not None and kept.uploaded is not None:
         return (kept.uploaded[0], kept.uploaded[1]) if kept.cast == cast else None
@@ -86,7 +90,11 @@ def take(layer: Any, device: torch.device, cast: Hashable) -> Pair | None:
 
 
 def keep(layer: Any, weight: Tensor, bias: Tensor | None, cast: Hashable) -> None:
-    """Keep what ComfyUI's cast has just given, if it would do the same work again at the next step."""
+    """Keep what ComfyUI's cast has just given, if it would do the same work again at the next step.
+
+    The copy is in host RAM, and `cast` holds the cast's arguments. Nothing is kept outside `patched_by`, during a
+    capture, for a pack's patches, for a weight that is larger than the stored one, or if RAM is short.
+    """
     if is_capturing():
         return
     if is_paged(layer, weight.device):
@@ -106,7 +114,10 @@ def has_paged(network: nn.Module) -> bool:
 
 
 def to_upload(layers: Sequence[Any], device: torch.device) -> list[Any]:
-    """Return the paged layers whose kept weights serve now. The memory of outdated ones goes back to ComfyUI."""
+    """Return the paged layers whose kept weights serve now. The memory of outdated ones goes back to ComfyUI.
+
+    A layer for which dynamic VRAM has room is left out. Its kept weights may be copied into its pages here.
+    """
     serving = []
     for layer in [layer for layer in layers if layer in _paged]:
         from . import pins
@@ -123,7 +134,10 @@ def to_upload(layers: Sequence[Any], device: torch.device) -> list[Any]:
 
 
 def upload(layers: Sequence[Any], others: Sequence[Any], stream: Any, device: torch.device, stack: ExitStack) -> None:
-    """Send these layers' kept weights to the GPU, behind what ComfyUI has prefetched of the `others`."""
+    """Send these layers' kept weights to the GPU, behind what ComfyUI has prefetched of the `others`.
+
+    `layers` come from `to_upload`. `take` finds their weights until the stack closes.
+    """
     from . import pins
 
     for kept, tensors in pins.upload([_paged[layer] for layer in layers], others, stream, device):
@@ -132,7 +146,10 @@ def upload(layers: Sequence[Any], others: Sequence[Any], stream: Any, device: to
 
 
 def free_duplicates(patcher: Any) -> None:
-    """Free the pinned originals of kept layers, which a comparison with the eager block has made."""
+    """Free the pinned originals of kept layers, which a comparison with the eager block has made.
+
+    Only the newest pins can be freed, so this stops at the first that is no duplicate. `patcher` may be None.
+    """
     if _paged and patcher is not None and hasattr(patcher.model, "dynamic_pins"):
         from . import pins
 
@@ -140,7 +157,7 @@ def free_duplicates(patcher: Any) -> None:
 
 
 def _extra_bytes() -> int:
-    """Count the host memory that all kept weights take beyond what ComfyUI had."""
+    """Count the bytes of host RAM that all models' kept weights take beyond what ComfyUI had."""
     return sum(kept.extra_bytes for kept in [*_static.values(), *_paged.values()])
 
 
@@ -184,7 +201,7 @@ def _keep_static(layer: Any, function: Any, pair: Pair, patches: Hashable, cast:
 
 
 def _has_room_for(size: int) -> bool:
-    """Say whether our copies, with `size` more bytes, would take at most half of the memory free without them."""
+    """Say whether our copies, with `size` more bytes, would take at most half of the host RAM free without them."""
     return bool(_extra_bytes() + 2 * size <= psutil.virtual_memory().available)
 
 
@@ -204,7 +221,8 @@ def _static_functions(layer: Any) -> list[Any]:
 def _describe(layer: Any, functions: Sequence[Any]) -> Hashable | None:
     """Return a key that tells these patches from any others.
 
-    None means that nothing may be kept: there are no patches, or they may give other values at each call.
+    None means that nothing may be kept: there are no patches, or they may give other values at each call. It is also
+    None outside `patched_by`, or beside a scheduled LoRA. Weights and patches go in by `id`, not by value.
     """
     patches_id = _patches_id.get()
     if patches_id is None or not functions:

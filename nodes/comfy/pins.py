@@ -41,7 +41,10 @@ def take_over(owner: Any, layer: Any, size: int) -> bool:
 
 
 def give_back(owner: Any, layer: Any) -> bool:
-    """Fill an owner's pin with the layer's own weights, and return it to the layer. Say whether the owner has none."""
+    """Fill an owner's pin with the layer's own weights, and return it to the layer. Say whether the owner has none.
+
+    The owner keeps its pin if the layer has one already, or the sizes differ. A return first waits for the GPU.
+    """
     originals = [layer.weight, layer.bias]
     pin = pin_of(owner)
     if pin is not None and pin_of(layer) is None and pin.nbytes == size_of(originals):
@@ -52,7 +55,10 @@ def give_back(owner: Any, layer: Any) -> bool:
 
 
 def allocate(owner: Any, layer: Any, size: int) -> bool:
-    """Ask ComfyUI for a new pin of `size` bytes for `owner`, which it may refuse. Say whether the owner has a pin."""
+    """Ask ComfyUI for a new pin of `size` bytes for `owner`, which it may refuse. Say whether the owner has a pin.
+
+    Nothing is asked for if the layer's pins are writable.
+    """
     if not layer._pin_state.get("writable"):
         owner._pin_state = layer._pin_state
         comfy.pinned_memory.pin_memory(owner, _SUBSET, size)
@@ -62,7 +68,7 @@ def allocate(owner: Any, layer: Any, size: int) -> bool:
 def fill(owner: Any, tensors: Sequence[Any]) -> list[Any] | None:
     """Copy tensors from the GPU into an owner's pin, and return meta tensors of their shapes and dtypes.
 
-    None means that the owner has no pin of exactly their size.
+    None means that the owner has no pin of exactly their size. Otherwise this waits for the GPU first.
     """
     pin = pin_of(owner)
     if pin is None or pin.nbytes != size_of(tensors):
@@ -96,7 +102,11 @@ def move_to_gpu_if_room(owner: Any, layer: Any, device: torch.device) -> bool:
 
 
 def upload(owners: Sequence[Any], others: Sequence[Any], stream: Any, device: torch.device) -> Iterator[Any]:
-    """Yield each owner with its `tensors` on the GPU. They go into the stream's buffer, behind the `others`' part."""
+    """Yield each owner with its `tensors` on the GPU. They go into the stream's buffer, behind the `others`' part.
+
+    An owner without a pin is skipped. With no stream, each gets new GPU memory. Run the iterator to its end: only then
+    is the stream waited for.
+    """
     offset = sum(_buffer_bytes(layer) for layer in others if not layer._prefetch["resident"])
     for owner in owners:
         # Registering a pin can make ComfyUI unregister others, but frees none.

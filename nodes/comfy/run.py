@@ -40,7 +40,10 @@ _is_suspended = threading.Event()
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """Make our nodes do nothing within this context, in any thread."""
+    """Make our nodes do nothing within this context, in any thread.
+
+    It can't be nested: the first to end ends all.
+    """
     _is_suspended.set()
     try:
         yield
@@ -77,7 +80,8 @@ class CompiledRun:
         """Run the network's blocks compiled within this context, which yields the session.
 
         `patcher` is the one that loaded its weights, if any. It yields None, and does nothing, while we are `suspended`
-        or someone else captures a CUDA graph.
+        or someone else captures a CUDA graph. An error in starting is reported, and raised. Later uses share the first
+        one's session until `close`.
         """
         if _is_suspended.is_set():
             yield None

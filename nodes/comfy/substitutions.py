@@ -102,7 +102,10 @@ _held: ContextVar[tuple[str, ...] | None] = ContextVar("quickstep_unknown_origin
 
 @unfollowed
 def is_stock(function: object) -> bool:
-    """Say whether a function is ComfyUI's or torch's own, and not a pack's."""
+    """Say whether a function is ComfyUI's or torch's own, and not a pack's.
+
+    This goes only by the name of its globals' module. So builtins, partials and comfy_kitchen's functions are not.
+    """
     return str(getattr(function, "__globals__", {}).get("__name__")).startswith(("comfy.", "torch."))
 
 
@@ -113,7 +116,10 @@ def is_known(substitution: str) -> bool:
 
 
 def unknown_originals() -> tuple[str, ...]:
-    """Name the substitutions that must not be made now."""
+    """Name the substitutions that must not be made now.
+
+    An original in a module that is not imported counts as known. Within `looking_once`, the answer is the held one.
+    """
     global _latest
     if (held := _held.get()) is not None:
         return held
@@ -137,7 +143,10 @@ def looking_once() -> Iterator[None]:
 
 
 def source_digest(code: types.CodeType) -> str:
-    """Hash a function's text, which unlike its bytecode is the same in every release of Python."""
+    """Hash a function's text, which unlike its bytecode is the same in every release of Python.
+
+    Blank lines and trailing spaces don't count. All functions whose text can't be read give "no source".
+    """
     try:
         lines = inspect.getsource(code).splitlines()
     except OSError:
@@ -148,7 +157,8 @@ def source_digest(code: types.CodeType) -> str:
 def _is_as_known(original: Original, watch: Watch) -> bool:
     """Say whether an original is the function in its module's file, in a version that we know.
 
-    Also add to the watch all that the answer rests on.
+    Also add to the watch all that the answer rests on. It is also True if the module is not imported, or if the
+    function is missing and no versions are listed.
     """
     watch.entries(sys.modules, [original.module])
     if (module := sys.modules.get(original.module)) is None:

@@ -50,7 +50,10 @@ class _Job:
             self.wraps.append(added)
 
     def takes(self, kind: str, network: nn.Module) -> bool:
-        """Say whether to compile a network of this kind. If another compile node is in the way, report that."""
+        """Say whether to compile a network of this kind. If another compile node is in the way, report that.
+
+        `kind` is "MODEL", "VAE" or "CONTROL_NET". One that is left out counts as having another compile node.
+        """
         if kind in self.left_out or neighbours.is_compiled(network):
             _pass_over(kind, network, _OTHER_COMPILER)
             return False
@@ -74,7 +77,11 @@ def _pass_over(kind: str, network: object, reason: Reason) -> None:
 
 @contextmanager
 def switched_on(settings: Settings, left_out: set[str]) -> Iterator[None]:
-    """Run networks compiled within this context, except the kinds `left_out`: "MODEL", "VAE" or "CONTROL_NET"."""
+    """Run networks compiled within this context, except the kinds `left_out`: "MODEL", "VAE" or "CONTROL_NET".
+
+    `settings.cuda_graph` counts only for VAEs: the others ask for graphs anyway. `settings.attention` counts only for
+    models. This can't be nested, and ends all open runs as it ends.
+    """
     global _job
     require(Feature.BLOCKS)
     _job = job = _Job(settings, left_out)
@@ -140,7 +147,10 @@ def _clean_up(plain: Plain, patcher: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
-    """Answer a pack that asks for Quickstep by name, as docs/packs.md describes."""
+    """Answer a pack that asks for Quickstep by name, as docs/packs.md describes.
+
+    Our node's wrapper comes first, and else the job's, or None if the job doesn't take the model.
+    """
     job = _job
     if job is None or key != KEY or not has_diffusion_model(patcher):
         return plain()
@@ -148,7 +158,10 @@ def _get_attachment(plain: Plain, patcher: Any, key: Any) -> Any:
 
 
 def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Encode or decode compiled, except between two steps, where a VAE makes previews."""
+    """Encode or decode compiled, except between two steps, where a VAE makes previews.
+
+    A VAE that has our node is left to that. One that is unusual, or has another compile node, runs uncompiled.
+    """
     job = _job
     if job is None or vae.has_our_node(autoencoder):
         return plain()
@@ -164,7 +177,10 @@ def _use_vae(plain: Plain, autoencoder: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _start_control(plain: Plain, controlnet: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wrap the class of a ControlNet's network, since packs build ControlNets of their own around that."""
+    """Wrap the class of a ControlNet's network, since packs build ControlNets of their own around that.
+
+    This ends the network's earlier run. A ControlNet that has our node, or that the job can't take, is left as it is.
+    """
     if (job := _job) is None:
         return plain()
     if (network := control.network_of(controlnet)) is None:

@@ -53,7 +53,10 @@ class UnetBlocks(ComfyBlocks):
         return type(module).__module__ in _HOMES
 
     def is_seen_by_patch(self, module: nn.Module) -> bool:
-        """Say whether a patch, a wrapper or unknown code may get a block's results in the call at hand."""
+        """Say whether a patch, a wrapper or unknown code may get a block's results in the call at hand.
+
+        The answer is the same for all blocks. Attention patches don't count.
+        """
         has_patches = any(not name.startswith("attn") for name in self.options.get("patches", ()))
         return self._is_patched or has_patches or has_wrappers(self.options) or not is_known(SPATIAL_TRANSFORMER)
 
@@ -91,7 +94,8 @@ def _transformer(stack: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _around_blocks(self: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
     """Compute what `SpatialTransformer.forward` does, without turning activations channels-first.
 
-    Tokens are channels-last pixels. So with such an input this copies nothing, and its result is one too.
+    Tokens are channels-last pixels. So with such an input this copies nothing, and its result is one too. Like the
+    original, it writes "activations_shape" and "block_index" into the options. The projections must be linear.
     """
     options = {} if transformer_options is None else transformer_options
     options["activations_shape"] = list(x.shape)

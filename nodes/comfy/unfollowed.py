@@ -16,7 +16,10 @@ _names = {(module, name) for module, names in _OF_OTHERS.items() for name in nam
 
 
 def unfollowed(function: F) -> F:
-    """Mark a function of ours as one that traces don't follow. A trace's key or another guard must cover its reads."""
+    """Mark a function of ours as one that traces don't follow. A trace's key or another guard must cover its reads.
+
+    The mark is its module and bare name, so it also covers that module's other functions and methods of that name.
+    """
     _names.add((function.__module__, function.__name__))
     return function
 

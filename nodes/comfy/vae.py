@@ -58,7 +58,8 @@ def has_our_node(vae: Any) -> bool:
 def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
     """Return a shallow copy of a VAE that encodes and decodes compiled.
 
-    ComfyUI offers no wrappers around a VAE, so a copy gets a subclass.
+    ComfyUI offers no wrappers around a VAE, so a copy gets a subclass. It shares the original's network. For a VAE that
+    has come out of our node, the new settings replace the old.
     """
     vae = copy.copy(vae)
     if not has_our_node(vae):
@@ -68,7 +69,11 @@ def compiled_vae(vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
 
 
 def run_compiled(plain: Callable[[], Any], vae: Any, settings: Settings, node_ids: Sequence[str]) -> Any:
-    """Make one use of a VAE, which `plain` does, with its blocks compiled."""
+    """Make one use of a VAE, which `plain` does, with its blocks compiled.
+
+    `plain` may be called twice, first as a rehearsal, if the VAE's methods are ComfyUI's own. A VAE with fused
+    kernels of its own is reported, and runs uncompiled.
+    """
     user = ComfyUser(vae.first_stage_model, node_ids, "VAE")
     if _has_fused_path(vae):
         user.network.pass_over(_ALREADY_FUSED)
@@ -106,7 +111,10 @@ def _use(plain: Callable[[], Any], vae: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _free_axes_of(tensor: Tensor) -> list[int]:
-    """Return the axes whose sizes may vary, for one of the tensors that a window is called with."""
+    """Return the axes whose sizes may vary, for one of the tensors that a window is called with.
+
+    For a video they are batch, height and width, and time beyond two frames. For any other tensor, the first two.
+    """
     if tensor.ndim != 5:  # not a video
         return [_BATCH, _CHANNELS]
     axes = [_BATCH, _HEIGHT, _WIDTH]
@@ -128,7 +136,8 @@ class VaeBlocks(ComfyBlocks):
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the VAE's blocks by path, with its resamplers and without its attention.
 
-        Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory.
+        Resamplers are in no list, but are a third of the work. Attention is little, and slices by free memory. This
+        also notes the windows for `functionalize`, and the answer for `is_seen_by_patch`.
         """
         repeated = set(find_blocks(model).values())
         self._is_patched = is_patched(model)
@@ -156,7 +165,7 @@ class VaeBlocks(ComfyBlocks):
         return type(block).__module__.startswith(_TAKE_ANY_LAYOUT)
 
     def is_seen_by_patch(self, module: nn.Module) -> bool:
-        """Say whether another pack's code runs anywhere in the VAE."""
+        """Say whether another pack's code ran anywhere in the VAE at the last `find`. Before the first, say True."""
         return self._is_patched
 
     def free_axes(self, module: nn.Module, call: Call) -> list[list[int]] | None:

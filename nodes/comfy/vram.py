@@ -29,7 +29,8 @@ class ComfyMemory(HostMemory):
     def has_room(self, size: int, device: torch.device) -> bool:
         """Say whether `size` more bytes may stay on the device, beside ComfyUI's reserve for inference.
 
-        Weights of the running models that are not on the GPU yet come first. Idle models' pages can be had.
+        Weights of the running models that are not on the GPU yet come first. Idle models' pages can be had. On a CPU,
+        this asks only for host RAM beside twice the reserve.
         """
         manager = comfy.model_management
         free = manager.get_free_memory(device)
@@ -45,7 +46,10 @@ class ComfyMemory(HostMemory):
         return bool(free > size + reserve)
 
     def make_room(self, size: int, device: torch.device) -> None:
-        """Have dynamic VRAM drop weights until `size` bytes are free, those of idle models first."""
+        """Have dynamic VRAM drop weights until `size` bytes are free, those of idle models first.
+
+        If there are too few to drop, it returns with less free, and does not say so.
+        """
         super().make_room(size, device)
         for entry in reversed(comfy.model_management.current_loaded_models):
             if entry.device != device:
@@ -156,7 +160,10 @@ class EvictionRecovery:
 
 
 def pinned(layer: Any, device: torch.device, stack: ExitStack) -> list[Tensor | None] | None:
-    """Return the weight and bias as they are stored, which stay put until the stack closes. None means paged out."""
+    """Return the weight and bias as they are stored, which stay put until the stack closes. None means paged out.
+
+    A paged layer's are those in its pages on the device. Any other's are returned wherever they lie, even on the CPU.
+    """
     if not is_paged(layer, device):
         return [layer.weight, layer.bias]
     pager = importlib.import_module("comfy_aimdo.model_vbar")
@@ -178,6 +185,8 @@ def move_small_weights(patcher: Any, places: dict[Any, Tensor]) -> None:
 
     Only the network's weights that ComfyUI has a backup of are moved, since it drops those before it loads again. A
     module that a node swaps in, such as the noise schedule, may keep them, and would get another module's values.
+
+    Small means a plain tensor of at most 1 MiB. Those under one of the patcher's object patches stay where they are.
     """
     network = "diffusion_model." if hasattr(patcher.model, "diffusion_model") else ""
     for name in [*patcher.backup, *patcher.backup_buffers]:

@@ -17,7 +17,10 @@ from .substitutions import unknown_originals
 
 
 def prepare_for_jobs(settings: Settings) -> None:
-    """Read ComfyUI's code now, and leave the loading of packages for an idle moment."""
+    """Read ComfyUI's code now, and leave the loading of packages for an idle moment.
+
+    The idle work also fetches each repository's listing. Nothing more is done if blocks can't be compiled.
+    """
     if not read_ahead():
         return
     unknown_originals()

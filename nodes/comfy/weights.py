@@ -60,7 +60,9 @@ class ComfyWeights(HostWeights):
     ) -> AbstractContextManager[Any]:
         """Send a block's weights through one of ComfyUI's two upload streams, and the next block's through the other.
 
-        A stream waits only for the block that used it last, so each upload runs beside the block before its own.
+        A stream waits only for the block that used it last, so each upload runs beside the block before its own. Fetch
+        the weights within the returned context. Paged layers are uploaded by this call itself, and held until `stack`
+        closes. Off CUDA, or during a capture, nothing is done.
         """
         if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
             return nullcontext()
@@ -72,7 +74,8 @@ class ComfyWeights(HostWeights):
     def step(self, model: torch.nn.Module, options: dict[str, Any]) -> AbstractContextManager[Any]:
         """Return the context for one step, which lets evicted weights back in.
 
-        Also keep a model from prefetching its own blocks where it would upload the originals of kept weights.
+        Also keep a model from prefetching its own blocks where it would upload the originals of kept weights. That
+        writes into `options`.
         """
         if options.get("prefetch_dynamic_vbars") and patched_weights.has_paged(model):
             options["prefetch_dynamic_vbars"] = False  # ComfyUI has made these options for this call alone
@@ -109,7 +112,9 @@ class ComfyWeights(HostWeights):
     def channels_last(self, block: torch.nn.Module, weight: Weight, current: Tensor) -> Tensor:
         """Make a UNet's stored weight channels-last where it lies, and return it. Return any other as it is.
 
-        Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout.
+        Code that runs uncompiled gets these weights too, and only the UNet's is known to take either layout. `current`
+        is the tensor that the block is about to get. It stays as it is if it is only a copy of the stored one, or if
+        another's CUDA graph reads the weights.
         """
         if type(block).__module__ != _UNET or not self.may_rearrange():
             return current
@@ -121,7 +126,10 @@ class ComfyWeights(HostWeights):
         return _rearrange(stored, torch.channels_last)
 
     def restore_layouts(self) -> None:
-        """Make the weights that were turned channels-last contiguous again, unless another's CUDA graph reads them."""
+        """Make the weights that were turned channels-last contiguous again, unless another's CUDA graph reads them.
+
+        One that is paged out, or for whose copy the GPU has no room, is silently skipped and forgotten.
+        """
         while self._turned and self.may_rearrange():
             layer, device = self._turned.popitem()
             with ExitStack() as stack, suppress(torch.OutOfMemoryError):  # the values are right in either layout
@@ -139,7 +147,8 @@ def _has_paged_lora(layer: Any) -> bool:
 def _rearrange(weight: Tensor, layout: torch.memory_format) -> Tensor:
     """Give a weight another memory format in place, and return it.
 
-    The address stays, so a graph that was captured in one run serves the next.
+    The address stays, so a graph that was captured in one run serves the next. For a moment it needs room for a second
+    copy.
     """
     turned = weight.clone(memory_format=layout)
     weight.as_strided_(weight.shape, turned.stride()).copy_(turned)
@@ -166,7 +175,8 @@ def _on_upload_stream(device: torch.device, stack: ExitStack) -> Iterator[None]:
 def _prefetch(block: torch.nn.Module, parts: Sequence[Part], device: torch.device, stack: ExitStack) -> None:
     """Upload a block's paged layers, and hold them on the GPU until the stack closes.
 
-    This uses the queue through which ComfyUI's newest models fetch their own blocks.
+    This uses the queue through which ComfyUI's newest models fetch their own blocks. Nothing is done if this ComfyUI
+    has none, or if any paged layer is prefetched already or is called out.
     """
     queues = sys.modules.get("comfy.model_prefetch")
     paged = [part for part in parts if hasattr(part.module, "_v")]

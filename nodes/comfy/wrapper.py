@@ -78,7 +78,7 @@ class ApplyModelWrapper:
 
     @property
     def is_running(self) -> bool:
-        """Whether any model has a run that has not ended yet."""
+        """Whether any model has a run from `apply_model` that has not ended yet. Those of `running` don't count."""
         return bool(self._runs)
 
     def changed(self, node_id: str | None, **changes: Any) -> "ApplyModelWrapper":
@@ -102,7 +102,8 @@ class ApplyModelWrapper:
     def running(self, patcher: Any, network: Any = None) -> Iterator[None]:
         """Run a network compiled within this context. None means the patcher's diffusion model.
 
-        This is for packs that call a network themselves. See docs/packs.md.
+        This is for packs that call a network themselves. See docs/packs.md. Each use is a run of its own, which ends
+        with the context.
         """
         stack = ExitStack()
         with contained("The model"):
@@ -135,7 +136,11 @@ class ApplyModelWrapper:
     __call__ = around("The model", _call_next_wrapper, _call_compiled)
 
     def apply_model(self, plain: Callable[[], Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make one call of `apply_model`, which `plain` does, with the blocks compiled."""
+        """Make one call of `apply_model`, which `plain` does, with the blocks compiled.
+
+        The model's first call in a job opens a run, which lasts until `clean_up` or `start_run`. Beside ComfyUI's own
+        compile node, this only reports that and calls `plain`.
+        """
         self._unused.discard(model)
         patcher = model.current_patcher
         device = (args[0] if args else kwargs["x"]).device

@@ -13,7 +13,8 @@ _FROM_AMPERE = 8
 def missing_kernels() -> list[str]:
     """Return a piece of advice for each attention kernel that is worth installing on this machine.
 
-    This rests on what the kernels' authors have published, and not on a timing here.
+    This rests on what the kernels' authors have published, and not on a timing here. The list is empty except on
+    NVIDIA's GPUs from Ampere on, in a ComfyUI whose kernels we can choose.
     """
     device = sys.modules["comfy.model_management"].get_torch_device()
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < _FROM_AMPERE:

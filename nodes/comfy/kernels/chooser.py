@@ -59,7 +59,11 @@ class _Kind:
         return self.standing.estimate(kernel.name, usual.name, self.amount)
 
     def max_error(self, kernel: AttentionKernel) -> float:
-        """Return the largest error that a kernel may have on these calls."""
+        """Return the largest error that a kernel may have on these calls.
+
+        It is a relative L2 distance: `MAX_ERROR` for an inexact kernel on lenient calls, and else what rounding
+        explains.
+        """
         return MAX_ERROR if self.is_lenient and not kernel.is_exact else rounding_error(self.dtype)
 
 
@@ -86,7 +90,10 @@ class Chooser:
         return self
 
     def follow(self, sigmas: Any) -> None:
-        """Take note of the noise level in the options' `sigmas`. Another level means that a new step has begun."""
+        """Take note of the noise level in the options' `sigmas`. Another level means that a new step has begun.
+
+        The level is their maximum. Anything but a plain tensor is ignored, and so is the same tensor as last time.
+        """
         if type(sigmas) is Tensor and sigmas is not self._sigmas:
             sigma = float(sigmas.max())
             if sigma != self._sigma:
@@ -95,7 +102,10 @@ class Chooser:
             self._sigmas, self._sigma = sigmas, sigma
 
     def __call__(self, default: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """Answer one attention call with the layer's own kernel if it names one, and else with the chosen one."""
+        """Answer one attention call with the layer's own kernel if it names one, and else with the chosen one.
+
+        `default` is the kernel that ComfyUI would have run. It serves calls that no other may, or if choosing fails.
+        """
         wishes = {}
         with contained("The choice of attention"):
             wishes = preferences(taken_by_caller(TAKEN_FOR_OVERRIDES))
@@ -152,7 +162,10 @@ class Chooser:
             self._report.remark(reason)
 
     def close(self) -> None:
-        """Store what was learnt, and add the kernels and their gain to the run's report."""
+        """Store what was learnt, and add the kernels and their gain to the run's report.
+
+        If no call was served, only tell the user why. During an exception, the last step's passes are not recorded.
+        """
         if not self._kinds:
             if not self._has_remarked and sys.exc_info()[0] is None:
                 self.note("a model does not pass ComfyUI's options on to its attention")
@@ -232,7 +245,8 @@ class Chooser:
     ) -> Tensor | None:
         """Run a kernel, and measure its result if `exact` is given or an inexact kernel's result is not finite.
 
-        Return the result. If the kernel fails, return None and keep the reason.
+        Return the result. If the kernel fails, return None and keep the reason. A measured error goes into the ledger,
+        even if it passes. A result that the call's own inputs have spoilt is returned.
         """
         try:
             result = run(kernel, call)
@@ -248,7 +262,10 @@ class Chooser:
         return result if distance <= kind.max_error(kernel) else None
 
     def _fault(self, kind: _Kind, kernel: AttentionKernel) -> str | None:
-        """Return why a kernel may not serve this kind of call, or None if it may."""
+        """Return why a kernel may not serve this kind of call, or None if it may.
+
+        The error that counts is its worst on this model over all kinds of call.
+        """
         if kernel.is_approximate and not kind.is_lenient:
             return "it is approximate"
         error = self._ledger.worst_error(kernel.identity)

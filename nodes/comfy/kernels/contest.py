@@ -50,7 +50,8 @@ class Contest:
     ) -> tuple[dict[str, Finding], Standing | None]:
         """Try the kernels that are new to this kind of call, and race those without a fault if a race is due.
 
-        Return each kernel's finding by its name, and the race's standing, which is None if there is none yet.
+        Return each kernel's finding by its name, and the race's standing, which is None if there is none yet. New
+        findings go into `ledger`. A job that only prepares holds no race, and screens only the default.
         """
         findings: dict[str, Finding] = {}
         for kernel in kernels:
@@ -73,7 +74,10 @@ class Contest:
         return findings, self.races.standing(key)
 
     def fault_of(self, error: Exception) -> Finding:
-        """Return the finding for a kernel's error. Raise the error again if the host must see it, as for Cancel."""
+        """Return the finding for a kernel's error. Raise the error again if the host must see it, as for Cancel.
+
+        A shortage of memory is never raised. It gives `NO_ROOM`, which is not stored.
+        """
         if is_out_of_memory(error):
             return NO_ROOM
         if self.host.user.must_propagate(error):
@@ -83,7 +87,11 @@ class Contest:
         return Finding(f"it raised an error ({summary(error, 200)})")
 
     def _screen(self, kernel: AttentionKernel, call: Attention, run: Run) -> Finding:
-        """Run a kernel once on copies of the call, and return its fault or else its error."""
+        """Run a kernel once on copies of the call, and return its fault or else its error.
+
+        The faults are raising and, except for the default, writing into the inputs or ignoring the mask. A large or
+        infinite error is no fault here.
+        """
         try:
             with _complaints_as_errors():
                 # In this order, the copies are made once the exact result's working memory is free again.
@@ -98,7 +106,11 @@ class Contest:
     def _race(
         self, key: str, kernels: list[AttentionKernel], call: Attention, run: Run, findings: dict[str, Finding]
     ) -> None:
-        """Race the kernels, each time on new copies. One that fails gets a finding, and then no times are kept."""
+        """Race the kernels, each time on new copies. One that fails gets a finding, and then no times are kept.
+
+        That finding goes into `findings`. Otherwise the result is recorded under `key`, with a 3% start for the
+        default.
+        """
         device = device_for(call.q.device)
         standing = self.races.standing(key)
 
@@ -134,7 +146,8 @@ def amount_of(call: Attention) -> int:
 def _with_hidden_keys(call: Attention) -> Attention:
     """Return a copy of the call whose mask, if it has one, hides every second key.
 
-    Today's mask may hide nothing, and so let a kernel that misreads it pass.
+    Today's mask may hide nothing, and so let a kernel that misreads it pass. A mask that is not boolean gets -10000
+    there. q, k and v are shared with the original.
     """
     call = copy.copy(call)
     if call.mask is not None:
@@ -154,7 +167,8 @@ def _on_copies(call: Attention) -> Attention:
 def _edits_inputs(kernel: AttentionKernel, call: Attention, used: Attention) -> bool:
     """Say whether a kernel has written into `used`, its copy of `call`.
 
-    A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention.
+    A block may use its tensors again. SageAttention 3 only centres the keys, which changes no attention. So an
+    approximate kernel's keys are not compared, and nor is any tensor that had a NaN.
     """
     names = ("q", "v", "mask") if kernel.is_approximate else ("q", "k", "v", "mask")
     pairs = [(getattr(call, name), getattr(used, name)) for name in names if getattr(call, name) is not None]
@@ -165,7 +179,8 @@ def _edits_inputs(kernel: AttentionKernel, call: Attention, used: Attention) -> 
 def _complaints_as_errors() -> Iterator[None]:
     """Raise RuntimeError as this context ends, if ComfyUI's attention has logged a warning in this thread.
 
-    Where SageAttention or FlashAttention fails, ComfyUI logs that and runs torch's kernel under their name.
+    Where SageAttention or FlashAttention fails, ComfyUI logs that and runs torch's kernel under their name. Such
+    warnings are kept out of the log.
     """
     complaints: list[str] = []
     thread = threading.get_ident()

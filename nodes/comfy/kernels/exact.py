@@ -18,7 +18,10 @@ MAX_ERROR = 0.08
 
 
 def rounding_error(dtype: torch.dtype) -> float:
-    """Return the relative error that rounding explains, for attention in this dtype."""
+    """Return the relative error that rounding explains, for attention in this dtype.
+
+    Any dtype but fp16 and bf16 gets 1e-3.
+    """
     return _ROUNDING.get(dtype, 1e-3)
 
 
@@ -59,7 +62,8 @@ class Exact:
     def error_of(self, result: Tensor) -> float | None:
         """Return a result's relative L2 distance from the exact one, or infinity if it is not finite.
 
-        None means that the call's own inputs are at fault.
+        None means that the call's own inputs are at fault. That is, the result is not finite, and nor is an input or
+        the exact result. The distance covers only the sampled queries.
         """
         call = self._call
         if not is_finite(result):

@@ -71,7 +71,10 @@ def _trial_when_idle(trial: "functools.partial[Finding]", pace: Pace) -> None:
 
 
 def _made_up_inputs(call: Attention) -> dict[str, Any]:
-    """Describe a call of a modest size. A crash comes from the GPU, the type or the width, so it stands for all."""
+    """Describe a call of a modest size. A crash comes from the GPU, the type or the width, so it stands for all.
+
+    It has the call's heads, width and dtypes, but batch 1 and 4096 tokens (256 off a CUDA device).
+    """
     q, k, v, mask = call.by_heads()
     tokens = _TRIAL_TOKENS if q.is_cuda else _CPU_TRIAL_TOKENS
     tensors = [([1, each.shape[1], tokens, each.shape[3]], each.dtype) for each in (q, k, v)]
@@ -88,7 +91,8 @@ def _trial(
 ) -> Finding:
     """Return a kernel's stored finding for these inputs, or else try it in a worker and store the finding.
 
-    `NO_ROOM`, which is not stored, means that the worker could not make the trial now.
+    `NO_ROOM`, which is not stored, means that the worker could not make the trial now. A trial first empties torch's
+    cache on the device. It shows only that the kernel runs, not that its result is right.
     """
     if (finding := ledger.finding(kernel.identity, inputs)) is not None:
         return finding

@@ -104,7 +104,10 @@ def _read_records(document: list[Any]) -> list[tuple[str, str, Record]]:
 
 
 def fingerprint(network: nn.Module, patcher: Any) -> str:
-    """Return a hash that tells checkpoints of one family apart, by a few weights as they are without any LoRA."""
+    """Return a hash that tells checkpoints of one family apart, by a few weights as they are without any LoRA.
+
+    It reads 16 elements each of about 8 plain parameters. Checkpoints that differ only elsewhere get the same hash.
+    """
     backup = getattr(patcher, "backup", {})
     weights = [getattr(backup.get(f"diffusion_model.{name}"), "weight", each) for name, each in _weights(network)]
     stride = max(1, len(weights) // _SAMPLED_WEIGHTS)

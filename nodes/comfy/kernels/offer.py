@@ -80,13 +80,18 @@ class AttentionKernel:
 def is_capturable(function: str) -> bool:
     """Say whether the kernel with this qualified name is known to be safe in a CUDA graph.
 
-    Some releases of SageAttention launch on the default stream.
+    Some releases of SageAttention launch on the default stream. Only names that end in ":attention_pytorch",
+    ":attention_xformers" or ":attention_flash" pass.
     """
     return function.endswith((":attention_pytorch", ":attention_xformers", ":attention_flash"))
 
 
 def kernels_beside(default: Callable[..., Tensor], device: torch.device) -> list[AttentionKernel]:
-    """Return the default kernel, and after it the others that are worth trying on this device."""
+    """Return the default kernel, and after it the others that are worth trying on this device.
+
+    The slicing kernels are left out. On NVIDIA's GPUs, torch's three backends take the place of "pytorch". Approximate
+    kernels are included.
+    """
     registered = comfy.ldm.modules.attention.REGISTERED_ATTENTION_FUNCTIONS
     names = (name for name, function in registered.items() if getattr(function, "__wrapped__", function) is default)
     default_name = next(names, default.__name__)

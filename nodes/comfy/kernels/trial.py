@@ -26,7 +26,10 @@ def main(device: str, name: str, modules: list[Any], tensors: list[Any], keyword
 
 
 def _find(name: str, modules: list[Any], device: torch.device) -> Any:
-    """Return a kernel from ComfyUI's registry, or else load it from its pack's file."""
+    """Return a kernel from ComfyUI's registry, or else load it from its pack's file.
+
+    It is for a worker only: it sets ComfyUI's `--cpu` flag, and puts stand-ins for parent packages into `sys.modules`.
+    """
     flags = importlib.import_module("comfy.cli_args").args
     flags.cpu = device.type == "cpu"
     registered = importlib.import_module("comfy.ldm.modules.attention").REGISTERED_ATTENTION_FUNCTIONS

@@ -19,7 +19,10 @@ def _quantise_fp8(x: Tensor, scale: Tensor, code: int) -> Tensor:
 
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
-    """Apply a rotary embedding. `table` has a rotation matrix for each pair of neighbouring channels."""
+    """Apply a rotary embedding. `table` has a rotation matrix for each pair of neighbouring channels.
+
+    A table that is longer than `x` on axis 2 is cut to fit, unless `x` has size 1 there.
+    """
     pairs = torch.unflatten(x.float(), -1, (-1, 1, 2))
     if x.ndim > 2 and 1 < x.shape[2] < table.shape[2]:  # it may be longer than the sequence
         table = table[:, :, : x.shape[2]]

@@ -27,7 +27,8 @@ class _Activation(NamedTuple):
 def with_activations_folded(program: Program) -> Program:
     """Return the program with each GELU or SwiGLU before an int8 matmul moved into that matmul.
 
-    Only the steps just before a matmul are looked at, so nothing can have written into their tensors since.
+    Only the steps just before a matmul are looked at, so nothing can have written into their tensors since. Only tanh
+    GELU is folded, and only into the kernel that rotates groups of 256. Nothing is if the matmul is in `program.kept`.
     """
     if _INT8 in program.kept:
         return program
@@ -60,7 +61,10 @@ def _is_only_reader(step: Operation, producer: Operation, uses: Counter[int]) ->
 
 
 def _activation(steps: list[Operation], program: Program, uses: Counter[int]) -> _Activation | None:
-    """Return the activation with which the steps end, or None if there is none that the matmul can take over."""
+    """Return the activation with which the steps end, or None if there is none that the matmul can take over.
+
+    That is a tanh GELU, or a SwiGLU whose intermediate values nothing else uses. `uses` counts each value's readers.
+    """
     last = steps[-1]
     if last.op == "aten.gelu.default" and last.kwargs == {"approximate": "tanh"}:
         return _Activation("gelu_tanh", 1)
