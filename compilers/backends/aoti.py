@@ -34,7 +34,10 @@ class Aoti(Backend):
         return device_for(device).aoti_obstacle() or device_for(device).kernel_compiler_obstacle()
 
     def missing(self, device: torch.device) -> str | None:
-        """Name the first that is lacking of the C++ compiler, the GPU's toolkit and the kernel compiler, if any."""
+        """Name the first that is lacking of the C++ compiler, the GPU's toolkit and the kernel compiler, if any.
+
+        If the backend is ruled out, return that reason instead.
+        """
         here = device_for(device)
         return (
             self.ruled_out(device)
@@ -78,7 +81,8 @@ class Aoti(Backend):
 def open_loader(file: Path, device: torch.device) -> Any:
     """Return torch's native loader for an archive. The caller must keep threads from running it at once.
 
-    The public loader would run the C++ compiler to probe the CPU.
+    The public loader would run the C++ compiler to probe the CPU. This loads the archive's native code, and checks
+    neither trust nor the machine.
     """
     importlib.import_module("torch._inductor.codecache")  # which it calls into
     index = -1 if device.index is None else device.index

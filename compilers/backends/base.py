@@ -69,8 +69,11 @@ class Backend(ABC):
 
     @abstractmethod
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
-        """Return the package, and the sizes that it accepts."""
+        """Return the content of the package's file, and the sizes that it accepts."""
 
     @abstractmethod
     def load(self, file: Path, device: torch.device) -> PackageFunction:
-        """Return a function of the program's inputs, weights included. This compiles nothing."""
+        """Return a function of the program's inputs, weights included. This compiles nothing.
+
+        The function takes one list of tensors, and need not check their sizes.
+        """

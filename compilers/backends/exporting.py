@@ -69,7 +69,10 @@ def settings_for(exported: torch.export.ExportedProgram) -> dict[str, Any]:
 
 
 def inductor_settings() -> dict[str, Any]:
-    """Return the Inductor settings for every build."""
+    """Return the Inductor settings for every build.
+
+    The dict is new each time, and nothing is applied.
+    """
     # Before 2.11, torch's own launcher may read the stream as a C long. That has 32 bits on Windows, which is enough
     # only for the default stream, and so not for a capture.
     has_narrow_stream = sys.platform == "win32" and torch_release() < (2, 11)

@@ -12,7 +12,11 @@ _FINISHED = (b"gpch", b"CPCH")
 
 
 def share(parent: Path) -> None:
-    """Have Inductor keep its headers in `parent`, and not in the worker's own temporary folder."""
+    """Have Inductor keep its headers in `parent`, and not in the worker's own temporary folder.
+
+    They go in a subfolder, which is created and tidied. This changes Inductor for the whole process, and does nothing
+    if that subfolder can't be used.
+    """
     if (folder := folder_in(parent, may_create=True)) is not None:
         tidy(folder)
         codecache = importlib.import_module("torch._inductor.codecache")
@@ -20,7 +24,10 @@ def share(parent: Path) -> None:
 
 
 def tidy(folder: Path) -> None:
-    """Remove the oldest headers, and any that a killed compiler left half made, which Inductor would take as done."""
+    """Remove the oldest headers, and any that a killed compiler left half made, which Inductor would take as done.
+
+    At most `_MAX_KEPT` stay, apart from those that can't be locked or removed.
+    """
     for age, file in enumerate(newest_first(folder)):
         with contextlib.suppress(OSError), locked(folder, file), file.open("rb") as content:
             if age >= _MAX_KEPT or content.read(4) not in _FINISHED:

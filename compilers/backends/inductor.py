@@ -58,7 +58,10 @@ class Inductor(Backend):
         return int(depends_on_rounding(program))
 
     def build(self, job: Job) -> tuple[bytes, ShapeGuards]:
-        """Export the program, compile it with `standalone_compile`, and zip all that loading needs."""
+        """Export the program, compile it with `standalone_compile`, and zip all that loading needs.
+
+        This leaves a file in the working directory, so it belongs in a worker.
+        """
         inductor = importlib.import_module("torch._inductor")
         exported, symbols = export(job)
         graph = exported.graph_module
@@ -90,7 +93,10 @@ class Inductor(Backend):
         return package.getvalue(), symbols.shape_guards()
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
-        """Unpack and load a package. The returned function adds the sizes and constants that the wrapper takes."""
+        """Unpack and load a package. The returned function adds the sizes and constants that the wrapper takes.
+
+        Each call unpacks another copy into this process's temporary folder, and runs the package's Python code.
+        """
         folder = Path(tempfile.mkdtemp(dir=own_folder()))
         with zipfile.ZipFile(file) as archive:
             archive.extractall(folder)
@@ -114,7 +120,8 @@ def _load_artifact(folder: Path) -> Callable[[list[Any]], Any]:
 def _load_with_libraries(folder: Path, constants: dict[str, torch.Tensor]) -> Any:
     """Import an unpacked CPU package's wrapper, and return its `call`.
 
-    Of C++ kernels, Inductor's own format carries only the source, so the wrapper is given the finished libraries.
+    Of C++ kernels, Inductor's own format carries only the source, so the wrapper is given the finished libraries. Its
+    file is rewritten without that source.
     """
     source = folder / _SOURCE
     source.write_text(_CPP_KERNEL.sub("", source.read_text(encoding="utf-8")), encoding="utf-8")

@@ -40,7 +40,10 @@ _COMPOUND = ("add", "sub", "addcmul", "addcdiv", "lerp", "pow")
 
 
 def _stored(name: str, result: Tensor, args: Sequence[Any], out: Tensor | None) -> Tensor:
-    """Put a result where the operator of this name puts it: into `out`, into its first operand, or nowhere."""
+    """Put a result where the operator of this name puts it: into `out`, into its first operand, or nowhere.
+
+    Return the tensor that was written, or else `result` itself.
+    """
     target = args[0] if "_." in name else out
     return result if target is None else target.copy_(result)
 
@@ -77,7 +80,11 @@ def depends_on_rounding(program: Program) -> bool:
 
 
 def replacements(program: Program) -> dict[str, Callable[..., Tensor]]:
-    """Return the functions to export in place of some of the program's operators."""
+    """Return the functions to export in place of some of the program's operators.
+
+    They are keyed by operator name: compound operators in half precision, and divisions if the program has a step
+    function.
+    """
     found: dict[str, Callable[..., Tensor]] = {}
     is_half = has_half_precision(program)
     has_steps = has_step_function(program)
@@ -129,7 +136,10 @@ def _cpp_casts_kept() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_kernels(overloads: Sequence[Any]) -> Iterator[None]:
-    """Have Inductor call torch's kernels for these operators, and neither decompose nor lower them."""
+    """Have Inductor call torch's kernels for these operators, and neither decompose nor lower them.
+
+    This patches Inductor for the whole process, within the context.
+    """
     lowering = importlib.import_module("torch._inductor.lowering")
     decomposition = importlib.import_module("torch._inductor.decomposition")
 

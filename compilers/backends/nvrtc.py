@@ -33,7 +33,11 @@ class NvrtcKernel:
         self.fault: str | None = None
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        """Run the kernel. Return None if the caller must compute the result with torch's own operators."""
+        """Run the kernel. Return None if the caller must compute the result with torch's own operators.
+
+        That is so unless all tensors are CUDA fp16, bf16 or fp32, and if dtypes are mixed and one tensor has no axes.
+        Any failure but a lack of memory is logged and sets `fault`, after which the result is always None.
+        """
         # Among mixed types, a tensor without axes has less say in a step's type than the others.
         is_mixed = len({tensor.dtype for tensor in tensors}) > 1
         if self.fault or not all(t.is_cuda and t.dtype in _FLOATS and (t.ndim or not is_mixed) for t in tensors):
@@ -51,7 +55,10 @@ class NvrtcKernel:
 
 @functools.cache
 def fault_on(device: torch.device) -> str | None:
-    """Say why NVRTC can't make kernels for this GPU. None means that it can."""
+    """Say why NVRTC can't make kernels for this GPU. None means that it can.
+
+    The first call for a device compiles and runs a test kernel. Its answer lasts until a restart.
+    """
     kernel = NvrtcKernel(1, "return v0 + v0;")
     kernel([torch.ones(8, device=device)])
     return kernel.fault
@@ -64,7 +71,10 @@ def _rounded(value: str, dtype: torch.dtype) -> str:
 
 @functools.cache
 def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[NvrtcKernel, Program]:
-    """Return the kernel for the steps in the JSON `text` on inputs of these dtypes, and the steps as a program."""
+    """Return the kernel for the steps in the JSON `text` on inputs of these dtypes, and the steps as a program.
+
+    The result is cached, and nothing is compiled until the kernel is called.
+    """
     steps = [Operation(*step) for step in json.loads(text)]
     known = dict(enumerate(dtypes))
     lines = []
@@ -78,7 +88,10 @@ def fused_kernel(dtypes: tuple[torch.dtype, ...], text: str) -> tuple[NvrtcKerne
 
 @functools.cache
 def norm_kernel(eps: float, then_silu: bool, dtype: torch.dtype) -> NvrtcKernel:
-    """Return the kernel that normalises, from input, mean, deviation, weight and bias, with SiLU if `then_silu`."""
+    """Return the kernel that normalises, from input, mean, deviation, weight and bias, with SiLU if `then_silu`.
+
+    The deviation is the standard deviation, without `eps`. The norm is rounded to `dtype` before the SiLU.
+    """
     norm = _rounded(f"(v0 - v1) / sqrtf(v2 * v2 + {eps!r}f) * v3 + v4", dtype)
     result = "v5 / (1.0f + expf(-v5))" if then_silu else "v5"
     return NvrtcKernel(5, f"T v5 = {norm}; return {result};")

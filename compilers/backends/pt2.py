@@ -36,7 +36,10 @@ Files = dict[str, bytes]
 
 @contextmanager
 def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
-    """Open an archive. Raise BuildError if it is damaged, too large or unsafe to unpack."""
+    """Open an archive. Raise BuildError if it is damaged, too large or unsafe to unpack.
+
+    An OSError, RuntimeError or one of `MALFORMED` from the caller's own block is reported as damage too.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
@@ -56,7 +59,7 @@ def opened(file: Path | IO[bytes]) -> Iterator[zipfile.ZipFile]:
 
 
 def read_model(archive: zipfile.ZipFile, model: str = "model") -> Files:
-    """Return the files of one model in an archive. Raise BuildError if none is a compiled library."""
+    """Return the content of one model's files, by base name. Raise BuildError if none is a compiled library."""
     matches = filter(None, map(_MEMBER.fullmatch, archive.namelist()))
     files = {match[2]: archive.read(match[0]) for match in matches if match[1] == model}
     if not any(name.endswith(_LIBRARIES) for name in files):  # torch's loader would compile the source
@@ -65,7 +68,7 @@ def read_model(archive: zipfile.ZipFile, model: str = "model") -> Files:
 
 
 def library_of(file: Path) -> str:
-    """Return the path, from `data/` on, of a package's library."""
+    """Return the path inside the archive, from `data/` on, of a package's library. Raise BuildError if it has none."""
     with opened(file) as archive:
         return "data/aotinductor/model/" + next(name for name in read_model(archive) if name.endswith(_LIBRARIES))
 
@@ -83,7 +86,11 @@ def pack(models: dict[str, Files], extra: Files | None = None) -> bytes:
 
 
 def made_portable(package: bytes, private_folders: Iterable[str]) -> bytes:
-    """Return a package with this machine's paths blanked out at the same lengths, and no executable stack."""
+    """Return a package with this machine's paths blanked out at the same lengths, and no executable stack.
+
+    Only the `private_folders` of more than `_SHORT_PATH` characters are blanked. The compiler's command line is cut
+    from the sources, and all but the files of the model "model" are dropped.
+    """
     with opened(io.BytesIO(package)) as archive:
         files = read_model(archive)
     spellings: set[str] = set()
@@ -99,7 +106,10 @@ def made_portable(package: bytes, private_folders: Iterable[str]) -> bytes:
 
 
 def without_sources(file: Path) -> bytes:
-    """Return a package with its C++ source emptied. torch's loader needs only the files' names."""
+    """Return a package with its C++ source emptied. torch's loader needs only the files' names.
+
+    All but the files of the model "model" are dropped. `file` itself is not changed.
+    """
     with opened(file) as archive:
         files = read_model(archive)
     return pack({"model": {name: b"" if name.endswith(".cpp") else content for name, content in files.items()}})
@@ -108,7 +118,8 @@ def without_sources(file: Path) -> bytes:
 def _without_executable_stack(library: bytes) -> bytes:
     """Return an ELF library with its request for an executable stack cleared. Other files stay as they are.
 
-    Some releases of torch ask for one by mistake, and glibc 2.41 then refuses the library.
+    Some releases of torch ask for one by mistake, and glibc 2.41 then refuses the library. Only 64-bit little-endian
+    libraries are edited.
     """
     if not library.startswith(_ELF_MAGIC):
         return library

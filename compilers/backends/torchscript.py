@@ -44,7 +44,10 @@ class TorchScript(Backend):
     without_buffer_reuse = MappingProxyType({})
 
     def flavour(self, device: torch.device) -> str:
-        """Return what fuses operators here: "stable-fast", "fused" for NVRTC, or "" for nothing."""
+        """Return what fuses operators here: "stable-fast", "fused" for NVRTC, or "" for nothing.
+
+        Without stable-fast, the first call for a GPU compiles and runs a test kernel.
+        """
         if _stable_fast():
             return "stable-fast"
         if device.type == "cuda" and not fault_on(device):
@@ -71,7 +74,10 @@ class TorchScript(Backend):
         return self.flavour(device) == _FUSED and not has_step_function(program)
 
     def load(self, file: Path, device: torch.device) -> PackageFunction:
-        """Define the script, with stable-fast's passes if it asks for them. Set `caveat` if they or NVRTC fail."""
+        """Define the script, with stable-fast's passes if it asks for them. Set `caveat` if they or NVRTC fail.
+
+        The function returns contiguous tensors, unless the program keeps its layout.
+        """
         source = file.read_text(encoding="utf-8")
         function = _define(source)
         if device.type == "cuda" and not self.flavour(device):
@@ -104,7 +110,10 @@ def _define(source: str) -> Any:
 
 @functools.cache
 def _stable_fast() -> Any:
-    """Return stable-fast's compiler module, or None if it does not import."""
+    """Return stable-fast's compiler module, or None if it does not import.
+
+    It is tried once. A warning is logged if it is installed but broken.
+    """
     try:
         return importlib.import_module("sfast.compilers.diffusion_pipeline_compiler")
     except Exception as error:  # its native half fails in many ways beside another torch
@@ -130,7 +139,10 @@ def _apply_passes(function: Any, device: torch.device) -> None:
 
 
 def _source(program: Program) -> str:
-    """Return the program as the source of a script function `block`, with `v3` for tensor 3."""
+    """Return the program as the source of a script function `block`, with `v3` for tensor 3.
+
+    It clones the inputs in `cloned_inputs`, and returns the clones after the outputs.
+    """
     parameters = ", ".join(f"v{index}: Tensor" for index in range(len(program.inputs)))
     lines = [f"v{index} = v{index}.clone()" for index in program.cloned_inputs]
     # The tensor that orders the call-outs is never read, so it need not be filled.
@@ -181,7 +193,7 @@ def _typed(value: Any, kind: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    """Return the script's text for an argument of an operation."""
+    """Return the script's text for an argument of an operation. Any device but the CPU becomes the first input's."""
     if isinstance(value, list):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, float) and not math.isfinite(value):

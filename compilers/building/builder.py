@@ -55,7 +55,10 @@ importlib.import_module("quickstep_compilers.worker.serve").serve(int(sys.argv[2
 
 
 def kill_tree(pid: int) -> None:
-    """End a worker and the compilers that it started."""
+    """End a worker and the compilers that it started.
+
+    It doesn't wait, and ignores a process that is gone. Outside Windows, `pid` must lead its process group.
+    """
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
@@ -114,7 +117,10 @@ class _Worker:
         return str(link)
 
     def ask(self, job: dict[str, Any], poll: Poll) -> dict[str, Any]:
-        """Send a job and return the reply. Raise TransientBuildError if the worker dies first."""
+        """Send a job and return the reply. Raise TransientBuildError if the worker dies first.
+
+        A job that fails gives a reply with the key "error", and raises nothing. `poll` is called during the wait.
+        """
         assert self.process.stdin is not None and self.process.stdout is not None
         # The job goes by file: a pipe would block, deaf to Cancel, until the worker has started.
         (self.scratch.path / "job").write_text(json.dumps(job), encoding="ascii")
@@ -134,7 +140,10 @@ class _Worker:
         raise death
 
     def lower_priority(self) -> None:
-        """Lower the worker's CPU priority, to leave the cores to the running job. Its compilers inherit this."""
+        """Lower the worker's CPU priority, to leave the cores to the running job. Its compilers inherit this.
+
+        It is never raised again, so the worker's later jobs have it too.
+        """
         with contextlib.suppress(psutil.Error):
             psutil.Process(self.process.pid).nice(_LOW_PRIORITY)
 
@@ -177,7 +186,8 @@ class Builder:
 
         `most` is how many workers there is room for, and counts when the first one starts. An exception from `poll`
         cancels the job. Raise BuildError if the job fails, and TransientBuildError if the worker dies or lacks memory
-        or space.
+        or space. With `in_background`, the job runs at a low priority, and a `pause` makes it wait and start again. The
+        content is b"" if there is no file.
         """
         reply = None
         while reply is None:
@@ -205,7 +215,10 @@ class Builder:
         return reply, content
 
     def stop(self, only_idle: bool = False) -> None:
-        """End all workers. With `only_idle`, do nothing while any is busy."""
+        """End all workers. With `only_idle`, do nothing while any is busy.
+
+        The jobs of busy workers fail. A later `ask` starts new workers.
+        """
         with self._changed:
             if only_idle and self._busy:
                 return
@@ -214,7 +227,11 @@ class Builder:
             self._idle.clear()
 
     def pause(self, owner: object) -> None:
-        """End the workers that nobody waits for, to free the GPU's memory. Their jobs start again on `resume`."""
+        """End the workers that nobody waits for, to free the GPU's memory. Their jobs start again on `resume`.
+
+        Those are the idle ones and those with background jobs. New background jobs wait until every owner has resumed,
+        or has been garbage-collected.
+        """
         with self._changed:
             self._pauses.add(owner)
             while self._idle:
@@ -248,7 +265,10 @@ class Builder:
             raise TransientBuildError(reason, Code.DISK_FULL)
 
     def _take(self, poll: Poll, most: int, in_background: bool) -> _Worker:
-        """Wait until a job may start, and return an idle or a new worker, marked as busy."""
+        """Wait until a job may start, and return an idle or a new worker, marked as busy.
+
+        `most` becomes the limit on workers only if there are none now. A background job also waits out any pause.
+        """
         with self._changed:
             if not self._idle and not self._busy:
                 self._limit = most

@@ -14,7 +14,8 @@ from ..support.environment import variable
 def record_build(store: Store, manifest: Manifest, program: Program, shapes: Shapes, content: bytes) -> None:
     """Write a build's graph, code and reason into the folder that QUICKSTEP_DEBUG names, if it is set.
 
-    Call this before the manifest is stored, or the build would count as an earlier one.
+    Call this before the manifest is stored, or the build would count as an earlier one. `content` is the package, and
+    `shapes` are the sizes to name in the reason. Raise OSError if the folder can't be written.
     """
     chosen = variable("QUICKSTEP_DEBUG")
     if not chosen:

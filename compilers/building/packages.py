@@ -75,7 +75,10 @@ class Package:
         return bool(self.backend.without_buffer_reuse) and not self.spares_buffers
 
     def load(self, reporter: Reporter, pace: Pace) -> None:
-        """Load the package when the pace allows, unless it is loaded, and report the backend's caveat."""
+        """Load the package when the pace allows, unless it is loaded, and report the backend's caveat.
+
+        Raise what `run` raises if it doesn't load.
+        """
         if "run" not in vars(self):
             with pace.work(LOAD_SECONDS), reporter.timing("load"):
                 self.run  # noqa: B018
@@ -124,7 +127,10 @@ class BuildRequest:
 
     @property
     def name(self) -> str:
-        """A key that tells apart the requests that need different builds."""
+        """A key that tells apart the requests that need different builds.
+
+        It leaves out the sizes and `keeps_layout`, so requests that differ only in those share one task at a time.
+        """
         return repr((self.program.digest, self.device, self.backend, self.options, self.has_patches))
 
     @property
@@ -185,7 +191,8 @@ class Packages:
     def get(self, request: BuildRequest, pace: Pace) -> Package | Task[Package]:
         """Return a loaded package, or else the task that builds it in a worker. Ask again when that is done.
 
-        Raise BuildError if there can be no package, as when that task has failed.
+        Raise BuildError if there can be no package, as when that task has failed. A backend that needs no worker builds
+        within this call.
         """
         with self._lock:
             if task := self._tasks.get(request.name):
@@ -203,7 +210,11 @@ class Packages:
                 return self._tasks[request.name]
 
     def preload(self, device: torch.device, pace: Pace) -> None:
-        """Load the packages that were used last, so that the first run after a restart finds them ready."""
+        """Load the packages that were used last, so that the first run after a restart finds them ready.
+
+        Only the last `_MAX_PRELOADED` keys are looked at. Packages that don't suit this device, or raise BuildError,
+        are passed over in silence.
+        """
         for key in recently_used(self._store, "packages")[:_MAX_PRELOADED]:
             for manifest in self._store.documents("packages", key, Manifest.read)[:1]:
                 backend = BACKENDS.get(manifest.backend)
@@ -216,7 +227,11 @@ class Packages:
                             package.load(self._store.reporter, pace)
 
     def _choose(self, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
-        """Return the package of the best backend that works. Only a task, which has a `poll`, may use a worker."""
+        """Return the package of the best backend that works. Only a task, which has a `poll`, may use a worker.
+
+        Only "auto" tries more than one backend, and "none" only reads the cache. Raise _NeedsWorker if a worker is
+        needed and there is no `poll`, and BuildError if there can be no package.
+        """
         if request.backend == NO_BACKEND:
             return self._cached(request, pace)
         if not request.is_auto:
@@ -251,7 +266,8 @@ class Packages:
     def _get(self, backend: Backend, request: BuildRequest, pace: Pace, poll: Poll | None) -> Package:
         """Return one backend's package, from the cache or a build. Raise BuildError if there can be none.
 
-        It is also loaded, except in a task, which has a `poll`.
+        It is also loaded, except in a task, which has a `poll`. Outside one, raise _NeedsWorker if a worker must build
+        it. A lasting failure to build or load is remembered until a restart.
         """
         key = request.keys(backend)[-1]
         package = self._stored(backend, request, pace)
@@ -275,7 +291,8 @@ class Packages:
     def _stored(self, backend: Backend, request: BuildRequest, pace: Pace) -> Package | None:
         """Return a package from the cache, or None.
 
-        One that copies its inputs serves too, unless a new build costs nothing.
+        One that copies its inputs serves too, unless a new build costs nothing. It must accept the request's sizes, may
+        come from another machine, and is not loaded here.
         """
         is_free = not backend.uses_worker and request.backend != NO_BACKEND
         acceptable = [request] if is_free else request.acceptable
@@ -323,7 +340,10 @@ class Packages:
         return self._machines
 
     def _candidates(self, key: str, backend: Backend, device: torch.device) -> Iterator[Package]:
-        """Yield the packages under a key: those that are known and may be loaded, then the cache's others."""
+        """Yield the packages under a key: those that are known and may be loaded, then the cache's others.
+
+        None is loaded here. Each is remembered, and a known one whose file has gone is forgotten.
+        """
         known = self._known.setdefault((key, device), {})
         for name, package in list(known.items()):
             if package.file.exists():
@@ -387,7 +407,10 @@ class Packages:
             raise BuildError.of(reason)
 
     def _build(self, key: str, backend: Backend, request: BuildRequest, poll: Poll | None) -> None:
-        """Apply the passes to the program, build it, store the package under `key`, and prune the cache."""
+        """Apply the passes to the program, build it, store the package under `key`, and prune the cache.
+
+        An AOTI package is also passed to `after_build`, which may publish it.
+        """
         rewritten = request.passes.rewrite(request.program)
         program, recipes = device_for(request.device).device_pass(rewritten, request.keeps_layout).rewrite()
         job = Job(
@@ -422,7 +445,10 @@ class Packages:
             self._after_build(manifest, path)
 
     def _in_worker(self, backend: Backend, job: Job, request: BuildRequest, poll: Poll) -> tuple[bytes, ShapeGuards]:
-        """Build in a worker, and return the package's content and shape guards. A crash becomes a plain BuildError."""
+        """Build in a worker, and return the package's content and shape guards. A crash becomes a plain BuildError.
+
+        Under "auto" the backend is then probed, and a failed probe raises BuildError even after a good build.
+        """
 
         def require_probe() -> None:
             """Raise BuildError if the backend was picked by `auto` and fails its probe.
@@ -448,7 +474,11 @@ class Packages:
 
 
 def _room_for_workers(device: torch.device, reporter: Reporter) -> int:
-    """Return how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit."""
+    """Return how many builds this machine can run at once. QUICKSTEP_WORKERS sets an upper limit.
+
+    It is at least 1, and goes by the physical cores, the free host RAM and, on a GPU, that GPU's free memory. Without
+    the variable, the limit is `_MAX_WORKERS`.
+    """
     chosen = variable("QUICKSTEP_WORKERS") or str(_MAX_WORKERS)
     is_number = chosen.isdecimal()
     if not is_number:

@@ -29,7 +29,8 @@ class Probes:
         """Return why the backend can't build here, or None if it can. Probe it if no answer is stored, or `afresh`.
 
         The answer is kept until torch, the machine or a tool changes. Raise TransientBuildError if the worker was
-        killed, or lacked memory or space.
+        killed, or lacked memory or space. A crash counts as a fault. The call blocks, and calls `poll` while the worker
+        runs.
         """
         key = _key(backend, device)
         with self._lock:

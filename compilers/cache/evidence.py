@@ -69,16 +69,26 @@ class Evidence:
         self._tables: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
     def get(self, topic: Topic, key: Hashable, owner: object = None) -> Any:
-        """Return a finding that is kept in memory, or None."""
+        """Return a finding that is kept in memory, or None.
+
+        `owner` must be given for a topic of a run or a model, and be None for one of the process.
+        """
         with self._lock:
             return self._table(topic, owner).get((topic, key))
 
     def read(self, topic: Topic, key: str, parse: Callable[[Any], Any] = lambda document: document) -> list[Any]:
-        """Return the findings on the disk. Servers that share a cache may each have left one."""
+        """Return the findings on the disk. Servers that share a cache may each have left one.
+
+        Each goes through `parse`, and malformed ones are passed over. Their order says nothing of their age.
+        """
         return self._store.documents(topic.folder, key, parse)
 
     def keep(self, topic: Topic, key: Hashable, finding: Any, owner: object = None) -> None:
-        """Keep a finding in the place of any earlier one."""
+        """Keep a finding in the place of any earlier one.
+
+        In memory, an owner holds at most `_MAX_ENTRIES` over all topics, and loses the oldest. On the disk, the finding
+        must be a JSON object, replaces only those with the same fields, and may be lost in silence.
+        """
         if topic.lifetime is Lifetime.DISK:
             self._store.replace_documents(topic.folder, str(key), finding)
             return
@@ -90,11 +100,11 @@ class Evidence:
                 del findings[oldest]
 
     def add(self, topic: Topic, key: str, finding: Any) -> None:
-        """Keep a finding on the disk beside the earlier ones."""
+        """Keep a finding on the disk beside the earlier ones. Equal findings are stored once."""
         self._store.add_document(topic.folder, key, finding)
 
     def forget(self, topic: Topic, key: str) -> None:
-        """Remove the findings on the disk."""
+        """Remove the findings on the disk under this key, with those of any topic that shares the folder."""
         self._store.forget(topic.folder, key)
 
     def _table(self, topic: Topic, owner: object) -> dict[Hashable, Any]:

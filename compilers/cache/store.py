@@ -54,7 +54,10 @@ class Store:
         return sorted({folder.name for folder in self._glob(kind, "*")})
 
     def documents(self, kind: str, key: str, read: Callable[[Any], Any] = lambda document: document) -> list[Any]:
-        """Return what `read` makes of each document, passing over any that it can't understand."""
+        """Return what `read` makes of each document, passing over any that it can't understand.
+
+        They are not in order of age. Reading removes damaged files, and marks the others as used, manifests apart.
+        """
         results = []
         for content in filter(None, map(self._read, self._glob(f"{kind}/{key}", "*.json"))):
             with contextlib.suppress(*MALFORMED):
@@ -64,7 +67,7 @@ class Store:
     def add_document(self, kind: str, key: str, document: Any) -> None:
         """Store a JSON document beside the key's others, and only log a failure to write it.
 
-        Documents only save work, so losing one is no failure.
+        Documents only save work, so losing one is no failure. Equal documents are stored once.
         """
         try:
             self.add_file(kind, key, encode(document), ".json")
@@ -85,12 +88,19 @@ class Store:
                         other.unlink()
 
     def file(self, kind: str, key: str, name: str) -> Path | None:
-        """Return the path of a file, or None if it is missing or damaged."""
+        """Return the path of a file, or None if it is missing or damaged.
+
+        This reads and hashes the whole file. A damaged one is removed, and a good one is marked as used.
+        """
         paths = [root / kind / key / name for root in (self.root, *self._spare)]
         return next((path for path in paths if self._read(path) is not None), None)
 
     def add_file(self, kind: str, key: str, content: bytes, suffix: str) -> str:
-        """Store a file and return its name. Raise OSError if the spare folder can't take it either."""
+        """Store a file and return its name. Raise OSError if the spare folder can't take it either.
+
+        The name is the content's hash and `suffix`, which includes its dot. If the cache can't be written, the user is
+        told.
+        """
         name = digest_bytes(content) + suffix
         if self.file(kind, key, name) is None:  # Windows refuses to replace a file that another process has open
             try:
@@ -111,7 +121,11 @@ class Store:
 
     @contextlib.contextmanager
     def exclusively(self, key: str, poll: Poll) -> Iterator[None]:
-        """Hold a lock against other processes, if the folder allows one. The system releases it if this one dies."""
+        """Hold a lock against other processes, if the folder allows one. The system releases it if this one dies.
+
+        It waits without a time limit, and calls `poll`, which may raise to give up. If the folder allows no lock, the
+        block runs without one.
+        """
         lock = filelock.FileLock(self.root / "locks" / key)
         with contextlib.suppress(OSError, NotImplementedError):
             (self.root / "locks").mkdir(parents=True, exist_ok=True)

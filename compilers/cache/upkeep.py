@@ -41,7 +41,11 @@ def limit(reporter: Reporter) -> int:
 
 
 def survey(store: Store) -> dict[str, Any]:
-    """Return the cache's folder, size, limit and list of packages, as JSON data."""
+    """Return the cache's folder, size, limit and list of packages, as JSON data.
+
+    "bytes" is the room taken on the disk, and includes "header_bytes", although the precompiled headers lie elsewhere.
+    Packages whose files are missing are left out.
+    """
 
     def row(key: str, manifest: Any) -> dict[str, Any]:
         """Return a package's block, backend, torch version and size, which is 0 if its file is missing."""
@@ -60,7 +64,7 @@ def survey(store: Store) -> dict[str, Any]:
 
 
 def _remove_partial_files(store: Store) -> None:
-    """Remove what killed writers left."""
+    """Remove what killed writers left: the partial files that have not changed for `_ABANDONED_SECONDS`."""
     for kind in (*KINDS, "listings"):
         with contextlib.suppress(OSError):
             for file in list((store.root / kind).glob("*/*.partial")):
@@ -72,6 +76,7 @@ def prune(store: Store, size: int | None = None, keep: str = "") -> None:
     """Remove entries until the rest fits in `size` bytes, sparing the key `keep`. None means the cache's limit.
 
     Headers go first: one takes the room of a hundred packages, and the time of one. Then go the least recently used.
+    Listings neither count nor go. Abandoned partial files always go.
     """
     _remove_partial_files(store)
     entries = sorted((_measure(folder), folder) for kind in KINDS for folder in _entries(store, kind))
@@ -90,7 +95,7 @@ def prune(store: Store, size: int | None = None, keep: str = "") -> None:
 
 
 def recently_used(store: Store, kind: str) -> list[str]:
-    """Return the keys of one kind, from the one that was used last."""
+    """Return all keys of one kind, the most recently used first. The spare folder is not looked at."""
     return [folder.name for folder in sorted(_entries(store, kind), key=_measure, reverse=True)]
 
 
@@ -114,7 +119,10 @@ def _headers() -> list[tuple[Path, Path]]:
 
 
 def _measure(path: Path) -> _Usage:
-    """Return the time of the last use of a file or of an entry's folder, and the room that it takes on the disk."""
+    """Return the time of the last use of a file or of an entry's folder, and the room that it takes on the disk.
+
+    The time is in seconds since the epoch, and the room in bytes, as whole blocks. A missing path gives zeros.
+    """
     found: list[os.stat_result] = []
     with contextlib.suppress(OSError):  # it is a file, or another process is pruning it
         found.append(path.stat())

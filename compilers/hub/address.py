@@ -36,14 +36,19 @@ class Address:
 
     @property
     def identity(self) -> str:
-        """The name in a form that is the same for every spelling of one place."""
+        """The name in a form that is the same for every spelling of one place.
+
+        It leaves out the revision, and symlinks are not resolved.
+        """
         return os.path.normcase(self.name) if self.is_folder else self.name.lower()
 
 
 def parse_address(text: str, revision: str = "", may_be_owner: bool = False) -> Address:
     """Return the address for `owner/name`, a link to the Hub or a folder's path. Raise UserError for other text.
 
-    With `may_be_owner`, also take `owner/*`.
+    With `may_be_owner`, also take `owner/*`. A folder must start with a slash, a backslash, `~`, `.`, `..` or a drive,
+    and is made absolute. A link may supply the revision. Pull requests are refused. The name is hidden from diagnostics
+    from now on.
     """
     text = text.strip().strip("\"'").strip()
     revision = revision.strip()

@@ -39,14 +39,15 @@ class IndexEntry(Description):
 
 
 def index_name(variant: str) -> str:
-    """Return the file name of a variant's index."""
+    """Return the file name of a variant's index. "" is the unnamed variant."""
     return f"quickstep.{variant}.json" if variant else "quickstep.json"
 
 
 def read_index(content: bytes) -> list[IndexEntry]:
     """Return the entries of an index. Raise BuildError if it is too large, damaged or of another format.
 
-    An entry that can't be understood is passed over, since a later release may have written it.
+    An entry that can't be understood is passed over, since a later release may have written it. If that leaves none,
+    the index counts as damaged.
     """
     if len(content) > MAX_BYTES:
         raise BuildError(f"the index is past the limit of {MAX_BYTES >> 20} MiB")
@@ -71,7 +72,8 @@ def read_index(content: bytes) -> list[IndexEntry]:
 def write_index(entries: list[IndexEntry], onto: bytes | None = None) -> bytes:
     """Return the index `onto`, or a new one for None, with the entries added. Raise BuildError if it is full.
 
-    All that it holds is kept, even fields that a later release has added.
+    All that it holds is kept, even fields that a later release has added. No file is written, and duplicates are not
+    looked for.
     """
     document: Any = {"format": FORMAT, "packages": []} if onto is None else json.loads(onto)
     document["packages"] += map(as_document, entries)

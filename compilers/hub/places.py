@@ -34,7 +34,7 @@ class Place(Protocol):
     caveat: str | None = None
 
     def listing(self) -> dict[str, int]:
-        """Return the size of each file."""
+        """Return the size in bytes of each file, by its path with forward slashes."""
 
     def fetch(self, name: str, sha256: str | None = None) -> Path:
         """Return the path of a listed file, with this hash if one is given."""
@@ -47,7 +47,7 @@ class Folder(Place):
         self._path = path
 
     def listing(self) -> dict[str, int]:
-        """Return the size of each file that could be an index, a config or a package."""
+        """Return the size in bytes of each file that lies where an index, a config or a package could."""
         if not self._path.is_dir():
             raise BuildError("there is no such folder")
         patterns = ("*.json", "*.pt2", "*/*.pt2", "package/*/*.pt2", "package/submodules/*/*.pt2")
@@ -91,7 +91,11 @@ class Hub(Place):
         return dict(self._state["sizes"])
 
     def fetch(self, name: str, sha256: str | None = None) -> Path:
-        """Download a file of the listed commit, unless a good copy is cached, and return its path."""
+        """Download a file of the listed commit, unless a good copy is cached, and return its path.
+
+        `listing` must have been called. Without `sha256`, the Hub's own hash is checked, if it has one. This also
+        removes abandoned partial downloads, and stores the listing for use offline.
+        """
         where = {"repo_id": self._state["id"], "filename": name, "revision": self._state["commit"]}
         sha256 = sha256 or self._state["hashes"].get(name)
         folder = Path(self._hub.constants.HF_HUB_CACHE, f"models--{self._state['id'].replace('/', '--')}")
@@ -112,7 +116,8 @@ class Hub(Place):
     def in_time(self, request: Callable[[], Any], size: int = 0, requests: int = 1) -> Any:
         """Return the result of so many requests that move `size` bytes, or raise Unreachable if they take too long.
 
-        A download that is given up goes on by itself, and a later run finds its file.
+        A download that is given up goes on by itself, and a later run finds its file. After one such timeout, each call
+        gets only a second, until the next `listing`.
         """
         seconds = 1 if self._has_stalled else requests * PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         task = Task(lambda _: request())
@@ -127,7 +132,8 @@ class Hub(Place):
     def _is_rate_limited(self) -> bool:
         """Say whether the Hub answers with status 429.
 
-        This makes a request that huggingface_hub does not repeat. It repeats others in silence while they get a 429.
+        This makes a request that huggingface_hub does not repeat. It repeats others in silence while they get a 429. No
+        answer within a second counts as False.
         """
         question = Task(lambda _: self.api.repo_info(self._address.name, timeout=1))
         return bool(futures.wait([question], 1).done) and _status_code(question.exception()) == 429
@@ -142,7 +148,8 @@ class Hub(Place):
     def _ask(self) -> dict[str, Any]:
         """Return the repository's id and commit, its files' sizes and hashes, and the time.
 
-        Raise BuildError if the repository has moved.
+        Raise BuildError if the repository has moved. Raise it too if the revision is a commit that is not on the main
+        branch. Only LFS files have hashes.
         """
         name = self._address.name
         revision = self._address.revision or None
@@ -176,7 +183,10 @@ def download_folder() -> str:
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Turn huggingface_hub's failures into a BuildError or Unreachable, in the user's words."""
+    """Turn huggingface_hub's failures into a BuildError or Unreachable, in the user's words.
+
+    Any other exception in the block is converted too, as a rule to Unreachable.
+    """
     from huggingface_hub import constants, errors
 
     try:

@@ -54,7 +54,8 @@ def publish(
 ) -> int:
     """Add those of the packages that the repository or folder lacks, and return how many that was.
 
-    Raise UserError if that fails. `private` applies only to a repository that has to be created.
+    Raise UserError if that fails. `private` applies only to a repository that has to be created. C++ sources are left
+    out, and README.md is rewritten unless it is the owner's own.
     """
     name = index_name(clean_variant(variant))
     try:
@@ -81,7 +82,10 @@ class Publisher:
         self._unsent: list[CachedPackage] = []
 
     def add(self, manifest: Manifest, file: Path) -> None:
-        """Start publishing a package on another thread, if QUICKSTEP_PUBLISH is set."""
+        """Start publishing a package on another thread, if QUICKSTEP_PUBLISH is set.
+
+        The process does not exit until that thread is done.
+        """
         if target := variable("QUICKSTEP_PUBLISH"):
             work = (target, CachedPackage(manifest, file))
             threading.Thread(target=self._send, args=work, name="quickstep-publish", daemon=False).start()
@@ -133,7 +137,7 @@ def _purpose(package: Description) -> str:
 
 
 def _count_packages(files: dict[str, bytes]) -> int:
-    """Return how many of the files are packages."""
+    """Return how many of the files are packages, going by the suffix `.pt2`."""
     return sum(path.endswith(".pt2") for path in files)
 
 
@@ -179,7 +183,10 @@ def _publish_to_hub(api: Any, address: Address, name: str, packages: Sequence[Ca
 
 
 def _model_card(repo: str, entries: list[IndexEntry]) -> str:
-    """Return the text of a repository's README.md, which lists its blocks by platform."""
+    """Return the text of a repository's README.md, which lists its blocks by platform.
+
+    It covers only `entries`, and so not the repository's other variants.
+    """
     platforms: dict[str, list[str]] = {}
     for entry in entries:
         machine = entry.machine

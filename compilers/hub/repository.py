@@ -33,7 +33,10 @@ _loaded: dict[Any, Package] = {}
 
 
 def clean_variant(variant: str) -> str:
-    """Return a variant's name without surrounding spaces, and hide it from diagnostics. Raise UserError if invalid."""
+    """Return a variant's name without surrounding spaces, and hide it from diagnostics. Raise UserError if invalid.
+
+    "" is the unnamed variant. A name has at most 64 ASCII letters, digits, dots, underscores and hyphens.
+    """
     variant = variant.strip()
     keep_private(variant)
     if not re.fullmatch(r"[\w.-]{0,64}", variant, re.ASCII):
@@ -80,11 +83,14 @@ class Repository:
             self._opened = time.monotonic()
 
     def listing(self, poll: Poll) -> dict[str, int]:
-        """Return the size of each file, by its path in the repository."""
+        """Return the size in bytes of each file, by its path in the repository. The answer is remembered."""
         return self._requested("listing", self.place.listing, poll)
 
     def variant(self, poll: Poll) -> str:
-        """Return the variant as the repository spells it, or "" for the unnamed one."""
+        """Return the variant as the repository spells it, or "" for the unnamed one.
+
+        Case is ignored. "lossy" means the unnamed one, unless the repository has a variant of that name.
+        """
         names = {match[1] or match[2] for match in map(_VARIANT.fullmatch, self.listing(poll)) if match}
         spellings = {"": "", LOSSY: ""} | {name.lower(): name for name in names}
         variant = spellings.get(self.asked_variant.lower())
@@ -94,7 +100,10 @@ class Repository:
         return variant
 
     def fetch(self, name: str, most: int, poll: Poll, sha256: str | None = None) -> Path:
-        """Return the local path of a file, which may have `most` bytes and must have the hash, if one is given."""
+        """Return the local path of a file, which may have `most` bytes and must have the hash, if one is given.
+
+        It is downloaded if need be. The result is remembered by name, so only the first call checks the hash.
+        """
         size = self.listing(poll).get(name)
         if size is None:
             raise self.lacking(f"the file {name} is missing")
@@ -110,7 +119,11 @@ class Repository:
         return self.once("index", lambda: index.read_index(self.fetch(name, index.MAX_BYTES, poll).read_bytes()))
 
     def package(self, request: BuildRequest, poll: Poll, pace: Pace) -> Package:
-        """Return the loaded package for a request, from those that Quickstep built. Raise BuildError if none fits."""
+        """Return the loaded package for a request, from those that Quickstep built. Raise BuildError if none fits.
+
+        It may be downloaded, and stays loaded until the process ends. One that was built with or without buffer reuse,
+        or that works on copies of its inputs, serves if the exact one is lacking.
+        """
         aoti = BACKENDS["aoti"]
         revisions = [each.names(aoti) for each in request.acceptable]
         names = [each[-1] for each in revisions]
@@ -173,7 +186,8 @@ class Repository:
     def once(self, key: Any, work: Callable[[], T]) -> T:
         """Return the result of `work`, which runs only if nothing is remembered under `key`.
 
-        A BuildError or OSError is remembered too, and raised as a BuildError each time.
+        A BuildError or OSError is remembered too, and raised as a BuildError each time. `new_run` may forget it, and
+        any result whose key is no tuple.
         """
         if key not in self._results:
             try:
@@ -189,7 +203,10 @@ class Repository:
 
 
 def _difference(request: BuildRequest, entries: list[index.IndexEntry]) -> str:
-    """Say how a repository's packages can differ from the one that is needed. An index holds only their digests."""
+    """Say how a repository's packages can differ from the one that is needed. An index holds only their digests.
+
+    The text starts with ". ", to follow a sentence. It is "" if there are no entries.
+    """
     blocks = sorted({entry.block for entry in entries})
     if not blocks:
         return ""

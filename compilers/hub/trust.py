@@ -30,7 +30,8 @@ class UntrustedError(UserError):
 def trusted(note: Callable[[str], None] = log.debug) -> list[Address]:
     """Return the entries of QUICKSTEP_TRUST and of the trust list, without duplicates.
 
-    `note` hears of each entry that is ignored.
+    `note` hears of each entry that is ignored. Both are read anew in each call. Raise UserError if the list can't be
+    read.
     """
     entries = _in_variable(note)
     entries += [_entry(line, note, f"line {n} of {_file()}") for n, line in enumerate(_saved_lines(), 1)]
@@ -43,7 +44,11 @@ def trusted_by_variable() -> list[Address]:
 
 
 def is_trusted(address: Address, note: Callable[[str], None] = log.debug) -> bool:
-    """Say whether an address is trusted, itself or through `owner/*`. `note` hears of each ignored entry."""
+    """Say whether an address is trusted, itself or through `owner/*`. `note` hears of each ignored entry.
+
+    The revision plays no part, and trust in a folder doesn't cover its subfolders. Raise UserError if the trust list
+    can't be read.
+    """
     names = {address.identity}
     if not address.is_folder:
         owner = address.identity.partition("/")[0]
@@ -65,7 +70,7 @@ def warning_about(address: Address) -> str | None:
 
 
 def grant(address: Address) -> None:
-    """Add an address to the trust list."""
+    """Add an address to the trust list on the disk, for all its revisions. Raise UserError if that fails."""
     _edit(lambda lines: [*_without(lines, address), address.name])
 
 
@@ -122,14 +127,18 @@ def _in_variable(note: Callable[[str], None]) -> list[Address | None]:
 
 
 def _starts_like_a_path(text: str) -> bool:
-    """Say whether a text holds a backslash, or its first part names a folder that exists."""
+    """Say whether a text holds a backslash, or its first part names a folder that exists.
+
+    That folder is looked for from the working directory.
+    """
     return "\\" in text or os.path.isdir(as_path(text).partition("/")[0])
 
 
 def _entry(line: str, note: Callable[[str], None] = log.debug, where: str = "") -> Address | None:
     """Parse one trust entry. Return None for a blank line, a comment or an invalid entry.
 
-    `note` hears what is wrong with the entry, and `where` names its source for that message.
+    `note` hears what is wrong with the entry, and `where` names its source for that message. A folder that starts with
+    "." is valid only if `where` is "QUICKSTEP_TRUST".
     """
     text, *remark = re.split(r"(?:^|\s)#", line, maxsplit=1)
     try:

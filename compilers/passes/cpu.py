@@ -79,12 +79,19 @@ _TILINGS = {tiling.products: tiling for tiling in (_LARGE_TILES, _SMALL_TILES)}
 
 
 def is_wide(weight: Tensor) -> bool:
-    """Say whether `convolve` takes the weight as it is stored faster than in oneDNN's direct form."""
+    """Say whether `convolve` takes the weight as it is stored faster than in oneDNN's direct form.
+
+    That is so for a 3x3 kernel with at least `_WIDE` output channels.
+    """
     return weight.shape[0] >= _WIDE and weight.shape[2:] == (3, 3)
 
 
 def tiling_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> Tiling | None:
-    """Return the tiling by which a convolution is fastest, or None if none helps. Wide weights get the smaller copy."""
+    """Return the tiling by which a convolution is fastest, or None if none helps. Wide weights get the smaller copy.
+
+    `geometry` is the padding, stride, dilation and groups, and `size` is the input's, as NCHW. Only a 3x3 kernel with
+    padding and stride 1 can be tiled. The choice goes by sizes, and nothing is timed.
+    """
     outputs, inputs, *kernel = weight.shape
     batch, _, height, width = size
     padding_and_stride = geometry[:2]
@@ -98,7 +105,11 @@ def tiling_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> Tili
 
 
 def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tuple[Tensor, list[Any], list[int]]:
-    """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest."""
+    """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest.
+
+    With a tiling, the weight is a larger, transformed copy for a grouped 1x1 convolution. Otherwise it is `weight`
+    itself.
+    """
     outputs, inputs = weight.shape[:2]
     batch, _, height, width = size
     if (tiling := tiling_for(weight, geometry, size)) is None:
@@ -115,7 +126,8 @@ def convolve(
     """Run `quickstep::convolve`: a 2D convolution with a channels-last result.
 
     The weight's shape picks the method: Winograd's tiles if `kernel_for` has transformed it, a matmul of patches if it
-    is wide, and else oneDNN's direct convolution.
+    is wide, and else oneDNN's direct convolution. The bias is required, and there are no groups or dilation. `kernel`
+    serves only the fake implementation.
     """
     if weight.shape[0] != bias.shape[0]:
         return _by_tiles(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
@@ -133,7 +145,10 @@ def _blank_result(
 
 
 def group_moments(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last images."""
+    """Return, for each channel, its group's mean and variance. Inductor's own are slow on channels-last images.
+
+    `x` is NCHW, and both results are [N, C]. The variance has no Bessel's correction.
+    """
     # On channels-last images torch adds pixels one by one in fp32, which is exact enough only for a band.
     rows = x.shape[2] if x.is_contiguous() else max(1, _MAX_PIXELS // x.shape[3])
     bands = [band for each in x.split(1) for band in each.split(rows, 2)]
@@ -217,7 +232,10 @@ def _band(tiling: Tiling, batch: int, height: int, width: int, channels: int) ->
 
 
 def _padded_rows(tiles: int) -> int:
-    """Return the rows to multiply for so many tiles: `_STEADY_ROWS` if they fill over half of that, but not all."""
+    """Return the rows to multiply for so many tiles: `_STEADY_ROWS` if they fill over half of that, but not all.
+
+    Otherwise return `tiles`.
+    """
     return _STEADY_ROWS if _STEADY_ROWS // 2 < tiles < _STEADY_ROWS else tiles
 
 

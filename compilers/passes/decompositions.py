@@ -31,7 +31,10 @@ def _group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, ep
 
 
 def _view_as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """View a tensor as another dtype. Pairs of bytes are joined by shifts, which fuse where a view takes a kernel."""
+    """View a tensor as another dtype. Pairs of bytes are joined by shifts, which fuse where a view takes a kernel.
+
+    That case, from uint8 to a type of two bytes, gives a copy and no view.
+    """
     if x.dtype != torch.uint8 or dtype.itemsize != 2:
         return x.view(dtype)
     return (x[..., 0::2].to(torch.int16) | (x[..., 1::2].to(torch.int16) << 8)).view(dtype)
@@ -52,6 +55,9 @@ def fusible_dtype_views(program: Program) -> dict[str, Callable[..., Any]]:
 
 
 def decompositions(host_file: str | None) -> dict[str, Callable[..., Any]]:
-    """Return our decompositions by operator name, with the `DECOMPOSITIONS` that a file of the host's defines."""
+    """Return our decompositions by operator name, with the `DECOMPOSITIONS` that a file of the host's defines.
+
+    That file is run in each call, and its entries win over ours. With None, there are only ours.
+    """
     hosts = runpy.run_path(host_file)["DECOMPOSITIONS"] if host_file else {}
     return {"aten.group_norm.default": _group_norm, **hosts}

@@ -33,7 +33,11 @@ class DevicePass:
         self._numbers = itertools.count(len(program.shapes))
 
     def rewrite(self) -> tuple[Program, list[Recipe]]:
-        """Return the program to build, and how to make the weights that it takes."""
+        """Return the program to build, and how to make the weights that it takes.
+
+        Call it only once. The recipes may also name activations, which must be channels-last. The new program's
+        `shapes` cover only the inputs before the weights.
+        """
         program = self._program
         inputs = list(program.inputs)
         for step in program.steps:
@@ -50,7 +54,7 @@ class DevicePass:
         return replace(program, inputs=inputs, steps=self._steps, shapes=shapes, channels_last=layouts), recipes
 
     def _kept_channels_last(self) -> list[int]:
-        """Name the inputs and outputs that go from block to block channels-last."""
+        """Return the numbers of the inputs and outputs that go from block to block channels-last. Here, none."""
         return []
 
     def _rewrite(self, step: Operation) -> None:
@@ -61,7 +65,10 @@ class DevicePass:
         self._steps.append(Operation(name, args, kwargs, []))
 
     def _owns_weight(self, step: Operation, operator: str, axes: int) -> bool:
-        """Say whether the step is this operator, and the only user of a weight with so many axes."""
+        """Say whether the step is this operator, and the only user of a weight with so many axes.
+
+        A step with keyword arguments never counts, nor does a convolution of an input with no batch axis.
+        """
         program = self._program
         name, args, kwargs, _ = step
         if name != operator or kwargs or (name == CONV and len(program.shapes[args[0]["value"]]) < axes):
@@ -85,7 +92,10 @@ class ChannelsLastPass(DevicePass):
     """Runs convolutions channels-last, as a GPU does fastest."""
 
     def _rewrite(self, step: Operation) -> None:
-        """Make a convolution's input and weight channels-last: a 2D weight by a recipe, a 3D one in the program."""
+        """Make a convolution's input and weight channels-last: a 2D weight by a recipe, a 3D one in the program.
+
+        A 2D convolution that doesn't own its weight is left as it is, and so is any whose input has no batch axis.
+        """
         name, args, kwargs, _ = step
         if self._owns_weight(step, CONV, 4):
             x, weight, *others = with_defaults(args, CONV_DEFAULTS)
@@ -100,7 +110,7 @@ class ChannelsLastPass(DevicePass):
             super()._rewrite(step)
 
     def _kept_channels_last(self) -> list[int]:
-        """Name the activations and outputs with as many axes as the first input, if their layout may be kept."""
+        """Return the numbers of activations and outputs with as many axes as the first input, if layout may be kept."""
         program = self._program
         axes = len(program.shapes[0])
         if not self._may_keep_layout or axes not in CHANNELS_LAST:

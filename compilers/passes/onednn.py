@@ -24,7 +24,9 @@ _GROUP_NORM_DEFAULTS = [None, None, None, None, 1e-5, True]
 def for_any_width(program: Program) -> Program:
     """Return a convolutional block's program with widths that vary like its other sizes, and any other as it is.
 
-    On a CPU that costs no speed.
+    On a CPU that costs no speed. A width is a number of channels: each fixed size over 1 on an input's first two axes
+    becomes variable. The tunable steps must all be convolutions with a bias and no groups or dilation, and one must be
+    3x3.
     """
     device_pass = OneDnnPass(program)
     steps = [step for step in program.steps if device_pass.is_tunable(step)]
@@ -44,7 +46,11 @@ class OneDnnPass(DevicePass):
     """Runs fp32 convolutions and linear layers through oneDNN, on prepacked weights."""
 
     def is_tunable(self, step: Operation) -> bool:
-        """Say whether the step is the only user of a weight that has a faster form here."""
+        """Say whether the step is the only user of a weight that has a faster form here.
+
+        Only fp32 2D convolutions and linear layers can be, and only with oneDNN. Left out are empty inputs, and linear
+        layers with one row per sample, or with a large matrix where BLAS is fast.
+        """
         if not (self._owns_weight(step, CONV, 4) or self._owns_weight(step, _LINEAR, 2)):
             return False
         program = self._program

@@ -37,7 +37,9 @@ _FORMULAS = {
 def with_pointwise_fused(program: Program) -> Program:
     """Return the program with each run of pointwise steps, and each GroupNorm with its SiLU, as one step.
 
-    A step moves into its only user, unless something between them may write into a tensor.
+    A step moves into its only user, unless something between them may write into a tensor. Only steps that `formula`
+    knows are fused, with at most `_MAX_INPUTS` tensors to a run. A GroupNorm must have a weight and a bias, and is
+    replaced even without a SiLU.
     """
     uses = Counter([*operands(*program.steps), *program.outputs])
     runs: dict[int, list[Operation]] = {}
@@ -76,7 +78,11 @@ def _is_group_norm_without_silu(step: Operation) -> bool:
 
 
 def formula(step: Operation) -> str | None:
-    """Write a pointwise step in C++, with `v3` for the tensor number 3. None means that it is not one that we know."""
+    """Write a pointwise step in C++, with `v3` for the tensor number 3. None means that it is not one that we know.
+
+    The result is one expression. In-place and `out=` forms give None, as does an argument that is neither a tensor nor
+    a finite fp32 number, such as a symbolic size or a rounding mode.
+    """
     name, args, kwargs, _ = step
     namespace, _, kind = name.rpartition(".")[0].partition(".")
     if namespace != "aten" or kind not in {*_FORMULAS, "gelu"}:

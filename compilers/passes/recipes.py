@@ -27,11 +27,18 @@ class Recipe:
     is_adaptive: bool = False
 
     def takes_as_it_is(self, weight: Tensor, size: Sequence[int]) -> bool:
-        """Say whether a weight is fastest as it is stored, with no prepacked copy."""
+        """Say whether a weight is fastest as it is stored, with no prepacked copy.
+
+        `size` is that of the convolution's input. Only an adaptive recipe can say yes.
+        """
         return self.is_adaptive and cpu.is_wide(weight) and cpu.tiling_for(weight, self.geometry, size) is None
 
     def stand_in(self, weight: Tensor) -> Tensor:
-        """Return the weight in a form that needs no prepacking, and is right but slower."""
+        """Return the weight in a form that needs no prepacking, and is right but slower.
+
+        That is a channels-last kernel of four axes, which may be a copy, or the weight itself if it is wide and the
+        recipe is adaptive.
+        """
         if self.is_adaptive and cpu.is_wide(weight):
             return weight
         # The strides must say channels-last even along axes of size 1: oneDNN picks its output layout by them.
@@ -44,7 +51,11 @@ class Recipe:
         return weight.nbytes if tiling is None else weight.nbytes * tiling.products // (3 * 3)
 
     def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-        """Return the weight prepacked by oneDNN for an input of this size, and a name for its layout."""
+        """Return the weight prepacked by oneDNN for an input of this size, and a name for its layout.
+
+        The result is a copy in host RAM, and an opaque oneDNN tensor with no storage or strides. The name is oneDNN's
+        serialised descriptor.
+        """
         kernel = self._as_kernel(weight)
         geometry = self.geometry
         if self.is_adaptive:

@@ -24,7 +24,8 @@ _DOUBLE = Program([("float32", [None])], 1, [_TWICE], outputs=[1], written=[], i
 def build(backend: str, program: Any, device: str, **details: Any) -> dict[str, Any]:
     """Build a program's package in the worker's folder, and return the file's name and the shape guards.
 
-    `details` are the other fields of the `Job`.
+    `details` are the other fields of the `Job`. `program` is a `Program` as JSON data, whose `imports` are imported
+    first. Each build overwrites the same file.
     """
     for module in program["imports"]:
         importlib.import_module(module)
@@ -47,12 +48,18 @@ def probe(backend: str, device: str) -> dict[str, Any]:
 
 
 def script(file: str, **details: Any) -> dict[str, Any]:
-    """Run the `main` of one of our files that import the host, and that may crash."""
+    """Run the `main` of one of our files that import the host, and that may crash.
+
+    `main` gets `details` as keywords, and its result is the reply.
+    """
     return runpy.run_path(file)["main"](**details)  # type: ignore[no-any-return]
 
 
 def perform(task: str, device: str, **details: Any) -> dict[str, Any]:
-    """Run the named task without gradients, and return its reply."""
+    """Run the named task without gradients, and return its reply.
+
+    `task` is "build", "probe", "trial" or "script", and gets `device` and `details` as keywords.
+    """
     headers.share(Path.cwd().parent)
     tasks: dict[str, Callable[..., dict[str, Any]]] = {"build": build, "probe": probe, "trial": trial, "script": script}
     with device_for(torch.device(device)).worker_job(), torch.no_grad():

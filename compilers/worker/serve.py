@@ -20,7 +20,9 @@ from ..support.scratch import remove_folder
 def serve(server: int) -> None:
     """For each line on standard input, do what the file `job` says, and answer with a line of JSON.
 
-    `server` is the id of the process with which the worker ends.
+    `server` is the id of the process with which the worker ends. A failed job is answered with "error" and "shortage".
+    All other output goes to standard error. At the end of the input the worker removes its folder and kills itself, so
+    this never returns.
     """
     gc.set_threshold(100_000)  # compilers make millions of objects, and few cycles
     replies = os.fdopen(os.dup(1), "w")

@@ -61,7 +61,7 @@ def read_blueprint(file: Path) -> Blueprint:
 
 
 def _text(variable: str, source: str) -> Any:
-    """Return the string that the C++ source assigns to a variable."""
+    """Return the first string that the C++ source assigns to a variable. Raise IndexError if there is none."""
     literal = re.findall(rf"{variable} = (.*);", source)[0]
     if literal.startswith('R"('):  # a raw string
         return literal[len('R"(') : -len(')"')]

@@ -34,7 +34,7 @@ def source_of(constant: str) -> str:
 def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a package's constants by name, quantised and laid out as it needs.
 
-    Raise BuildError if the weights don't fit the package.
+    Raise BuildError if the weights don't fit the package. One that needs no change is the weight itself, and no copy.
     """
     constants: dict[str, Tensor] = {}
     groups: dict[str, dict[str, PackageInput]] = {}
@@ -56,7 +56,7 @@ def make_constants(blueprint: Blueprint, weights: dict[str, Tensor]) -> dict[str
 def laid_out(tensor: Tensor, slot: PackageInput) -> Tensor:
     """Return the tensor with the strides that the package needs, or contiguous if it doesn't fix them all.
 
-    It is copied only if need be.
+    It is copied only if need be. A required stride of 0 gives a contiguous tensor too.
     """
     if len(slot.strides) != tensor.ndim or 0 in slot.strides.values():
         return tensor.contiguous()

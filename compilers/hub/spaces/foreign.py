@@ -56,7 +56,11 @@ class ForeignPackage:
 
 
 def package_names(kind: str, path: str, variant: str, listing: Iterable[str]) -> list[str]:
-    """Return the files that may hold the package of a module, where the path "" is the whole model."""
+    """Return the files that may hold the package of a module, where the path "" is the whole model.
+
+    The best comes first, and they need not exist. `kind` is the module's class name. With a variant, `path` is ignored.
+    `listing` serves only to find a whole model's lone `.pt2` at the top level.
+    """
     if variant:
         return [f"{kind}.{variant}/package.pt2"]
     if path:
@@ -101,7 +105,9 @@ class ForeignFinder:
     ) -> ForeignPackage:
         """Fetch the package `name`, try it in a worker, load it, and fit it to this block and call.
 
-        Raise BuildError if it doesn't fit. Quantised constants are reused while `generation()` stays the same.
+        Raise BuildError if it doesn't fit. Quantised constants are reused while `generation()` stays the same. They are
+        kept only for a resident block, and if its device has room. Asking for any variant allows quantised weights, and
+        a looser comparison.
         """
         repository, adapter = self._repository, self._adapter
         if any(site.kind != "kernel" for site in trace.call_outs):
@@ -187,7 +193,11 @@ class ForeignFinder:
         return kernels
 
     def _try_in_worker(self, file: Path, sha256: str, inputs: list[Tensor], kernels: list[dict[str, str]]) -> None:
-        """Raise BuildError unless the package runs in a worker on inputs like these. A success is stored."""
+        """Raise BuildError unless the package runs in a worker on inputs like these. A success is stored.
+
+        Only their dtypes, sizes, strides and device count, since the trial runs on zeros. A success lasts on the disk,
+        and a failure is remembered by the repository.
+        """
         layouts = [(dtype_name(tensor.dtype), list(tensor.shape), tensor.stride()) for tensor in inputs]
         device = inputs[0].device
         here = device_for(device).description
@@ -214,7 +224,8 @@ class ForeignFinder:
 def trial(device: str, file: str, layouts: list[Any], kernels: list[dict[str, str]]) -> dict[str, Any]:
     """Load a package and run it on zeros. `layouts` has each input's dtype, sizes and strides.
 
-    This runs in the worker, which has the package's own input checks turned on.
+    This runs in the worker, which has the package's own input checks turned on. Return {}, since a failure raises or
+    crashes.
     """
 
     def zeros(dtype: str, sizes: Any, strides: Any) -> Tensor:
@@ -228,7 +239,10 @@ def trial(device: str, file: str, layouts: list[Any], kernels: list[dict[str, st
 
 
 def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Loaded:
-    """Load a package after the kernels that it needs. Any failure but a lack of memory becomes a BuildError."""
+    """Load a package after the kernels that it needs. Any failure but a lack of memory becomes a BuildError.
+
+    The `kernels` package may download them. Their trust is not checked here.
+    """
     try:
         for kernel in kernels:
             importlib.import_module("kernels").get_kernel(**kernel)
@@ -244,7 +258,8 @@ def _load(file: Path, device: torch.device, kernels: list[dict[str, str]]) -> Lo
 def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -> list[Tensor]:
     """Return the arguments' tensors in the package's order and layout. Raise BuildError if they don't fit.
 
-    The adapter's optional masks are included if the package has room for them.
+    The adapter's optional masks are included if the package has room for them. If the adapter casts, floating-point
+    tensors are converted to the package's dtypes.
     """
     names = [*list(arguments)[: blueprint.positional], *blueprint.keywords]
     for left_out in ((), adapter.optional):
@@ -266,7 +281,10 @@ def _inputs(blueprint: Blueprint, adapter: Adapter, arguments: dict[str, Any]) -
 
 
 def _as_program_outputs(trace: Trace, inputs: Sequence[Tensor], result: Any) -> list[Tensor]:
-    """List a result's tensors as the traced program would: its outputs, then the inputs that it writes."""
+    """List a result's tensors as the traced program would: its outputs, then the inputs that it writes.
+
+    A written input that the result doesn't hold is taken from `inputs` as it is.
+    """
     tensors: list[Tensor] = []
     numbers = _tensor_numbers(flatten(result, tensors, literal))
     found = dict(zip(_tensor_numbers(trace.result), [tensors[n] for n in numbers], strict=True))
