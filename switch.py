@@ -51,7 +51,10 @@ def _parse_backend(text: Any) -> str:
 
 
 def _parse_repositories(value: Any) -> list[str]:
-    """Return the distinct names in a list, or in a text with commas or line ends between them, or raise UserError."""
+    """Return the distinct names in a list, or in a text with commas or line ends between them, or raise UserError.
+
+    Empty names are dropped. More than 16 names, or one of over 1,000 characters, are refused.
+    """
     if isinstance(value, str) and value.count(",") <= _MAX_COMMAS:
         value = [name for line in value.splitlines() for name in split_at_commas(line)]
     if isinstance(value, list) and all(isinstance(name, str) and len(name) <= _MAX_NAME_LENGTH for name in value):
@@ -80,7 +83,7 @@ def parse_answer(name: str, value: Any) -> bool:
 
 
 def plain_name(typed: str) -> str:
-    """Return a setting's name as we spell it, whatever its letter case and its spaces."""
+    """Return a setting's name as we spell it: in lower case, with underscores for its spaces and dashes."""
     return "_".join(typed.lower().replace("-", " ").split())
 
 
@@ -93,7 +96,7 @@ def read_switch(reporter: Reporter) -> dict[str, Any]:
     """Return the switch's settings: the defaults, overridden by the file, and then by environment variables.
 
     The extra entry `fixed` maps each setting that a variable sets to that variable's name. What can't be used is
-    reported and ignored.
+    reported and ignored, and one invalid value in the file voids the whole file.
     """
     settings = dict(_DEFAULTS)
     fixed = {}

@@ -42,7 +42,8 @@ class _Caught(BaseException):
 def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
     """Stop the code within at the module's next call, and keep that call's arguments.
 
-    Raise UserError if the code ends without such a call.
+    Raise UserError if the code ends without such a call. The `Captured` is filled only then, with the arguments
+    themselves and not copies. The method does not run.
     """
     captured = Captured(method=method)
     present = vars(module).get(method)
@@ -66,7 +67,11 @@ def capture(module: nn.Module, method: str = "forward") -> Iterator[Captured]:
 
 
 def build(module: nn.Module, example: Example) -> nn.Module:
-    """Build and compare the module's blocks now, from a capture, a tuple or dict of arguments, or a tensor."""
+    """Build and compare the module's blocks now, from a capture, a tuple or dict of arguments, or a tensor.
+
+    It makes one call without gradients, on copies of the tensors, and returns the module. One that is not compiled yet
+    is compiled in place with the defaults. Only a capture can name another method than `forward`.
+    """
     example = as_captured(example)
     if runner_of(module, example.method) is None:
         compile(module, method=example.method)

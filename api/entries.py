@@ -123,7 +123,12 @@ def compile(
     label: str = "",
     offload: bool = False,
 ) -> Any:
-    """Compile a module (in place), a class, a method or a function, lazily. Without a target, return a decorator."""
+    """Compile a module (in place), a class, a method or a function, lazily. Without a target, return a decorator.
+
+    `dynamic` names the axes that may vary, and `options` are Inductor's. Calls run eagerly while `when` is or returns
+    false. `label` goes before the blocks' names in messages. `offload` keeps the blocks' weights in CPU memory between
+    their calls. Raise UserError for a wrong backend, option, `dynamic` or target.
+    """
     backend = backend.strip().lower()
     if backend not in ("auto", *BACKENDS):
         raise UserError(f"There is no backend {backend!r}. Choose auto, {', '.join(BACKENDS)}.")
@@ -171,7 +176,11 @@ def install(target: Any, name: str, options: Options) -> Any:
 
 
 def uncompile(target: Any) -> Any:
-    """Undo `compile`, and return the plain module, class, method or function."""
+    """Undo `compile`, and return the plain module, class, method or function.
+
+    A module or class is changed in place, in all its own compiled methods. Its submodules are not, and offloaded
+    weights are not moved back.
+    """
     if isinstance(target, InstanceEntry | FunctionEntry):
         return target.plain() if isinstance(target, InstanceEntry) else target.function
     for name, entry in list(vars(target).items()):

@@ -79,7 +79,8 @@ class _Blocks(HostBlocks):
     def find(self, model: nn.Module) -> dict[str, nn.Module]:
         """Return the blocks by path, or the whole unit under "" if there are none.
 
-        The options' paths come first, then the classes in the model's `_repeated_blocks`, then the model's structure.
+        They are those at the options' paths, or else those of the classes in the model's `_repeated_blocks`, or else
+        those that its structure shows.
         """
         assert isinstance(model, Unit)
         inner = model.inner

@@ -77,7 +77,10 @@ class Runner:
         return result
 
     def programs(self) -> set[str]:
-        """Return the names under which AOTI packages of the programs that have run compiled are kept."""
+        """Return the names under which AOTI packages of the programs that have run compiled are kept.
+
+        Only the latest session of each thread counts. The packages need not exist: another backend may have run them.
+        """
         plans = [plan for session in list(self._sessions.values()) for plan in list(session.plans)]
         return {BACKENDS["aoti"].package_names(plan.trace.program, plan.block.device)[-1] for plan in plans}
 
@@ -114,9 +117,10 @@ class Runner:
         return self._local.session.has_retryable_failure and time.monotonic() - self._local.started > RETRY_SECONDS  # type: ignore[no-any-return]
 
     def _review_weights(self, tensors: list[torch.Tensor]) -> None:
-        """Have the prepacked weights checked again if the inputs' sizes have changed, and start a new run for them.
+        """Have the prepacked weights checked again if the inputs' sizes have changed.
 
-        Prepacked copies are checked for writes on each call, and are repacked for a new size.
+        Prepacked copies are checked for writes on each call, and are repacked for a new size. Their count of rewrites
+        is reset at every call.
         """
         sizes = [tensor.shape for tensor in tensors]
         if sizes != self._sizes:

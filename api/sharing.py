@@ -59,7 +59,9 @@ def load(
 ) -> nn.Module:
     """Run the module on the blocks of an archive, a repository or a folder, and return it.
 
-    Other blocks are built only if the module was compiled before. Raise UserError if the source can't be loaded.
+    Other blocks are built only if the module was compiled before. Raise UserError if the source can't be loaded. The
+    module is changed in place. A `.pt2` archive needs no trust, though it holds native code. A repository or folder
+    does.
     """
     try:
         repository = _repository(source, variant, revision)
@@ -71,7 +73,11 @@ def load(
 
 
 def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private: bool = True) -> nn.Module:
-    """Take the blocks from the repository, build those that it lacks, and publish them to it."""
+    """Take the blocks from the repository, build those that it lacks, and publish them to it.
+
+    The module is compiled in place, called once on `example`, and returned. A failure to publish is only noted.
+    `private` is for a repository that has to be made.
+    """
     method = as_captured(example).method
     repository = Repository(parse_address(repo_id))
     if runner_of(module, method) is None:
@@ -91,7 +97,10 @@ def load_or_build(module: nn.Module, repo_id: str, example: Example, *, private:
 
 
 def _attach(module: nn.Module, method: str, repository: Repository, paths: tuple[str, ...]) -> None:
-    """Compile the method again with one more repository. If it was not compiled, it gets no backend to build with."""
+    """Compile the method again with one more repository. If it was not compiled, it gets no backend to build with.
+
+    `paths` choose the blocks. If there are none, the earlier choice stays.
+    """
     runner = runner_of(module, method)
     options = runner.options if runner else Options(Settings(backend=None))
     settings = replace(options.settings, repositories=(*options.settings.repositories, repository))
@@ -101,7 +110,8 @@ def _attach(module: nn.Module, method: str, repository: Repository, paths: tuple
 def _repository(source: File, variant: str, revision: str) -> Repository:
     """Return the repository that a name, a folder or a `.pt2` file stands for.
 
-    Raise BuildError if the file can't be read or is too large.
+    Raise BuildError if the file can't be read or is too large. An open file counts as a `.pt2`. An archive is unpacked
+    into a temporary folder, and is trusted as it is.
     """
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source).strip().strip('"')
@@ -121,7 +131,10 @@ def _repository(source: File, variant: str, revision: str) -> Repository:
 
 
 def _unpacked(content: bytes) -> Path:
-    """Lay an archive out as a repository, which lasts as long as this process."""
+    """Lay an archive out as a repository, which lasts as long as this process.
+
+    Return its folder. Raise BuildError if it can't be unpacked.
+    """
     folder = own_folder() / digest_bytes(content)
     try:
         for name, file in _as_repository(content).items():

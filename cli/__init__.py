@@ -24,7 +24,10 @@ Result = tuple[Any, str, bool]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command in `arguments`, or on the command line if they are None, and return the exit code."""
+    """Run the command in `arguments`, or on the command line if they are None, and return the exit code.
+
+    That is 0, or 1 after a UserError, Ctrl+C or a bad outcome. Wrong arguments and --help raise SystemExit.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a folder's name may not fit the locale
     words = list(sys.argv[1:] if arguments is None else arguments)

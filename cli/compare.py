@@ -39,9 +39,9 @@ def compare(options: Any) -> Any:
 
 
 def _page_for(workflow: Path, chosen: str) -> Path:
-    """Return where to write the page.
+    """Return where to write the page: `chosen`, or WORKFLOW-compare.html in that folder, or here if it is "".
 
-    Raise UserError, before the long work, for a path that would fail or lose another file.
+    Raise UserError, before the long work, for a path that can't be written or is not HTML. An existing page passes.
     """
     page = Path(unquoted(chosen) or ".").expanduser().absolute()
     if page.is_dir():

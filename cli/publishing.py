@@ -16,7 +16,8 @@ def choose(
 ) -> list[CachedPackage]:
     """Return the cache's AOTI packages of these blocks and those that these workflows run on, or all with `is_all`.
 
-    Each workflow is run once to find out. Raise UserError if a block is unknown, or nothing is chosen.
+    Each workflow is run once to find out. Raise UserError if a block is unknown, or nothing is chosen. Each of `blocks`
+    holds class names or short ids in any case, with commas between them.
     """
     used: set[str] = set()
     for file in workflows:
@@ -44,7 +45,7 @@ def choose(
 
 
 def describe(package: CachedPackage) -> dict[str, Any]:
-    """Return a package's id, block, torch version, device and size, as JSON data."""
+    """Return a package's id, block, torch version, device and size in bytes, as JSON data."""
     machine = package.manifest.machine
     where = {"torch": machine.get("torch"), "device": machine.get("gpu") or machine.get("device")}
     return {"id": _id(package), "block": package.manifest.block, **where, "bytes": package.file.stat().st_size}

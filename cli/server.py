@@ -21,7 +21,10 @@ from ..compilers.support.errors import MALFORMED, UserError
 
 @contextlib.contextmanager
 def own_server(comfyui: str, flags: Sequence[str], backend: str | None) -> Iterator["Server"]:
-    """Start ComfyUI, wait until it answers, and end it after the context."""
+    """Start ComfyUI, wait without a time limit until it answers, and kill it after the context.
+
+    Its outputs are deleted then. From now on, SIGTERM makes this process raise SystemExit.
+    """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         server = Server(_find_comfyui(comfyui), Path(folder), flags, backend)
@@ -73,9 +76,10 @@ class Server:
         return json.loads(self.fetch(path, body))
 
     def fetch(self, path: str, body: Any = None) -> bytes:
-        """GET a path, or POST `body` to it as JSON, and return the reply. Wait while the server is starting.
+        """GET a path, or POST `body` to it as JSON, and return the reply.
 
-        Raise UserError if it refuses the request or has exited.
+        A GET is tried again for as long as the process lives, and a POST is sent only once. Raise UserError if the
+        server refuses the request, has exited, or does not answer a POST.
         """
         content = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + path, content, {"Content-Type": "application/json"})

@@ -55,7 +55,10 @@ def _run(prompt: dict[str, Any], server: Server) -> Any:
 
 
 def require_backend(backend: str, job: dict[str, Any]) -> None:
-    """Raise UserError unless this backend has built all blocks in a job's report."""
+    """Raise UserError if a job's report shows a block that could not be built, or that ran on another backend.
+
+    Only the reasons in `UNBUILT` count. Blocks that ran eagerly for others pass, and so does a job with no runs.
+    """
     runs = [run for network in job["networks"] for run in network["runs"]]
     reasons = [reason for run in runs for reason in run["reasons"]]
     for reason in [*reasons, *job["remarks"]]:
@@ -68,7 +71,8 @@ def require_backend(backend: str, job: dict[str, Any]) -> None:
 def read_workflow(path: Path, backend: str | None = None) -> dict[str, Any]:
     """Return the prompt in a file, with our nodes set to wait for their builds, and to use the `backend`.
 
-    Raise UserError unless the file is a workflow in the API format.
+    Raise UserError unless the file is a workflow in the API format. Only the inputs `build_in_background` that are
+    there are changed. A file of over 64 MiB is refused too.
     """
     try:
         if path.stat().st_size > _MAX_BYTES:

@@ -52,7 +52,10 @@ class ApplyStableFastUnet:
     @classmethod
     @entry_point("The job", lambda *args, **kwargs: True)
     def VALIDATE_INPUTS(cls, attention: Any = None) -> bool | str:
-        """Return True if `attention` is valid in any spelling, or else the message for ComfyUI to show."""
+        """Return True if `attention` is valid in any spelling, or else the message for ComfyUI to show.
+
+        None, which a link gives, is valid too.
+        """
         try:
             return attention is None or bool(parse_attention(attention))  # a link has no value yet
         except UserError as error:

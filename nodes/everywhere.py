@@ -34,7 +34,8 @@ def execute(
 ) -> Any:
     """Run one job under the switch's settings, in the place of ComfyUI's `PromptExecutor.execute`.
 
-    `plain` calls the original. For an id in `OWN_JOBS`, that work runs instead.
+    `plain` calls the original. For an id in `OWN_JOBS`, that work runs instead. A prompt that starts during another job
+    only calls `plain`.
     """
     if not _job_lock.acquire(blocking=False):
         return plain()
@@ -52,7 +53,11 @@ def execute(
 
 
 def run_switched(plain: Callable[[], Any], prompt: Any, switch: dict[str, Any]) -> Any:
-    """Run a prompt, which `plain` does, under these settings of the switch."""
+    """Run a prompt, which `plain` does, under these settings of the switch.
+
+    If it is off or torch is too old, this only calls `plain`. Kinds of network that a pack's compile node puts out are
+    left alone.
+    """
     if not switch["everywhere"] or is_too_old():
         return plain()
     from .comfy.switch import switched_on
@@ -97,7 +102,8 @@ def _allowed(wishes: dict[str, bool], switch: dict[str, Any]) -> dict[str, bool]
 def _wishes(extra_data: dict[str, Any]) -> dict[str, bool]:
     """Return the switch's settings that a job asks to override.
 
-    The page keeps them in the workflow, and a script sends them beside its prompt. The script's win.
+    The page keeps them in the workflow, and a script sends them beside its prompt. The script's win. Only those in
+    `_WISHES` can be overridden. Others are noted and ignored.
     """
     saved = {}
     with contextlib.suppress(*MALFORMED):

@@ -75,7 +75,8 @@ def running_job() -> str | None:
 def network_for(subject: str, node_ids: Sequence[str], name: str) -> Network:
     """Return the running job's record of the network of class `name` that these nodes speed up.
 
-    With the switch alone, `node_ids` is empty. Outside a job, the record is a new one that is not kept.
+    With the switch alone, `node_ids` is empty. Outside a job, the record is a new one that is not kept. A job's record
+    is made on first use. `subject` is "Model", "VAE" or "ControlNet".
     """
 
     @entry_point("The page")
@@ -106,7 +107,10 @@ def _record_of(job: str) -> _Record:
 
 @contextlib.contextmanager
 def recording(job: str) -> Iterator[None]:
-    """Keep the remarks that are made within this context with a job, and log its reports at the end."""
+    """Keep the remarks that are made within this context with a job, and log its reports at the end.
+
+    An earlier record under the same id is dropped.
+    """
     global _last_end
     started = time.monotonic()
     _records.pop(job, None)  # a client may use an id again
@@ -123,7 +127,10 @@ def recording(job: str) -> Iterator[None]:
 
 
 def job_report(job: str) -> dict[str, Any] | None:
-    """Return what Quickstep did in one job, as numbers and codes. None means that the job is not known."""
+    """Return what Quickstep did in one job, as numbers and codes. None means that the job is not known.
+
+    The state is "forgotten" if ComfyUI no longer lists the job.
+    """
     record = _records.get(job)
     state = None
     queue = job_queue()
@@ -150,7 +157,10 @@ def job_report(job: str) -> dict[str, Any] | None:
 
 
 def recent_jobs() -> dict[str, Any]:
-    """List the jobs from the oldest on, with the messages of the last."""
+    """Return the last 30 finished jobs and the running one, the oldest first, with the messages of the last.
+
+    Jobs that still wait in the queue are left out.
+    """
     queue = job_queue()
     if queue is None:
         return {"jobs": [], **_notes_since(0)}

@@ -41,6 +41,7 @@ class LoadAOTIBlocks:
         """Return a value that changes with the repository's trust, so that ComfyUI then runs the node again.
 
         When trust is withdrawn, the error belongs to this node, and not to the sampler. Saved images keep this value.
+        It is whether the repository is trusted, or a short hash of all that is trusted if `repo_id` is a link.
         """
         from ..compilers.hub import trust
         from ..compilers.hub.address import parse_address

@@ -56,7 +56,10 @@ class Network:
         self._announce(self)
 
     def pass_over(self, reason: Reason, report: Report | None = None) -> None:
-        """Note that the whole network ran without us, in the run of this report or in one of its own."""
+        """Note that the whole network ran without us, in the run of this report or in one of its own.
+
+        That run ends. Without a report, a reason that the network already has is ignored.
+        """
         if report is None and any(reason in each.reasons for each in self._reports):
             return
         report = report or self.begin(self._in_background)
@@ -80,7 +83,10 @@ class Network:
         return [self.summary()[0], *self._explanation()]
 
     def summary(self) -> list[str]:
-        """Return how much ran compiled, and the gain."""
+        """Return how much ran compiled, and the gain.
+
+        These are one or two lines: a percentage of the runs' work, and the gain if any call ran compiled.
+        """
         reports = list(self._reports)
         work = sum(report.work for report in reports)
         if work:
@@ -123,7 +129,10 @@ class Network:
         return [f"In the background. {progress}"] if progress and self._in_background else []
 
     def _gain(self) -> list[str]:
-        """Return a line with the speedup of the largest run and the seconds saved in all, if any ran compiled."""
+        """Return a line with the speedup of the largest run and the seconds saved in all, if any ran compiled.
+
+        If the largest run has no gain yet, the line says only that.
+        """
         compiled = sorted([report for report in self._reports if report.compiled_calls], key=lambda each: -each.work)
         gains = list(filter(None, [report.gain() for report in compiled]))
         if not compiled:
@@ -149,7 +158,10 @@ class Network:
         return found
 
     def _explanation(self) -> list[str]:
-        """Explain the most urgent reason, or else the one that holds for the most blocks."""
+        """Explain the most urgent reason, or else the one that holds for the most blocks.
+
+        The list has one line, or none if no block ran eagerly. Preparing comes after all other reasons.
+        """
         reasons = self._reasons()
         urgent = [reason for code in URGENT for reason in reasons if reason.code is code]
         usual = sorted(reasons, key=lambda reason: (reason.code is Code.PREPARING, -len(reasons[reason])))

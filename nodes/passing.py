@@ -17,7 +17,8 @@ def passes_on_failure(subject: str, feature: Feature) -> Callable[[F], F]:
     """Return a decorator that makes a node's method return its first input unchanged if it can't do its work.
 
     `subject` is the user's word for that input, and `feature` is what the node needs of ComfyUI. Cancel and UserError
-    are raised as usual.
+    are raised as usual. The input comes back in a tuple of one. A node that does its work is watched, and reported if
+    nothing uses it.
     """
 
     def decorate(method: F) -> F:

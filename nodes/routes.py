@@ -68,7 +68,7 @@ def _metrics(request: web.Request, body: Any) -> web.Response:
 
 
 def _require_unlocked() -> None:
-    """Raise PermissionError if QUICKSTEP_LOCKED is set."""
+    """Raise PermissionError if QUICKSTEP_LOCKED is true, or can't be read."""
     if is_locked(STATUS):
         raise PermissionError("QUICKSTEP_LOCKED is set on this server, so no request can change its cache or settings.")
 
@@ -105,6 +105,7 @@ def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
     """Save the settings in the request, and answer with the overview.
 
     Raise UserError for an invalid value, an untrusted repository, or a change to what an environment variable sets.
+    Raise PermissionError on a locked server. Settings that are not sent stay, and a switch that is on is warmed up.
     """
     _require_unlocked()
     if not isinstance(body, dict):
@@ -126,7 +127,11 @@ def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _places(request: web.Request, body: Any) -> dict[str, Any]:
-    """Say where "Speed up this workflow" is to put our nodes."""
+    """Say where "Speed up this workflow" is to put our nodes.
+
+    `places` leaves out the sources that already lead to a compile node, and `sources` counts all. Raise UserError for a
+    malformed prompt.
+    """
     try:
         sources = find_sources(body["prompt"])
     except MALFORMED as error:
@@ -159,7 +164,10 @@ def _diagnostics(request: web.Request, body: Any) -> dict[str, Any]:
 
 
 def _clear_cache(request: web.Request, body: Any) -> dict[str, Any]:
-    """Clear the cache, and answer with the overview."""
+    """Clear the cache, and answer with the overview.
+
+    Raise PermissionError on a locked server.
+    """
     _require_unlocked()
     upkeep.clear(Store(cache_folder(), STATUS))
     return _overview(request, body)
@@ -179,7 +187,8 @@ def _trust(request: web.Request, body: Any) -> dict[str, Any]:
 def _check_name(request: web.Request, body: Any) -> dict[str, Any]:
     """Say what the same request to /quickstep/trust would name, and have the console show its code.
 
-    Only the owner may learn whether a folder exists.
+    Only the owner may learn whether a folder exists. So only a request with the right code gets the `warning`. That
+    code is not used up, nor shown again.
     """
     address = _address_to_trust(body)
     warning = trust.warning_about(address) if body["trusted"] else None

@@ -36,7 +36,10 @@ def serve_files() -> str | None:
 
 
 def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
-    """Add a route that serves these files, and no others, at `<start>/<pack><end>/<file name>`."""
+    """Add a route that serves these files, and no others, at `<start>/<pack><end>/<file name>`.
+
+    Any character in the link matches one in `pack` that is not a letter, a digit or an underscore.
+    """
     by_name = {file.name: file for file in files}
     pattern = re.sub(r"\W", ".", pack)
 
@@ -53,8 +56,9 @@ def _serve(start: str, pack: str, end: str, files: Iterable[Path]) -> None:
 def as_route(answer: Callable[[web.Request, Any], Any], max_bytes: int = 64 * 2**10) -> Any:
     """Return an aiohttp handler that calls `answer(request, body)` in a thread, and sends the result.
 
-    `body` is the JSON of a POST, of at most `max_bytes`, and otherwise None. A result that is not a response is sent
-    as JSON. An error is sent as {"error": message}, with the status 400, 403, 413 or 500.
+    `body` is the JSON of a POST, of at most `max_bytes`, and otherwise None. A result that is not a response is sent as
+    JSON. An error is sent as {"error": message}, with the status 400, 403, 413 or 500. A POST that is not JSON, or
+    comes from another site's page, gets 403 before `answer` is called.
     """
 
     async def handle(request: web.Request) -> web.StreamResponse:
@@ -92,7 +96,7 @@ def _is_from_our_page(request: web.Request) -> bool:
     """Say whether a script, ComfyUI's own page, or the one page that --enable-cors-header names has sent this.
 
     Behind a proxy that rewrites Host, only the browser knows that the page is ours, and over plain HTTP it doesn't say.
-    Such a request is taken where that flag lets in every origin.
+    Such a request is taken where that flag lets in every origin. A request whose content type is not JSON never passes.
     """
     origin = request.headers.get("Origin")
     site = request.headers.get("Sec-Fetch-Site")

@@ -54,7 +54,8 @@ def kinds_with_another_compiler(prompt: dict[str, Any]) -> set[str]:
     """Name the types of link that a pack's compile node puts out in this prompt.
 
     Some compile the network in ways that can't be seen in it, so they are known by their names. ComfyUI's own node
-    marks its model, and so need not keep the switch from others.
+    marks its model, and so need not keep the switch from others. Only MODEL, VAE and CONTROL_NET count, and only nodes
+    that another is linked to.
     """
     links = [value for node in prompt.values() for value in node.get("inputs", {}).values() if type(value) is list]
     used = {link[0] for link in links if link and type(link[0]) is str}
@@ -64,9 +65,10 @@ def kinds_with_another_compiler(prompt: dict[str, Any]) -> set[str]:
 
 
 def with_only_cached_users(prompt: dict[str, Any], outputs: list[str], cached: set[str]) -> set[str]:
-    """Name those of our nodes that were cached, along with all that get their output and lead somewhere.
+    """Name those of our nodes that were cached, and whose output reaches no node that ran.
 
-    A node may get it at first hand, or within something else.
+    Only nodes that the `outputs` need count. One may get the output at first hand, or within a guider or a
+    conditioning.
     """
     needed = _needed_by(outputs, prompt)
     graph = PromptGraph(needed)
@@ -158,7 +160,10 @@ class PromptGraph:
         return kind in map(str, received + [self.input_type(node_id, name) for name in linked])
 
     def leading_to(self, targets: Iterable[str], *kinds: str) -> set[Output]:
-        """Find the outputs of these kinds that reach a target, through patches, switches and reroutes."""
+        """Find the outputs of these kinds that reach a target, through patches, switches and reroutes.
+
+        A target is a node's id. An output of a wildcard type counts as any kind.
+        """
         found: set[Output] = set()
         waiting = list(targets)
         met = set(waiting)

@@ -16,7 +16,8 @@ _waiting: dict[str, str] = {}
 def expect_use(node_id: str | None, subject: str) -> None:
     """Tell the user if the running job completes without `note_use` having been called for this node.
 
-    ComfyUI has no hook for the end of a prompt, so a thread waits for it.
+    ComfyUI has no hook for the end of a prompt, so a thread waits for it. Without a node id or a queue, nothing
+    happens. The node's entry in `passed_on` is dropped.
     """
     if node_id is None:
         return
@@ -46,7 +47,10 @@ def note_use(node_ids: Iterable[str]) -> None:
 
 
 def pass_on(node_ids: Sequence[str], subject: str, reason: Reason) -> None:
-    """Note that these nodes leave their input as it is."""
+    """Tell the user why these nodes leave their input as it is, and keep that in `passed_on` for later jobs.
+
+    They are then not reported as unused.
+    """
     note_use(node_ids)
     text = f"The {subject} goes on without Quickstep, because {reason.details}."
     passed_on.update(dict.fromkeys(node_ids, text))

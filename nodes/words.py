@@ -62,5 +62,8 @@ URGENT = (Code.DIFFERED_LATE, Code.DIFFERS, Code.OWN_ERROR, Code.TRACE_FAILED, C
 
 
 def in_words(reason: Reason) -> str:
-    """Return the sentences that tell an artist what happened for this reason, and what to do."""
+    """Return the sentences that tell an artist what happened for this reason, and what to do.
+
+    Raise KeyError for a remark's code, which has no words.
+    """
     return " ".join(WORDS[reason.code]).replace("{details}", reason.details)

@@ -21,7 +21,7 @@ def encode(document: Any) -> bytes:
 
 
 def digest_bytes(data: bytes) -> str:
-    """Return 128 bits of SHA-256, which keeps paths short enough for Windows."""
+    """Return 128 bits of SHA-256 as 32 hex digits, which keeps paths short enough for Windows."""
     return hashlib.sha256(data).hexdigest()[:32]
 
 

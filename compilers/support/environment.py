@@ -21,7 +21,10 @@ def variable(name: str) -> str:
 
 
 def split_at_commas(text: str) -> list[str]:
-    """Split a list of repositories and folders. The path of a folder that exists may hold commas itself."""
+    """Split a list of repositories and folders. The path of a folder that exists may hold commas itself.
+
+    The entries are not stripped, and may be empty.
+    """
     pieces = text.split(",")
     entries = []
     while pieces:
@@ -38,7 +41,7 @@ def as_path(text: str) -> str:
 
 
 def misspelt_variables() -> list[str]:
-    """Return a message for each variable that is nearly one of ours."""
+    """Return a message for each environment variable that starts with QUICKSTEP_ and is nearly one of ours."""
     messages = []
     for name in os.environ:
         prefix, _, rest = name.strip().upper().partition("_")

@@ -81,7 +81,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def summary(error: BaseException | str, limit: int = 300) -> str:
-    """Shorten an error to one line, keeping a compiler's first complaint if there is one."""
+    """Shorten an error to one line of at most `limit` characters.
+
+    That is its first line, after its type unless it is a string, and then the first short later one that says "error",
+    as a compiler's complaint does.
+    """
     text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     complaints = [line for line in lines[1:] if "error" in line.lower() and len(line) < 2 * limit]

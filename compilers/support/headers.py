@@ -16,7 +16,7 @@ import filelock
 def folder_in(parent: Path, may_create: bool = False) -> Path | None:
     """Return the headers' folder in `parent`, or None if there is none that is this user's alone.
 
-    Its headers go into code that we run.
+    Its headers go into code that we run. On Windows it is always None.
     """
     if sys.platform == "win32":  # Inductor precompiles nothing there
         return None
@@ -39,6 +39,6 @@ def newest_first(folder: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path, file: Path) -> Iterator[None]:
-    """Hold Inductor's lock on a header. It raises OSError while a compiler is writing that."""
+    """Hold Inductor's lock on a header. While a compiler is writing that, raise OSError at once."""
     with filelock.FileLock(folder / "locks" / f"{file.name.partition('.')[0]}.lock", timeout=0):
         yield

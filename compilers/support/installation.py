@@ -30,7 +30,10 @@ def installation() -> str:
 
 
 def spelled(words: Sequence[str]) -> str:
-    """Write a command between backticks. On Windows, it runs in both cmd and PowerShell."""
+    """Return a command between backticks, quoted for this platform's shell.
+
+    On Windows it runs in both cmd and PowerShell, or else " in PowerShell" follows it.
+    """
     if sys.platform != "win32":
         return f"`{shlex.join(words)}`"
     quoted = [word if _BARE.fullmatch(word) else '"' + re.sub(r"(\\+)$", r"\1\1", word) + '"' for word in words]
@@ -44,7 +47,10 @@ def spelled(words: Sequence[str]) -> str:
 
 
 def command(*words: str) -> str:
-    """Spell out a `quickstep` command. A copy in custom_nodes puts no program on the PATH."""
+    """Spell out a `quickstep` command, between backticks, for a message.
+
+    A copy in custom_nodes puts no program on the PATH. Then a longer form follows, with this machine's full paths.
+    """
     short = spelled(["quickstep", *words])
     if shutil.which("quickstep"):
         return short

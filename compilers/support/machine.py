@@ -40,9 +40,9 @@ def unsupported() -> str | None:
 
 
 def has_fast_blas() -> bool:
-    """Say whether torch's own matmul runs at full speed on this CPU.
+    """Say whether torch's own matmul runs at full speed on this CPU: it has MKL, and the CPU is Intel's.
 
-    It is MKL's, which reaches the peak only on Intel's processors.
+    Nothing is timed. MKL reaches the peak only on Intel's processors.
     """
     return torch.backends.mkl.is_available() and "GenuineIntel" in _cpu_details()
 

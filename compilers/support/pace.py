@@ -22,11 +22,14 @@ class Pace:
     """Does all work at once, and waits for it. `runtime/backlog.py` has the paces that postpone."""
 
     def work(self, seconds: float) -> AbstractContextManager[None]:
-        """Return a context for work that takes this thread about so long, or raise Postponed."""
+        """Return a context for work that takes this thread about so long, or raise Postponed.
+
+        This one never raises.
+        """
         return nullcontext()
 
     def poll(self) -> None:
-        """Raise to stop waiting for another thread or process."""
+        """Raise to stop waiting for another thread or process. This one never does."""
 
     def checkpoint(self) -> None:
-        """Raise Postponed to break off work that has begun."""
+        """Raise Postponed to break off work that has begun. This one never does."""

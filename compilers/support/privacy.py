@@ -45,7 +45,11 @@ _private: dict[str, None] = {}
 
 
 def keep_private(*names: str) -> None:
-    """Have these names left out of the diagnostics. No pattern could find them all, as they may hold any letter."""
+    """Have these names left out of the diagnostics. No pattern could find them all, as they may hold any letter.
+
+    "main" and names of under three characters are ignored. Only the latest 1,000 names are kept, each cut to 1,000
+    characters.
+    """
     _private.update(dict.fromkeys(name[:_MAX_NAME_LENGTH] for name in names if len(name) > 2 and name != "main"))
     if len(_private) > _MAX_NAMES:
         for oldest in list(_private)[:-_MAX_NAMES]:
@@ -53,7 +57,10 @@ def keep_private(*names: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """Return a text with its passwords and tokens replaced by ***."""
+    """Return a text with its passwords and tokens replaced by ***.
+
+    It finds only HF_TOKEN's value, Hub and Bearer tokens, and those in links. Paths and names stay.
+    """
     token = variable("HF_TOKEN")
     if len(token) >= _MIN_TOKEN_LENGTH:
         text = text.replace(token, _HIDDEN)
@@ -61,7 +68,11 @@ def without_secrets(text: str) -> str:
 
 
 def anonymiser() -> Callable[[str], str]:
-    """Return a function that takes secrets, the user's name, paths and repositories' names out of a text."""
+    """Return a function that takes secrets, the user's name, paths and repositories' names out of a text.
+
+    They and e-mail addresses become ***, and the user's name USER. A code file's own name stays, and so does a common
+    user name such as root. Names given to `keep_private` after this call are not known to it.
+    """
     places = [*_private, *map(str, (cache_folder(), config_folder(), Path.home(), Path.cwd(), sys.prefix))]
     places += [value for value in map(variable, _FOLDER_VARIABLES) if re.search(_SLASH, value)]
     # An error may quote a path as `repr` does, with its backslashes doubled.
@@ -92,7 +103,10 @@ def anonymiser() -> Callable[[str], str]:
 
 
 def with_texts(change: Callable[[str], str], item: Any) -> Any:
-    """Return a copy of some JSON data with `change` applied to each string among its values. Keys stay."""
+    """Return a copy of some JSON data with `change` applied to each string among its values. Keys stay.
+
+    Tuples become lists.
+    """
     if isinstance(item, dict):
         return {key: with_texts(change, value) for key, value in item.items()}
     if isinstance(item, list | tuple):

@@ -40,7 +40,7 @@ class Scratch:
 
 @functools.cache
 def own_folder() -> Path:
-    """Return a folder that lasts as long as this process."""
+    """Return this process's one temporary folder, which is made on first use and deleted at exit."""
     scratch = Scratch()
     atexit.register(scratch.remove)
     return scratch.path
@@ -48,7 +48,11 @@ def own_folder() -> Path:
 
 @contextlib.contextmanager
 def adopting(member: str) -> Iterator[None]:
-    """Have the temporary folder into which torch unpacks this file removed along with our own."""
+    """Have the temporary folder into which torch unpacks `member` within this context removed along with our own.
+
+    It holds a lock that this user's other processes wait for. On Windows it redirects the whole process's temporary
+    folder instead.
+    """
 
     def unpacked() -> set[str]:
         """Return the paths of all copies of the file in temporary folders that are named as torch's are."""
@@ -87,7 +91,10 @@ def readable_temporary_folder() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _temporary_folder_at(folder: str, *more_variables: str) -> Iterator[None]:
-    """Point `tempfile`, TMP, TEMP and these other environment variables at a folder within this context."""
+    """Point `tempfile`, TMP, TEMP and these other environment variables at a folder within this context.
+
+    That holds for all threads. A second such context waits for the first, so they can't be nested.
+    """
     with _redirection:
         before = {name: os.environ.get(name) for name in ("TMP", "TEMP", *more_variables)}
         usual = tempfile.tempdir
@@ -112,6 +119,7 @@ def _may_be_ours(library: str) -> bool:
     """Say whether this process may have loaded the library at this path.
 
     Another program may have unpacked the same package at the same moment. Only Linux tells which file we have loaded.
+    Elsewhere the answer is always yes.
     """
     return sys.platform != "linux" or os.fsencode(os.path.realpath(library)) in Path("/proc/self/maps").read_bytes()
 
@@ -139,7 +147,8 @@ def remove_folder(folder: Path) -> None:
 def scratch_parent() -> Path:
     """Return the folder in which to make scratch folders: one with a plain path, if any is writable.
 
-    Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters.
+    Inductor puts its paths on the compiler's command line unquoted, so avoid spaces and non-ASCII letters. Failing
+    that, it is the usual temporary folder.
     """
     usual = tempfile.gettempdir()
     for folder in (usual, os.environ.get("PROGRAMDATA", "/tmp"), "/var/tmp"):
@@ -154,7 +163,7 @@ def free_space() -> int:
 
 
 def _sweep(parent: Path) -> None:
-    """Delete the scratch folders in `parent` whose owners have died."""
+    """Delete the scratch folders in `parent` whose owners have died, except those changed in the last few seconds."""
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, filelock.Timeout):
             if not folder.is_symlink() and time.time() - folder.stat().st_mtime > _GRACE_SECONDS:

@@ -53,7 +53,11 @@ class Sketch:
 
 
 def _fold(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the buckets of the ordinary values, and those of the huge ones' signs."""
+    """Return the buckets of the ordinary values, and those of the huge ones' signs.
+
+    Values that fit into the buckets are kept one by one, without random signs. Both results are float32, on the values'
+    device.
+    """
     if len(values) <= _BUCKETS:
         ordinary, huge = _apart(values)
         return ordinary, huge
@@ -71,7 +75,7 @@ def _fold(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _bounds(values: Tensor) -> tuple[Tensor, ...]:
-    """Return the least and the greatest value. 8-bit floats have no such reduction."""
+    """Return the least and the greatest value. 8-bit floats have no such reduction, and are read as float16."""
     return tuple(torch.aminmax(values if values.itemsize > 1 else values.half()))
 
 
@@ -82,7 +86,10 @@ def _signs(count: int, device: torch.device) -> Tensor:
 
 
 def _apart(values: Tensor) -> Tensor:
-    """Return one row of the ordinary values, and one with the signs of the huge ones."""
+    """Return one row of the ordinary values, and one with the signs of the huge ones.
+
+    Each is float32, and has 0 in the places of the other's values.
+    """
     values = values.float()
     is_huge = values.abs() > _HUGE
     return torch.stack([values.masked_fill(is_huge, 0), values.sign().masked_fill_(~is_huge, 0)])

@@ -11,7 +11,10 @@ def span(tensor: Tensor) -> int:
 
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
-    """Say whether the spans of two tensors meet."""
+    """Say whether the spans of two tensors meet within one storage, even if their elements only interleave.
+
+    It says no for MKL-DNN tensors, and for two storages over the same memory.
+    """
     if a.is_mkldnn or b.is_mkldnn or a.untyped_storage() is not b.untyped_storage():
         return False
     (start_a, end_a), (start_b, end_b) = _byte_range(a), _byte_range(b)

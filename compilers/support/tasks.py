@@ -26,7 +26,10 @@ class Task(futures.Future[T]):
         self._is_stopped = True
 
     def wait(self, poll: Poll) -> "Task[T]":
-        """Wait until the work has ended, and return this task. `poll` may raise meanwhile to end the wait."""
+        """Wait until the work has ended, and return this task. `poll` may raise meanwhile to end the wait.
+
+        The work's own error is raised only by `result`.
+        """
         while not self.done():
             poll()
             futures.wait([self], 0.1)

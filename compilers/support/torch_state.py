@@ -29,7 +29,10 @@ _BACKENDS: dict[str, Callable[[], bool]] = {
 
 
 def torch_state() -> TorchState:
-    """Read this thread's state. A mode whose `is_observer` is true only watches, and is passed over."""
+    """Read this thread's state. A mode whose `is_observer` is true only watches, and is passed over.
+
+    Of several modes only one is named. A default device that is the CPU reads as None.
+    """
     mode = default_device = None
     for each in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
         if type(each) is DeviceContext:

@@ -44,7 +44,10 @@ def speedup(seconds: Sequence[float], reference: Sequence[float]) -> float:
 
 
 def differ_clearly(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Say whether two entrants' medians are further apart than both their spreads together."""
+    """Say whether two entrants' medians are further apart than both their spreads together.
+
+    A spread is the range of an entrant's seconds. One round, or a gap of at most 3% or 0.02 s, is never enough.
+    """
     shorter, longer = sorted(map(statistics.median, (first, second)))
     spreads = max(first) - min(first) + max(second) - min(second)
     return len(first) > 1 and longer - shorter > max(spreads, _MIN_GAP * shorter, _MIN_GAP_SECONDS)

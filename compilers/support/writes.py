@@ -32,6 +32,8 @@ def write_stamp(tensor: Tensor) -> Hashable | None:
     """Return a value that stays the same only while nothing writes into the tensor.
 
     None means that torch doesn't own its memory alone, as when it lies in a mapped file or NumPy has a view of it.
+    Otherwise its storage is marked as copy-on-write. The value also changes after a write elsewhere in that storage, or
+    a mere call of `data_ptr`.
     """
     storage = tensor.untyped_storage()
     if not _is_marked(tensor) or storage not in _marks:

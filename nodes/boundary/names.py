@@ -164,7 +164,10 @@ def server() -> Any:
 
 
 def node_classes() -> dict[str, Any]:
-    """Return the classes of all nodes that ComfyUI has loaded, by their ids in a prompt."""
+    """Return the classes of all nodes that ComfyUI has loaded, by their ids in a prompt.
+
+    This is ComfyUI's own dict and not a copy, or {} if its nodes are not imported.
+    """
     return getattr(sys.modules.get("nodes"), "NODE_CLASS_MAPPINGS", {})
 
 

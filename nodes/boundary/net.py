@@ -26,7 +26,10 @@ _logged: set[Reason] = set()
 
 
 def report(subject: str, error: Exception) -> None:
-    """Tell the user that `subject` goes on without us, or raise the error if ComfyUI must see it."""
+    """Tell the user that `subject` goes on without us. Cancel and UserError are raised instead.
+
+    Unless the error is a Fallback, its traceback is logged, once for each reason.
+    """
     if is_cancel(error) or isinstance(error, UserError):
         raise error
     with contextlib.suppress(Exception):  # the job matters more than the message
@@ -47,7 +50,10 @@ def contained(subject: str) -> Iterator[None]:
 
 
 def entry_point(subject: str, fallback: Callable[..., Any] = lambda *args, **kwargs: None) -> Callable[[F], F]:
-    """Decorate a function that ComfyUI calls. If it fails, `fallback` answers with the same arguments."""
+    """Decorate a function that ComfyUI calls. If it fails, `fallback` answers with the same arguments.
+
+    The default answers None. Cancel and UserError are raised as usual.
+    """
 
     def decorate(function: F) -> F:
         """Wrap the function, and keep its signature for ComfyUI to inspect."""
@@ -67,7 +73,8 @@ def entry_point(subject: str, fallback: Callable[..., Any] = lambda *args, **kwa
 def around(subject: str, original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     """Return a stand-in for a function of ComfyUI's, which calls `ours(plain, *args, **kwargs)`.
 
-    `plain()` is the original on the same arguments.
+    `plain()` is the original on the same arguments. If `ours` fails, that is reported for `subject`, and the original
+    answers without running twice. While Dynamo traces, `ours` is skipped.
     """
 
     @functools.wraps(original)

@@ -45,7 +45,10 @@ def torch_compile() -> list[Contender]:
 
 
 def best_together(seconds: Mapping[str, float], contenders: Sequence[Contender]) -> Contender | None:
-    """Join the fastest of each group that has beaten Quickstep alone. None means that fewer than two have."""
+    """Join the fastest of each group that has beaten Quickstep alone. None means that fewer than two have.
+
+    `seconds` is by name, and must hold Quickstep's. Contenders without a group are ignored.
+    """
     best: dict[str, Contender] = {}
     for contender in contenders:
         if contender.group and seconds[contender.name] < seconds[best.get(contender.group, QUICKSTEP).name]:
@@ -60,7 +63,10 @@ def best_together(seconds: Mapping[str, float], contenders: Sequence[Contender])
 
 
 def _attention_kernels() -> Iterator[Contender]:
-    """Yield a contender for each approximate attention kernel that a node can select."""
+    """Yield a contender for each approximate attention kernel that a node can select.
+
+    A kernel is taken as approximate by its name. With SageAttention installed, our own "Fastest" is one more.
+    """
     if _has("ModelAttentionBackend"):
         for option in _options(node_classes()["ModelAttentionBackend"].INPUT_TYPES()["required"]["attention"]):
             if not _EXACT_ATTENTION.search(option):
@@ -96,7 +102,10 @@ def _with_defaults(class_type: str, **inputs: Any) -> NewNode:
 
 
 def _defaults(declared: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return the values that the page gives a new node's required inputs."""
+    """Return the values that the page gives a new node's required inputs.
+
+    An input with neither a default nor choices is left out. Those within a dynamic combo get dotted names.
+    """
     values: dict[str, Any] = {}
     for name, declaration in declared.get("required", {}).items():
         details = declaration[1] if len(declaration) > 1 else {}

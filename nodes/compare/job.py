@@ -40,7 +40,10 @@ class CompareJob:
 
     @property
     def folder(self) -> Path:
-        """Where its pictures lie. ComfyUI empties the folder above at each start."""
+        """Where its pictures lie. ComfyUI empties the folder above at each start.
+
+        It is made on first use.
+        """
         if self._files is None:
             parent = Path(sys.modules["folder_paths"].get_temp_directory())
             parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +61,10 @@ class CompareJob:
         return self._state not in ("queued", "running")
 
     def start(self) -> None:
-        """Put the job in ComfyUI's queue. The oldest finished job is forgotten to make room."""
+        """Put the job in ComfyUI's queue. The oldest finished job is forgotten to make room.
+
+        Eight are kept. Raise UserError if none of them is over.
+        """
         if len(_jobs) >= _MAX_JOBS:
             oldest = next((job for job in _jobs.values() if job.is_over), None)
             if oldest is None:
@@ -84,7 +90,10 @@ class CompareJob:
         return {"id": self.id, "state": self._state, "progress": progress, "error": self._error, "result": self.result}
 
     def _run(self, executor: Any) -> None:
-        """Run in the place of the empty prompt, on ComfyUI's own thread."""
+        """Run in the place of the empty prompt, on ComfyUI's own thread.
+
+        Errors and Cancel are kept as the job's state, and the executor always reports success.
+        """
         self._state = "running"
         try:
             self.result, state = self._measure(executor), "done"
@@ -111,7 +120,7 @@ class CompareJob:
         return result | {"headline": headline(result), "markdown": markdown(result)}
 
     def _leave_history(self, state: str) -> None:
-        """Take out the entry that ComfyUI makes once the job has ended."""
+        """Wait for the job to end, take out ComfyUI's history entry for it, and only then set its final `state`."""
         while running_job() == self.id:
             time.sleep(0.01)
         job_queue().delete_history_item(self.id)
@@ -125,7 +134,10 @@ def find_job(job_id: str) -> CompareJob | None:
 
 
 def _seconds_of_last_job(prompt: dict[str, Any]) -> float | None:
-    """Return how long ComfyUI last took over a prompt with the same nodes, unless it had nearly all of that cached."""
+    """Return the seconds of the last successful job with the same nodes, or None if the last 30 hold none.
+
+    Only ids and classes are compared, and not inputs. A job that had all but one node cached is passed over.
+    """
     classes = {key: node["class_type"] for key, node in prompt.items()}
     for entry in reversed(list(job_queue().get_history(max_items=_RECENT_HISTORY).values())):
         with contextlib.suppress(*MALFORMED):

@@ -59,7 +59,11 @@ class Measurement:
         self._is_timed = not variable("QUICKSTEP_EMULATED")
 
     def take(self, others: Sequence[Contender]) -> dict[str, Any]:
-        """Measure plain ComfyUI, Quickstep and the `others`. Return the result as plain data."""
+        """Measure plain ComfyUI, Quickstep and the `others`. Return the result as plain data.
+
+        The fastest of the `others` may also be tried together. One of them that fails is only noted, but a failure of
+        the first two raises UserError.
+        """
         self._warm_up_reference()
         self._schedule.set_rounds(self._findings[PLAIN.name].warm_seconds if self._is_timed else None)
         for contender in (QUICKSTEP, *others):
@@ -82,7 +86,10 @@ class Measurement:
             return self._runner.run(contender)
 
     def _warm_up_reference(self) -> None:
-        """Run plain ComfyUI twice, and keep the second run as the reference. Its memory holds nothing of ours."""
+        """Run plain ComfyUI twice, and keep the second run as the reference. Its memory holds nothing of ours.
+
+        Raise UserError if it gives no result.
+        """
         release_all()
         self._run(PLAIN, "Warming up")
         with self._steps.recording():
@@ -104,7 +111,10 @@ class Measurement:
             findings.step_error = mean_error()
 
     def _take_turn(self, findings: _Findings) -> float:
-        """Make one timed run of a contender, and return its seconds, or 0 if it has failed."""
+        """Make one timed run of a contender, and return its seconds, or 0 if it has failed.
+
+        The results of its first turn are kept, and their media written.
+        """
         if findings.error is None:
             with self._unless_it_fails(findings):
                 measured = self._run(findings.contender, "Timing" if self._is_timed else "Running")
@@ -117,7 +127,10 @@ class Measurement:
 
     @contextlib.contextmanager
     def _unless_it_fails(self, findings: _Findings) -> Iterator[None]:
-        """Note a faster setting's failure within this context, and go on. That of the first two ends the job."""
+        """Note a faster setting's failure within this context, and go on. That of the first two ends the job.
+
+        Only a UserError counts as a failure. Other errors pass through.
+        """
         try:
             yield
         except UserError as error:
@@ -129,7 +142,10 @@ class Measurement:
             self._schedule.contenders -= 1
 
     def _keep_results(self, findings: _Findings, measured: Measured) -> None:
-        """Note a run's distances from the reference, its memory and its reports, and write its media."""
+        """Note a run's distances from the reference, its memory and its reports, and write its media.
+
+        For plain ComfyUI only the distances are noted. Raise UserError if the number of results has changed.
+        """
         results = results_of(self._workflow.captures, measured.values)
         if len(results) != len(self._reference):
             raise UserError("The workflow gives another number of results from run to run.")

@@ -20,7 +20,12 @@ _VP9 = {"crf": "18", "b": "0", "deadline": "realtime", "cpu-used": "8", "row-mt"
 
 
 def write_media(result: Result, reference: Result | None, folder: Path, stem: str) -> dict[str, Any]:
-    """Return the names of the files that show a result, and of those that show its difference from a `reference`."""
+    """Write the files that show a result and its difference from a `reference`, and return their names.
+
+    Only the first four pictures or the first sound of a batch are written, and nothing for bare numbers. Only pictures
+    and videos of the reference's shape get `differences`, with the `gain` that amplifies them, and `largest_levels`:
+    the largest difference out of 255.
+    """
     if result.kind == "numbers":
         return {"files": []}
     if result.kind == "audio":
@@ -44,7 +49,10 @@ def _difference(frame: Tensor, reference: Tensor) -> Tensor:
 
 
 def _levels(frame: Tensor) -> Any:
-    """Return a frame as an array of 8-bit red, green and blue."""
+    """Return a frame on the CPU, with values from 0 to 1, as an array of 8-bit red, green and blue.
+
+    Alpha is dropped, other values are clamped, and those that are not finite become 0.
+    """
     levels = frame.float().nan_to_num(0, 0, 0).mul(255).round().clamp(0, 255).to(torch.uint8)
     return levels[..., :3].expand(-1, -1, 3).contiguous().numpy()
 

@@ -40,7 +40,10 @@ class Result:
 
 
 def results_of(captures: Sequence[Capture], values: Mapping[int, list[Any]]) -> list[Result]:
-    """Return the results in a run's captured `values`, in the order of the captures."""
+    """Return the results in a run's captured `values`, in the order of the captures.
+
+    Empty tensors, and values of unknown types, are left out.
+    """
     return [
         result
         for index, capture in enumerate(captures)
@@ -51,7 +54,10 @@ def results_of(captures: Sequence[Capture], values: Mapping[int, list[Any]]) -> 
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:
-    """Return the relative L2 distance. It is 1 for another size, and a number that is not finite counts as 0."""
+    """Return the relative L2 distance. It is 1 for another size, and a number that is not finite counts as 0.
+
+    It is relative to `expected`. If that is all zeros, it is 0 for equal tensors and otherwise 1.
+    """
     if actual.shape != expected.shape:
         return 1.0
     error = size = 0.0
@@ -63,7 +69,10 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 
 def _read(value: Any, capture: Capture) -> Iterator[Result]:
-    """Yield the results that one of ComfyUI's values holds. A video with sound holds two."""
+    """Yield the results that one of ComfyUI's values holds. A video with sound holds two.
+
+    Their tensors are on the CPU. A value of an unknown type holds none.
+    """
     if hasattr(value, "get_components"):
         video = value.get_components()
         yield Result(capture.title, "video", video.images.cpu(), float(video.frame_rate))

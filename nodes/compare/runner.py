@@ -98,7 +98,10 @@ class Runner:
 
     @contextlib.contextmanager
     def _watching_memory(self, measured: Measured) -> Iterator[None]:
-        """Note the peak on the whole card, since dynamic VRAM bypasses torch. On a CPU, note that of this process."""
+        """Note the peak on the whole card, since dynamic VRAM bypasses torch. On a CPU, note that of this process.
+
+        The bytes go into `measured.peak_bytes`. They are sampled every 50 ms, so a shorter peak may be missed.
+        """
         is_over, total = threading.Event(), comfy.model_management.get_total_memory(self._device.place)
 
         def watch() -> None:
@@ -141,7 +144,10 @@ class _Listener:
             executor.server, self._server.client_id = self._server, None
 
     def send_sync(self, event: Any, data: Any, *recipient: Any) -> None:
-        """Note a node's start, or raise UserError if it must not run. A cached node sends no "executing"."""
+        """Note a node's start, or raise UserError if it must not run. A cached node sends no "executing".
+
+        No event is passed on to the server.
+        """
         if event != "executing" or data["node"] is None:
             return
         node = sys.modules["comfy_execution.progress"].get_progress_state().dynprompt.get_node(data["node"])

@@ -41,7 +41,10 @@ class Schedule:
 
     @contextlib.contextmanager
     def run(self, activity: str) -> Iterator[None]:
-        """Count and time the run within this context. Raise Cancelled instead if the job is cancelled."""
+        """Count and time the run within this context. Raise Cancelled instead if the job is cancelled.
+
+        A run that raises is not counted.
+        """
         if self.is_cancelled:
             raise Cancelled
         self._activity, self._started = activity, time.monotonic()
@@ -58,7 +61,10 @@ class Schedule:
         return f"{runs} {length} A model that Quickstep has not met before adds a minute or a few for compiling."
 
     def progress(self) -> dict[str, Any]:
-        """Return the share that is done, the seconds left, and both in words. The share never falls."""
+        """Return the share that is done, the seconds left, and both in words. The share never falls.
+
+        It stops at 0.99. The seconds are None until there is a run or a guess to go by.
+        """
         done = len(self._seconds)
         self._share = max(self._share, min(0.99, done / max(1, self.runs)))
         usual = statistics.median_low(self._seconds) if self._seconds else self._guess

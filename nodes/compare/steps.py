@@ -34,7 +34,7 @@ class ReferenceSteps:
         return sum(len(sigmas) - 1 for sigmas in self._schedules)
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        """Within this context, each prediction of a guider is kept."""
+        """Within this context, a copy of each prediction of a guider is kept in CPU memory."""
 
         def record(prediction: Tensor, guider: Any, options: dict[str, Any]) -> Tensor:
             """Keep a prediction, and describe the model at each sampler's first one."""
@@ -51,7 +51,10 @@ class ReferenceSteps:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[Callable[[], float | None]]:
-        """Within this context, each prediction is measured and replaced. Yield a function that gives the mean error."""
+        """Within this context, each prediction is measured and replaced. Yield a function that gives the mean error.
+
+        That gives None unless there are recorded predictions, and each met one of its shape. Others pass unchanged.
+        """
         errors, references = list[float](), iter(self._predictions)
 
         def follow(prediction: Tensor, guider: Any, options: dict[str, Any]) -> Tensor:
@@ -67,7 +70,10 @@ class ReferenceSteps:
 
 @contextlib.contextmanager
 def _after_each_prediction(change: Callable[[Tensor, Any, dict[str, Any]], Tensor]) -> Iterator[None]:
-    """Within this context, pass each guider's prediction through `change`, with the guider and its options."""
+    """Within this context, pass each guider's prediction through `change`, with the guider and its options.
+
+    Only plain tensors are passed. Nothing is, if the guider's `__call__` can't be wrapped.
+    """
 
     def call(plain: Callable[[], Any], guider: Any, /, *args: Any, **kwargs: Any) -> Any:
         prediction = plain()

@@ -69,7 +69,7 @@ def _seconds(seconds: float) -> str:
 
 
 def _percent(share: float | None) -> str:
-    """Format a share as a percentage. None gives an empty text."""
+    """Format a share as a percentage. None gives an empty text, zero "0", and a tiny share "under 0.01%"."""
     if share is None:
         return ""
     return f"{share:.2%}" if share >= 1e-4 else "under 0.01%" if share else "0"

@@ -79,7 +79,8 @@ class Workflow:
     def prompt(self, nodes: Sequence[NewNode], our_inputs: Mapping[str, Any]) -> tuple[Prompt, list[str]]:
         """Return a prompt whose samplers and VAEs run afresh, and the ids of its captures.
 
-        The `nodes` go before each sampler, and `our_inputs` into each "Apply Stable Fast UNet".
+        The `nodes` go before each sampler, and `our_inputs` into each "Apply Stable Fast UNet". Our nodes are set to
+        wait for their builds.
         """
         prompt, turn = copy.deepcopy(self._prompt), next(_turns)
         for node in prompt.values():
@@ -103,14 +104,17 @@ class Workflow:
 
 
 def effect_of(class_type: str) -> str | None:
-    """Say why a node must not run an extra time, if it declares that."""
+    """Return why a node must not run an extra time, as words that follow "which", or None if it may.
+
+    Only nodes that declare themselves paid or output nodes count, except our capture.
+    """
     if _is_paid(class_type):
         return "is paid for"
     return "may save or send something" if _is_output(class_type) and class_type != CAPTURE else None
 
 
 def title_of(node: Mapping[str, Any]) -> str:
-    """Return a node's title as the user sees it, or else its class name."""
+    """Return a node's title as the user sees it, or else its class name, cut to 100 characters."""
     meta = node.get("_meta")
     return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:100]
 
@@ -157,7 +161,10 @@ def _relink(old: Output, new: Output, prompt: Prompt) -> None:
 
 
 def _link_past_saving_nodes(prompt: Prompt) -> None:
-    """Link the users of ComfyUI's own saving nodes, which pass their input on, straight to that input."""
+    """Link the users of ComfyUI's own saving nodes, which pass their input on, straight to that input.
+
+    The prompt is changed in place, and the saving nodes stay in it.
+    """
     for key, node in prompt.items():
         kind, links = node["class_type"], [value for value in node["inputs"].values() if type(value) is list]
         is_passing = kind.startswith(("Save", "Preview")) and _is_output(kind) and is_core(kind) and len(links) == 1
@@ -173,7 +180,10 @@ def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
 
 
 def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: set[str]) -> list[Capture]:
-    """List the results that go from repeated nodes into those that are left out. Latents come last."""
+    """List the results that go from repeated nodes into those that are left out. Latents come last.
+
+    Only inputs that take a latent, an image, a video or sound count. All after the first six are silently dropped.
+    """
     found: dict[Output, Capture] = {}
     for link, users in graph.users.items():
         for user, name in users if link[0] in repeated else ():
@@ -186,7 +196,7 @@ def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: 
 
 
 def _frame_rate(value: Any) -> float:
-    """Return a frame rate input as a number. A link has no value yet, so it gets a usual rate."""
+    """Return a frame rate input as a number. A link, or anything but a number above 0 and up to 240, gives 16."""
     return float(value) if type(value) in (int, float) and 0 < value <= 240 else 16.0
 
 
