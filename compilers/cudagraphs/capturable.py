@@ -48,7 +48,10 @@ class Capturable(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch one run within this context. The first is the warm-up."""
+        """Watch one run within this context. The first is the warm-up.
+
+        Only one thread watches at a time, so this may wait.
+        """
         self._runs += 1
         self._used = 0
         self._has_read_state = False
@@ -91,7 +94,8 @@ class Capturable(TorchDispatchMode):
     def _with_tables(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return an operator's arguments, with the kept GPU copy in place of the source if it is an upload.
 
-        The warm-up makes those copies. Raise NoGraph if a later run uploads other values.
+        The warm-up makes those copies. Raise NoGraph if a later run uploads other values. Once the run has read a CPU
+        tensor that it didn't make, the arguments come back unchanged.
         """
         places = [getattr(item, "device", item) for item in (*args, *kwargs.values())]
         is_on_gpu = any(isinstance(place, torch.device) and place.type == self._device.type for place in places)

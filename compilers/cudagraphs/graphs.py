@@ -115,7 +115,9 @@ class Graphs:
     def run(self, site: str, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> tuple[Any, bool]:
         """Replay the work's graph on these tensors. Return the result, and whether it had to be captured first.
 
-        Raise NoGraph if the work can't have a graph, or if memory runs out.
+        The result's tensors are copies. Each `site`, a block's label or "" for the model, keeps its four most recently
+        used graphs. Raise NoGraph if the work can't have a graph, or if memory runs out, which also releases all graphs
+        for the rest of the run.
         """
         with self._lock:
             if self._has_given_up:
@@ -144,6 +146,7 @@ class Graphs:
         """Capture the work, or raise NoGraph with the reason.
 
         A failure of the capture itself is remembered, and not tried again. Raise OutOfMemoryError if there is no room.
+        A site may try eight captures in a run.
         """
         if failure := work.evidence.get(FAILED_CAPTURE, work.key, self):
             raise NoGraph(failure)
@@ -173,7 +176,8 @@ class Graphs:
     def _capture(self, work: Work, tensors: Sequence[Tensor], memory: HostMemory) -> _Graph:
         """Warm up and capture the work, and return a graph that has been replayed once, on these tensors.
 
-        Raise NoGraph if that replay differs from the warm-up.
+        Raise NoGraph if that replay differs from the warm-up. Raise OutOfMemoryError if the graphs leave the GPU too
+        little room. torch's cached GPU memory is freed on the way.
         """
         device = tensors[0].device
         gpu = device_for(device)
@@ -222,7 +226,10 @@ class Graphs:
         return _Graph(replay, addresses, guards, inputs, outputs, result, capturable.tables)
 
     def _buffers_like(self, role: str, tensors: Sequence[Tensor | Sketch], device: torch.device) -> list[Tensor]:
-        """Return a buffer like each tensor. Graphs share those of equal role, index, shape and dtype."""
+        """Return a contiguous, unfilled buffer like each tensor.
+
+        Graphs share those of equal role, index, shape and dtype.
+        """
         buffers = []
         for index, tensor in enumerate(tensors):
             key = (role, index, tensor.shape, tensor.dtype, device)
@@ -236,7 +243,7 @@ class Graphs:
 def _replay(graph: _Graph, work: Work, tensors: Sequence[Tensor]) -> bool:
     """Replay the graph on these tensors if its guards and addresses still hold, and say whether they did.
 
-    Nothing is allocated while the weights are pinned.
+    Nothing is allocated while the weights are pinned. The results are left in `graph.outputs`.
     """
     with ExitStack() as stack:
         if not work.hold(graph.guards) or work.pin(stack) != graph.addresses:
@@ -261,7 +268,8 @@ def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
 def _is_close(actual: Sketch, expected: Sketch) -> bool:
     """Say whether a replay's output matches the warm-up's, within rounding.
 
-    The kernels are the same, but some of them add in no fixed order.
+    The kernels are the same, but some of them add in no fixed order. The bound is 1% of the expected norm, or 0 for an
+    exact output. If the warm-up's has a NaN, any with a NaN matches.
     """
     if expected.has_nan:
         return actual.has_nan

@@ -62,7 +62,11 @@ class Device:
         return str(name_of(self.place)) if name_of else ""
 
     def mismatch(self, needed: dict[str, str]) -> str | None:
-        """Say why code that was built under another description can't run here. None means that it can."""
+        """Say why code that was built under another description can't run here. None means that it can.
+
+        Torch's version, the system, the device type and the GPU's architecture must be equal. The CPU may have more
+        features than are needed.
+        """
         here = self.description
         if here["system"].startswith("Windows") and needed.get("system", "").startswith("Linux"):
             return LINUX_ONLY
@@ -93,26 +97,32 @@ class Device:
         return None
 
     def free_memory(self) -> int:
-        """Count the bytes that neither this process nor another holds."""
+        """Count the bytes that neither this process nor another holds.
+
+        This default counts the computer's available RAM, also for a GPU whose class has no count of its own.
+        """
         return int(psutil.virtual_memory().available)
 
     def empty_cache(self) -> None:
-        """Give back the memory that torch holds for later."""
+        """Give back the device memory that torch holds for later. The default does nothing."""
 
     def timed(self, function: Callable[[], T]) -> tuple[T, float]:
-        """Run a function, and return its result and the seconds that the device took over its work."""
+        """Run a function, and return its result and the seconds that the device took over its work.
+
+        It waits for the device to finish.
+        """
         started = self.clock()
         result = function()
         return result, self.clock() - started
 
     def clock(self) -> float:
-        """Return the time in seconds, once the device has done all that it was given."""
+        """Return the seconds of `time.perf_counter`, after waiting until the device has done all that it was given."""
         if self.is_gpu:
             torch.accelerator.synchronize(self.place)
         return time.perf_counter()
 
     def as_current(self) -> AbstractContextManager[Any]:
-        """Return a context in which this thread's work goes to this device."""
+        """Return a context in which this thread's work goes to this device. The default does nothing."""
         return nullcontext()
 
     def worker_job(self) -> AbstractContextManager[Any]:

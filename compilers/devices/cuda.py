@@ -55,7 +55,10 @@ class CudaDriver:
             self._stream.synchronize()
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Capture a function's kernel launches as a CUDA graph, and return the function that replays it."""
+        """Capture a function's kernel launches as a CUDA graph, and return the function that replays it.
+
+        The kernels don't run until then. The graph is kept until `release`, even if its capture fails.
+        """
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         torch.cuda.synchronize(self._device)
@@ -109,7 +112,7 @@ class Cuda(Device):
         return {"gpu": f"sm_{major}{minor} (runtime {torch.version.cuda})"}
 
     def free_memory(self) -> int:
-        """Count the GPU's free bytes, as its driver reports them."""
+        """Count the GPU's free bytes, as its driver reports them. What torch has cached counts as used."""
         return torch.cuda.mem_get_info(self.place)[0]
 
     def empty_cache(self) -> None:
@@ -117,7 +120,10 @@ class Cuda(Device):
         torch.cuda.empty_cache()
 
     def timed(self, function: Callable[[], T]) -> tuple[T, float]:
-        """Run a function, and return its result and the seconds between CUDA events before and after it."""
+        """Run a function, and return its result and the seconds between CUDA events before and after it.
+
+        It waits for the work, and sees only that on the current stream.
+        """
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         stream = torch.cuda.current_stream(self.place)
         start.record(stream)
@@ -135,7 +141,10 @@ class Cuda(Device):
 
     @contextlib.contextmanager
     def worker_job(self) -> Iterator[None]:
-        """Select this GPU for a worker's job, and afterwards clear Inductor's caches and free the job's memory."""
+        """Select this GPU for a worker's job, and afterwards clear Inductor's caches and free the job's memory.
+
+        The GPU stays selected afterwards.
+        """
         if self.place.index is not None:
             torch.cuda.set_device(self.place)
         try:
@@ -172,7 +181,7 @@ class Rocm(Cuda):
 
 
 def _release(graphs: list[Any], device: torch.device) -> None:
-    """Wait for the GPU, destroy the graphs, and have the driver give their memory back."""
+    """Wait for the GPU, destroy the graphs by emptying the list, and have NVIDIA's driver give their memory back."""
     torch.cuda.synchronize(device)
     graphs.clear()
     # Under cudaMallocAsync the driver keeps a graph's memory until it is asked for it, which torch never does.

@@ -34,7 +34,11 @@ _HEADERS = "github.com/woct0rdho/triton-windows/releases/v3.0.0-windows.post1"
 
 
 def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[object]:
-    """Describe the tools closely enough that installing or replacing one shows."""
+    """Describe the tools closely enough that installing or replacing one shows.
+
+    Return the path and modification time of each tool that is found, and the variables' values. The compilers, Triton,
+    Python and the usual variables are always included, beside those given.
+    """
     compiler, _ = _compiler()
     tools = [shutil.which(name) for name in (compiler, "gcc", "as", "ld", *programs)]
     names = ("CC", "CXX", *variables, "INCLUDE", "LIB", "LD_LIBRARY_PATH")
@@ -44,7 +48,7 @@ def fingerprint(programs: Sequence[str], variables: Sequence[str]) -> list[objec
 
 
 def _compiler() -> tuple[str, str]:
-    """Return the C++ compiler's command, and what to install to get this platform's usual one."""
+    """Return the C++ compiler's command, which CXX overrides, and what to install to get this platform's usual one."""
     usual, remedy = _COMPILERS.get(sys.platform, _COMPILERS["linux"])
     return os.environ.get("CXX", usual), remedy
 
@@ -62,7 +66,8 @@ def missing_compiler() -> str | None:
 def missing_cuda_toolkit() -> str | None:
     """Say how to get the CUDA toolkit. None means that it was found.
 
-    Look where torch will: it takes the first of these that is set, whether or not a toolkit is there.
+    Look where torch will: it takes the first that is set of CUDA_HOME, CUDA_PATH, nvcc's installation and
+    /usr/local/cuda, whether or not a toolkit is there.
     """
     nvcc = shutil.which("nvcc")
     beside_nvcc = Path(nvcc).parents[1] if nvcc else None

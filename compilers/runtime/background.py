@@ -22,7 +22,8 @@ from .sites import Site
 def prepare_later(model: nn.Module, planner: Planner, site: Site, module: nn.Module, live_call: Call) -> None:
     """Put the tracing of a block's call, and the fetching of its package, on the backlog.
 
-    The chore keeps no tensor of the call, and ends when the model is freed.
+    The chore keeps no tensor of the call, and ends when the model is freed. It does nothing if torch's global state has
+    changed by then. Its failure is reported as the block's reason, not raised.
     """
     context = planner.context
     host, path, label = context.host, site.path, site.label

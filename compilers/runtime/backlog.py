@@ -81,7 +81,9 @@ class Backlog:
     def add(self, owner: object, key: Hashable, work: Callable[[Pace], None]) -> Chore:
         """Leave work for an idle moment, in the chore that has this key. It is dropped when `owner` is freed.
 
-        Work that raises Postponed is started again later, so it must keep what it has done.
+        Work that raises Postponed is started again later, so it must keep what it has done. Newer work replaces that of
+        an unfinished chore with the key. An owner's 1001st chore ends its oldest, and one that is not added again for
+        an hour may end unrun.
         """
         with self._lock:
             if (chores := self._chores.get(owner)) is None:
@@ -111,7 +113,10 @@ class Backlog:
             chore.end()
 
     def allows(self, seconds: float) -> bool:
-        """Say whether jobs have saved up this many seconds. If they have not, they start to."""
+        """Say whether jobs have saved up this many seconds. If they have not, they start to.
+
+        Nothing is spent: `spending` does that.
+        """
         with self._lock:
             self._save_up()
             is_enough = self._saved >= seconds
@@ -121,7 +126,10 @@ class Backlog:
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        """Take the time within this context from what jobs have saved up."""
+        """Take the time within this context from what jobs have saved up.
+
+        They may go below zero. Saving then stops until `allows` next refuses.
+        """
         started = self._clock()
         try:
             yield
@@ -140,7 +148,7 @@ class Backlog:
             self._saved = self._wanted = 0.0
 
     def stop(self) -> None:
-        """End all chores, and wait for the thread.
+        """End all chores, and wait up to ten seconds for the thread.
 
         A thread that is within torch when Python exits would abort the process.
         """
@@ -170,7 +178,10 @@ class Backlog:
             return [chore for chores in list(self._chores.values()) for chore in chores.values() if not chore.done()]
 
     def _serve(self) -> None:
-        """Attempt the ready chores whenever the host is idle, until none is left. This is the thread's loop."""
+        """Attempt the ready chores whenever the host is idle, until none is left. This is the thread's loop.
+
+        While a job runs, it ends the chores that nobody has asked for in an hour.
+        """
         while True:
             with self._lock:
                 pending = self._pending()
@@ -211,7 +222,10 @@ class _IdlePace(Pace):
 
     @contextmanager
     def work(self, seconds: float) -> Iterator[None]:
-        """Allow the work if the host is idle, or else raise Postponed. Finished work resets the savings."""
+        """Allow the work if the host is idle, or else raise Postponed. Finished work resets the savings.
+
+        `seconds` is ignored.
+        """
         self.checkpoint()
         yield
         self._backlog.forget_savings()
@@ -232,7 +246,10 @@ class JobPace(Pace):
 
     @contextmanager
     def work(self, seconds: float) -> Iterator[None]:
-        """Pay for the work from the saved time, or raise Postponed if there is too little."""
+        """Pay for the work from the saved time, or raise Postponed if there is too little.
+
+        `seconds` is the guess that must have been saved. The time really taken is what is paid.
+        """
         backlog = self._backlog
         if not backlog.allows(seconds):
             raise Postponed(lambda: backlog.allows(seconds))

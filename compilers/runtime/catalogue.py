@@ -76,7 +76,8 @@ class Catalogue:
         """Find the trace that fits the call best, or make one. None means that not even a new trace's guards hold.
 
         `options` are the host's view of the call's. Raise Untraceable if the block has too many variants already, and
-        Postponed if the pace leaves the tracing for later.
+        Postponed if the pace leaves the tracing for later. The match holds a Refusal if the block can't be traced. A
+        new trace is stored in the cache folder.
         """
         shapes = [tuple(tensor.shape) for tensor in call.tensors]
         named = host.blocks.free_axes(block.module, call)
@@ -143,7 +144,8 @@ class Catalogue:
     def _require_room(self, variants: set[Hashable], name: str) -> None:
         """Raise Untraceable if the block has reached its limit of traces.
 
-        A monkey patch can change a block's key itself, so its class has a limit too.
+        A monkey patch can change a block's key itself, so its class has a limit too. `name` is that class, and the
+        limits are 32 for a key and 512 for a class.
         """
         for count, most in ((len(variants), MAX_VARIANTS), (self._traced_here[name], _MAX_OF_ONE_NAME)):
             if count >= most:
@@ -194,7 +196,8 @@ def _example_shapes(shapes: Shapes, named: FreeAxes | None, earlier: list[Trace 
 
     Beside an input with a larger batch, one of batch 1 is a tensor that the whole batch shares, and stays at 1. The
     program depends on which inputs do. So a block that is traced again, as after an update of the host, follows its
-    `earlier` trace in that, and keeps its packages.
+    `earlier` trace in that, and keeps its packages. With `named` free axes, each of those that has size 1 becomes 2
+    instead.
     """
     first = shapes[0] if shapes else ()
     batch = 2 if named or not first else max(2, first[0])
@@ -212,7 +215,10 @@ def _example_shapes(shapes: Shapes, named: FreeAxes | None, earlier: list[Trace 
 
 
 def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) -> Match | None:
-    """Return how a trace whose guards hold can serve inputs of these shapes, or None if it can't."""
+    """Return how a trace whose guards hold can serve inputs of these shapes, or None if it can't.
+
+    A refusal serves any shapes. The match's own shapes may differ: inputs of batch 1 can be spread over the batch.
+    """
     if isinstance(trace, Refusal):
         return Match(trace, watch)
     if not trace.takes_same_branches(shapes):
@@ -236,7 +242,7 @@ def _match(trace: Trace | Refusal, watch: Watch, shapes: list[tuple[int, ...]]) 
 
 
 def shared_catalogue() -> Catalogue:
-    """Return the process's catalogue for the cache folder."""
+    """Return the process's catalogue for the cache folder. The first call for a folder also prunes it."""
     return _catalogue_for(cache_folder())
 
 

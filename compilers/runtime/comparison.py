@@ -56,6 +56,8 @@ def compare(trial: Trial, known_noise: float) -> Agreement | None:
     """Run a trial eagerly and compiled, and return how well the two agree. None means that they differ.
 
     `known_noise` is a share of error that rounding has explained before. Raise Fallback if the eager result has a NaN.
+    In half precision or with rounded inputs, an error beyond the tolerance still passes if nudging the inputs moves the
+    eager result half as far. The agreement then has no outputs.
     """
     expected = _eager_effects(trial)
     if any(result.has_nan for result in expected.tensors):
@@ -111,7 +113,10 @@ def _compiled_effects(trial: Trial, outputs: Sequence[Tensor]) -> _Effects:
 
 
 def _effects(result: Any, options: dict[str, Any], inputs: Sequence[Tensor], written: Sequence[Tensor]) -> _Effects:
-    """Describe a result and the options, and sketch the result's new tensors and the written inputs."""
+    """Describe a result and the options, and sketch the result's new tensors and the written inputs.
+
+    Options whose values are plain dicts are left out.
+    """
     tensors = list(inputs)
     structure = flatten(result, tensors, literal)
     plain = {name: value for name, value in options.items() if type(value) is not dict}  # those can hold themselves
@@ -125,7 +130,11 @@ def _form(effects: _Effects) -> object:
 
 
 def _added_sizes(trial: Trial, results: Sequence[Sketch]) -> list[float]:
-    """Measure what the block adds to its input in each result. A residual connection would hide errors otherwise."""
+    """Measure what the block adds to its input in each result. A residual connection would hide errors otherwise.
+
+    Each size is the result's distance from the nearest input of its shape, or its own norm if that is less. An exact
+    result gets 0.
+    """
     shapes = {result.shape for result in results}
     inputs = [Sketch(tensor) for tensor in trial.tensors if tensor.shape in shapes and tensor.is_floating_point()]
 
@@ -136,7 +145,7 @@ def _added_sizes(trial: Trial, results: Sequence[Sketch]) -> list[float]:
 
 
 def _last_digit(result: Sketch) -> float:
-    """Return how far storing a result in its dtype can move it."""
+    """Return how far storing a result in its dtype can move it, as a norm. An exact result gets 0."""
     if result.is_exact:
         return 0.0
     epsilons = 0.5 if result.dtype in _HALF else 4
@@ -152,8 +161,9 @@ def _share(part: float, whole: float) -> float:
 def flip_low_bits(tensor: Tensor) -> None:
     """Flip a low bit in a seventh of the elements, in place. Zeros and infinities stay, since masks are made of them.
 
-    Every token or pixel must get some, or the block would round most of them as it did before. Channels may come
-    second or last, so the chosen elements lie on diagonals of those two axes.
+    Every token or pixel must get some, or the block would round most of them as it did before. Channels may come second
+    or last, so the chosen elements lie on diagonals of those two axes. Only float16, bfloat16 and float32 change, and
+    never a scalar or an expanded tensor.
     """
     if tensor.dtype not in _NUDGED_BITS or not tensor.ndim or 0 in tensor.stride():
         return

@@ -22,7 +22,10 @@ _RESAMPLING = ("upsample", "adaptive_", "fractional_")
 
 
 def size_class(plan: Plan, call: Call) -> Hashable:
-    """Return a value that is equal for calls which run the same native code on the same kind of data."""
+    """Return a value that is equal for calls which run the same native code on the same kind of data.
+
+    Sizes count only by their remainders by 8 and by being 1, unless the program rounds sizes.
+    """
     shapes = [shape for index, shape in enumerate(plan.shapes) if index in plan.trace.program.used_inputs]
     # Where sizes are rounded, each size is a class of its own.
     sizes = shapes if _rounds_sizes(plan) else [[(n == 1, n % _GROUP) for n in shape] for shape in shapes]
@@ -39,7 +42,8 @@ def is_huge(call: Call) -> bool:
 def crop_of(plan: Plan, call: Call, may_drop_tokens: bool) -> Shapes | None:
     """Return much smaller sizes of the same class, or None if the call must be compared whole.
 
-    An integer among the arguments could be a position, which a crop would make wrong.
+    Only a convolution's pixels are cut, or with `may_drop_tokens`, the tokens of a 3-D first input. A call with a
+    tensor that is not floating-point gets None: an integer could be a position, which a crop would make wrong.
     """
     first = plan.shapes[0]
     if plan.is_foreign or _rounds_sizes(plan):
@@ -57,7 +61,10 @@ def crop_of(plan: Plan, call: Call, may_drop_tokens: bool) -> Shapes | None:
 
 
 def _with_fewer_pixels(shapes: Shapes) -> Shapes:
-    """Return the shapes with the first input's height and width cut to under 16, keeping their remainders by 8."""
+    """Return the shapes with the first input's height and width cut to under 16, keeping their remainders by 8.
+
+    Other inputs that have four or more axes and the same two sides are cut too.
+    """
     sides = shapes[0][-2:]
     smaller = [min(side, _GROUP + side % _GROUP) for side in sides]
     return [(*shape[:-2], *smaller) if len(shape) > 3 and shape[-2:] == sides else shape for shape in shapes]

@@ -21,7 +21,8 @@ def diagnose(probing: bool, device: torch.device | None = None) -> dict[str, Any
     """Describe the machine, each backend's and feature's fault, the best backend, and how to get a faster one.
 
     A fault of None means that it works. With `probing`, each backend that uses a worker builds and runs a test, which
-    takes up to a minute.
+    takes up to a minute. Without it, None only means that no fault is known. `device` defaults to `default_device()`.
+    The cache folder is made if it is missing.
     """
     device = device or default_device()
     here = device_for(device)
@@ -58,7 +59,10 @@ def _backend_fault(backend: Backend, device: torch.device, probing: bool) -> str
 
 
 def _cache_fault() -> str | None:
-    """Return why the cache folder can't be written, with the remedy, or None if it can."""
+    """Return why the cache folder can't be written, with the remedy, or None if it can.
+
+    The folder is made if it is missing.
+    """
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache_folder()).close()

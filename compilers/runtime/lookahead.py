@@ -30,7 +30,11 @@ from .sites import Site
 
 
 def look_ahead(model: nn.Module, call: Call, sites: Mapping[nn.Module, Site], planner: Planner) -> None:
-    """Order the build of each block that one call of the model runs, as far as they can be traced."""
+    """Order the build of each block that one call of the model runs, as far as they can be traced.
+
+    It runs the model's Python once more, with zeros for the blocks' outputs, and does nothing if the model has patches
+    or arguments that can't be copied. An error only ends it early, unless the host must see it, as it must Cancel.
+    """
     context = planner.context
     host = context.host
 
@@ -87,7 +91,10 @@ class Rehearsal:
         return not (reading.obstacle or reading.calls_out or self._model._forward_hooks)
 
     def postpone(self, build: Task[Package]) -> None:
-        """Raise Postponed, so that the run goes on eagerly, unless the model has a patch that must not run twice."""
+        """Raise Postponed, so that the run goes on eagerly, unless the model has a patch that must not run twice.
+
+        Raising also sets `will_repeat`.
+        """
         if self._may_run_twice:
             self.will_repeat = True
             raise Postponed(build.done)
@@ -96,7 +103,7 @@ class Rehearsal:
         """Do the work, and return its result.
 
         If it `will_repeat`, wait for its builds, restore the weights' and the random generators' state, and return
-        None.
+        None. Running out of memory is then ignored.
         """
         generators = [torch, torch.get_device_module(self._device)] if device_for(self._device).is_gpu else [torch]
         states = [generator.get_rng_state() for generator in generators]

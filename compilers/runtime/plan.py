@@ -91,7 +91,8 @@ class Plan:
     def __call__(self, call: Call) -> Any:
         """Run a live call, and return the block's result. Raise InputsOverwritten if it fails while running in place.
 
-        The first works on copies, and so shows that the package runs at these sizes.
+        The first works on copies, and so shows that the package runs at these sizes. Like the eager block, it writes
+        into the call's inputs and options.
         """
         in_place = self._package_writes and self._may_write and self._has_run
         with ExitStack() as stack:
@@ -147,7 +148,8 @@ class Plan:
     ) -> Sequence[Tensor]:
         """Run the package. Return its outputs, each with memory of its own, and the written inputs' new values.
 
-        The tensors stay as they are, unless it runs `in_place`.
+        The tensors stay as they are, unless it runs `in_place`. They are expanded to `shapes`, by default the plan's
+        own. Outputs that the block itself returns as views may share memory.
         """
         program = self.trace.program
         wanted = zip(tensors, shapes or self.shapes, self._layouts, strict=True)
@@ -166,7 +168,10 @@ class Plan:
         return outputs
 
     def finish(self, call: Call, outputs: Sequence[Tensor]) -> Any:
-        """Write into the options and inputs that the block writes into, and build its result."""
+        """Write into the options and inputs that the block writes into, and build its result.
+
+        `outputs` are as `execute` returns them.
+        """
         writes = self.trace.last_option_writes if self.has_patches else self.trace.option_writes
         if len(writes) > 1:  # the first item of a spec only names its type
             call.options.update(unflatten(writes, call.tensors))
@@ -187,7 +192,8 @@ class Plan:
     def _find_aliased(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:
         """Return the indices of outputs that wrongly share memory with an input or an earlier output.
 
-        A compiler drops work that changes no value, such as `x * 1.0`, and computes equal results once.
+        A compiler drops work that changes no value, such as `x * 1.0`, and computes equal results once. Outputs that
+        the eager block also returns as views are left out.
         """
         program = self.trace.program
         views = {view.place for view in self.trace.views}

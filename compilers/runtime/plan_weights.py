@@ -34,7 +34,7 @@ class PlanWeights:
 
     @property
     def is_fully_prepacked(self) -> bool:
-        """Whether each weight that would be faster prepacked has its copy."""
+        """Whether each weight that would be faster prepacked has its copy. Always True here, where none would be."""
         return True
 
     @property
@@ -43,10 +43,13 @@ class PlanWeights:
         return ()
 
     def prepare(self) -> None:
-        """Make the prepacked copies, unless they are up to date."""
+        """Make the prepacked copies, unless they are up to date. This class has none, and does nothing."""
 
     def current(self, stack: ExitStack) -> list[Tensor]:
-        """Return the weights for one call. They are valid until the stack closes."""
+        """Return the weights for one call. They are valid until the stack closes.
+
+        Later calls may be given the same list, so don't change it.
+        """
         self.prepare()
         if self._ready is not None and all(map(Tensor.is_contiguous, self._unconverted)):
             return self._ready
@@ -67,7 +70,10 @@ class PlanWeights:
         return converted is source and index not in self._recipes
 
     def _convert(self, index: int, source: Tensor) -> Tensor:
-        """Return one weight in the layout that the package takes."""
+        """Return one weight in the layout that the package takes.
+
+        The host may rearrange the model's own weight to channels-last for it.
+        """
         if (recipe := self._recipes.get(index)) is None:
             return dense(source)
         if not source.is_contiguous(memory_format=torch.channels_last):

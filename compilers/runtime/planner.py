@@ -38,7 +38,8 @@ class Planner:
     ) -> Outcome:
         """Return a live call's outcome, or raise Postponed. The match on which it depends is noted in `decision`.
 
-        `before_waiting` is called as in `PackageProvider.get`.
+        `before_waiting` is called as in `PackageProvider.get`. Raise Untraceable if the block has too many variants,
+        and BuildError if there can be no package.
         """
         assert site.block is not None
         host = self.context.host
@@ -64,14 +65,20 @@ class Planner:
     def request_for(
         self, path: str, block: Block, call: Call, options: dict[str, Any], pace: Pace
     ) -> PackageRequest | None:
-        """Trace a call ahead of its run, and return the request for its package. None means that it has no trace."""
+        """Trace a call ahead of its run, and return the request for its package. None means that it has no trace.
+
+        Raise Untraceable or Postponed as `Catalogue.match` does.
+        """
         block, match = self._match(block, call, options, pace)
         if match is None or not isinstance(match.trace, Trace):
             return None
         return PackageRequest(path, block, call, match, match.trace)
 
     def _match(self, block: Block, call: Call, options: dict[str, Any], pace: Pace) -> tuple[Block, Match | None]:
-        """Find or make the call's trace. Also return the block, which is read again if the trace shows other dtypes."""
+        """Find or make the call's trace. Also return the block, which is read again if the trace shows other dtypes.
+
+        The match may hold a Refusal, and is None if not even a new trace's guards hold.
+        """
         match = self.context.catalogue.match(block, call, options, self.context.host, self._watches, pace)
         if match is None or not isinstance(match.trace, Trace):
             return block, match

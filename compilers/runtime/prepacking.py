@@ -37,7 +37,10 @@ class PrepackedCopy:
     storage: weakref.ref[torch.UntypedStorage]
 
     def is_of(self, source: Tensor) -> bool:
-        """Say whether it has the source's present values. They are read only if they may have been written."""
+        """Say whether it has the source's present values. They are read only if they may have been written.
+
+        They are compared by fingerprint. Asking also marks the source's storage copy-on-write, and updates the stamp.
+        """
         stamp = write_stamp(source)
         if stamp is not None and stamp == self.stamp:
             return True
@@ -71,7 +74,8 @@ class PrepackedWeightCache:
     def verify_again(self, mid_run: bool = False) -> None:
         """Have each plan ask for its copies again, as the weights or the sizes may have changed.
 
-        With `mid_run`, this counts as a rewrite of the weights. Otherwise that count starts again.
+        With `mid_run`, this counts as a rewrite of the weights. Otherwise that count starts again. After more than
+        three rewrites, `get` makes no copies.
         """
         self._rewrites = self._rewrites + 1 if mid_run else 0
         self.generation += 1
@@ -93,13 +97,17 @@ class PrepackedWeightCache:
         self.generation += 1
 
     def tidy(self) -> None:
-        """Give back the memory that making copies has freed. Over many runs it would reach several times their size."""
+        """Give back the RAM that making copies has freed. Over many runs it would reach several times their size."""
         if self._has_left_gaps:
             self._has_left_gaps = False
             return_free_pages()
 
     def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> PrepackedCopy | None:
-        """Return a resident weight's prepacked copy, made if need be. None means: use the recipe's stand-in."""
+        """Return a resident weight's prepacked copy, made if need be. None means: use the recipe's stand-in.
+
+        `size` is that of the convolution's input. None comes when RAM is short, the weights keep being rewritten, or
+        another size in this generation holds the copy in another layout. The source is marked copy-on-write.
+        """
         source = weight.resident
         assert source is not None
         with self._lock:
@@ -146,7 +154,10 @@ def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> t
 
 
 def _fingerprint(weight: Tensor) -> Tensor:
-    """Reduce each row to a number that any change moves, in one pass over the memory."""
+    """Reduce each row to one number, in one pass over the memory, and return the numbers' bits as int32.
+
+    A change moves the number unless it is lost in rounding, or the row holds a NaN or an infinity.
+    """
     if weight.ndim == 4 and not weight.is_contiguous():
         weight = weight.permute(0, 2, 3, 1)
     rows = weight.reshape(weight.shape[0], -1)
@@ -155,5 +166,5 @@ def _fingerprint(weight: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _probe(length: int) -> Tensor:
-    """Return a fixed random vector of this length, without touching the global generator."""
+    """Return a fixed random CPU vector of this length, without touching the global generator. Callers share it."""
     return torch.randn(length, generator=torch.Generator().manual_seed(0), device="cpu")

@@ -65,7 +65,10 @@ class Progress:
             self._show()
 
     def follow(self, work: Future[Any]) -> None:
-        """Count a worker's build or a chore of the backlog, until it is done."""
+        """Count a worker's build or a chore of the backlog, until it is done.
+
+        A Task counts as a build, and any other future as a chore. Only builds are waited for or cancelled.
+        """
         with self._lock:
             followed: list[Any] = self._builds if isinstance(work, Task) else self._chores
             if work not in followed:
@@ -75,7 +78,10 @@ class Progress:
 
     @contextmanager
     def fetching(self, name: str, poll: Poll) -> Iterator[Poll]:
-        """Yield a poll that also tells the user which repository they are waiting for."""
+        """Yield a poll that also tells the user which repository they are waiting for.
+
+        It tells them only in a run that is waited for, and after a tenth of a second.
+        """
         since = time.monotonic()
 
         def telling() -> None:
@@ -127,7 +133,10 @@ class Progress:
             self._say(f"Preparing: {self._percent}%{left}")
 
     def _units(self) -> tuple[float, float]:
-        """Return the work that is done, and all of it. Kinds not yet met are taken to need builds as often."""
+        """Return the work that is done, and all of it. Kinds not yet met are taken to need builds as often.
+
+        Tracing one kind of block, or a chore, is 1 unit, and a build is 10.
+        """
         met = set(map(self._kind, self._met)) if self._is_waited_for else set()
         unmet = len(set(map(self._kind, self._blocks)) - met)
         builds = len(self._builds) * (1 + unmet / max(1, len(met)))
@@ -136,7 +145,10 @@ class Progress:
         return done, len(met) + unmet + len(self._chores) + _BUILD_UNITS * builds
 
     def _seconds_left(self, done: float, total: float) -> float:
-        """Return the seconds left: estimated anew when the work has moved on, and counted down in between."""
+        """Return the seconds left: estimated anew when the work has moved on, and counted down in between.
+
+        An overdue estimate is negative.
+        """
         now = time.monotonic()
         self._started = self._started or now
         if (done, total) != self._estimated_at:

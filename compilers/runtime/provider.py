@@ -52,7 +52,10 @@ class PackageProvider:
             repository.new_run()
 
     def close(self) -> None:
-        """End the run's use of the workers. Its builds are cancelled, unless it builds in the background."""
+        """End the run's use of the workers. Its builds are cancelled, unless it builds in the background.
+
+        If CUDA is in use, idle workers are stopped. This run's pause of the workers is lifted.
+        """
         progress = self._context.progress
         if not self._context.settings.background:
             progress.cancel()
@@ -72,14 +75,19 @@ class PackageProvider:
             self.pause_gpu_workers()
 
     def order(self, need: PackageRequest) -> None:
-        """Start a package's build, or load it, without waiting for a worker. A BuildError is ignored."""
+        """Start a package's build, or load it, without waiting for a worker. A BuildError is ignored.
+
+        The run's pace may still raise Postponed.
+        """
         with contextlib.suppress(BuildError):
             self.fetch(need, self._context.pace)
 
     def get(self, need: PackageRequest, before_waiting: Callable[[Task[Package]], None]) -> AnyPackage:
         """Return the loaded package. Raise Postponed where the run does not wait for it.
 
-        `before_waiting` is given a build that the run is about to wait for, and may raise Postponed instead.
+        `before_waiting` is given a build that the run is about to wait for, and may raise Postponed instead. Raise
+        BuildError if there can be no package, or once `torch.OutOfMemoryError` if a CPU build lacks RAM that the host
+        can free.
         """
         while True:
             supplied = self._fetch_or_ask_for_memory(need)
@@ -94,7 +102,11 @@ class PackageProvider:
                     self._wait(supplied, need.call, lambda build: None)
 
     def fetch(self, need: PackageRequest, pace: Pace) -> PackageOrBuild:
-        """Return the loaded package, or else its build in a worker. Raise BuildError if there can be neither."""
+        """Return the loaded package, or else its build in a worker. Raise BuildError if there can be neither.
+
+        Raise Postponed if `pace` leaves the work for later, and NeedsLiveCall if a call without data finds only another
+        tool's package.
+        """
         settings, catalogue = self._context.settings, self._context.catalogue
         request = self._request(need)
         if not settings.repositories:
@@ -140,7 +152,10 @@ class PackageProvider:
             raise
 
     def _wait(self, task: Task[Package], call: Call, before_waiting: Callable[[Task[Package]], None]) -> None:
-        """Wait for all the run's builds, after making room on the GPU. Any error but Postponed cancels them."""
+        """Wait for all the run's builds, after making room on the GPU. Any error but Postponed cancels them.
+
+        All paused workers are resumed first. `task` is only passed to `before_waiting`.
+        """
         host, progress = self._context.host, self._context.progress
         self._builder.resume()
         try:
@@ -234,7 +249,10 @@ class PackageProvider:
         return package
 
     def _built(self, request: BuildRequest, pace: Pace) -> PackageOrBuild:
-        """Find or build a package here. After a transient error, the next attempt is left to the next run."""
+        """Return a package that is found or built here, or else its build in a worker, which the progress then follows.
+
+        After a TransientBuildError, the same program raises it again for the rest of the run.
+        """
         catalogue = self._context.catalogue
         evidence = catalogue.evidence
         if reason := evidence.get(TRANSIENT_FAILURE, request.program.digest, self):
@@ -254,5 +272,5 @@ class NeedsLiveCall(Exception):
 
 
 def _worker_gpu_bytes(call: Call) -> int:
-    """Return what a worker may take on the GPU, where it tunes kernels on buffers of the call's own sizes."""
+    """Guess the bytes that a worker may take on the GPU, where it tunes kernels on buffers of the call's own sizes."""
     return WORKER_BYTES + _WORKING_MEMORY * sum(tensor.nbytes for tensor in call.tensors)

@@ -41,10 +41,11 @@ _MAX_AGE_SECONDS = 7 * 24 * 3600
 def race(
     entrants: Entrants, poll: Poll, ranking: Sequence[str] = (), first_round: Times | None = None, is_warm: bool = False
 ) -> Times:
-    """Run the entrants in turns, and return the best time of each.
+    """Run the entrants in turns, and return the best time of each, in seconds.
 
-    The race goes on while the times are too short to trust, or contradict the `ranking` so far. `first_round` holds
-    times that have been taken already. `is_warm` says that each entrant has just done this very work.
+    The race goes on while the times are too short to trust, or contradict the `ranking` so far, for five rounds at
+    most. `first_round` holds times that have been taken already. `is_warm` says that each entrant has just done this
+    very work.
     """
     best = dict(first_round or {})
     spent = sum(best.values())
@@ -112,9 +113,9 @@ class Standing:
         return len(self.samples) >= _RUNS_FOR_A_RATIO and not _contradicts(self.samples[-1].times, self.ranking)
 
     def with_sample(self, sample: Sample, run: int) -> "Standing":
-        """Return the standing after one more run's result.
+        """Return the standing after one more run's result, with only the last three samples.
 
-        An entrant passes another only once it has clearly beaten it in several runs in a row.
+        An entrant passes another only once it has clearly beaten it in all three.
         """
         samples = [*self.samples, sample][-_RUNS_FOR_A_CHANGE:]
         ranking = list(self.ranking)
@@ -129,7 +130,8 @@ class Standing:
     def estimate(self, name: str, usual: str, amount: int) -> Estimate:
         """Estimate an entrant's call with `amount` input elements, beside the `usual` entrant's.
 
-        No one slow time can raise the estimate.
+        Times are scaled in proportion to the amount. The ratio is None until two runs have been timed. No one slow time
+        can raise the estimate.
         """
         seconds = min(sample.times[name] * max(1, amount) / max(1, sample.amount) for sample in self.samples)
         ratios = [sample.times[usual] / sample.times[name] for sample in self.samples]
@@ -171,7 +173,7 @@ class Races:
         """Say whether a race is due. Only the first time that a run asks can it be.
 
         The `favourite` is expected to win, so a race that it has lost is due sooner. A run's first entry also counts
-        the run.
+        the run. While the machine is busy the answer is False, and the race is left to a later run.
         """
         if key in self._entered:
             return False
@@ -191,7 +193,10 @@ class Races:
         return runs >= _RUNS_APART + int(key, 16) % _RUNS_APART  # so that no one run has them all
 
     def record(self, key: str, times: Times, amount: int, first_ranking: Sequence[str]) -> Standing:
-        """Store this run's result, and return the new standing. A race that has none starts from `first_ranking`."""
+        """Store this run's result, and return the new standing. A race that has none starts from `first_ranking`.
+
+        `amount` is the number of input elements in the timed call.
+        """
         sample = Sample({name: max(seconds, _MIN_SECONDS) for name, seconds in times.items()}, amount)
         previous = self.standing(key) or Standing(list(first_ranking), samples=[], taken=0.0, run=0)
         standing = previous.with_sample(sample, self._run)

@@ -64,7 +64,8 @@ class Referee:
     def judge(self, plan: Plan, call: Call, verify: Callable[[Plan, Call], Compared]) -> tuple[Verdict, Compared]:
         """Decide whether a call runs compiled. Return the verdict, and what has been computed on the way.
 
-        The call goes through `verify` unless its plan is dropped and no race is due. A race starts from those times.
+        The call goes through `verify` unless its plan is dropped and no race is due. A race starts from those times. A
+        plan's first verdict holds for the rest of the run. Errors of `verify` pass through.
         """
         if (verdict := self._verdicts.get(plan)) is not None:
             return verdict, (Compared() if verdict.dropped else verify(plan, call))
@@ -81,7 +82,11 @@ class Referee:
     def replay(
         self, name: Hashable, plans: Sequence[Plan], call: Call, replay: Callable[[], Any], launch: Callable[[], Any]
     ) -> tuple[Any, Estimate | None]:
-        """Return the result of `replay`, and its estimate. Raise NoGraph if `launch` does the same work faster."""
+        """Return the result of `replay`, and its estimate, which is None if it has never been raced.
+
+        If a race is due, `replay` and `launch` both run several times more. Otherwise, under the backend `auto`, raise
+        NoGraph if earlier races rank `launch` first. `name` identifies the graph within the run.
+        """
         if name in self._graph_estimates:
             return replay(), self._graph_estimates[name]
         key = _graph_key(plans, call)
@@ -148,7 +153,10 @@ class Referee:
         self._report.add_overhead("race", time.perf_counter() - started + discarded_seconds - reused_seconds)
 
     def _race(self, key: str, entrants: Entrants, first_ranking: Sequence[str], call: Call, **how: Any) -> None:
-        """Run a race and record it. One that doesn't fit in memory is left out until a restart."""
+        """Run a race and record it. One that doesn't fit in memory is left out until a restart.
+
+        `how` is passed on to `race`.
+        """
         standing = self._races.standing(key)
         try:
             with self._host.memory.extra_work(call.device):
@@ -172,7 +180,10 @@ class Referee:
         return Verdict(estimate, _SLOWER if is_dropped else None)
 
     def _wins_with_its_graph(self, estimate: Estimate, plan: Plan, call: Call) -> bool:
-        """Say whether a block's own CUDA graph, which the eager block would not get, makes up for its loss."""
+        """Say whether a block's own CUDA graph, which the eager block would not get, makes up for its loss.
+
+        It is False with graphs off, or while either race has no ratio.
+        """
         standing = self._races.standing(_graph_key([plan], call)) if self._settings.cuda_graph else None
         graph_ratio = standing and standing.estimate(_GRAPH, _LAUNCHES, call.numel).ratio
         return (estimate.ratio or 0.0) * (graph_ratio or 0.0) >= 1

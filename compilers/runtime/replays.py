@@ -109,7 +109,8 @@ class Replays:
     def block(self, label: str, plan: Plan, call: Call, outputs: Sequence[Tensor] | None) -> Any:
         """Run one block's call, as a CUDA graph if it can have one, and return its result.
 
-        `outputs` are those that a comparison or a race has just computed, if any. The block then doesn't run again.
+        `outputs` are those that a comparison or a race has just computed, if any. The block then doesn't run again. A
+        plan's first call in a run, and any call within an observed or captured step, gets no graph of its own.
         """
         is_ordinary = self.is_capturing or self._seen is not None or plan not in self._used
         self._used.add(plan)
@@ -137,7 +138,10 @@ class Replays:
         return plan.finish(call, replayed)
 
     def model(self, call: Call, plain: Callable[[], Any]) -> Any:
-        """Run one call of the whole model: as a CUDA graph if such a step has been observed, or else by `plain`."""
+        """Run one call of the whole model: as a CUDA graph if such a step has been observed, or else by `plain`.
+
+        NoGraph is not raised: its reason becomes a remark. A step in which a comparison is due also runs by `plain`.
+        """
         if not device_for(call.device).graph_driver:
             return plain()
         try:
@@ -163,7 +167,10 @@ class Replays:
         return plain()
 
     def _why_no_gain(self, plans: list[Plan]) -> str | None:
-        """Return why these blocks are not worth a graph, if most of them run too long, or might. Otherwise None."""
+        """Return why these blocks are not worth a graph, if most of them run too long, or might. Otherwise None.
+
+        `plans` must not be empty.
+        """
         estimates = [self._referee.verdict(plan).estimate for plan in plans]
         longest = device_for(plans[0].block.device).graph_driver.longest_block_seconds
         untimed = estimates.count(None)
@@ -173,7 +180,10 @@ class Replays:
         return _TOO_LONG if long >= untimed else _UNTIMED
 
     def _read(self, call: Call) -> Block:
-        """Return the whole model as a block, read again if it has changed. Raise NoGraph if no graph can hold it."""
+        """Return the whole model as a block, read again if it has changed. Raise NoGraph if no graph can hold it.
+
+        A new reading forgets all observed steps. A fourth without a replay in between ends step graphs for the run.
+        """
         if self._readings > _MAX_READINGS:
             raise NoGraph("the model changes from call to call")
         if self._reading is None or not self._reading.unchanged():
@@ -209,7 +219,10 @@ class Replays:
         return result
 
     def _replay(self, kind: Hashable, step: _ObservedStep, reading: Block, call: Call, options: dict[str, Any]) -> Any:
-        """Run an observed step as one CUDA graph, and count its block calls. Raise NoGraph if it gets no graph."""
+        """Run an observed step as one CUDA graph, and count its block calls. Raise NoGraph if it gets no graph.
+
+        That refusal is remembered for this kind of call.
+        """
 
         def function(tensors: list[Tensor], is_warm_up: bool) -> tuple[Any, Guards | None]:
             """Run the model. The warm-up is followed like a trace, and also returns its guards."""
@@ -263,7 +276,10 @@ class Replays:
         return Work(function, key, pin, self._host.user.must_propagate, self._evidence)
 
     def _run(self, label: str, call: Call, work: Work, plans: list[Plan]) -> Any:
-        """Replay the work's graph, captured first if need be, and return its result. Raise NoGraph if it gets none."""
+        """Replay the work's graph, captured first if need be, and return its result. Raise NoGraph if it gets none.
+
+        `label` is the block's, or "" for the whole model. If a race is due, the work runs several times more.
+        """
 
         def replay() -> Any:
             """Replay the graph, and report a capture if one was needed."""

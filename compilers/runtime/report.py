@@ -91,7 +91,7 @@ class Report(Reporter):
 
     @property
     def share(self) -> float:
-        """The part of the blocks' work that ran compiled."""
+        """The part of the blocks' work that ran compiled, from 0 to 1. If no work was counted, it is 0 or 1."""
         if not self.compiled_calls:
             return 0.0
         if not self.work:
@@ -104,7 +104,11 @@ class Report(Reporter):
         STATUS.count(name, amount)
 
     def count_compiled(self, backend: str, work: int, compiled_work: int, estimate: "Estimate | None") -> None:
-        """Count a compiled call. Its work is its matrix weights, times the tokens or pixels that it is given."""
+        """Count a compiled call. Its work is its matrix weights, times the tokens or pixels that it is given.
+
+        `compiled_work` is the part of that within the package. An `estimate` without a ratio, or None, leaves the whole
+        run without a `gain`.
+        """
         self.count("compiled_calls")
         self.backends.add(backend)
         self.work += work
@@ -129,14 +133,14 @@ class Report(Reporter):
         self.largest_difference = max(self.largest_difference, difference)
 
     def fall_back(self, label: str, reason: Reason) -> None:
-        """Record why the block with this label was not compiled."""
+        """Record why the block with this label was not compiled, here and in the status, which may log a warning."""
         if self.is_finished and all(known.code is not reason.code for known in self.reasons):
             STATUS.add_codes([reason.code])  # the run's work in the background has failed
         self.reasons.setdefault(reason, {})[label] = None
         STATUS.fall_back(label, reason)
 
     def withdraw(self, label: str, reason: Reason) -> None:
-        """Take back a reason that has not lasted."""
+        """Take back one block's reason, which has not lasted. The status keeps it."""
         self.reasons.get(reason, {}).pop(label, None)
         if not self.reasons.get(reason):
             self.reasons.pop(reason, None)
@@ -173,7 +177,10 @@ class Report(Reporter):
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """Count all the time within this context as overhead, and only once."""
+        """Count all the time within this context as overhead, and only once.
+
+        Overhead that is added within it is replaced by that time. The status's totals are not touched.
+        """
         started = time.perf_counter()
         before = self.overhead
         try:
@@ -182,7 +189,10 @@ class Report(Reporter):
             self.overhead = before + time.perf_counter() - started
 
     def start_again(self) -> None:
-        """End a rehearsal: count all the time so far as overhead, and forget its work and savings."""
+        """End a rehearsal: count all the time so far as overhead, and forget its work and savings.
+
+        Its counters and reasons stay.
+        """
         self.overhead = self.seconds
         self._has_untimed_blocks = False
         self._spent = dict.fromkeys(Source, 0.0)

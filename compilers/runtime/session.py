@@ -103,7 +103,10 @@ class Session:
 
     @contextmanager
     def routing(self) -> Iterator[None]:
-        """Send the model's block calls through the session, within this context and in this thread."""
+        """Send the model's block calls through the session, within this context and in this thread.
+
+        The backlog counts the host as busy meanwhile.
+        """
         with BACKLOG.busy(), routed(self._routers, self._call):
             yield
         self._has_run = True
@@ -124,7 +127,10 @@ class Session:
         return work()
 
     def close(self) -> None:
-        """End the run: unmark the weights, let go of the workers, and report if no block was ever called."""
+        """End the run: unmark the weights, let go of the workers, and report if no block was ever called.
+
+        It does not finish the report, or release the weights.
+        """
         self._memory.prepacked.unmark()
         self._planner.provider.close()
         if self._has_run and not (self.report.compiled_calls or self.report.eager_calls or self.report.reasons):
@@ -164,7 +170,10 @@ class Session:
         )
 
     def _count(self, site: Site, outcome: Outcome) -> None:
-        """Add a call to the report. The pieces of a split block have no work of their own, and its positions."""
+        """Add a call to the report. A piece of a split block adds no work of its own, and uses its block's positions.
+
+        A compiled call also keeps its plan in `plans`, and withdraws the reason of a passing split.
+        """
         work = self._positions * site.size
         if not isinstance(outcome, Compiled):
             self.report.count_eager(work)
@@ -228,7 +237,11 @@ class Session:
             self._on_error(error)
 
     def _on_error(self, error: Exception) -> None:
-        """Report an error of ours that lies outside any one block's compiled code, unless someone else must see it."""
+        """Report an error of ours that lies outside any one block's compiled code, unless someone else must see it.
+
+        It is raised again if the host must see it, or during our own capture. For InputsOverwritten, its cause is
+        raised.
+        """
         if isinstance(error, InputsOverwritten) and error.__cause__ is not None:
             raise error.__cause__ from None
         if self._is_capturing or self._host.user.must_propagate(error):
@@ -242,7 +255,8 @@ class Session:
         """Decide a block call's outcome, and run the call if that is Compiled.
 
         Return the outcome, the call if it could be read, and its result. With another outcome, the last is None, or
-        what a patch has already given for the block's first attention.
+        what a patch has already given for the block's first attention. Most errors become a Split or Eager outcome.
+        InputsOverwritten, and those that `_outcome_of` passes on, are raised.
         """
         if (unknown := self._host.unknown_originals()) != self._unknown_originals:
             self._unknown_originals = unknown
@@ -309,7 +323,10 @@ class Session:
         return outcome, call, result
 
     def _decide(self, decision: Decision, site: Site, module: nn.Module, call: Call) -> Outcome:
-        """Return the planner's outcome for a new kind of call, or Preparing if its work is postponed."""
+        """Return the planner's outcome for a new kind of call, or Preparing if its work is postponed.
+
+        In a background run, postponed work goes on the backlog. Workers are paused if the GPU has no room for one.
+        """
         try:
             outcome = self._planner.decide(decision, site, call, functools.partial(self._before_waiting, call))
         except Postponed as postponed:
@@ -346,7 +363,8 @@ class Session:
     def _read(self, site: Site, module: nn.Module, call: Call) -> Decision:
         """Read the block into its site, and return a new decision that has no outcome yet.
 
-        Each decision starts from the block's attributes as they are now.
+        Each decision starts from the block's attributes as they are now. If the block has changed, the site's earlier
+        decisions and plans are dropped.
         """
         if not site.has_read(module, call):
             self.plans.difference_update(site.clear())
@@ -356,7 +374,8 @@ class Session:
     def _outcome_of(self, error: Exception | NeedsPython, call: Call | None) -> Split | Eager:
         """Return the outcome for the error that is being handled, or raise it again if someone else must see it.
 
-        If the fault is the workflow's own, the eager block raises it again.
+        If the fault is the workflow's own, the eager block raises it again. Call it only within the `except`. A GPU's
+        shortage of memory also pauses the workers, and gives up the CUDA graphs for the run.
         """
         if isinstance(error, NeedsPython):
             return Split(error.reason)
@@ -409,7 +428,10 @@ class Session:
             self._step = None
 
     def _before_waiting(self, call: Call, build: Task[Package]) -> None:
-        """Find the run's other builds before it waits for its first, so that they can run side by side."""
+        """Find the run's other builds before it waits for its first, so that they can run side by side.
+
+        In a rehearsal it may raise Postponed instead. The look-ahead happens once in a run at most.
+        """
         if self._rehearsal is not None and self._planner.provider.has_room_for_worker(call):
             self._rehearsal.postpone(build)
         if self._step is not None and not self._has_looked_ahead:

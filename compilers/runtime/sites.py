@@ -33,7 +33,10 @@ class Decision:
     _is_over: bool = False
 
     def stands(self, options: dict[str, Any]) -> bool:
-        """Say whether the decision still holds for a call with these options. A Preparing one ends with its wait."""
+        """Say whether the decision still holds for a call with these options. A Preparing one ends with its wait.
+
+        Once ended, it is marked so for good. Any other decision without a match always stands.
+        """
         if isinstance(self.outcome, Preparing) and (self._is_over or self.outcome.is_over()):
             self._is_over = True
             return False
@@ -75,13 +78,17 @@ class Site:
     def end_of_passing_split(self) -> Reason | None:
         """Note a call that ran whole, and return the reason of a split before it that lasted one step, or else None.
 
-        Such a split happens while a cache is filled, for example.
+        One step is two calls at most, and only the site's first whole call can return a reason. Such a split happens
+        while a cache is filled, for example.
         """
         splits, self._first_splits = self._first_splits, None
         return splits[0] if splits and len(splits) <= _CALLS_IN_A_STEP else None
 
     def keeps_changing(self, call: Call, program: str, most: int) -> bool:
-        """Count a program for this kind of call, and say whether it is one more than the `most` allowed."""
+        """Count a program for this kind of call, and say whether it is one more than the `most` allowed.
+
+        `program` is its digest. One over the limit is not kept. Beyond 64 kinds of call, all counts start again.
+        """
         if len(self._programs) > _MAX_KINDS_OF_CALL:
             self._programs.clear()
         known = self._programs.setdefault(call.signature, set())
@@ -95,14 +102,18 @@ class Site:
         return next((decision for decision in known if decision.stands(options)), None)
 
     def has_read(self, module: nn.Module, call: Call) -> bool:
-        """Say whether the decisions so far were made for this block as it is now."""
+        """Say whether the decisions so far were made for this block as it is now.
+
+        The call must have the block's dtype and device. Beyond 64 kinds of call it says False, so that they are
+        cleared.
+        """
         block = self.block
         if block is None or len(self._decisions) > _MAX_KINDS_OF_CALL:
             return False
         return block.module is module and (block.dtype, block.device) == (call.dtype, call.device) and block.unchanged()
 
     def clear(self) -> list[Plan]:
-        """Forget the block and its weights. Return the plans that were known."""
+        """Forget the block, its weights, pieces and decisions. Return the plans of those that were Compiled."""
         known = self._decisions
         self.block = None
         self.pieces = None
@@ -111,7 +122,10 @@ class Site:
         return [outcome.plan for outcome in outcomes if isinstance(outcome, Compiled)]
 
     def new_decision(self, call: Call) -> Decision:
-        """Add and return a decision without an outcome for this kind of call. Ended and very old ones are dropped."""
+        """Add and return a decision without an outcome for this kind of call.
+
+        Of that kind's earlier ones, those that have ended and all but the last 64 are dropped.
+        """
         known = self._decisions.setdefault(call.signature, [])
         lasting = [decision for decision in known[-_MAX_KINDS_OF_CALL:] if not decision._is_over]
         known[:] = [*lasting, Decision(positions=call.positions)]

@@ -55,7 +55,7 @@ class Status(Reporter):
             self.add_seconds(name, time.perf_counter() - started)
 
     def add_seconds(self, name: str, seconds: float) -> None:
-        """Add to the time spent on one kind of work, such as "build"."""
+        """Add to the time spent on one kind of work, such as "build". A name that `__init__` lacks raises KeyError."""
         with self._lock:
             self._seconds[name] += seconds
 
@@ -65,7 +65,10 @@ class Status(Reporter):
             self._codes.update(codes)
 
     def add_run(self, gain: tuple[float, float] | None) -> None:
-        """Count a finished run, and add the seconds that it saved. None means that its gain is unknown."""
+        """Count a finished run, and add the seconds that it saved. None means that its gain is unknown.
+
+        `gain` is a ratio, which is ignored, and the seconds saved.
+        """
         with self._lock:
             self._runs += 1
             if gain:
@@ -111,7 +114,10 @@ class Status(Reporter):
             self._codes[reason.code] += 1
 
     def remarks_since(self, moment: float) -> list[Reason]:
-        """Return the remarks made from this moment of `time.monotonic` on."""
+        """Return the remarks made from this moment of `time.monotonic` on.
+
+        Each comes once, however often it was made.
+        """
         with self._lock:
             return [reason for reason, said in self._remarks.items() if said >= moment]
 
@@ -126,7 +132,10 @@ class Status(Reporter):
             return {text: note.code for text, note in self._notes.items() if note.said > moment}
 
     def report(self) -> dict[str, Any]:
-        """Return the totals and lists as a dict that can be sent as JSON."""
+        """Return the totals and lists as a dict that can be sent as JSON.
+
+        Each list holds at most the 1000 entries that were added last.
+        """
         with self._lock:
             fallbacks = [
                 {"block": block, "reason": reason.details, "code": reason.code.value}
@@ -147,7 +156,7 @@ class Status(Reporter):
 
 
 def _add(entries: dict[Any, Any], key: Any, value: Any = None) -> None:
-    """Set an entry, and drop the oldest if the dict has grown too large."""
+    """Set an entry, and drop the oldest beyond 1000. Setting a key again does not make it younger."""
     entries[key] = value
     if len(entries) > _MAX_ENTRIES:
         del entries[next(iter(entries))]

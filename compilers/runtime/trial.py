@@ -52,12 +52,15 @@ class Trial:
             return type(module).forward(module, *args, **kwargs)
 
     def compiled(self) -> tuple[Sequence[Tensor], float]:
-        """Return the program's outputs, and the seconds that they took."""
+        """Return the program's outputs and the written inputs' new values, and the seconds that they took.
+
+        Prepacking the weights is not timed.
+        """
         self.plan.weights.prepare()
         return device_for(self.call.device).timed(self.launch)
 
     def launch(self) -> Sequence[Tensor]:
-        """Fetch the weights and run the package, without waiting for a GPU."""
+        """Fetch the weights, run the package, and return what `Plan.execute` does, without waiting for a GPU."""
         plan = self.plan
         answer = plan.answer(self.tensors, self.copied_options())
         with self._unnoticed(), ExitStack() as stack:
@@ -66,7 +69,10 @@ class Trial:
 
     @contextmanager
     def _unnoticed(self) -> Iterator[None]:
-        """Bypass the routers within this context, and afterwards rewind the host's record of the weights' use."""
+        """Bypass the routers within this context, and afterwards rewind the host's record of the weights' use.
+
+        If there was something to rewind, `is_as_live` becomes False.
+        """
         rewind = self.plan.block.rewind_point()
         try:
             with handled_by(None):

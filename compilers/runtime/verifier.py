@@ -69,7 +69,10 @@ class History:
     calls: int = 0
 
     def next_place(self, blocks: int) -> int:
-        """Start a run, and return which of its calls gets the moving comparison, counted from 1."""
+        """Start a run, and return which of its calls gets the moving comparison, counted from 1.
+
+        `blocks` is the number of block calls in a step, and must not be 0. The first run gets call 4001.
+        """
         run = self.runs
         steps = self.calls // blocks
         self.runs = run + 1
@@ -119,7 +122,8 @@ class Verifier:
     def verify(self, plan: Plan, call: Call) -> Compared:
         """Compare the call if it is due, and return what the live call can use of that.
 
-        Raise Fallback if it must run eagerly, and WrongAtSizeOne if it needs a trace of its own.
+        Raise Fallback if it must run eagerly, and WrongAtSizeOne if it needs a trace of its own. The call is counted,
+        unless its kind has been rejected already. The result is empty if nothing was compared, or only a crop.
         """
         if plan not in self._verified and self._evidence.get(LATE_MISMATCH, plan.kind, self._history):
             self._rejected[plan.kind] = _DIFFERED_LATE  # its first call would mislead this run in the same way
@@ -149,7 +153,9 @@ class Verifier:
     def _compare(self, plan: Plan, call: Call, crop: Shapes | None, compared: Compared) -> bool:
         """Say whether the two sides agree, and leave in `compared` what the live call can use.
 
-        A crop may be unlike any real input, so a doubt about it is settled on the whole call.
+        A crop may be unlike any real input, so a doubt about it is settled on the whole call. It reports the
+        comparison, and remembers the noise that it finds for the kind. Raise Fallback if the whole call's eager result
+        has a NaN.
         """
         agreement: Agreement | None = None
         noise = self._covered.noise
