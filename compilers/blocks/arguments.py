@@ -45,7 +45,10 @@ def flatten(
     """Append the value's new tensors to `tensors`, and return its spec.
 
     `number` encodes integers. Without it they become the sizes of empty tensors, and can vary like any other size.
-    Objects and functions are opened up, `depth` of them within one another. `options` are the host's.
+    Objects and functions are opened up, `depth` of them within one another. `options` are the host's. A tensor that is
+    already there, by identity, keeps its index. Without `number`, such empty tensors are appended too, though an
+    integer below 2, a huge one, or one before any tensor stays a literal. What can't be taken apart, such as a set or a
+    dict with keys that are no strings, is sealed without an error: see `is_complete`.
     """
     kind: Any = type(value)
     if issubclass(kind, Tensor):
@@ -85,7 +88,8 @@ def _opened(value: Any, tensors: list[Tensor], *how: Any) -> Spec | None:
     """Flatten the members of an object or function, and return its spec. None means that it stays sealed.
 
     What a block only passes on must not keep it from compiling, so an object that would do that stays sealed. `how`
-    holds the remaining arguments of `flatten`.
+    holds the remaining arguments of `flatten`. An object stays sealed if it adds over `_MAX_HELD` tensors, mixes
+    devices or tensor subclasses, or is an instance without a tensor. `tensors` grows only on success.
     """
     if (parts := taken_apart(value)) is None:
         return None
@@ -110,7 +114,8 @@ def literal(number: Any) -> Spec:
 def unflatten(spec: Spec, tensors: Sequence[Tensor], options: Any = None, copies: list[Any] | None = None) -> Any:
     """Return the value that a spec describes, around these tensors and options.
 
-    The copies of opened objects and functions are also added to `copies`.
+    The copies of opened objects and functions are also added to `copies`. What was sealed comes back as a `Sealed`,
+    which raises NeedsPython when it is used.
     """
     kind = spec[0]
     if copies is None:
@@ -170,7 +175,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @functools.cache
 def _fields(kind: type) -> tuple[str, ...]:
-    """Name the fields from which a dataclass or named tuple can be made again. Any other class has none."""
+    """Name the fields from which a dataclass or named tuple can be made again. Any other class has none.
+
+    Nor has a local class, or a dataclass with `__post_init__` that is no dict.
+    """
     if "<locals>" in kind.__qualname__:
         return ()
     # It is made again from its fields. Only a model's output, which is a dictionary too, is known to bear that.
@@ -194,12 +202,18 @@ def _autocast_kind(device: torch.device) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _carrier(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Return a tensor without elements, whose shape carries integers into a program. The shape must hold a 0."""
+    """Return a tensor without elements, whose shape carries integers into a program. The shape must hold a 0.
+
+    It is cached, so equal shapes share one tensor.
+    """
     return torch.empty(shape, device=device)
 
 
 def _lift(value: int, tensors: list[Tensor]) -> Spec:
-    """Append a tensor that has the integer as a size, and return its spec. What can't be a size stays a literal."""
+    """Append a tensor that has the integer as a size, and return its spec.
+
+    An integer below `_MIN_SIZE` or from `_SIZE_LIMIT` up stays a literal. So does any while `tensors` is empty.
+    """
     if not _MIN_SIZE <= value < _SIZE_LIMIT or not tensors:
         return ("int", value)
     tensors.append(_carrier((0, value), tensors[0].device))
@@ -212,7 +226,10 @@ class Call:
     def __init__(
         self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], options_name: str | None, depth: int = DEPTH
     ) -> None:
-        """Flatten the arguments. Raise Fallback if they hold no tensor."""
+        """Flatten the arguments. Raise Fallback if they hold no tensor.
+
+        `options_name` names the parameter that takes the host's options, if any. `depth` is that of `flatten`.
+        """
         self.given = args, kwargs
         self.options: dict[str, Any] = {}
         if options_name is not None:
@@ -236,7 +253,7 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The precision in which the block computes."""
+        """The precision in which the block computes: the dtype of the first floating-point tensor, or else float32."""
         return next((t.dtype for t in self.tensors if t.is_floating_point()), torch.float32)
 
     @property
@@ -246,13 +263,19 @@ class Call:
 
     @property
     def positions(self) -> int:
-        """The number of tokens or pixels in the first tensor. Beyond three axes, channels are taken to come second."""
+        """The number of tokens or pixels in the first tensor. Beyond three axes, channels are taken to come second.
+
+        The whole batch counts. A second axis of size 1 is not taken for channels; the last is, as with fewer axes.
+        """
         shape = self.tensors[0].shape or (1,)
         channels = shape[1] if len(shape) > 3 and shape[1] > 1 else shape[-1]
         return self.tensors[0].numel() // max(1, channels)
 
     def without_data(self) -> "Call":
-        """Return a copy that can be traced later, and keeps none of the call's tensors or options alive."""
+        """Return a copy that can be traced later, and keeps none of the call's tensors or options alive.
+
+        Its tensors are on the meta device, while `device` and `signature` stay as they were.
+        """
         call = copy.copy(self)
         call.tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in self.tensors]
         call.given = (), {}
@@ -262,7 +285,8 @@ class Call:
     def _take_options(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], name: str) -> tuple[Any, Any]:
         """Keep the argument `name` as `self.options`, and return the arguments with `OPTIONS` in its place.
 
-        If the argument is no dict, or the block takes none, they are returned as they are.
+        If the argument is no dict, or the block takes none, they are returned as they are. Where the call leaves it to
+        its default, `OPTIONS` is added as a keyword, and the options are empty.
         """
         position = _position(type(module).forward, name)
         if position is not None and position < len(args) and type(args[position]) is dict:

@@ -81,7 +81,8 @@ class Block:
         """Read the block again if its program shows that some layers' weights are fetched in the wrong dtype.
 
         They are first taken to have the block's. But an fp32 residual may pass fp16 layers, whose weights would be
-        widened and narrowed again, and an fp16 block may hold an fp32 layer, whose weights would lose digits.
+        widened and narrowed again, and an fp16 block may hold an fp32 layer, whose weights would lose digits. Return
+        the new reading, or this one if nothing is wrong or it already has `layer_dtypes`.
         """
         if not program.weight_casts or self._layer_dtypes:
             return self
@@ -98,11 +99,18 @@ class Block:
         return Block(self.module, self._source, self.dtype, self.device, dtypes) if dtypes else self
 
     def rewind_point(self) -> Callable[[], bool]:
-        """Return a function that undoes the effects of fetching the block's weights from now on."""
+        """Return a function that undoes the effects of fetching the block's weights from now on.
+
+        That function says whether it had anything to undo.
+        """
         return self._source.rewind_point(self.module)
 
     def current_weights(self, stack: ExitStack) -> list[Tensor]:
-        """Return the weights to compute with, valid until the stack closes."""
+        """Return the weights to compute with, valid until the stack closes.
+
+        They are on the block's device, in the order of `weights`. Those that are not resident are uploaded or cast
+        anew.
+        """
         if self.is_resident:
             return list(self._resident)
         parts = [part for part in self.parts if part.weights]
@@ -116,7 +124,8 @@ class Block:
     def pin_weights(self, stack: ExitStack) -> tuple[Hashable, ...] | None:
         """Keep the stored weights in place until the stack closes, and return a key for their addresses and layouts.
 
-        These are what `current_weights` reads. None means that the weights move.
+        These are what `current_weights` reads. None means that the weights move. That is, one is on another device or
+        its layer can't pin it. What was pinned by then stays so.
         """
         stored = list(self._resident)
         if not self.is_resident:
@@ -137,7 +146,10 @@ class Block:
         return [f"{part.path}.{self.weights[index].name}".lstrip(".") for part in self.parts for index in part.weights]
 
     def _stored(self, part: Part) -> list[Tensor]:
-        """Return a part's tensors as its module holds them now."""
+        """Return a part's tensors as its module holds them now.
+
+        Those that were None at the reading are left out.
+        """
         return [getattr(part.module, name) for name, tensor in part.tensors.items() if tensor is not None]
 
     def _fetch(self, part: Part, stack: ExitStack) -> Sequence[Tensor]:
@@ -196,14 +208,20 @@ class Block:
         self.weights.append(weight)
 
     def _stored_weight(self, module: nn.Module, name: str, tensor: Tensor) -> Weight:
-        """Describe a stored tensor as a weight, which is resident if it can be passed as it is."""
+        """Describe a stored tensor as a weight, which is resident if it can be passed as it is.
+
+        A one-byte float, such as fp8, gets the block's dtype. Any other tensor keeps its own.
+        """
         # Older GPUs can't compile a read of fp8, so such weights are widened outside the graph.
         dtype = self.dtype if tensor.is_floating_point() and tensor.element_size() == 1 else tensor.dtype
         is_ready = type(tensor) in (Tensor, nn.Parameter) and (tensor.device, tensor.dtype) == (self.device, dtype)
         return Weight(tuple(tensor.shape), dtype, module, name, tensor if is_ready else None)
 
     def _observe(self, module: nn.Module, attributes: Collection[str]) -> None:
-        """Watch these attributes of a module, and its `forward`, parameters, buffers, submodules, class and hooks."""
+        """Watch these attributes of a module, and its `forward`, parameters, buffers, submodules, class and hooks.
+
+        An attribute that is a list has its length watched too. Of hooks, only the number is watched.
+        """
         watch = self._watch
         watch.entries(vars(module), [*attributes, "forward"])
         for value in map(vars(module).get, attributes):
@@ -222,7 +240,10 @@ class Block:
 
 @functools.lru_cache(maxsize=256)
 def _names_in(kind: type) -> set[str]:
-    """Return the names and string constants in a class's methods, leaving out those of `nn.Module`."""
+    """Return the names and string constants in a class's methods, leaving out those of `nn.Module`.
+
+    Properties, static and class methods, and nested functions are not searched.
+    """
     members = [member for base in kind.__mro__ if base is not nn.Module for member in vars(base).values()]
     codes = [
         member.__code__
@@ -233,7 +254,10 @@ def _names_in(kind: type) -> set[str]:
 
 
 def matrix_size(modules: Iterable[nn.Module]) -> int:
-    """Count the elements of these modules' own parameters that have two or more axes."""
+    """Count the elements of these modules' own parameters that have two or more axes.
+
+    Submodules' parameters don't count, and a tied one counts each time.
+    """
     weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
     return sum(weight.numel() for weight in weights if weight.ndim > 1)
 
@@ -252,7 +276,10 @@ def _may_call_out(part: Part, source: HostWeights) -> bool:
 
 
 def _patch_on(part: Part) -> str | None:
-    """Say what makes a module run Python that a graph can't hold. None means that nothing does."""
+    """Say what makes a module run Python that a graph can't hold. None means that nothing does.
+
+    Only the first cause is named. Hooks on the block itself don't count.
+    """
     module = part.module
     if replaced := _replaced_methods(part):
         return f"a replaced {min(replaced)}()"
@@ -264,7 +291,10 @@ def _patch_on(part: Part) -> str | None:
 
 
 def _replaced_methods(part: Part) -> set[str]:
-    """Name the methods of a part's class that an attribute of the instance replaces."""
+    """Name the methods of a part's class that an attribute of the instance replaces.
+
+    `extra_repr`, our own routers and compiled methods, and the class's own method bound again don't count.
+    """
     module = part.module
     replaced = set()
     forward = vars(module).get("forward")

@@ -73,7 +73,9 @@ def _call_out(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequence
     """Run `quickstep::call_out`: return the next `turn`, and the current answer for this slot.
 
     Each call hands `turn` to the next, which keeps a compiler from reordering them. An error is kept for `answering` to
-    raise, and from then on each call gives zeros.
+    raise, and from then on each call gives zeros. An answer that is no tensor of `size`, in the dtype of the first of
+    `tensors`, is such an error: UnexpectedAnswer. A good one is made contiguous, and copied if it shares memory with
+    `tensors`.
     """
     exchange = _exchange.get()
     if exchange.error is None:
@@ -96,7 +98,8 @@ def _blank_answer(turn: Tensor, slot: int, tensors: Sequence[Tensor], size: Sequ
 def _product(x: Tensor, weights: Sequence[Tensor], name: str, width: int) -> Tensor:
     """Run `quickstep::product`: the host's matmul of this name.
 
-    Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it.
+    Unlike a call-out, this depends on its arguments alone, so a compiler may move it and a CUDA graph hold it. `width`
+    is the size of the result's last axis, which only the fake implementation needs.
     """
     return MATMULS[name](x, weights).contiguous()
 
@@ -112,7 +115,10 @@ for _name, _real, _blank in (("call_out", _call_out, _blank_answer), ("product",
 
 
 def answering(answer: Answer, function: Callable[[], Any]) -> Any:
-    """Run a function whose graph calls out to `answer`, and return its result. Raise any error of a call-out."""
+    """Run a function whose graph calls out to `answer`, and return its result. Raise any error of a call-out.
+
+    That happens only once the function has finished, on zeros from the failed call-out onwards.
+    """
     exchange = _Exchange(answer)
     token = _exchange.set(exchange)
     try:
@@ -151,7 +157,8 @@ class CallOut:
     ) -> Tensor:
         """Record a call-out that returns one tensor of `size`, in the dtype of its first tensor argument.
 
-        Raise Untraceable if a graph can't pass on one of its arguments.
+        Raise Untraceable if a graph can't pass on one of its arguments. `kind`, `name` and `kernel` are those of
+        `CallOutSite`. The arguments must hold a tensor.
         """
         tensors: list[Tensor] = []
         named = {key: PartAt(self.paths[id(each)]) if id(each) in self.paths else each for key, each in kwargs.items()}
@@ -174,7 +181,8 @@ def live_answer(
 ) -> Answer:
     """Return the function that answers a program's call-outs, with the real block's layers and the real options.
 
-    With `copies_for_patches`, a patch gets copies of its tensors, and the program a copy of its result.
+    With `copies_for_patches`, a patch gets copies of its tensors, and the program a copy of its result. Each answer
+    first writes into `options` what the block had set by then. Routed modules run eagerly within it.
     """
 
     def answer(slot: int, tensors: list[Tensor], size: Sequence[int]) -> Tensor:
@@ -199,7 +207,10 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def taken_by_caller(known: Container[str]) -> dict[str, Any]:
-    """Find the keywords that the caller's caller took for itself, each into a variable of the keyword's name."""
+    """Find the keywords that the caller's caller took for itself, each into a variable of the keyword's name.
+
+    It returns, by name, that frame's variables whose names are also strings in its code, except those in `known`.
+    """
     frame = sys._getframe(2)
     return {
         name: value for name, value in frame.f_locals.items() if name in frame.f_code.co_consts and name not in known

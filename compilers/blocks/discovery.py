@@ -8,7 +8,11 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """Return, by path, the outermost composite modules of any class that the model keeps in a list."""
+    """Return, by path, the outermost composite modules of any class that the model keeps in a list.
+
+    One listed instance is enough, and makes unlisted ones of its class blocks too. A module that holds a stack is
+    passed over for what is in it. The model itself is never among them.
+    """
     listed = {type(child) for parent in model.modules() if isinstance(parent, _LISTS) for child in parent.children()}
 
     def search(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -23,13 +27,19 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def find_pieces(block: nn.Module) -> dict[str, nn.Module]:
-    """Return, by path and at any depth, the parts of a block that are worth compiling when the whole can't be."""
+    """Return, by path and at any depth, the parts of a block that are worth compiling when the whole can't be.
+
+    Each has a `forward`, a matrix weight and at least two working leaves. Pieces may lie within one another.
+    """
     parts = {path: part for path, part in block.named_modules() if path and _is_callable(part) and _multiplies(part)}
     return {path: part for path, part in parts.items() if _count_working_leaves(part) > 1}
 
 
 def is_flat(module: nn.Module) -> bool:
-    """Say whether a module computes with layers of its own, and holds nothing deeper."""
+    """Say whether a module computes with layers of its own, and holds nothing deeper.
+
+    It must have a `forward`, a parameter and at least one submodule.
+    """
     has_only_layers = not is_leaf(module) and all(map(is_leaf, module.children()))
     return has_only_layers and _is_callable(module) and _has_weights(module)
 
@@ -40,7 +50,7 @@ def is_leaf(module: nn.Module) -> bool:
 
 
 def _is_callable(module: nn.Module) -> bool:
-    """Say whether a module's class defines `forward`."""
+    """Say whether a module's class defines or inherits a `forward` other than that of `nn.Module`."""
     return type(module).forward is not nn.Module.forward
 
 

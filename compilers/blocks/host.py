@@ -62,12 +62,16 @@ class Adapter:
     def calls(self, args: Any, kwargs: dict[str, Any], keywords: list[str], sizes: FixedSizes) -> Iterator[ForeignCall]:
         """Yield the calls of the package that together do this call of the block.
 
-        `keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch.
+        `keywords` and the inputs' fixed `sizes` are the package's. Several calls' results are joined by batch. Each is
+        the arguments by name, with a function that converts its result.
         """
         yield self._named(args, kwargs), lambda result: result
 
     def _named(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Return a call's arguments by parameter name, with the defaults filled in."""
+        """Return a call's arguments by parameter name, with the defaults filled in.
+
+        Raise TypeError if they don't fit the signature. Keywords that `**kwargs` takes appear there, and by name too.
+        """
         bound = self.signature().bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments | kwargs
@@ -183,7 +187,10 @@ class HostOptions:
     own_modules: tuple[str, ...] = ("torch.",)
 
     def view(self, module: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
-        """Return the options as a trace of this block sees them, and as its guards do."""
+        """Return the options as a trace of this block sees them, and as its guards do.
+
+        By default that is empty, whatever the options hold.
+        """
         return {}
 
     def traced(self, view: dict[str, Any], call_out: CallOut) -> dict[str, Any]:
@@ -235,11 +242,17 @@ class HostMemory:
         return nullcontext()
 
     def has_room(self, size: int, device: torch.device) -> bool:
-        """Say whether `size` more bytes may stay on the device between calls."""
+        """Say whether `size` more bytes may stay on the device between calls.
+
+        By default, `_SPARE_BYTES` must stay free there too.
+        """
         return device_for(device).free_memory() > size + _SPARE_BYTES
 
     def make_room(self, size: int, device: torch.device) -> None:
-        """Leave `size` bytes of a GPU to other processes, as far as the running call allows."""
+        """Leave `size` bytes of a GPU to other processes, as far as the running call allows.
+
+        By default it only empties torch's cache, whatever the size.
+        """
         device_for(device).empty_cache()
 
 
@@ -253,7 +266,10 @@ class HostUser:
         """Show what slow work is doing. An empty text means that it is over."""
 
     def must_propagate(self, error: Exception) -> bool:
-        """Say whether an error is the host's to handle, and so no reason to fall back."""
+        """Say whether an error is the host's to handle, and so no reason to fall back.
+
+        By default, only a shortage of memory is.
+        """
         return is_out_of_memory(error)
 
 

@@ -19,7 +19,8 @@ _MARK = "quickstep_is_copy"
 def taken_apart(value: Any) -> tuple[str, str, dict[str, Any]] | None:
     """Return a value's kind, name and members, for `put_together`. None means that a copy might act otherwise.
 
-    The kind is "function", "partial", "method" or "object".
+    The kind is "function", "partial", "method" or "object". A function's code and globals are kept for good in
+    `_functions`, where `put_together` finds them.
     """
     kind: Any = type(value)
     if kind is types.FunctionType:
@@ -47,7 +48,10 @@ def taken_apart(value: Any) -> tuple[str, str, dict[str, Any]] | None:
 
 
 def put_together(kind: str, name: str, members: dict[str, Any]) -> Any:
-    """Return a copy of the value that `taken_apart` gave this kind and name, with these members."""
+    """Return a copy of the value that `taken_apart` gave this kind and name, with these members.
+
+    No `__init__` of an object runs. A function gets new cells, and must have been taken apart in this process.
+    """
     if kind == "partial":
         return functools.partial(members["function"], *members["args"], **members["keywords"])
     if kind == "method":

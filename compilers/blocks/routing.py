@@ -53,7 +53,8 @@ class Router:
     def install(self) -> "Router":
         """Put a router in the module's `forward` attribute, count one more user of it, and return it.
 
-        It is another thread's router if that came first.
+        It is another thread's router if that came first. A superseded router installs its successor. Hold `_lock`, and
+        call `remove` on the router that is returned.
         """
         if self._successor is not None:
             return self._successor.install()
@@ -65,7 +66,10 @@ class Router:
         return present
 
     def remove(self) -> None:
-        """Undo one `install`. The last user restores `forward`, unless someone has replaced it since."""
+        """Undo one `install`. The last user restores `forward`, unless someone has replaced it since.
+
+        In that case this router is superseded, and runs eagerly from then on. Hold `_lock`.
+        """
         self.users -= 1
         attributes = vars(self.module)
         if self.users:
@@ -115,7 +119,11 @@ def handled_by(handler: Handler | None) -> Iterator[None]:
 
 @contextmanager
 def routed(routers: Iterable[Router], handler: Handler) -> Iterator[None]:
-    """Send the modules' calls to the handler within this context, unless someone else has compiled them."""
+    """Send the modules' calls to the handler within this context, unless someone else has compiled them.
+
+    It sets `_compiled_call_impl` on each module meanwhile. Other threads' calls, and direct calls of `forward`, are not
+    sent to it.
+    """
     with _lock:
         targets = [(vars(router.module), router) for router in routers]
         found = [(attributes, attributes.get(_REDIRECTION) or Trigger(router)) for attributes, router in targets]

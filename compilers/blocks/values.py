@@ -58,7 +58,10 @@ def refuse_sealed(values: Iterable[Any]) -> None:
 
 
 def qualified_name(thing: Any) -> str:
-    """Return the "module:qualname" of a class or function, which `resolve` takes."""
+    """Return the "module:qualname" of a class or function, which `resolve` takes.
+
+    A missing part is left empty. Our own package is always named `quickstep`.
+    """
     return f"{_stored_name(getattr(thing, '__module__', ''))}:{getattr(thing, '__qualname__', '')}"
 
 
@@ -80,7 +83,11 @@ def _stored_name(module: object) -> str:
 
 
 def is_constant(value: Any) -> bool:
-    """Say whether a value can't change, and is told in full by its `repr`."""
+    """Say whether a value can't change, and is told in full by its `repr`.
+
+    These are `SCALARS`, numpy's numbers, and tuples, sizes and slices of constants. Subclasses, enumerations and
+    frozensets don't count.
+    """
     kind = type(value)
     if kind in SCALARS:
         return True
@@ -97,7 +104,12 @@ def is_fixed(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Say what a value is, but not what it holds. The text is the same in another process."""
+    """Return a guard's text for a value, which says what it is, but mostly not what it holds.
+
+    A constant is spelled out, or hashed if it holds a string. A function gives its module and code, but not its closure
+    or defaults. Containers and most other instances give only their class, and so look alike. The text is the same in
+    another process, except that a tensor's has its address.
+    """
     kind = type(value)
     if is_constant(value):
         return _without_text(repr(value))
@@ -128,7 +140,10 @@ def _without_text(constant: str) -> str:
 
 
 def is_named_by_repr(kind: type) -> bool:
-    """Say whether this is an enumeration, a pattern, a union of types or one of torch's operators."""
+    """Say whether this is an enumeration, a pattern, a union of types or one of torch's operators.
+
+    Any class of `re` or `typing` counts.
+    """
     is_listed = kind.__module__ in ("re", "typing", "torch._ops", "torch._library.custom_ops")
     return is_listed or hasattr(kind, "__members__") or kind is types.UnionType
 
@@ -149,7 +164,10 @@ def _fingerprint(code: types.CodeType) -> str:
 
 
 def describe_data(value: Any) -> str:
-    """Spell out plain data. Every other leaf reads as UNKNOWN, just where `seal` would seal it."""
+    """Spell out plain data. Every other leaf reads as UNKNOWN, just where `seal` would seal it.
+
+    Plain data is constants in plain lists, tuples and dicts. Unlike in `describe`, strings are not hashed.
+    """
     kind = type(value)
     if kind in SEQUENCES:
         return f"{kind.__name__}({','.join(map(describe_data, value))})"
@@ -159,7 +177,10 @@ def describe_data(value: Any) -> str:
 
 
 def seal(value: Any, label: str) -> Any:
-    """Copy plain data, with every other leaf sealed under the name of its nearest text key."""
+    """Copy plain data, with every other leaf sealed under the name of its nearest text key.
+
+    `label` names the leaves that are under no such key. Keys are kept as they are. Tensors are sealed too.
+    """
     kind = type(value)
     if is_constant(value) or kind is Sealed:
         return value

@@ -24,11 +24,17 @@ class Watch:
         self._lengths: list[int] = []
 
     def lookup(self, getter: Getter, owner: Any, key: Any) -> None:
-        """Watch what `getter(owner, key, ABSENT)` gives."""
+        """Watch what `getter(owner, key, ABSENT)` gives.
+
+        It is called now, and again by `unchanged`. Results are compared by `is_same`, so a change within one is missed.
+        """
         self._lookups.append((getter, owner, key, getter(owner, key, ABSENT)))
 
     def entries(self, owner: dict[Any, Any], keys: Iterable[Any]) -> None:
-        """Watch the values of some keys of a dict. A key that is absent must stay so."""
+        """Watch the values of some keys of a dict. A key that is absent must stay so.
+
+        Values are compared by `is_same`, so a change within one is missed.
+        """
         for key in keys:
             if key in owner:
                 self._present.append((owner, key, owner[key]))
@@ -65,7 +71,10 @@ class Listing(list[Any]):
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Say whether two values are one object, equal constants, or listings whose members are the same in turn."""
+    """Say whether two values are one object, equal constants, or listings whose members are the same in turn.
+
+    Constants are compared by `repr`: 1 differs from 1.0 and True, and NaN equals NaN.
+    """
     if type(a) is type(b) is Listing:
         return len(a) == len(b) and all(map(is_same, a, b))
     return a is b or (is_constant(a) and is_constant(b) and repr(a) == repr(b))

@@ -78,12 +78,18 @@ class Program:
 
     @functools.cached_property
     def digest(self) -> str:
-        """The hash of what the program computes. Its imports, inner shapes and layouts have no part in it."""
+        """The hash of what the program computes. Its imports, inner shapes and layouts have no part in it.
+
+        Nor has `writes_in_place`.
+        """
         return digest([self.inputs, self.first_weight, self.steps, self.outputs, self.written, *self.kept])
 
     @functools.cached_property
     def in_place(self) -> "Program":
-        """The same program, writing into its inputs as the block does."""
+        """The same program, writing into its inputs as the block does.
+
+        It is this very object if nothing is written.
+        """
         return replace(self, writes_in_place=True) if self.written else self
 
     @property
@@ -109,7 +115,10 @@ class Program:
 
     @functools.cached_property
     def weight_casts(self) -> dict[int, torch.dtype]:
-        """The dtype of each weight that is only used through casts, all to one float dtype of 16 bits or more."""
+        """The dtype of each weight that is only used through casts, all to one float dtype of 16 bits or more.
+
+        The keys are tensor numbers, which start at `first_weight`. The dtype is the one that it is cast to.
+        """
         targets: dict[int, set[torch.dtype | None]] = {}
         for step in self.steps:
             for number in operands(step):
@@ -122,11 +131,17 @@ class Program:
 
     @property
     def keeps_layout(self) -> bool:
-        """Whether activations come and go channels-last."""
+        """Whether activations come and go channels-last.
+
+        Only the first input is looked at.
+        """
         return 0 in self.channels_last
 
     def example(self, shapes: Shapes, device: torch.device) -> list[Tensor]:
-        """Make uninitialised inputs, of the given sizes where they may vary."""
+        """Make uninitialised inputs, of the given sizes where they may vary.
+
+        The weights are among them. `shapes` is indexed by input, and a shape with any free size is taken from it whole.
+        """
         sizes: Any = [shapes[i] if None in shape else shape for i, (_, shape) in enumerate(self.inputs)]
         return [
             torch.empty(size, dtype=getattr(torch, dtype), device=device, memory_format=self.layout(i, len(size)))
@@ -134,13 +149,18 @@ class Program:
         ]
 
     def layout(self, number: int, axes: int) -> torch.memory_format:
-        """Return the memory format of the input or output with this number, which has `axes` dimensions."""
+        """Return the memory format of the input or output with this number, which has `axes` dimensions.
+
+        Raise KeyError for a channels-last one that has neither 4 nor 5 axes.
+        """
         return CHANNELS_LAST[axes] if number in self.channels_last else torch.contiguous_format
 
     def run(self, inputs: Sequence[Tensor], decomposed: Mapping[str, Any] | None = None) -> tuple[Tensor, ...]:
         """Run the operators one by one, and return the outputs, followed by the new values of `cloned_inputs`.
 
-        `inputs` include the weights. `decomposed` has functions to run in place of some operators, by name.
+        `inputs` include the weights. `decomposed` has functions to run in place of some operators, by name. With
+        `writes_in_place` it changes `inputs`, and gives one empty tensor if there are no outputs. Each result is made
+        contiguous in its `layout`. All intermediate tensors stay alive until it returns.
         """
         values = {i: tensor.clone() if i in self.cloned_inputs else tensor for i, tensor in enumerate(inputs)}
         shapes = [tensor.shape for tensor in inputs]
@@ -165,7 +185,10 @@ class Program:
 def _apply(
     step: Operation, values: dict[int, Tensor], shapes: Shapes, device: torch.device, function: Any = None
 ) -> list[Tensor]:
-    """Run one step on `values`, and return the tensors that it gives. `function` replaces its operator, if given."""
+    """Run one step on `values`, and return the tensors that it gives. `function` replaces its operator, if given.
+
+    `shapes` are those of the program's inputs. `device` stands for any device of its type that the step names.
+    """
 
     def decode(item: Any) -> Any:
         """Turn an argument from its JSON form into the value that the operator takes."""
@@ -188,12 +211,18 @@ def _apply(
 
 
 def operator(name: str) -> Any:
-    """Return the function that an `Operation.op` names."""
+    """Return the function that an `Operation.op` names.
+
+    "constant" gives `torch.tensor`. Raise AttributeError if the operator is not registered.
+    """
     return torch.tensor if name == "constant" else functools.reduce(getattr, name.split("."), torch.ops)
 
 
 def named_dtypes(step: Operation) -> list[torch.dtype]:
-    """List the dtypes among a step's arguments."""
+    """List the dtypes among a step's arguments.
+
+    Nested lists are not looked into.
+    """
     _, args, kwargs, _ = step
     named = [
         getattr(torch, item["torch"])
@@ -204,7 +233,10 @@ def named_dtypes(step: Operation) -> list[torch.dtype]:
 
 
 def cast_target(step: Operation) -> torch.dtype | None:
-    """Return the dtype that a step casts to, or None if it is no cast."""
+    """Return the dtype that a step casts to, or None if it is no cast.
+
+    Only `to` and `_to_copy` with an explicit dtype count, and so `type_as` doesn't.
+    """
     if not step.op.startswith(("aten.to.", "aten._to_copy.")):
         return None
     return next(iter(named_dtypes(step)), None)

@@ -75,7 +75,10 @@ _FORMS |= dict.fromkeys(("Pow", "PowByNatural"), "int(math.pow({}))")
 
 
 def spell(expr: Expr, dim: str) -> str:
-    """Write an expression as Python. `dim` is the format of an input's size, given its number and the axis."""
+    """Write an expression as Python. `dim` is the format of an input's size, given its number and the axis.
+
+    The text may need `math` to be imported.
+    """
     if not isinstance(expr, list | tuple):
         return repr(expr)
     if expr[0] == "dim":
@@ -105,7 +108,10 @@ def mentions_axis(expr: Expr, axis: int) -> bool:
 
 
 def evaluate(expr: Expr, shapes: Shapes) -> Any:
-    """Return the value of an expression for inputs of these shapes."""
+    """Return the value of an expression for inputs of these shapes.
+
+    Sizes may be symbolic. Errors, such as a division by zero or an unknown operator, are not caught.
+    """
     if not isinstance(expr, list | tuple):
         return expr
     if expr[0] == "dim":
@@ -129,7 +135,8 @@ class ShapeGuards:
     def broken_assumptions(self, shapes: Shapes) -> list[int] | None:
         """Return the indices of the assumptions that these sizes break, or None if they don't fit at all.
 
-        The indices count through `assumed`, and then on through `required`.
+        The indices count through `assumed`, and then on through `required`. An empty list is a full fit. A condition
+        that can't be evaluated gives None.
         """
         try:
             broken = [i for i, condition in enumerate(self.assumed) if not evaluate(condition, shapes)]
@@ -162,11 +169,17 @@ class Symbols:
                     self._fixed.append(["Equality", ["dim", i, axis], self.expr(size)])
 
     def expr(self, size: Any) -> Expr:
-        """Express a size, symbolic or not, through the inputs' sizes."""
+        """Express a size, symbolic or not, through the inputs' sizes.
+
+        A plain number is returned as it is. Raise Untraceable if the inputs' sizes don't determine it.
+        """
         return self._convert(size.node.expr) if hasattr(size, "node") else size
 
     def shape_guards(self) -> ShapeGuards:
-        """State all that has been assumed about the sizes so far."""
+        """State all that has been assumed about the sizes so far.
+
+        That a size is not 1 goes into `assumed`, and all else into `required`. Raise Untraceable as `expr` does.
+        """
         # The names are sympy's, in which "GreaterThan" means `>=`.
         required = self._fixed + [["GreaterThan", dim, 1] for dim in self._dims.values()]
         assumed = [["GreaterThan", dim, 2] for dim in self._dims.values()]

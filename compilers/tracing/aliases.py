@@ -33,7 +33,10 @@ class Aliases:
         self._tensors: list[Tensor] = []  # so that no id is used again
 
     def note(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Record whether an operator that has run wrote into an input, or returned a possible view of one."""
+        """Record whether an operator that has run wrote into an input, or returned a possible view of one.
+
+        Only its first argument is considered, and only results of that argument's dtype.
+        """
         origin = self._origins.get(id(args[0])) if args else None
         if origin is None:
             return
@@ -55,7 +58,8 @@ class Aliases:
         """Return the indices of the inputs whose strides decide where a write lands.
 
         `contiguous` runs no operator where it has nothing to do, so the tensors that it was called on are given too.
-        None among them stands for one that is not known.
+        None among them stands for one that is not known. `returned` are the block's results, and `written` the indices
+        of the inputs that it writes into.
         """
         origins = self._origins
         uncertain = {origin.input for origin in origins.values() if origin.is_uncertain}

@@ -71,7 +71,10 @@ class CodeKind(enum.Enum):
 
 @functools.lru_cache(maxsize=8192)
 def kind_of_code(module: str, function: str = "") -> CodeKind:
-    """Return how closely to follow the function of this name in this module."""
+    """Return how closely to follow the function of this name in this module.
+
+    Our own code, bystanders such as `logging`, and any `__del__` are OPAQUE. An unknown module is FOLLOWED.
+    """
     package = module.partition(".")[0]
     if module.startswith(_OURS) or _BYSTANDERS.fullmatch(module) or function == "__del__":
         return CodeKind.OPAQUE
@@ -98,7 +101,10 @@ def is_standard(module: str) -> bool:
 
 
 def native_base(kind: type) -> type:
-    """Return the nearest base that is written in C."""
+    """Return the nearest base that is written in C.
+
+    That may be the class itself. Every kind of tuple gives `tuple`.
+    """
     for base in kind.__mro__:
         if base.__flags__ & _IS_IMMUTABLE:
             return tuple if issubclass(base, tuple) else base  # such as `sys.version_info`
@@ -124,7 +130,10 @@ def is_native_descriptor_type(kind: type) -> bool:
 
 
 def place_of(function: Any) -> tuple[str, str]:
-    """Return the module and the name of something that can be called."""
+    """Return the module and the name of something that can be called.
+
+    A Python function gives those of its code, whatever it wraps. A callable instance gives those of its class.
+    """
     if type(function) is types.FunctionType:
         return function.__globals__.get("__name__") or "", function.__code__.co_name
     if not issubclass(type(function), type) and type(function).__module__ != "builtins":
@@ -134,13 +143,19 @@ def place_of(function: Any) -> tuple[str, str]:
 
 
 def is_query(function: Any) -> bool:
-    """Say whether a function asks for a setting of torch's, or is memoised. A guard calls such a function again."""
+    """Say whether a function asks for a setting of torch's, or is memoised. A guard calls such a function again.
+
+    torch's are told by their names alone, such as `is_*`, `get_*` and `*_enabled`.
+    """
     module, name = place_of(function)
     return (module.partition(".")[0] == "torch" and bool(_QUERIES.fullmatch(name))) or name == "_lru_cache_wrapper"
 
 
 def is_pure(function: Any) -> bool:
-    """Say whether a function that is not followed is on the allow-list, and so may be called."""
+    """Say whether a function that is not followed is on the allow-list, and so may be called.
+
+    Exception classes, torch's queries, opaque code and `set_grad_enabled` count. A memoised function doesn't.
+    """
     module, name = place_of(function)
     if issubclass(type(function), type) and issubclass(function, BaseException):
         return True
@@ -159,7 +174,10 @@ def is_pure(function: Any) -> bool:
 
 
 def is_unfollowed(value: Any) -> bool:
-    """Say whether this can be called, and the call would start in native code or in a library."""
+    """Say whether this can be called, and the call would start in native code or in a library.
+
+    False for any `nn.Module`.
+    """
     kind = type(value)
     if kind is types.MethodType:
         return is_unfollowed(value.__func__)
@@ -171,7 +189,10 @@ def is_unfollowed(value: Any) -> bool:
 
 
 def may_call_method(owner: Any, name: str) -> bool:
-    """Say whether a native method leaves an outside object as it is, and shows nothing that a guard can't see."""
+    """Say whether a native method leaves an outside object as it is, and shows nothing that a guard can't see.
+
+    `__enter__` and `__exit__` are allowed too, for locks, except on containers.
+    """
     base = native_base(type(owner))
     if base in CONTAINERS:
         return name in _READING

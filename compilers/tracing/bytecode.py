@@ -74,7 +74,7 @@ class Instruction(NamedTuple):
 def instructions(code: types.CodeType) -> dict[int, Instruction]:
     """Return the reachable instructions of some code by offset, each with the height of the stack around it.
 
-    The offset of an EXTENDED_ARG prefix gives the instruction that it extends.
+    The offset of an EXTENDED_ARG prefix gives the instruction that it extends. The dict is cached, so don't change it.
     """
     listing = dis.Bytecode(code)
     listed = list(listing)

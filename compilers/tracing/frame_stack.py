@@ -61,7 +61,10 @@ class Frame:
         self._takes_returned = False
 
     def _settle(self, frame: types.FrameType) -> None:
-        """Put in what is known only now that the last instruction has run."""
+        """Put in what is known only now that the last instruction has run.
+
+        That is a variable that it stored and loaded, or what its calls returned. `returned` is emptied.
+        """
         stack = self._stack
         last = self._last
         if last is not None and last.action == "store_then_local":
@@ -127,7 +130,10 @@ class Frame:
         self._give(instruction, self._access.attribute(self._access.superclass(args, frame), instruction.argument))
 
     def _import_module(self, instruction: Instruction, frame: types.FrameType) -> None:
-        """Guard an import, and push the module that the statement gives."""
+        """Guard an import, and push the module that the statement gives.
+
+        The import really runs here, ahead of the statement.
+        """
         level, names = [slot.values[0] for slot in self._take(instruction)]
         name = importlib.util.resolve_name("." * level + instruction.argument, frame.f_globals.get("__package__"))
         module = self._reads.imported(name, names)
@@ -162,12 +168,18 @@ class Frame:
     _call_with_stars = _call_with_keywords
 
     def _store_global(self, instruction: Instruction, frame: types.FrameType) -> None:
-        """Raise NeedsPython, since a write to a global would outlast the call."""
+        """Raise NeedsPython, since a write to a global would outlast the call.
+
+        The guard on a number there is first loosened to accept any value.
+        """
         self._reads.forget_number(frame.f_globals, instruction.argument)
         raise NeedsPython(f"keeps state in {instruction.argument}")
 
     def _store_cell(self, instruction: Instruction, frame: types.FrameType) -> None:
-        """Raise NeedsPython if the variable that is written was captured by an outside function."""
+        """Raise NeedsPython if the variable that is written was captured by an outside function.
+
+        Captured variables are matched by name alone.
+        """
         if instruction.argument in frame.f_code.co_freevars:
             self._access.store_cell(instruction.argument)
 
@@ -218,7 +230,10 @@ class Frame:
         self._add(instruction, frame)
 
     def _identity(self, instruction: Instruction, frame: types.FrameType) -> None:
-        """Account for `is`. Raise NeedsPython if a stand-in could give another answer than the real object."""
+        """Account for `is`. Raise NeedsPython if a stand-in could give another answer than the real object.
+
+        A comparison with None is always allowed.
+        """
         operands = self._take(instruction)
         if not any(slot.is_exact and slot.values[0] is None for slot in operands):
             values = [value for slot in operands for value in slot.values]
@@ -228,7 +243,10 @@ class Frame:
         self._give(instruction, ANYTHING_NEW)
 
     def _test(self, instruction: Instruction, frame: types.FrameType) -> None:
-        """Account for a truth test of the top of the stack."""
+        """Account for a truth test of the top of the stack.
+
+        A jump leaves the value there. Any other test replaces it with a new one.
+        """
         self._access.test(self._stack[-1])
         if "JUMP" not in instruction.name:
             self._stack[-1] = ANYTHING_NEW

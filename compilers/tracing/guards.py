@@ -50,8 +50,9 @@ def class_attribute(bases: tuple[type, ...], name: str) -> Any:
 def own_attribute(owner: Any, name: str) -> Any:
     """Return the attribute that the owner itself holds, or ABSENT, without running any Python of its class.
 
-    A class's own attributes include those of its bases. A module's include its parameters, buffers and submodules.
-    Only where a class keeps its attributes out of sight, as `torch.ops` does, is `getattr` used.
+    A class's own attributes include those of its bases. A module's include its parameters, buffers and submodules. Only
+    where a class keeps its attributes out of sight, as `torch.ops` does, is `getattr` used. A name that the class
+    covers with a property gives ABSENT. Native descriptors, such as slots, are read.
     """
     kind = type(owner)
     if issubclass(kind, type):
@@ -70,13 +71,19 @@ def own_attribute(owner: Any, name: str) -> Any:
 
 
 def _attribute(owner: Any, name: str, default: Any) -> Any:
-    """Return the owner's own attribute, or else its class's, or ABSENT."""
+    """Return the owner's own attribute, or else its class's, or ABSENT.
+
+    A class's member is not bound, so a property is not run. `default` is ignored.
+    """
     found = own_attribute(owner, name)
     return class_attribute(type(owner).__mro__, name) if found is ABSENT else found
 
 
 def _item(owner: Any, key: Any, default: Any) -> Any:
-    """Return an item of a list, tuple or mapping, or ABSENT. A subclass's own methods don't run."""
+    """Return an item of a list, tuple or mapping, or ABSENT. A subclass's own methods don't run.
+
+    `default` is ignored, and a defaultdict gains no entry.
+    """
     base = native_base(type(owner))
     if base in (list, tuple):
         return base.__getitem__(owner, key) if -len(owner) <= key < len(owner) else ABSENT
@@ -94,13 +101,19 @@ def _members(owner: Any, part: str, default: Any) -> Listing:
 
 
 def _names(owner: Any, key: str, default: Any) -> Listing:
-    """List the names of the owner's attributes, except those that start with `__` and those of `nn.Module`."""
+    """List the names of the owner's attributes, except those that start with `__` and those of `nn.Module`.
+
+    For a plain dict, its keys are listed.
+    """
     names = owner if type(owner) is dict else dir(owner)  # a watch has a twin's attributes in its place
     return Listing(name for name in names if not name.startswith("__") and not hasattr(nn.Module, name))
 
 
 def special_names(kind: type) -> list[str]:
-    """Return the names of a class's non-native methods that Python calls by itself, such as `__mul__`."""
+    """Return the names of a class's non-native methods that Python calls by itself, such as `__mul__`.
+
+    They are sorted, and leave out those that make, list or export an object, such as `__init__`.
+    """
     members = [item for base in kind.__mro__ if native_base(base) is not base for item in base.__dict__.items()]
     return sorted({n for n, member in members if n[:2] == "__" and callable(member) and not _NO_SPECIALS.fullmatch(n)})
 
@@ -187,13 +200,20 @@ class Walk:
         return self._describe(value)
 
     def has_state(self, value: Any) -> bool:
-        """Say whether later look-ups may start from a value. They never do from a constant or a weight."""
+        """Say whether later look-ups may start from a value. They never do from a constant or a weight.
+
+        Nor do they from ABSENT or, with `is_data`, from anything but a plain dict, list or tuple.
+        """
         if value is ABSENT or is_constant(value) or id(value) in self.roots.weights:
             return False
         return not self._is_data or type(value) in (dict, list, tuple)
 
     def repeat(self, lookups: list[Lookup]) -> bool:
-        """Make recorded look-ups again, and say whether each finds what it found then."""
+        """Make recorded look-ups again, and say whether each finds what it found then.
+
+        It stops at the first that differs or whose owner is gone. An expected None accepts anything. Use a new walk,
+        since what is found is appended to `values`. Imports and queries really run.
+        """
         try:
             for parent, step, key, expected in lookups:
                 if self.take(parent, step, key) != expected and expected is not None:
@@ -203,7 +223,11 @@ class Walk:
         return True
 
     def _describe(self, value: Any) -> str:
-        """Return the text that a guard stores for a value."""
+        """Return the text that a guard stores for a value.
+
+        Some values get placeholders, and so look alike: "absent" for ABSENT, "itself" for a module that a twin stands
+        for, and UNKNOWN for any weight or, with `is_data`, for all but plain data.
+        """
         if is_constant(value) or self.has_state(value):
             return "itself" if id(value) in self.roots.originals else describe(value)
         return "absent" if value is ABSENT else UNKNOWN
@@ -225,7 +249,8 @@ class Guards:
     def watch(self, roots: Roots, shared: SharedWatches) -> Watch | None:
         """Return a watch on all that was read, or None if some of it differs.
 
-        Repeating the look-ups takes milliseconds. A block that looks like an earlier one shares its result instead.
+        Repeating the look-ups takes milliseconds. A block that looks like an earlier one shares its result instead. The
+        options are not covered. A result that other blocks can use is stored in `shared`.
         """
         parts = [(part, self._own_names.get(path, [])) for path, part in roots.named.items()]
         look = Listing(vars(part).get(name, ABSENT) for part, names in parts for name in names)
@@ -253,7 +278,10 @@ class Guards:
 
     @functools.cached_property
     def _own_names(self) -> dict[str, list[str]]:
-        """The names of the attributes that were read straight from each of the block's modules, by its path."""
+        """The names of the attributes that were read straight from each of the block's modules, by its path.
+
+        `MACHINERY` and `__class__` are left out.
+        """
         names: dict[str, list[str]] = {}
         for parent, step, key, _ in self.state:
             if step != "attribute":
@@ -311,7 +339,10 @@ def _entries(table: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _watch_attribute(watch: Watch, owner: Any, name: str) -> None:
-    """Add an attribute of one object to the watch, in the quickest way that suits the object's class."""
+    """Add an attribute of one object to the watch, in the quickest way that suits the object's class.
+
+    Nothing is added for an owner without attributes of its own, such as a list or a bound method, or for a class.
+    """
     kind = type(owner)
     is_native = has_native_attributes(kind) and not callable(class_attribute(kind.__mro__, name))
     if kind is types.ModuleType and not hasattr(kind, name):

@@ -55,7 +55,10 @@ class ObjectOperations:
         self.inner_code: set[int] = set()
 
     def enter(self, function: types.FunctionType, is_followed: bool) -> None:
-        """Guard, once, what a function brings with it: its closure and, if followed, its globals and defaults."""
+        """Guard, once, what a function brings with it: its closure and, if followed, its globals and defaults.
+
+        Only the first call for a function counts, whatever `is_followed` is later.
+        """
         if id(function) in self._entered:
             return
         self._entered.add(id(function))
@@ -74,7 +77,10 @@ class ObjectOperations:
             self.members(maybe(defaults), with_values=True)
 
     def reach_methods(self, owner: Any, names: list[str]) -> None:
-        """Guard these methods of the owner's class, so that their functions are known when Python calls them."""
+        """Guard these methods of the owner's class, so that their functions are known when Python calls them.
+
+        For any tensor, those of `Tensor` itself are guarded.
+        """
         kind = Tensor if issubclass(type(owner), Tensor) else self.reads.class_of(owner)
         for name in names:
             self.reads.attribute(kind, name)
@@ -90,7 +96,10 @@ class ObjectOperations:
         return maybe([*self.reads.within(owner.values), *[value for slot in found for value in slot.values]])
 
     def superclass(self, args: list[StackValue], frame: types.FrameType) -> StackValue:
-        """Return the `super` object for these arguments, or for the frame's own class if there are none."""
+        """Return the `super` object for these arguments, or for the frame's own class if there are none.
+
+        It comes as an exact slot. Raise NeedsPython if an argument is not known exactly.
+        """
         names = ("__class__", *frame.f_code.co_varnames[:1])
         args = args or [exactly(frame.f_locals.get(name)) for name in names]
         if not all(arg.is_exact for arg in args):
@@ -100,7 +109,8 @@ class ObjectOperations:
     def item(self, container: StackValue, key: StackValue, may_lack: bool = False) -> StackValue:
         """Account for `container[key]`, and return what it may give.
 
-        `may_lack` says that a missing key is not added to a defaultdict, as with `get` and `in`.
+        `may_lack` says that a missing key is not added to a defaultdict, as with `get` and `in`. Only a known key in a
+        known container guards a single entry. Otherwise all members are guarded.
         """
         owner: Any = container.values[0] if container.is_exact else None
         index: Any = key.values[0] if key.is_exact else ABSENT
@@ -138,7 +148,11 @@ class ObjectOperations:
                 self.reads.use([value], is_deep=False)
 
     def members(self, container: StackValue, with_values: bool = False) -> list[Any]:
-        """Return the outside objects that may come out of a container, which is read only if it is outside itself."""
+        """Return the outside objects that may come out of a container, which is read only if it is outside itself.
+
+        The list is generous: it has outside containers themselves too. `with_values` adds a mapping's values to its
+        keys.
+        """
         reads = self.reads
         direct = [value for value in container.values if reads.is_outside(value)]
         direct += [value for each in container.values for value in reads.walked_by(each)]
@@ -148,7 +162,10 @@ class ObjectOperations:
         return found + reads.within(container.values)
 
     def compute(self, operands: list[StackValue]) -> StackValue:
-        """Guard all that native code can see of the operands, and return what it may give."""
+        """Guard all that native code can see of the operands, and return what it may give.
+
+        Raise NeedsPython if an operand is a copy of an argument, or holds what no guard can see.
+        """
         self.reads.refuse_copies(value for slot in operands for value in slot.values)
         return maybe(self.reads.use(self.reads.within(value for slot in operands for value in slot.values)))
 
@@ -166,7 +183,10 @@ class ObjectOperations:
         return maybe(value for slot in [*results, self.compute([callee, *args])] for value in slot.values), False
 
     def load_cell(self, name: str, value: Any) -> None:
-        """Report the read of data from a variable that an outside function has captured."""
+        """Report the read of data from a variable that an outside function has captured.
+
+        It goes to `on_data`, which may raise NeedsPython. Code and sealed values are not reported.
+        """
         if name in self._cells and type(value) is not Sealed and not is_code(value):
             self.reads.on_data(name)
 
@@ -194,7 +214,10 @@ class ObjectOperations:
                     raise NeedsPython(f"keeps state in {self.reads.label(owner)}.{name.values[0]}")
 
     def store_item(self, target: StackValue, key: StackValue, value: StackValue) -> None:
-        """Account for `target[key] = value`. The options are the only outside container that may be written."""
+        """Account for `target[key] = value`. The options are the only outside container that may be written.
+
+        That takes a known constant key, of an option that the call has not read before setting it.
+        """
         owner = target.values[0] if target.is_exact else ABSENT
         has_key = key.is_exact and is_key(key.values[0])
         if owner is self.reads.options and has_key:
@@ -223,7 +246,10 @@ class ObjectOperations:
             self.reads.attribute(Tensor, name)
 
     def _attribute_of(self, owner: Any, name: str) -> StackValue:
-        """Account for reading an attribute of one known object, and return what it may give."""
+        """Account for reading an attribute of one known object, and return what it may give.
+
+        Raise NeedsPython at a tensor's attribute that `Tensor` lacks, or at raw access to an outside tensor's elements.
+        """
         reads = self.reads
         kind = type(owner)
         if issubclass(kind, Tensor):
@@ -261,7 +287,8 @@ class ObjectOperations:
     def _missing(self, owner: Any, name: str) -> StackValue:
         """Return what an attribute may give that the ordinary look-up did not find.
 
-        Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`.
+        Native code may still find the attribute, as in a proxy or a dictionary with `__getattr__`. Raise NeedsPython if
+        the owner is outside and opaque.
         """
         reads = self.reads
         kind = type(owner)
@@ -279,7 +306,11 @@ class ObjectOperations:
         return ANYTHING_NEW
 
     def _bound(self, member: Any, instance: Any, kind: type) -> StackValue:
-        """Return what a member of a class becomes when it is reached through an instance, or with None the class."""
+        """Return what a member of a class becomes when it is reached through an instance, or with None the class.
+
+        A property or other descriptor is not run, and gives an inexact slot. Raise NeedsPython at a native method that
+        may change an outside container, even before it is called.
+        """
         if isinstance(member, (types.FunctionType, staticmethod, classmethod, CompiledMethod, *_NATIVE_METHODS)):
             bound = member.__get__(instance, kind)  # type: ignore[union-attr]
             is_container = self.reads.is_outside(instance) and native_base(type(instance)) in CONTAINERS
@@ -332,7 +363,10 @@ class ObjectOperations:
         return result, is_returned and self.reads.is_part(module) and not self.reads.is_real  # a twin has no hooks
 
     def _call_native(self, function: Any, args: list[StackValue], is_plain: bool, frame: types.FrameType) -> StackValue:
-        """Account for a call of code that is not followed, and return what it may give."""
+        """Account for a call of code that is not followed, and return what it may give.
+
+        Raise NeedsPython unless it is allowed. A query with constant arguments is really called here, for its guard.
+        """
         reads = self.reads
         name = getattr(function, "__name__", "")
         owner = getattr(function, "__self__", None)
@@ -418,6 +452,9 @@ class ObjectOperations:
         return maybe(value for slot in found + default for value in slot.values)
 
     def _names(self, owner: StackValue) -> list[str]:
-        """Guard and return the names of all the owner's attributes, since a name that was computed may be any."""
+        """Guard and return the names of all the owner's attributes, since a name that was computed may be any.
+
+        Names that start with `__`, and those of `nn.Module`, are left out.
+        """
         reads = self.reads
         return [name for each in reads.within(owner.values) for name in reads.read(each, "names", "")]

@@ -90,7 +90,9 @@ class PythonMonitor:
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call the `forward` of the module's class under the hook, and return its result.
 
-        Raise NeedsPython if it does something that no guard can cover, even where its own code catches that error.
+        Raise NeedsPython if it does something that no guard can cover, even where its own code catches that error. The
+        module's own hooks and any `forward` on the instance are passed by. It runs in a copy of the context, holds
+        `ONE_WATCHER`, and replaces the thread's trace hook meanwhile. The call's other errors propagate.
         """
         self._access.attribute(exactly(self._reads.class_of(module)), "forward")
         previous = sys.gettrace()
@@ -136,7 +138,10 @@ class PythonMonitor:
             self._refuse(frame, NeedsPython(f"does something that can't be followed ({summary(error)})"))
 
     def _on_call(self, frame: types.FrameType) -> Any:
-        """Decide how closely to follow a frame that starts, and return its hook, or None for no hook."""
+        """Decide how closely to follow a frame that starts, and return its hook, or None for no hook.
+
+        An opaque call blinds the monitor until it returns. A library's function only has its closure guarded.
+        """
         code = frame.f_code
         module = frame.f_globals.get("__name__") or ""
         is_direct = not self._running or frame.f_back is self._running[-1][0]
@@ -187,7 +192,10 @@ class PythonMonitor:
             self._reads.tensor_uses.note_test(argument)
 
     def _on_step(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        """Account for an instruction, an exception or a return in the innermost followed frame."""
+        """Account for an instruction, an exception or a return in the innermost followed frame.
+
+        An exception outside `_EVERYDAY` is remembered, so that `run` refuses if the code catches it.
+        """
         _, shadow = self._running[-1]
         previous = self._last_event
         self._last_event = event
@@ -232,7 +240,8 @@ class PythonMonitor:
         """Remember and raise the refusal, and arrange for the hook to stay on afterwards.
 
         Python switches off a hook that raises, and then drops the frame's own. That is our cue to switch it on again,
-        so that what the code does in `except` and `finally` can't leave anything behind either.
+        so that what the code does in `except` and `finally` can't leave anything behind either. `run` reports only the
+        first refusal.
         """
 
         def resume(_: object) -> None:

@@ -106,7 +106,10 @@ class ReadLog:
         return id(value) in self._labels
 
     def is_part(self, value: Any) -> bool:
-        """Say whether an object is one of the block's own modules."""
+        """Say whether an object is one of the block's own modules.
+
+        In a trace those are the twin's modules, and not the real ones.
+        """
         return self._state.numbers.get(id(value), sys.maxsize) < len(self._state.roots.named)
 
     def refuse_copies(self, values: Iterable[Any]) -> None:
@@ -120,7 +123,8 @@ class ReadLog:
     def take_id(self, value: Any) -> bool:
         """Note that code asks for an object's id, and say whether it may have it.
 
-        A stand-in's id would not be the real one. A copy of an argument raises NeedsPython.
+        A stand-in's id would not be the real one. A copy of an argument raises NeedsPython. False for tensors, sealed
+        values, the block's modules and their attribute dicts, and data in the options.
         """
         self.refuse_copies([value])
         self._has_taken_id |= self.is_outside(value)
@@ -130,7 +134,8 @@ class ReadLog:
     def may_rest_on_id(self) -> bool:
         """Say whether the code took an outside object's id, and also read an integer long enough to be one.
 
-        Guards don't know an object by its id. That does no harm unless the code has also read one from outside.
+        Guards don't know an object by its id. That does no harm unless the code has also read one from outside. Any run
+        of seven or more digits in the guards counts as such an integer.
         """
         return self._has_taken_id and bool(re.search(r"(?<![\w.])\d{7,}(?![\w.])", repr(self.guards())))
 
@@ -139,13 +144,17 @@ class ReadLog:
         return self._labels.get(id(value)) or getattr(value, "__qualname__", type(value).__name__)
 
     def functions(self, code: types.CodeType) -> list[types.FunctionType]:
-        """Return the outside functions that have this code."""
+        """Return the outside functions that have this code.
+
+        Only those that a look-up has found so far are known. Closures of one function share their code.
+        """
         return self._functions.get(id(code), [])
 
     def read(self, owner: Any, step: str, key: Any, label: str = "") -> Any:
         """Make and record one look-up in an outside object, and return what it finds, or ABSENT.
 
-        `step` is a key of `_STEPS` in `guards.py`. `label` names the result in messages.
+        `step` is a key of `_STEPS` in `guards.py`. `label` names the result in messages. A repeated look-up gives its
+        first result. Data is reported to `on_data`, which may raise NeedsPython.
         """
         record = self._options if id(owner) in self._options.numbers else self._state
         parent = record.numbers[id(owner)]
@@ -156,16 +165,25 @@ class ReadLog:
         return value
 
     def truth_of_options(self) -> None:
-        """Guard whether the options are empty. A trace's own may have entries that the real ones lack."""
+        """Guard whether the options are empty. A trace's own may have entries that the real ones lack.
+
+        Raise NeedsPython if the two differ in that. Do nothing once the call has set an option.
+        """
         if not self.written and self.read(self.options, "truth", "") != bool(self.options):
             raise NeedsPython("finds that the options are empty")
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """Guard and return an outside object's attribute, unbound, or ABSENT."""
+        """Guard and return an outside object's attribute, unbound, or ABSENT.
+
+        A property or other Python descriptor is returned itself, and not run.
+        """
         return self.read(owner, "attribute", name, f"{self.label(owner)}.{name}")
 
     def item(self, owner: Any, key: Any, label: str = "") -> Any:
-        """Guard and return an outside container's item, or ABSENT. An option that the call set needs no guard."""
+        """Guard and return an outside container's item, or ABSENT. An option that the call set needs no guard.
+
+        `on_option` and `on_data` may refuse the read with NeedsPython.
+        """
         if owner is self.options:
             if key in self.written:
                 self.on_data(f"the option {key!r}")
@@ -174,7 +192,10 @@ class ReadLog:
         return self.read(owner, "item", key, label or f"{self.label(owner)}[{key!r:.40}]")
 
     def named(self, thing: Any) -> None:
-        """Guard by its name a class or function that the call was handed. Raise NeedsPython if that finds nothing."""
+        """Guard by its name a class or function that the call was handed. Raise NeedsPython if that finds nothing.
+
+        Do nothing for one that is already outside. The guard is on whatever the name finds, even another object.
+        """
         if not self.is_outside(thing):
             try:
                 self._step(self._state, ROOT, "named", qualified_name(thing), thing.__qualname__)
@@ -182,18 +203,27 @@ class ReadLog:
                 raise NeedsPython(f"uses {thing.__qualname__}") from None
 
     def imported(self, name: str, members: Any = ()) -> Any:
-        """Import a module with these members, then guard and return it. Return ABSENT if it can't be imported."""
+        """Import a module with these members, then guard and return it. Return ABSENT if it can't be imported.
+
+        `members` is the statement's `from` list.
+        """
         with _disable_current_modes(), contextlib.suppress(Exception):  # the statement itself will raise it again
             __import__(name, fromlist=members)
         return self._step(self._state, ROOT, "import", name, name)
 
     def asked(self, function: Any, args: tuple[Any, ...]) -> Any:
-        """Call a query, such as one for a setting of torch's, then guard and return its answer, or ABSENT."""
+        """Call a query, such as one for a setting of torch's, then guard and return its answer, or ABSENT.
+
+        ABSENT means that it raised. A repeat with the same arguments gives the first answer, without a call.
+        """
         with _disable_current_modes():  # neither a memo nor a module may be left with a fake tensor
             return self.read(function, "call", args, f"the result of {self.label(function)}()")
 
     def class_of(self, value: Any) -> type:
-        """Return an object's class, and guard it unless the object is plain data in the options."""
+        """Return an object's class, and guard it unless the object is plain data in the options.
+
+        Raise NeedsPython if the class is not yet outside, and can't be found by its name.
+        """
         if id(value) in self._options.numbers:
             return type(value)
         if self.is_outside(value):
@@ -223,7 +253,11 @@ class ReadLog:
         self.written[key] = self.newly_written[key] = None
 
     def within(self, values: Iterable[Any]) -> list[Any]:
-        """Find the outside objects among these, and in whatever the call has packed them into."""
+        """Find the outside objects among these, and in whatever the call has packed them into.
+
+        It guards nothing. It doesn't look into outside objects, `_LEAVES`, or instances of classes that are not
+        followed.
+        """
         found = []
         seen: set[int] = set()
         waiting = list(values)
@@ -243,18 +277,25 @@ class ReadLog:
         return found
 
     def walked_by(self, iterator: Any) -> list[Any]:
-        """Find the outside containers that a new iterator takes its members from."""
+        """Find the outside containers that a new iterator takes its members from.
+
+        The list is empty for an outside iterator, and for anything that is no iterator.
+        """
         is_iterator = hasattr(type(iterator), "__next__") and not self.is_outside(iterator)
         return list(filter(self.is_outside, gc.get_referents(iterator))) if is_iterator else []
 
     def values(self, mapping: Any) -> list[Any]:
-        """Guard the values of an outside mapping, and return those that have state."""
+        """Guard the values of an outside mapping, and return those that have state.
+
+        Raise NeedsPython if it has over `_MAX_MEMBERS` entries.
+        """
         return self._members(mapping, "values")
 
     def use(self, values: Iterable[Any], is_deep: bool = True) -> list[Any]:
         """Guard what native code can see of these outside objects. Return them, with the outside objects in them.
 
         A use that is not deep sees which members a container has, as a loop or `len` does, but not what they hold.
+        Raise NeedsPython at an opaque object or a huge container, and in a deep use at an impure function.
         """
         found = {id(value): value for value in values}
         waiting = list(found.values())
@@ -267,7 +308,10 @@ class ReadLog:
         return list(found.values())
 
     def require_pure(self, function: Any) -> None:
-        """Raise NeedsPython at native code that may read or change more than its arguments."""
+        """Raise NeedsPython at native code that may read or change more than its arguments.
+
+        A native method that is bound to an object which is not outside is always allowed.
+        """
         owner = getattr(function, "__self__", None)
         if type(function) in (types.BuiltinFunctionType, types.MethodWrapperType) and allow_list.is_instance(owner):
             if self.is_outside(owner) and not allow_list.may_call_method(owner, function.__name__):
@@ -277,7 +321,10 @@ class ReadLog:
             raise NeedsPython(f"calls {self.label(function)}()")
 
     def _use(self, value: Any, is_deep: bool) -> list[Any]:
-        """Guard what native code can see of one object, and return the members through which it could see more."""
+        """Guard what native code can see of one object, and return the members through which it could see more.
+
+        Raise NeedsPython where no guard can see as much, as in a defaultdict or an opaque native object.
+        """
         kind = type(value)
         base = native_base(kind)
         if base is not kind and not issubclass(kind, type):
@@ -301,7 +348,7 @@ class ReadLog:
     def _members(self, container: Any, part: str) -> list[Any]:
         """Guard a container's members, and return those that have state. `part` is "__iter__" or "values".
 
-        Raise NeedsPython if there are too many to guard.
+        Raise NeedsPython if there are over `_MAX_MEMBERS`, or if `on_option` refuses a key of the options.
         """
         if len(container) > _MAX_MEMBERS:
             raise NeedsPython(f"looks through {self.label(container)}, with its {len(container)} entries")
@@ -325,7 +372,11 @@ class ReadLog:
         return [self.read(wrapper, "attribute", name) for name in names]
 
     def _step(self, record: _Record, parent: int, step: str, key: Any, label: str) -> Any:
-        """Return what a look-up finds. Only the first time is it made and recorded."""
+        """Return what a look-up finds. Only the first time is it made and recorded.
+
+        `parent` is the index of the owner's look-up, or ROOT. A tensor is added to `tensors`, and a new object goes to
+        `_meet`, which may raise NeedsPython.
+        """
         name = (parent, step, type(key), key)
         index = record.known.get(name)
         if index is not None:
@@ -364,7 +415,10 @@ def is_code(value: Any) -> bool:
 
 
 def _is_data(owner: Any, step: str, key: Any, value: Any) -> bool:
-    """Say whether a look-up asked for a value, as opposed to code or the machinery that leads to it."""
+    """Say whether a look-up asked for a value, as opposed to code or the machinery that leads to it.
+
+    Finding nothing counts too, except among a module's globals. So does finding a sealed value.
+    """
     if step not in ("attribute", "item", "members", "context") or (issubclass(type(owner), type) and owner is Tensor):
         return False
     is_machinery = step == "attribute" and key.startswith("__") and key != "__dict__"

@@ -29,7 +29,8 @@ def real_roots(model: Block) -> Roots:
 def read_step(model: Block, host: Host, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Guards]:
     """Run one call of the model, and return its result with the guards on all that it read.
 
-    Raise NeedsPython if it would leave a change behind, or reads something that can't be guarded.
+    Raise NeedsPython if it would leave a change behind, or reads something that can't be guarded. It also refuses,
+    after the run, a kept tensor on another device, except a CPU scalar, whose value is guarded.
     """
     reads = ReadLog(real_roots(model))
     with ONE_WATCHER, _WithoutWrites(reads):

@@ -52,12 +52,19 @@ class TensorUses:
         self.note_test(size if type(size) is torch.SymBool else size != 0)
 
     def note_test(self, outcome: Any) -> None:
-        """Take note of a comparison of sizes, whatever the code goes on to do with it."""
+        """Take note of a comparison of sizes, whatever the code goes on to do with it.
+
+        Anything but a `SymBool` is ignored.
+        """
         if type(outcome) is torch.SymBool:
             self.branches.append(outcome)
 
     def attribute(self, owner: Any, name: str) -> None:
-        """Account for reading an attribute of a tensor or a size. None stands for an object that may be one."""
+        """Account for reading an attribute of a tensor or a size. None stands for an object that may be one.
+
+        Questions about strides and uses of `contiguous` are noted. Raise NeedsPython where a fake could mislead, as
+        about `__class__` or the dtype in which a weight is stored.
+        """
         if name in _ABOUT_STRIDES and not self.is_layer_code:
             self.reads_strides = True
         elif name == "contiguous":
@@ -74,7 +81,10 @@ class TensorUses:
                 raise NeedsPython(f"asks for the {name} of a weight as it is stored")
 
     def class_test(self, subject: StackValue, classes: StackValue | None) -> None:
-        """Account for `isinstance`, or with no classes for `type`. Raise NeedsPython if a fake may mislead it."""
+        """Account for `isinstance`, or with no classes for `type`. Raise NeedsPython if a fake may mislead it.
+
+        Do nothing in a layer's own code, or on the real modules.
+        """
         if self.is_layer_code or not self._is_twin:
             return
         tensors = [value for value in subject.values if issubclass(type(value), Tensor)]
@@ -116,7 +126,10 @@ class TensorUses:
 
 
 def _classes_in(values: Sequence[Any]) -> list[type]:
-    """List the classes in the second argument of `isinstance`."""
+    """List the classes in the second argument of `isinstance`.
+
+    `values` are what that argument may be. Tuples and unions are opened at any depth.
+    """
     nested = [_classes_in(getattr(value, "__args__", value)) for value in values if _is_group(value)]
     return [value for value in values if isinstance(value, type)] + [kind for kinds in nested for kind in kinds]
 

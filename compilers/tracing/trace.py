@@ -76,7 +76,10 @@ class Trace:
         return any(site.kind == "patch" for site in self.call_outs)
 
     def takes_same_branches(self, shapes: Shapes) -> bool:
-        """Say whether each test of sizes goes the same way for these shapes as it did in the trace."""
+        """Say whether each test of sizes goes the same way for these shapes as it did in the trace.
+
+        False too if a test can't be evaluated.
+        """
         try:
             return all(evaluate(branch, shapes) for branch in self.branches)
         except (ArithmeticError, *MALFORMED):
@@ -91,7 +94,10 @@ class Trace:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash that tells apart traces that behave differently, whatever led to them."""
+        """A hash that tells apart traces that behave differently, whatever led to them.
+
+        The guards and the example's sizes have no part in it.
+        """
         return digest(as_document(replace(self, guards=Guards([], []), example=[])))
 
     @functools.cached_property
@@ -183,7 +189,10 @@ def _trace(tracer: "Tracer", twin_run: TwinRun, reads: ReadLog, host: Host, exam
         return option_writes(names)
 
     def option_writes(names: Iterable[Any]) -> Spec:
-        """Return the spec of these options as they are now. Raise Untraceable unless they are plain data."""
+        """Return the spec of these options as they are now. Raise Untraceable unless they are plain data.
+
+        Tensors don't count as plain data.
+        """
         writes = {name: twin_run.options[name] for name in names}
         tensors: list[Tensor] = []
         reads.use(reads.within([writes]))

@@ -75,14 +75,18 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Record the operators that this thread runs within the context."""
+        """Record the operators that this thread runs within the context.
+
+        New tensors are fake there. It also enters inference mode, and holds `ONE_WATCHER`.
+        """
         with self._faking(), self:
             yield
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
         """Return the recorded operators as a program with these outputs.
 
-        Sizes are expressed only now, when all that is known about them has simplified them.
+        Sizes are expressed only now, when all that is known about them has simplified them. Raise Untraceable at an
+        output, an argument or a size that a program can't express.
         """
         shapes = [[self.symbols.expr(size) for size in tensor.shape] for tensor in self._values]
         inputs = [
@@ -97,6 +101,7 @@ class Tracer(TorchDispatchMode):
         """State the way that each of these tests went, and the sizes that operators took not to be 1.
 
         True stands for a test whose outcome followed from earlier guards, such as one between sizes found to be equal.
+        The result has each condition once.
         """
         tests = [(self.symbols.expr(test), test.node.hint) for test in (*branches, *self._not_one)]
         stated: list[Expr] = []
@@ -151,7 +156,8 @@ class Tracer(TorchDispatchMode):
     def _record(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator on the fakes, record it if it writes or makes a tensor, and return its result.
 
-        Raise Untraceable if a program can't repeat it.
+        Raise Untraceable if a program can't repeat it. An idle dropout returns its input, unrecorded, and so does a
+        cast with nothing to do.
         """
         name = str(operator)
         if name == "aten.dropout.default" and not is_random(operator, args, kwargs):
@@ -202,7 +208,10 @@ class Tracer(TorchDispatchMode):
         return [symbolic(axis, size) if size > 1 and axis in free else size for axis, size in enumerate(shape)]
 
     def _constant(self, tensor: Tensor) -> tuple[str, Any, Any]:
-        """Return the op, args and kwargs that rebuild a tensor made from Python data. Raise Untraceable if large."""
+        """Return the op, args and kwargs that rebuild a tensor made from Python data.
+
+        Raise Untraceable if it has over `_MAX_CONSTANT_ELEMENTS` elements.
+        """
         if tensor.numel() > _MAX_CONSTANT_ELEMENTS:
             raise Untraceable("it builds a large tensor from Python data")
         with torch.utils._python_dispatch._disable_current_modes():
@@ -234,7 +243,10 @@ class Tracer(TorchDispatchMode):
         return bool(targets)
 
     def _refer(self, item: Any) -> Any:
-        """Replace each tensor in an argument with `{"value": number}`. Raise Untraceable at an unknown tensor."""
+        """Replace each tensor in an argument with `{"value": number}`. Raise Untraceable at an unknown tensor.
+
+        Tuples become lists. Dicts are not looked into.
+        """
         if isinstance(item, list | tuple):
             return [self._refer(member) for member in item]
         if not isinstance(item, Tensor):
@@ -249,7 +261,10 @@ class Tracer(TorchDispatchMode):
         return Operation(name, self._encode(args), {key: self._encode(value) for key, value in kwargs.items()}, results)
 
     def _encode(self, item: Any) -> Any:
-        """Return the JSON form of an argument whose tensors `_refer` has replaced. Raise Untraceable if it has none."""
+        """Return the JSON form of an argument whose tensors `_refer` has replaced. Raise Untraceable if it has none.
+
+        A device loses its index.
+        """
         if isinstance(item, list):
             return [self._encode(member) for member in item]
         if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -265,7 +280,10 @@ class Tracer(TorchDispatchMode):
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    """Say whether two views of one tensor have a byte in common, at the example's sizes."""
+    """Say whether two views of one tensor have a byte in common, at the example's sizes.
+
+    It allocates a mark in host RAM for each byte of their storage.
+    """
 
     def plain(sizes: Sequence[Any]) -> list[Any]:
         return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
