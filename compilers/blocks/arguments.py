@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -189,9 +190,15 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 @functools.cache
 def _position(function: Any, name: str) -> int | None:
-    """Return the index of a method's parameter, not counting `self`, or None if it has no such parameter."""
-    parameters = list(inspect.signature(function).parameters)[1:]
-    return parameters.index(name) if name in parameters else None
+    """Return the index of a method's parameter, not counting `self`, or None if it has no such parameter.
+
+    A keyword-only parameter gets an index that no call's positional arguments reach.
+    """
+    parameters = inspect.signature(function).parameters
+    if name not in parameters:
+        return None
+    is_keyword_only = parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+    return sys.maxsize if is_keyword_only else list(parameters).index(name) - 1
 
 
 @functools.cache

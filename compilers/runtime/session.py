@@ -159,7 +159,7 @@ class Session:
         with self._contained():
             self._host.user.poll()
             outcome, call, result = self._try_compiled(site, router.module, args, kwargs)
-            if not self._is_capturing and not self._will_repeat:
+            if not self._is_capturing:
                 self._count(site, outcome)
         if isinstance(outcome, Compiled):
             return result
@@ -176,12 +176,15 @@ class Session:
         """
         work = self._positions * site.size
         if not isinstance(outcome, Compiled):
-            self.report.count_eager(work)
+            if not self._will_repeat:
+                self.report.count_eager(work)
             return
         plan = outcome.plan
         self.plans.add(plan)
         compiled_work = self._positions * plan.block.traced_weight_count
-        self.report.count_compiled(plan.package.backend_name, work, compiled_work, self.referee.verdict(plan).estimate)
+        if not self._will_repeat:
+            estimate = self.referee.verdict(plan).estimate
+            self.report.count_compiled(plan.package.backend_name, work, compiled_work, estimate)
         if reason := site.end_of_passing_split():
             self.report.withdraw(site.label, reason)
 

@@ -16,7 +16,7 @@ from ..blocks.arguments import Call
 from ..blocks.host import Host
 from ..cache.evidence import LATE_MISMATCH, Evidence
 from ..ir.sizes import Shapes
-from ..support.errors import Fallback
+from ..support.errors import MALFORMED, Fallback
 from ..support.reasons import Code, Reason
 from .comparison import Agreement, compare
 from .coverage import crop_of, is_huge, size_class
@@ -163,7 +163,7 @@ class Verifier:
         reused_seconds = 0.0
         with self._host.memory.extra_work(call.device):  # a package allocates its workspaces on first use
             if crop is not None:
-                with contextlib.suppress(Fallback):
+                with contextlib.suppress(Fallback, RuntimeError, *MALFORMED):  # a crop may have cut a wrong axis
                     agreement = compare(Trial(plan, call, self._host, crop), noise.get(plan.kind, 0.0))
             if agreement is None:
                 trial = Trial(plan, call, self._host)

@@ -71,6 +71,9 @@ class Workflow:
             )
         paid = [key for key in prompt if key in left_out and _is_paid(prompt[key]["class_type"])]
         self.notes = [f"“{title_of(prompt[key])}” is paid for, so it and all after it were left out." for key in paid]
+        if len(self.captures) > _MAX_CAPTURES:
+            self.notes.append(f"The workflow has {len(self.captures)} results. The first {_MAX_CAPTURES} are compared.")
+            del self.captures[_MAX_CAPTURES:]
         self._prompt = _part_leading_to([capture.link[0] for capture in self.captures], prompt)
         self._first_workers = [key for key in workers & self._prompt.keys() if not graph.origins(key) & repeated]
         #: The outputs from which samplers get their models.
@@ -182,7 +185,7 @@ def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
 def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: set[str]) -> list[Capture]:
     """List the results that go from repeated nodes into those that are left out. Latents come last.
 
-    Only inputs that take a latent, an image, a video or sound count. All after the first six are silently dropped.
+    Only inputs that take a latent, an image, a video or sound count.
     """
     found: dict[Output, Capture] = {}
     for link, users in graph.users.items():
@@ -192,7 +195,7 @@ def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: 
                 rate = next((_frame_rate(each) for each in rates if each is not None), None)
                 if link not in found or rate:
                     found[link] = Capture(link, title_of(prompt[user]), rate)
-    return sorted(found.values(), key=lambda capture: graph.output_type(*capture.link) == "LATENT")[:_MAX_CAPTURES]
+    return sorted(found.values(), key=lambda capture: graph.output_type(*capture.link) == "LATENT")
 
 
 def _frame_rate(value: Any) -> float:

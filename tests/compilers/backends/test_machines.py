@@ -18,9 +18,12 @@ from quickstep.compilers.building import builder
 from quickstep.compilers.devices import Cuda, Mps, Rocm, Xpu, device_for, toolchain
 from quickstep.compilers.runtime import diagnosis
 from quickstep.compilers.runtime.catalogue import shared_catalogue
+from quickstep.compilers.runtime.status import STATUS
 from quickstep.compilers.support import installation
+from quickstep.compilers.support.reasons import Code, Reason
 from quickstep.compilers.support.scratch import scratch_parent
 from quickstep.nodes import LoadAOTIBlocks
+from quickstep.nodes.words import in_words
 from support import counting
 
 
@@ -104,7 +107,9 @@ def test_windows_says_what_to_use_in_place_of_linux_packages(name, hub, monkeypa
     model = make_model(FAMILIES["Wan"])
     with counting() as moved:
         assert torch.equal(sample(LoadAOTIBlocks().load(model, "fleet/blocks")[0]), sample(model))
-    assert 'built on Linux, and Windows can\'t load it. Use "Apply Stable Fast UNet"' in moved.fallbacks
+    assert "built on Linux, and Windows can't load it" in moved.fallbacks
+    words = {in_words(Reason(Code(each["code"]), each["reason"])) for each in STATUS.report()["fallbacks"]}
+    assert words and all('add "Apply Stable Fast UNet"' in each for each in words)
     assert not [each for each in hub.downloads if ".pt2" in each]
 
 

@@ -83,7 +83,7 @@ def test_the_formulas_give_what_the_operators_do(monkeypatch, tmp_path):
         dict.fromkeys(nvrtc.fused_kernel((torch.float32,) * len(tensors), text)[0] for tensors, text in runs)
     )
     assert len(kernels) > 200 and max(len(tensors) for tensors, _ in runs) <= 8
-    monkeypatch.setattr(nvrtc.Kernel, "__call__", in_cpp(kernels, tmp_path))
+    monkeypatch.setattr(nvrtc.NvrtcKernel, "__call__", in_cpp(kernels, tmp_path))
     for program in programs:
         inputs = torch.randn(len(program.inputs), 50)
         expected, actual = (each.run(list(inputs.clone())) for each in (program, with_pointwise_fused(program)))
@@ -94,7 +94,7 @@ def test_the_formulas_give_what_the_operators_do(monkeypatch, tmp_path):
 @pytest.mark.parametrize("shape", [(2, 12, 5, 7), (1, 12, 3, 1, 4)])
 def test_a_group_norm_gives_what_the_operator_does(shape, monkeypatch, tmp_path):
     kernels = [nvrtc.norm_kernel(0.1, then_silu, torch.float32) for then_silu in (False, True)]
-    monkeypatch.setattr(nvrtc.Kernel, "__call__", in_cpp(kernels, tmp_path))
+    monkeypatch.setattr(nvrtc.NvrtcKernel, "__call__", in_cpp(kernels, tmp_path))
     x, (weight, bias) = (torch.randn(shape) + 3).movedim(1, -1).contiguous().movedim(-1, 1), torch.randn(2, 12)
     norm = ("aten.group_norm.default", [{"value": 0}, 4, {"value": 1}, {"value": 2}, 0.1], {}, [3])
     for program in (program_of(3, [norm]), program_of(3, [norm, step("silu_.default", [3], 4)])):
@@ -112,14 +112,14 @@ def test_the_first_tensor_of_the_whole_formula_comes_first():
 @pytest.fixture
 def fusing(monkeypatch, tmp_path):
     """Fuse on any device. Yield the kernels that were called, each with whether it gave the result."""
-    calls, call = [], nvrtc.Kernel.__call__
+    calls, call = [], nvrtc.NvrtcKernel.__call__
 
     def watched(self, tensors):
         calls.append((result := call(self, tensors)) is not None)
         return result
 
     monkeypatch.setenv("QUICKSTEP_CACHE", str(tmp_path))
-    monkeypatch.setattr(nvrtc.Kernel, "__call__", watched)
+    monkeypatch.setattr(nvrtc.NvrtcKernel, "__call__", watched)
     monkeypatch.setattr(torchscript.TorchScript, "flavour", lambda self, device: "fused")
     return calls
 

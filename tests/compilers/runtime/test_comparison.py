@@ -305,3 +305,15 @@ def test_with_no_guards_a_change_is_caught_before_it_reaches_the_result(change, 
     with counting() as moved, torch.inference_mode():
         assert torch.equal(model(ours), model.model(theirs)) and torch.equal(ours, theirs)
     assert "differs" in moved.fallbacks
+
+
+def test_a_small_part_that_the_block_refuses_is_compared_whole(interpreter, monkeypatch):
+    def eager(trial, inputs, options, original=Trial.eager):
+        return original(trial, inputs, options) if inputs[0].shape[1] == 515 else inputs[0].view(7, -1, 11)
+
+    monkeypatch.setattr(Trial, "eager", eager)
+    model, x = Compiled(Stack(Layered(), Layered())), torch.randn(2, 515, 64)
+    for _ in range(2):
+        model.new_run()
+        moved = model.check_compiled(x)
+    assert moved["comparisons"] == 2
