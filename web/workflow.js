@@ -44,8 +44,8 @@ async function findPlaces() {
   const graph = rootGraph(), workflow = activeTab();
   const answer = await ask("places", { prompt: Object.fromEntries(nodes) });
   if (workflow !== activeTab() || graph !== rootGraph()) return null;
-  const ours = Object.keys(output).filter((id) => output[id].class_type === UNET).map((id) => nodesOnPath(id).at(-1));
-  return { ...answer, places: withNodes(answer.places), ours };
+  const active = (type) => Object.keys(output).filter((id) => output[id].class_type === type).map((id) => nodesOnPath(id).at(-1));
+  return { ...answer, places: withNodes(answer.places), active };
 }
 
 // Put each place's node in the place of its id. Copies of a subgraph share their nodes.
@@ -88,13 +88,17 @@ export const applyContender = inTurn(async ({ name, change }, modelPlaces) => {
     return toast("info", "The workflow runs like this already.");
   }
   asOneStep(() => {
-    const added = withNodes(modelPlaces).flatMap((place) => change.nodes.toReversed().map((each) => insert(place, each.class_type, each.inputs)));
+    // A node that is there already gets the new inputs. A second one would fight with it.
+    for (const each of change.nodes) found.active(each.class_type).forEach((node) => setInputs(node, each.inputs));
+    const lacking = change.nodes.filter((each) => !found.active(each.class_type).length).toReversed();
+    const added = withNodes(modelPlaces).flatMap((place) => lacking.map((each) => insert(place, each.class_type, each.inputs)));
     for (const place of ourPlaces) {
-      const node = bypassedAfter(place) ?? insert(place, place.add, { attention: found.switch.attention });
+      const node = bypassedAfter(place) ?? insert(place, place.add, {});
+      setInputs(node, { attention: found.switch.attention });
       node.mode = LiteGraph.ALWAYS;
       added.push(node);
     }
-    for (const node of [...found.ours, ...added.filter((each) => each.type === UNET)]) setInputs(node, change.our_inputs);
+    for (const node of [...found.active(UNET), ...added.filter((each) => each.type === UNET)]) setInputs(node, change.our_inputs);
     show(added);
   });
   toast("success", `Applied “${name}”. Undo takes it back.`);

@@ -119,6 +119,7 @@ NAMES: dict[Feature, dict[str, str]] = {
         "history_result success put delete_queue_item delete_history_item OUTPUT_NODE",
         "server": "number client_id queue_updated API_NODE",
         "comfy_execution.progress": "get_progress_state dynprompt",
+        "comfy_execution.graph": "add_ephemeral_node(self,node_id,node_info,parent_id) get_real_node_id",
         "comfy.samplers": "CFGGuider model_patcher",
         "comfy.model_management": "interrupt_current_processing get_total_memory soft_empty_cache",
         "folder_paths": "get_temp_directory",

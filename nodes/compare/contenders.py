@@ -8,7 +8,8 @@ from typing import Any
 
 from ...switch import FASTEST
 from ..boundary.names import node_classes
-from .workflow import NewNode, is_core
+from .effects import is_core
+from .workflow import NewNode
 
 _EXACT_ATTENTION = re.compile(r"pytorch|flash|xformers|cudnn|default", re.IGNORECASE)
 #: EasyCache's `reuse_threshold`. Its own default is 0.2.

@@ -22,7 +22,8 @@ from ..comfy.run import suspended
 from ..everywhere import run_switched
 from ..jobs import recording
 from .contenders import Contender
-from .workflow import CAPTURE, Prompt, Workflow, effect_of, title_of
+from .effects import CAPTURE, effect_of
+from .workflow import Prompt, Workflow, title_of
 
 _MEMORY_POLL_SECONDS = 0.05
 
@@ -50,7 +51,7 @@ class Runner:
         """Run and measure a contender. Raise UserError if the workflow fails, and ComfyUI's own error for Cancel."""
         prompt, outputs = self._workflow.prompt(contender.nodes, contender.our_inputs)
         executor, measured = self._executor, Measured()
-        listener = _Listener(executor.server, self._device.clock)
+        listener = _Listener(executor.server, self._workflow, self._device.clock)
         extra_data = {**self._extra_data, "client_id": self._job_id}
         switch = {"everywhere": contender.uses_quickstep, "build_in_background": False, **contender.our_inputs}
 
@@ -59,7 +60,7 @@ class Runner:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(_capturing(measured))
-            self._validate(prompt)
+            self._validate(prompt, outputs)
             stack.enter_context(listener.standing_in(executor, self._job_id))
             stack.enter_context(self._watching_memory(measured))
             stack.enter_context(recording(self._job_id))
@@ -76,9 +77,10 @@ class Runner:
                 measured.node_seconds[node_id, title_of(prompt[node_id])] += end - start
         return measured
 
-    def _validate(self, prompt: Prompt) -> None:
-        """Raise UserError if ComfyUI refuses the prompt. It also converts the inputs to their declared types."""
-        is_valid, error, _, by_node = asyncio.run(sys.modules["execution"].validate_prompt(self._job_id, prompt, None))
+    def _validate(self, prompt: Prompt, outputs: list[str]) -> None:
+        """Raise UserError if ComfyUI refuses what the outputs need. It also converts inputs to their declared types."""
+        validation = sys.modules["execution"].validate_prompt(self._job_id, prompt, outputs)
+        is_valid, error, _, by_node = asyncio.run(validation)
         for node_id, node in by_node.items():
             faults = "; ".join(f"{each['message']} ({each['details']})" for each in node["errors"])
             raise UserError(f"ComfyUI refused “{title_of(prompt[node_id])}”: {summary(faults, 300)}.")
@@ -125,8 +127,8 @@ class Runner:
 class _Listener:
     """Stands for the server while the executor runs. It notes when each node starts, and tells no client."""
 
-    def __init__(self, server: Any, clock: Callable[[], float]) -> None:
-        self._server, self._clock = server, clock
+    def __init__(self, server: Any, workflow: Workflow, clock: Callable[[], float]) -> None:
+        self._server, self._workflow, self._clock = server, workflow, clock
         self.starts: list[tuple[str, float]] = []
         #: Why it has stopped the run, if it has.
         self.refusal: str | None = None
@@ -150,7 +152,10 @@ class _Listener:
         """
         if event != "executing" or data["node"] is None:
             return
-        node = sys.modules["comfy_execution.progress"].get_progress_state().dynprompt.get_node(data["node"])
+        live_prompt = sys.modules["comfy_execution.progress"].get_progress_state().dynprompt
+        if not self.starts:
+            self._follow_expansions(live_prompt)
+        node = live_prompt.get_node(data["node"])
         if effect := effect_of(node["class_type"]):
             self.refusal = (
                 f"Compare stopped before “{title_of(node)}”, which {effect}. It never runs such a node, and can only "
@@ -158,6 +163,15 @@ class _Listener:
             )
             raise UserError(self.refusal)
         self.starts.append((data["display_node"], self._clock()))
+
+    def _follow_expansions(self, live_prompt: Any) -> None:
+        """Pass the nodes that are added during this run through `Workflow.expanded`. Each run has its own prompt."""
+        add = live_prompt.add_ephemeral_node
+
+        def add_expanded(node_id: str, node: Mapping[str, Any], parent_id: str, *others: Any) -> None:
+            add(node_id, self._workflow.expanded(node, live_prompt.get_real_node_id(parent_id)), parent_id, *others)
+
+        live_prompt.add_ephemeral_node = add_expanded
 
 
 class _CaptureNode:

@@ -10,11 +10,10 @@ from typing import Any
 from ...compilers.support.errors import MALFORMED, UserError
 from ..boundary.names import node_classes
 from ..sources import OUR_NODES, Output, PromptGraph, find_sources
+from .effects import CAPTURE, effect_of, is_core_saver, is_output, is_paid
 
 Prompt = dict[str, Any]
 
-#: The class of the node that takes the place of each output node.
-CAPTURE = "QuickstepCapture"
 #: ComfyUI ignores an input that a node doesn't declare, except that a new value makes the node run again.
 _TURN = "quickstep_turn"
 _RESULT_TYPES = ("LATENT", "IMAGE", "VIDEO", "AUDIO")
@@ -54,66 +53,73 @@ class Workflow:
         """Find the prompt's captures and the nodes to repeat, and keep the part that they need."""
         if missing := {node["class_type"] for node in prompt.values()} - node_classes().keys():
             raise UserError(f"The workflow has nodes that are not installed: {', '.join(sorted(missing))[:300]}.")
-        outputs = [key for key, node in prompt.items() if _is_output(node["class_type"])]
+        outputs = [key for key, node in prompt.items() if is_output(node["class_type"])]
         prompt = _part_leading_to(outputs, prompt)
+        paid = [key for key, node in prompt.items() if is_paid(node["class_type"])]
+        self._paid_part = copy.deepcopy(_part_leading_to(paid, prompt))
         _link_past_saving_nodes(prompt)
         graph = PromptGraph(prompt)
-        users = [key for each in find_sources(prompt) for key, _ in graph.users[each.node_id, each.slot]]
-        workers = {key for key in _downstream(users, graph) if _gives(graph, key, _RESULT_TYPES)}
-        repeated = _downstream(workers, graph)
-        left_out = _downstream([key for key in repeated if effect_of(prompt[key]["class_type"])], graph)
+        workers = _workers(prompt, graph)
+        self._repeated = _downstream(workers, graph)
+        first_workers = {key for key in workers if not graph.origins(key) & self._repeated}
+        stops = [key for key in prompt if key in self._repeated and effect_of(prompt[key]["class_type"])]
+        left_out = _downstream(stops, graph)
 
-        self.captures = _captures(prompt, graph, repeated - left_out, left_out)
+        self.captures = _captures(prompt, graph, self._repeated - left_out, left_out)
         if not self.captures:
-            raise UserError(
-                "This workflow makes no picture, video, sound or latent with a model or a VAE on this computer, "
-                "so there is nothing to compare."
-            )
-        paid = [key for key in prompt if key in left_out and _is_paid(prompt[key]["class_type"])]
-        self.notes = [f"“{title_of(prompt[key])}” is paid for, so it and all after it were left out." for key in paid]
+            raise UserError(_why_nothing_compares([prompt[key] for key in stops if key in first_workers]))
+        has_users = {node_id for node_id, _ in graph.users}
+        self.notes = [
+            f"{_with_its_effect(prompt[key])}, so it and all after it were left out."
+            for key in stops
+            if key in paid or key in has_users
+        ]
         if len(self.captures) > _MAX_CAPTURES:
             self.notes.append(f"The workflow has {len(self.captures)} results. The first {_MAX_CAPTURES} are compared.")
             del self.captures[_MAX_CAPTURES:]
         self._prompt = _part_leading_to([capture.link[0] for capture in self.captures], prompt)
-        self._first_workers = [key for key in workers & self._prompt.keys() if not graph.origins(key) & repeated]
+        self._first_workers = first_workers & self._prompt.keys()
         #: The outputs from which samplers get their models.
         self.model_outputs = _model_outputs(PromptGraph(self._prompt))
 
     def prompt(self, nodes: Sequence[NewNode], our_inputs: Mapping[str, Any]) -> tuple[Prompt, list[str]]:
-        """Return a prompt whose samplers and VAEs run afresh, and the ids of its captures.
+        """Return a prompt whose samplers and VAEs run afresh, and the ids of its captures, which alone are to run.
 
-        The `nodes` go before each sampler, and `our_inputs` into each "Apply Stable Fast UNet". Our nodes are set to
-        wait for their builds.
+        The `nodes` go before each sampler, unless the workflow has nodes of that class, which then get their inputs.
+        `our_inputs` go into each "Apply Stable Fast UNet". Our nodes are set to wait for their builds.
         """
         prompt, turn = copy.deepcopy(self._prompt), next(_turns)
+        settings = {OUR_NODES["MODEL"]: our_inputs} | {node.class_type: node.inputs for node in nodes}
         for node in prompt.values():
             if node["class_type"] in OUR_NODES.values() and node["inputs"].get("build_in_background"):
                 node["inputs"]["build_in_background"] = False
-            if node["class_type"] == OUR_NODES["MODEL"]:
-                node["inputs"].update(our_inputs)
+            node["inputs"].update(settings.get(node["class_type"], {}))
         for key in self._first_workers:
             prompt[key]["inputs"][_TURN] = turn
+        present = {node["class_type"] for node in prompt.values()}
         for output in self.model_outputs:
-            for node in reversed(nodes):
-                _insert_after(output, node, prompt)
+            for new_node in reversed(nodes):
+                if new_node.class_type not in present:
+                    _insert_after(output, new_node, prompt)
+        _add_unchanged(self._paid_part, prompt)
         ids = [f"{CAPTURE}-{index}" for index in range(len(self.captures))]
         for index, (key, capture) in enumerate(zip(ids, self.captures, strict=True)):
             prompt[key] = {"class_type": CAPTURE, "inputs": {"value": list(capture.link), "index": index}}
         return prompt, ids
 
+    def expanded(self, node: Mapping[str, Any], parent_id: str) -> Mapping[str, Any]:
+        """Return what to run for a node that the prompt's node `parent_id` adds while it runs.
+
+        ComfyUI caches such nodes by their own inputs. So the samplers and VAEs among them are made to run afresh too.
+        """
+        types = node_classes()[node["class_type"]].RETURN_TYPES
+        if parent_id in self._repeated and any(str(kind) in _RESULT_TYPES for kind in types):
+            return {**node, "inputs": {**node["inputs"], _TURN: next(_turns)}}
+        return node
+
     def class_of(self, node_id: str) -> str:
         """Return the class name of one of the prompt's nodes."""
         return str(self._prompt[node_id]["class_type"])
-
-
-def effect_of(class_type: str) -> str | None:
-    """Return why a node must not run an extra time, as words that follow "which", or None if it may.
-
-    Only nodes that declare themselves paid or output nodes count, except our capture.
-    """
-    if _is_paid(class_type):
-        return "is paid for"
-    return "may save or send something" if _is_output(class_type) and class_type != CAPTURE else None
 
 
 def title_of(node: Mapping[str, Any]) -> str:
@@ -122,19 +128,28 @@ def title_of(node: Mapping[str, Any]) -> str:
     return str((isinstance(meta, dict) and meta.get("title")) or node["class_type"])[:100]
 
 
-def is_core(class_type: str) -> bool:
-    """Say whether ComfyUI itself brings a node."""
-    return not getattr(node_classes()[class_type], "RELATIVE_PYTHON_MODULE", "nodes").startswith("custom_nodes")
+def _with_its_effect(node: Mapping[str, Any]) -> str:
+    """Say why a node must not run again, as in "“Upscale” is paid for"."""
+    return f"“{title_of(node)}” {effect_of(node['class_type'])}"
 
 
-def _is_output(class_type: str) -> bool:
-    """Say whether a class of node declares itself an output node."""
-    return bool(getattr(node_classes()[class_type], "OUTPUT_NODE", False))
+def _why_nothing_compares(workers_with_effects: Sequence[Mapping[str, Any]]) -> str:
+    """Return the message for a workflow without a result that can be made again."""
+    if workers_with_effects:
+        return (
+            f"{_with_its_effect(workers_with_effects[0])}, so Compare can't run it again. "
+            "Compare a workflow that has ComfyUI's own nodes in its place."
+        )
+    return (
+        "This workflow makes no picture, video, sound or latent with a model or a VAE on this computer, "
+        "so there is nothing to compare."
+    )
 
 
-def _is_paid(class_type: str) -> bool:
-    """Say whether a class of node declares that it calls a paid service."""
-    return bool(getattr(node_classes()[class_type], "API_NODE", False))
+def _workers(prompt: Prompt, graph: PromptGraph) -> set[str]:
+    """Return the nodes that give a picture, video, sound or latent, and lie after a model, a VAE or a ControlNet."""
+    users = [key for each in find_sources(prompt) for key, _ in graph.users[each.node_id, each.slot]]
+    return {key for key in _downstream(users, graph) if _gives(graph, key, _RESULT_TYPES)}
 
 
 def _gives(graph: PromptGraph, node_id: str, types: Sequence[str]) -> bool:
@@ -157,28 +172,47 @@ def _downstream(starts: Iterable[str], graph: PromptGraph) -> set[str]:
     return found
 
 
-def _relink(old: Output, new: Output, prompt: Prompt) -> None:
-    """Make each input that is linked to the `old` output use the `new` one."""
-    for inputs in [node["inputs"] for node in prompt.values()]:
+def _relink(old: Output, new: Output, nodes: Iterable[Mapping[str, Any]]) -> None:
+    """Make each input of these nodes that is linked to the `old` output use the `new` one."""
+    for inputs in [node["inputs"] for node in nodes]:
         inputs.update({name: list(new) for name, value in inputs.items() if value == list(old)})
 
 
 def _link_past_saving_nodes(prompt: Prompt) -> None:
     """Link the users of ComfyUI's own saving nodes, which pass their input on, straight to that input.
 
-    The prompt is changed in place, and the saving nodes stay in it.
+    The prompt is changed in place, and the saving nodes stay in it. Links that lead to another node with effects before
+    the samplers are left alone, since ComfyUI finds that node's cached result by them.
     """
-    for key, node in prompt.items():
-        kind, links = node["class_type"], [value for value in node["inputs"].values() if type(value) is list]
-        is_passing = kind.startswith(("Save", "Preview")) and _is_output(kind) and is_core(kind) and len(links) == 1
-        if is_passing and str(next(iter(node_classes()[kind].RETURN_TYPES), None)) in _RESULT_TYPES:
-            _relink((key, 0), tuple(links[0]), prompt)
+    graph = PromptGraph(prompt)
+    savers = [key for key, node in prompt.items() if is_core_saver(node["class_type"])]
+    early = prompt.keys() - _downstream(_workers(prompt, graph), graph)
+    cached = graph.upstream(key for key in early - set(savers) if effect_of(prompt[key]["class_type"]))
+    changeable = [node for key, node in prompt.items() if key not in cached]
+    for key in savers:
+        kind = str(next(iter(graph.classes[key].RETURN_TYPES), None))
+        inputs = prompt[key]["inputs"]
+        links = [value for name, value in inputs.items() if type(value) is list and graph.takes(key, name, kind)]
+        if kind in _RESULT_TYPES and len(links) == 1:
+            _relink((key, 0), tuple(links[0]), changeable)
+
+
+def _add_unchanged(part: Prompt, prompt: Prompt) -> None:
+    """Add a part of the user's own prompt, which no capture needs. Nodes that `prompt` has changed get new ids.
+
+    ComfyUI drops the cached results of nodes that a prompt lacks. The user's next job would then pay for them again.
+    """
+    changed = _downstream([key for key in part if prompt.get(key, part[key]) != part[key]], PromptGraph(part))
+    ids = {key: f"unchanged-{key}" if key in changed and key in prompt else key for key in part}
+    for key, node in part.items():
+        links = {name: [ids[value[0]], value[1]] for name, value in node["inputs"].items() if type(value) is list}
+        prompt.setdefault(ids[key], {**node, "inputs": node["inputs"] | links})
 
 
 def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
     """Put a new node between a model's output and all its users."""
     key = f"{node.class_type}-after-{output[0]}-{output[1]}"
-    _relink(output, (key, 0), prompt)
+    _relink(output, (key, 0), prompt.values())
     prompt[key] = {"class_type": node.class_type, "inputs": {**node.inputs, "model": list(output)}}
 
 

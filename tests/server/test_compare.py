@@ -14,6 +14,7 @@ from harness.browser import front_end
 from harness.host import PROJECT, comfyui_path
 from harness.server import Server, WorkflowError, saving, wait_for
 from harness.workflows import Node, afresh, load_unet, quickstep, sample, seeded_prompt, to_prompt
+from support import needs_recent
 
 MARKUP = "</script><img src=x onerror=top.injected=1>|{{script}}"
 VARIABLES = {"QUICKSTEP_BACKEND": "torchscript"}
@@ -133,6 +134,42 @@ def test_a_paid_node_never_runs(server):
     assert server.compare(needed)["state"] == "done" and server.log.count("Charged") == 1
 
 
+def test_the_next_job_does_not_pay_again_for_what_was_cached(server):
+    beside = Node("PaidFor", samples=Node("EmptyLatentImage", width=72, height=64, batch_size=1))
+    after = Node("PaidFor", samples=sampled(quickstep(unet(), "torchscript"), steps=1))
+    prompt = to_prompt(saving(Node("LatentBatch", samples1=after, samples2=beside)))
+    charges = server.log.count("Charged")
+    for _ in range(2):
+        assert server.finish(server.post("/prompt", {"prompt": prompt}).json()["prompt_id"])["status"]["completed"]
+        assert server.log.count("Charged") == charges + 2
+        assert server.compare(prompt)["result"]["contenders"][1]["lines"] == ["Model (UNetModel): 100% compiled"]
+
+
+@needs_recent
+def test_previews_and_saves_within_a_workflow_are_passed(server):
+    vae = Node("VAELoader", vae_name=seeded.wan_vae_file(8).name)
+    images = Node("PreviewImage", images=Node("EmptyImage", width=32, height=32, batch_size=1, color=5))
+    encoded = Node("VAEEncode", pixels=Node("PaidForImage", images=images), vae=vae)
+    server.run(paid := Node("PreviewImage", images=Node("VAEDecode", samples=encoded, vae=vae)))
+    assert server.compare(paid)["state"] == "done"
+
+    text = Node("PreviewAny", source=Node("PrimitiveString", value="abc"))
+    (first := sampled(steps=1)).inputs["seed"] = Node("StringLength", string=text)
+    saved = Node("SaveImage", images=decoded(first), filename_prefix=Node("PrimitiveString", value="a"))
+    before = state_of(server)
+    result = server.compare(saving(Node("VAEEncode", pixels=saved, vae=vae)))["result"]
+    assert [each["title"] for each in result["outputs"]] == ["SaveImage", "SaveLatent"] and state_of(server) == before
+
+
+def test_a_sampler_that_a_node_adds_runs_again_and_one_that_saves_is_named(server):
+    latent = Node("EmptyLatentImage", width=64, height=64, batch_size=1)
+    inputs = {"model": unet(), "positive": seeded_prompt(1), "latent_image": latent}
+    ours = server.compare(saving(Node("ExpandingSampler", **inputs)))["result"]["contenders"][1]
+    assert 0 < ours["distance"] < 1e-3 and ours["lines"] == ["Model (UNetModel): 100% compiled"]
+    with pytest.raises(WorkflowError, match="“SavingSampler” may save or send something, so Compare can't run it"):
+        server.compare(saving(Node("SavingSampler", **inputs)))
+
+
 def test_a_job_that_waits_can_be_cancelled_or_cleared(server):
     held = server.queue(saving(sampled(Node("AwaitCancel", model=unet(), step=0))))
     cancelled, cleared = (server.start_compare(saving(sampled())) for _ in range(2))
@@ -200,7 +237,12 @@ def test_comparing_a_subgraph_and_applying_a_faster_setting(page, server):
     confirm(page)
     expect((frame := result_page(page)).get_by_role("img", name="Step error against seconds")).to_be_visible()
     assert prompt_of(page) == before
-    frame.get_by_label("Apply EasyCache, strong").click()
+    screenshots(page, "compare-faster")
+    frame.get_by_label("Apply EasyCache, mild").click()
+    expect(page.get_by_text("Applied “EasyCache, mild”").last).to_be_visible()
+    mild = prompt_of(page)
+    panel(page).get_by_role("button", name="Show result").click()
+    result_page(page).get_by_label("Apply EasyCache, strong").click()
     expect(page.get_by_text("Applied “EasyCache, strong”").last).to_be_visible()
     after = prompt_of(page)
     chain, node = [], next(node for node in after.values() if node["class_type"] == "KSampler")
@@ -213,8 +255,9 @@ def test_comparing_a_subgraph_and_applying_a_faster_setting(page, server):
         node["inputs"].update({"backend": "torchscript"} if "backend" in node["inputs"] else {})
     server.last_prompt_id = server.post("/prompt", {"prompt": after}).json()["prompt_id"]
     assert server.finish(server.last_prompt_id)["status"]["completed"] and server.runs()[0]["compiled_calls"] > 0
-    page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
-    wait_for(lambda: prompt_of(page) == before, 60, "the undo")
+    for earlier in (mild, before):
+        page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+        wait_for(lambda earlier=earlier: prompt_of(page) == earlier, 60, "the undo")
 
 
 def test_comparing_a_video_with_sound(page, server):

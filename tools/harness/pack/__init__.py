@@ -17,6 +17,7 @@ import psutil
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
+from comfy_execution.graph_utils import GraphBuilder
 
 if not gc.isenabled():  # see prestartup_script.py. What was imported stays, so the collector need never look at it.
     gc.freeze()
@@ -298,7 +299,28 @@ def PaidFor(samples: Any) -> Any:
     return (samples,)
 
 
-PaidFor.API_NODE = True
+@_node(("IMAGE",), images="IMAGE")
+def PaidForImage(images: Any) -> Any:
+    """Do the same with a picture."""
+    print("Charged", flush=True)
+    return (images,)
+
+
+PaidFor.API_NODE = PaidForImage.API_NODE = True
+
+
+@_node(("LATENT",), model="MODEL", positive="CONDITIONING", latent_image="LATENT")
+def ExpandingSampler(**links: Any) -> Any:
+    """Add a sampler to the prompt while it runs, as the packs with loops do."""
+    graph = GraphBuilder()
+    settings = {"seed": 1, "steps": 1, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    sampler = graph.node("KSampler", **links, negative=links["positive"], **settings)
+    return {"result": (sampler.out(0),), "expand": graph.finalize()}
+
+
+_linked = ExpandingSampler.INPUT_TYPES()["optional"]
+ExpandingSampler.INPUT_TYPES = lambda: {"required": {name: (_linked[name][0], {"rawLink": True}) for name in _linked}}
+NODE_CLASS_MAPPINGS["SavingSampler"] = type("SavingSampler", (ExpandingSampler,), {"OUTPUT_NODE": True})
 
 
 @_node((), factor="FLOAT", nonce="INT")
