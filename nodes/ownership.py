@@ -39,7 +39,10 @@ def is_right(code: object, address: Address, is_trusted: bool) -> bool:
 
 
 def spend(code: object, address: Address, is_trusted: bool) -> None:
-    """Use up a code, which ends all codes so far. Raise PermissionError, and end none, if it is wrong."""
+    """Use up the code that allows setting the trust of the repository at `address` to `is_trusted`.
+
+    That ends all codes so far, and the caller makes the change. Raise PermissionError, and end none, for a wrong code.
+    """
     global _secret
     if not is_right(code, address, is_trusted):
         problem = "That is not the code for this change" if code else "This needs a code"

@@ -162,8 +162,9 @@ def _extra_bytes() -> int:
 
 
 def _keep_paged(layer: Any, pair: Pair, patches: Hashable, cast: Hashable) -> None:
-    """Copy a paged layer's patched weight and bias into a pin: the layer's own if it fits, and else a new one.
+    """Keep a paged layer's patched weight and bias in a pin, in the place of any kept before. This waits for the GPU.
 
+    The layer's own pin is taken from it if the size is the same, and otherwise a new one is allocated.
     Nothing is kept if the weight is larger than the stored one, or there is no pin to be had.
     """
     from . import pins

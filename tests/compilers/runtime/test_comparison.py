@@ -309,11 +309,13 @@ def test_with_no_guards_a_change_is_caught_before_it_reaches_the_result(change, 
 
 def test_a_small_part_that_the_block_refuses_is_compared_whole(interpreter, monkeypatch):
     def eager(trial, inputs, options, original=Trial.eager):
-        return original(trial, inputs, options) if inputs[0].shape[1] == 515 else inputs[0].view(7, -1, 11)
+        tokens.append(inputs[0].shape[1])
+        return original(trial, [inputs[0].view(2, 515, 64)], options)
 
+    tokens = []
     monkeypatch.setattr(Trial, "eager", eager)
     model, x = Compiled(Stack(Layered(), Layered())), torch.randn(2, 515, 64)
-    for _ in range(2):
+    for _ in range(3):
         model.new_run()
-        moved = model.check_compiled(x)
-    assert moved["comparisons"] == 2
+        model.check_compiled(x)
+    assert tokens[tokens.index(19) + 1] == 515
