@@ -82,9 +82,9 @@ export class Compare {
   onMessage({ source, data }) {
     if (!source || source !== this.frame?.contentWindow || !this.dialog.open) return;
     this.dialog.close();
+    if (rootGraph().id !== this.job.graph) return toast("warn", "That result is of another workflow. Open that one first.");
     if (data.faster) return this.start(true);
     const { contenders, places } = this.state.result;
-    if (rootGraph().id !== this.job.graph) return toast("warn", "That result is of another workflow. Open it, and apply the setting there.");
     applyContender(contenders.find((each) => each.name === data.apply), places).catch((error) => toast("error", error.message));
   }
 }

@@ -44,13 +44,21 @@ async function findPlaces() {
   const graph = rootGraph(), workflow = activeTab();
   const answer = await ask("places", { prompt: Object.fromEntries(nodes) });
   if (workflow !== activeTab() || graph !== rootGraph()) return null;
-  const active = (type) => Object.keys(output).filter((id) => output[id].class_type === type).map((id) => nodesOnPath(id).at(-1));
-  return { ...answer, places: withNodes(answer.places), active };
+  return { ...answer, places: withNodes(answer.places), output };
+}
+
+const idsOf = (type, output) => Object.keys(output).filter((id) => output[id].class_type === type);
+const nodesOf = (type, output) => idsOf(type, output).map((id) => nodesOnPath(id).at(-1));
+
+// Say whether a node of this type lies before or after another, following the inputs called "model".
+function isAlongModel(type, id, output) {
+  const chain = (key) => (Array.isArray(output[key]?.inputs.model) ? [key, ...chain(output[key].inputs.model[0])] : [key]);
+  return idsOf(type, output).some((other) => chain(id).includes(other) || chain(other).includes(id));
 }
 
 // Put each place's node in the place of its id. Copies of a subgraph share their nodes.
 function withNodes(places) {
-  const found = places.map((place) => ({ ...place, node: nodesOnPath(place.node).at(-1) })).filter((place) => place.node);
+  const found = places.map((place) => ({ ...place, id: place.node, node: nodesOnPath(place.node).at(-1) })).filter((place) => place.node);
   return found.filter((a, index) => index === found.findIndex((b) => a.node === b.node && a.slot === b.slot));
 }
 
@@ -89,16 +97,16 @@ export const applyContender = inTurn(async ({ name, change }, modelPlaces) => {
   }
   asOneStep(() => {
     // A node that is there already gets the new inputs. A second one would fight with it.
-    for (const each of change.nodes) found.active(each.class_type).forEach((node) => setInputs(node, each.inputs));
-    const lacking = change.nodes.filter((each) => !found.active(each.class_type).length).toReversed();
-    const added = withNodes(modelPlaces).flatMap((place) => lacking.map((each) => insert(place, each.class_type, each.inputs)));
+    for (const each of change.nodes) nodesOf(each.class_type, found.output).forEach((node) => setInputs(node, each.inputs));
+    const lacking = ({ id }) => change.nodes.filter((each) => !isAlongModel(each.class_type, id, found.output)).toReversed();
+    const added = withNodes(modelPlaces).flatMap((place) => lacking(place).map((each) => insert(place, each.class_type, each.inputs)));
     for (const place of ourPlaces) {
       const node = bypassedAfter(place) ?? insert(place, place.add, {});
       setInputs(node, { attention: found.switch.attention });
       node.mode = LiteGraph.ALWAYS;
       added.push(node);
     }
-    for (const node of [...found.active(UNET), ...added.filter((each) => each.type === UNET)]) setInputs(node, change.our_inputs);
+    for (const node of [...nodesOf(UNET, found.output), ...added.filter((each) => each.type === UNET)]) setInputs(node, change.our_inputs);
     show(added);
   });
   toast("success", `Applied “${name}”. Undo takes it back.`);

@@ -9,7 +9,7 @@ from typing import Any
 from ...switch import FASTEST
 from ..boundary.names import node_classes
 from .effects import is_core
-from .workflow import NewNode
+from .links import NewNode
 
 _EXACT_ATTENTION = re.compile(r"pytorch|flash|xformers|cudnn|default", re.IGNORECASE)
 #: EasyCache's `reuse_threshold`. Its own default is 0.2.

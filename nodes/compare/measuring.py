@@ -77,6 +77,8 @@ class Measurement:
         times = take_turns(entrants, self._schedule.rounds)
         for name, findings in self._findings.items():
             findings.seconds = times[name] if self._is_timed and findings.error is None else []
+        if any(self._findings[PLAIN.name].distances):  # some of each step error is then the workflow's own
+            self._follow_reference(self._findings[PLAIN.name], "Checking")
         return self._result()
 
     def _run(self, contender: Contender, activity: str) -> Measured:
@@ -106,9 +108,14 @@ class Measurement:
         findings = self._findings[contender.name] = _Findings(contender)
         with self._unless_it_fails(findings):
             self._run(contender, "Warming up")
-            with self._steps.following() as mean_error:
-                findings.warm_seconds = self._run(contender, "Warming up").seconds
-            findings.step_error = mean_error()
+            findings.warm_seconds = self._follow_reference(findings, "Warming up")
+
+    def _follow_reference(self, findings: _Findings, activity: str) -> float:
+        """Run a contender along the reference's steps, note its step error, and return the run's seconds."""
+        with self._steps.following() as mean_error:
+            seconds = self._run(findings.contender, activity).seconds
+        findings.step_error = mean_error()
+        return seconds
 
     def _take_turn(self, findings: _Findings) -> float:
         """Make one timed run of a contender, and return its seconds, or 0 if it has failed.

@@ -23,7 +23,8 @@ from ..everywhere import run_switched
 from ..jobs import recording
 from .contenders import Contender
 from .effects import CAPTURE, effect_of
-from .workflow import Prompt, Workflow, title_of
+from .links import Prompt, own_id
+from .workflow import Workflow, title_of
 
 _MEMORY_POLL_SECONDS = 0.05
 
@@ -74,7 +75,7 @@ class Runner:
         measured.seconds = ended - started
         for (node_id, start), (_, end) in pairwise([*listener.starts, ("", ended)]):
             if node_id in prompt and node_id not in outputs:
-                measured.node_seconds[node_id, title_of(prompt[node_id])] += end - start
+                measured.node_seconds[own_id(node_id), title_of(prompt[node_id])] += end - start
         return measured
 
     def _validate(self, prompt: Prompt, outputs: list[str]) -> None:
@@ -158,8 +159,9 @@ class _Listener:
         node = live_prompt.get_node(data["node"])
         if effect := effect_of(node["class_type"]):
             self.refusal = (
-                f"Compare stopped before “{title_of(node)}”, which {effect}. It never runs such a node, and can only "
-                "reuse the result of your last job. Queue the workflow once and compare again, or bypass that node."
+                f"Compare stopped before “{title_of(node)}”, which {effect}. It never runs such a node, so bypass it. "
+                "Or set its seed to “fixed”, queue the workflow once, and compare from the panel. That reuses the "
+                "node's result, unless ComfyUI runs with --cache-none."
             )
             raise UserError(self.refusal)
         self.starts.append((data["display_node"], self._clock()))

@@ -19,7 +19,7 @@ def headline(result: dict[str, Any]) -> str:
     if not result["is_timed"]:
         return "This device is emulated, so its speed was not measured."
     if result["winner"] is None:
-        return "Too close to call: the runs differ among themselves by too much to name a winner."
+        return "Too close to call: the gap is under 3%, or within the spread of the rounds."
     if result["winner"] == ours["name"]:
         times = f"{_seconds(ours['seconds'])} s in place of {_seconds(plain['seconds'])} s"
         return f"Quickstep is {ours['speedup']:.2f}× as fast: {times}."

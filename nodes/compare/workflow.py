@@ -1,33 +1,33 @@
 """Turn a user's prompt into one that can run again and again, and saves nothing."""
 
 import copy
-import graphlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...compilers.support.errors import MALFORMED, UserError
 from ..boundary.names import node_classes
 from ..sources import OUR_NODES, Output, PromptGraph, find_sources
-from .effects import CAPTURE, effect_of, is_core_saver, is_output, is_paid
-
-Prompt = dict[str, Any]
+from .effects import CAPTURE, effect_of, is_core, is_core_saver, is_output, is_paid
+from .links import (
+    RESULT_TYPES,
+    NewNode,
+    Prompt,
+    beside,
+    classes_along_model,
+    downstream,
+    insert_after,
+    link_past_saving_nodes,
+    own_id,
+    part_leading_to,
+)
 
 #: ComfyUI ignores an input that a node doesn't declare, except that a new value makes the node run again.
 _TURN = "quickstep_turn"
-_RESULT_TYPES = ("LATENT", "IMAGE", "VIDEO", "AUDIO")
 _FRAME_RATES = ("fps", "frame_rate")
 _MAX_CAPTURES = 6
 _turns = itertools.count()
-
-
-@dataclass(frozen=True)
-class NewNode:
-    """A node that takes a model and gives one."""
-
-    class_type: str
-    inputs: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,23 @@ class Workflow:
         if missing := {node["class_type"] for node in prompt.values()} - node_classes().keys():
             raise UserError(f"The workflow has nodes that are not installed: {', '.join(sorted(missing))[:300]}.")
         outputs = [key for key, node in prompt.items() if is_output(node["class_type"])]
-        prompt = _part_leading_to(outputs, prompt)
+        prompt = part_leading_to(outputs, prompt)
         paid = [key for key, node in prompt.items() if is_paid(node["class_type"])]
-        self._paid_part = copy.deepcopy(_part_leading_to(paid, prompt))
-        _link_past_saving_nodes(prompt)
+        self._paid_part = copy.deepcopy(part_leading_to(paid, prompt))
+        self._fixed = _leading_to_cached_effects(prompt)
+        link_past_saving_nodes(prompt, self._fixed)
         graph = PromptGraph(prompt)
         workers = _workers(prompt, graph)
-        self._repeated = _downstream(workers, graph)
+        self._repeated = downstream(workers, graph)
         first_workers = {key for key in workers if not graph.origins(key) & self._repeated}
         stops = [key for key in prompt if key in self._repeated and effect_of(prompt[key]["class_type"])]
-        left_out = _downstream(stops, graph)
+        left_out = downstream(stops, graph)
 
-        self.captures = _captures(prompt, graph, self._repeated - left_out, left_out)
+        running = self._repeated - left_out
+        self.captures = _captures(prompt, graph, running, left_out)
+        if not self.captures:  # it may end in a mask or a mesh, so take the last results on the way
+            running &= graph.upstream(workers - left_out)
+            self.captures = _captures(prompt, graph, running, self._repeated - running)
         if not self.captures:
             raise UserError(_why_nothing_compares([prompt[key] for key in stops if key in first_workers]))
         has_users = {node_id for node_id, _ in graph.users}
@@ -77,7 +82,7 @@ class Workflow:
         if len(self.captures) > _MAX_CAPTURES:
             self.notes.append(f"The workflow has {len(self.captures)} results. The first {_MAX_CAPTURES} are compared.")
             del self.captures[_MAX_CAPTURES:]
-        self._prompt = _part_leading_to([capture.link[0] for capture in self.captures], prompt)
+        self._prompt = part_leading_to([capture.link[0] for capture in self.captures], prompt)
         self._first_workers = first_workers & self._prompt.keys()
         #: The outputs from which samplers get their models.
         self.model_outputs = _model_outputs(PromptGraph(self._prompt))
@@ -85,27 +90,26 @@ class Workflow:
     def prompt(self, nodes: Sequence[NewNode], our_inputs: Mapping[str, Any]) -> tuple[Prompt, list[str]]:
         """Return a prompt whose samplers and VAEs run afresh, and the ids of its captures, which alone are to run.
 
-        The `nodes` go before each sampler, unless the workflow has nodes of that class, which then get their inputs.
+        The `nodes` go before each sampler, unless its model passes one of that class. Those get their inputs instead.
         `our_inputs` go into each "Apply Stable Fast UNet". Our nodes are set to wait for their builds.
         """
         prompt, turn = copy.deepcopy(self._prompt), next(_turns)
         settings = {OUR_NODES["MODEL"]: our_inputs} | {node.class_type: node.inputs for node in nodes}
-        for node in prompt.values():
+        for node in [node for key, node in prompt.items() if key not in self._fixed]:
             if node["class_type"] in OUR_NODES.values() and node["inputs"].get("build_in_background"):
                 node["inputs"]["build_in_background"] = False
             node["inputs"].update(settings.get(node["class_type"], {}))
         for key in self._first_workers:
             prompt[key]["inputs"][_TURN] = turn
-        present = {node["class_type"] for node in prompt.values()}
         for output in self.model_outputs:
+            present = classes_along_model(output[0], self._prompt)
             for new_node in reversed(nodes):
                 if new_node.class_type not in present:
-                    _insert_after(output, new_node, prompt)
-        _add_unchanged(self._paid_part, prompt)
+                    insert_after(output, new_node, prompt)
         ids = [f"{CAPTURE}-{index}" for index in range(len(self.captures))]
         for index, (key, capture) in enumerate(zip(ids, self.captures, strict=True)):
             prompt[key] = {"class_type": CAPTURE, "inputs": {"value": list(capture.link), "index": index}}
-        return prompt, ids
+        return beside(self._paid_part, prompt), ids
 
     def expanded(self, node: Mapping[str, Any], parent_id: str) -> Mapping[str, Any]:
         """Return what to run for a node that the prompt's node `parent_id` adds while it runs.
@@ -113,7 +117,7 @@ class Workflow:
         ComfyUI caches such nodes by their own inputs. So the samplers and VAEs among them are made to run afresh too.
         """
         types = node_classes()[node["class_type"]].RETURN_TYPES
-        if parent_id in self._repeated and any(str(kind) in _RESULT_TYPES for kind in types):
+        if own_id(parent_id) in self._repeated and any(str(kind) in RESULT_TYPES for kind in types):
             return {**node, "inputs": {**node["inputs"], _TURN: next(_turns)}}
         return node
 
@@ -147,9 +151,15 @@ def _why_nothing_compares(workers_with_effects: Sequence[Mapping[str, Any]]) -> 
 
 
 def _workers(prompt: Prompt, graph: PromptGraph) -> set[str]:
-    """Return the nodes that give a picture, video, sound or latent, and lie after a model, a VAE or a ControlNet."""
+    """Return the nodes that give a picture, video, sound or latent, and lie after a model, a VAE or a ControlNet.
+
+    Those that only prepare a sampler's input, as by encoding a picture, are left out. A new seed doesn't repeat them.
+    """
     users = [key for each in find_sources(prompt) for key, _ in graph.users[each.node_id, each.slot]]
-    return {key for key in _downstream(users, graph) if _gives(graph, key, _RESULT_TYPES)}
+    workers = {key for key in downstream(users, graph) if _gives(graph, key, RESULT_TYPES)}
+    samplers = {key for key in workers if graph.is_given(key, "MODEL") or graph.is_given(key, "GUIDER")}
+    may_sample = samplers | {key for key in workers if not is_core(prompt[key]["class_type"])}
+    return workers - (graph.upstream(samplers) - downstream(may_sample, graph))
 
 
 def _gives(graph: PromptGraph, node_id: str, types: Sequence[str]) -> bool:
@@ -157,63 +167,15 @@ def _gives(graph: PromptGraph, node_id: str, types: Sequence[str]) -> bool:
     return any(str(kind) in types for kind in graph.classes[node_id].RETURN_TYPES)
 
 
-def _part_leading_to(targets: Iterable[str], prompt: Prompt) -> Prompt:
-    """Return the prompt with only these nodes and all that they need."""
-    needed = PromptGraph(prompt).upstream(targets)
-    return {key: node for key, node in prompt.items() if key in needed}
+def _leading_to_cached_effects(prompt: Prompt) -> set[str]:
+    """Return the nodes with effects before the samplers, other than ComfyUI's savers, and all that they need.
 
-
-def _downstream(starts: Iterable[str], graph: PromptGraph) -> set[str]:
-    """Return these nodes, and all that get something from them."""
-    found = set(starts)
-    for key in graphlib.TopologicalSorter({key: graph.origins(key) for key in graph.classes}).static_order():
-        if graph.origins(key) & found:
-            found.add(key)
-    return found
-
-
-def _relink(old: Output, new: Output, nodes: Iterable[Mapping[str, Any]]) -> None:
-    """Make each input of these nodes that is linked to the `old` output use the `new` one."""
-    for inputs in [node["inputs"] for node in nodes]:
-        inputs.update({name: list(new) for name, value in inputs.items() if value == list(old)})
-
-
-def _link_past_saving_nodes(prompt: Prompt) -> None:
-    """Link the users of ComfyUI's own saving nodes, which pass their input on, straight to that input.
-
-    The prompt is changed in place, and the saving nodes stay in it. Links that lead to another node with effects before
-    the samplers are left alone, since ComfyUI finds that node's cached result by them.
+    These must stay unchanged, or ComfyUI would not find their cached results.
     """
     graph = PromptGraph(prompt)
-    savers = [key for key, node in prompt.items() if is_core_saver(node["class_type"])]
-    early = prompt.keys() - _downstream(_workers(prompt, graph), graph)
-    cached = graph.upstream(key for key in early - set(savers) if effect_of(prompt[key]["class_type"]))
-    changeable = [node for key, node in prompt.items() if key not in cached]
-    for key in savers:
-        kind = str(next(iter(graph.classes[key].RETURN_TYPES), None))
-        inputs = prompt[key]["inputs"]
-        links = [value for name, value in inputs.items() if type(value) is list and graph.takes(key, name, kind)]
-        if kind in _RESULT_TYPES and len(links) == 1:
-            _relink((key, 0), tuple(links[0]), changeable)
-
-
-def _add_unchanged(part: Prompt, prompt: Prompt) -> None:
-    """Add a part of the user's own prompt, which no capture needs. Nodes that `prompt` has changed get new ids.
-
-    ComfyUI drops the cached results of nodes that a prompt lacks. The user's next job would then pay for them again.
-    """
-    changed = _downstream([key for key in part if prompt.get(key, part[key]) != part[key]], PromptGraph(part))
-    ids = {key: f"unchanged-{key}" if key in changed and key in prompt else key for key in part}
-    for key, node in part.items():
-        links = {name: [ids[value[0]], value[1]] for name, value in node["inputs"].items() if type(value) is list}
-        prompt.setdefault(ids[key], {**node, "inputs": node["inputs"] | links})
-
-
-def _insert_after(output: Output, node: NewNode, prompt: Prompt) -> None:
-    """Put a new node between a model's output and all its users."""
-    key = f"{node.class_type}-after-{output[0]}-{output[1]}"
-    _relink(output, (key, 0), prompt.values())
-    prompt[key] = {"class_type": node.class_type, "inputs": {**node.inputs, "model": list(output)}}
+    early = prompt.keys() - downstream(_workers(prompt, graph), graph)
+    classes = {key: prompt[key]["class_type"] for key in early}
+    return graph.upstream(key for key, name in classes.items() if effect_of(name) and not is_core_saver(name))
 
 
 def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: set[str]) -> list[Capture]:
@@ -224,7 +186,7 @@ def _captures(prompt: Prompt, graph: PromptGraph, repeated: set[str], left_out: 
     found: dict[Output, Capture] = {}
     for link, users in graph.users.items():
         for user, name in users if link[0] in repeated else ():
-            if user in left_out and any(graph.takes(user, name, kind) for kind in _RESULT_TYPES):
+            if user in left_out and any(graph.takes(user, name, kind) for kind in RESULT_TYPES):
                 rates = [prompt[user]["inputs"].get(each) for each in _FRAME_RATES]
                 rate = next((_frame_rate(each) for each in rates if each is not None), None)
                 if link not in found or rate:
@@ -243,7 +205,7 @@ def _model_outputs(graph: PromptGraph) -> list[Output]:
         link
         for link, users in graph.users.items()
         if any(
-            str(graph.input_type(user, name)) == "MODEL" and _gives(graph, user, (*_RESULT_TYPES, "GUIDER"))
+            str(graph.input_type(user, name)) == "MODEL" and _gives(graph, user, (*RESULT_TYPES, "GUIDER"))
             for user, name in users
         )
     ]

@@ -6,9 +6,9 @@ from host_support import DEVICE  # noqa: F401  (it makes ComfyUI importable)
 
 from quickstep.nodes.compare import contenders
 from quickstep.nodes.compare.contenders import QUICKSTEP, Contender, best_together, faster_settings
+from quickstep.nodes.compare.links import NewNode
 from quickstep.nodes.compare.outputs import distance
 from quickstep.nodes.compare.summary import headline, markdown
-from quickstep.nodes.compare.workflow import NewNode
 from support import needs_recent
 
 pytestmark = pytest.mark.quick

@@ -136,7 +136,8 @@ def test_a_paid_node_never_runs(server):
 
 def test_the_next_job_does_not_pay_again_for_what_was_cached(server):
     beside = Node("PaidFor", samples=Node("EmptyLatentImage", width=72, height=64, batch_size=1))
-    after = Node("PaidFor", samples=sampled(quickstep(unet(), "torchscript"), steps=1))
+    (ours := quickstep(unet(), "torchscript")).inputs["build_in_background"] = True
+    after = Node("PaidFor", samples=sampled(ours, steps=1))
     prompt = to_prompt(saving(Node("LatentBatch", samples1=after, samples2=beside)))
     charges = server.log.count("Charged")
     for _ in range(2):
@@ -168,6 +169,31 @@ def test_a_sampler_that_a_node_adds_runs_again_and_one_that_saves_is_named(serve
     assert 0 < ours["distance"] < 1e-3 and ours["lines"] == ["Model (UNetModel): 100% compiled"]
     with pytest.raises(WorkflowError, match="“SavingSampler” may save or send something, so Compare can't run it"):
         server.compare(saving(Node("SavingSampler", **inputs)))
+
+
+def test_encoding_for_a_sampler_is_not_repeated_and_a_mask_is_compared_as_its_picture(server):
+    vae = Node("VAELoader", vae_name=seeded.wan_vae_file(8).name)
+    encoded = Node("VAEEncode", pixels=Node("EmptyImage", width=64, height=64, batch_size=1, color=9), vae=vae)
+    size = Node("GetImageSize", image=Node("VAEDecode", samples=encoded, vae=vae))
+    latent = Node("EmptyLatentImage", width=size[0], height=size[1], batch_size=1)
+    mask = Node("ImageToMask", image=decoded(sampled(latent=latent, steps=1)), channel="red")
+    result = server.compare(Node("MaskPreview", mask=mask))["result"]
+    assert [node["title"] for node in result["contenders"][1]["nodes"]] == ["KSampler", "AsVideoLatent", "VAEDecode"]
+    assert [(each["title"], each["kind"]) for each in result["outputs"]] == [("ImageToMask", "pictures")]
+
+
+def test_a_workflows_own_randomness_shows_in_the_row_of_plain_comfyui(server):
+    latent = Node("RandomLatent", samples=Node("EmptyLatentImage", width=64, height=64, batch_size=1))
+    plain, ours = server.compare(saving(sampled(latent=latent, steps=1)))["result"]["contenders"]
+    assert plain["distance"] > 0 and plain["step_error"] > ours["step_error"] / 3 > 0
+
+
+def test_each_model_gets_one_step_cache(server):
+    settings = {"reuse_threshold": 0.25, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+    first = sampled(Node("EasyCache", model=unet(), **settings), steps=1)
+    assert server.compare(saving(sampled(latent=first, steps=1)), faster=True)["state"] == "done"
+    thresholds = re.findall(r"EasyCache enabled - threshold: ([\d.]+)", server.log)
+    assert thresholds.count("0.4") == thresholds.count("0.1") == thresholds.count("0.25") > 0
 
 
 def test_a_job_that_waits_can_be_cancelled_or_cleared(server):

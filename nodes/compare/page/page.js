@@ -152,7 +152,7 @@ document.querySelector("main").append(
   contenderTable(),
   faint("Distance is how far the result is from plain ComfyUI's. A small change can lead to another, equally good picture, " +
     `so the step error says more: it is the mean error of one step. ${memory}` +
-    (result.is_timed ? ` Times are medians of ${result.rounds} rounds, with the prompt already encoded.` : "")),
+    (result.is_timed ? ` Times are medians of ${result.rounds} rounds, as for a job with a new seed.` : "")),
   ...[...(plain.distance > 0 ? [`Plain ComfyUI itself differs from run to run, by ${percent(plain.distance)}.`] : []), ...result.notes, ...ours.lines].map(faint),
   h("h2", {}, "Results"), ...outputSection(),
   ...(hasPlot ? [h("h2", {}, "Error against time"), faint("Further left is faster, and lower is closer to plain ComfyUI."), plot()] : []),

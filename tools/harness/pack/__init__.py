@@ -13,6 +13,7 @@ import comfy.lora
 import comfy.model_management
 import comfy.sd
 import folder_paths
+import numpy
 import psutil
 import torch
 from comfy.ldm.modules.attention import optimized_attention
@@ -307,6 +308,15 @@ def PaidForImage(images: Any) -> Any:
 
 
 PaidFor.API_NODE = PaidForImage.API_NODE = True
+
+
+@_node(("LATENT",), samples="LATENT")
+def RandomLatent(samples: Any) -> Any:
+    """Give other values in each job."""
+    return ({"samples": torch.from_numpy(numpy.random.default_rng().random(samples["samples"].shape)).float()},)
+
+
+RandomLatent.IS_CHANGED = lambda **inputs: float("nan")
 
 
 @_node(("LATENT",), model="MODEL", positive="CONDITIONING", latent_image="LATENT")
