@@ -104,11 +104,13 @@ def tiling_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> Tili
     return None
 
 
-def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tuple[Tensor, list[Any], list[int]]:
+def kernel_for(
+    weight: Tensor, geometry: list[Any], size: Sequence[int], scratch: torch.UntypedStorage
+) -> tuple[Tensor, list[Any], list[int]]:
     """Return the weight, geometry and input size of the oneDNN convolution that does the work fastest.
 
-    With a tiling, the weight is a larger, transformed copy for a grouped 1x1 convolution. Otherwise it is `weight`
-    itself.
+    With a tiling, the weight is a larger, transformed copy for a grouped 1x1 convolution. It lies in `scratch`, which
+    grows to fit. Otherwise it is `weight` itself.
     """
     outputs, inputs = weight.shape[:2]
     batch, _, height, width = size
@@ -116,8 +118,13 @@ def kernel_for(weight: Tensor, geometry: list[Any], size: Sequence[int]) -> tupl
         return weight, geometry, [batch, inputs, height, width]
     tiles = math.prod(_band(tiling, batch, height, width, max(inputs, outputs)))
     groups = tiling.products
-    transformed = (tiling.kernel @ weight.reshape(-1, 3 * 3).T).view(groups * outputs, inputs, 1, 1)
-    return transformed, [*ONE_BY_ONE, groups], [1, groups * inputs, _padded_rows(tiles), 1]
+    transformed = weight.new_empty(0).set_(scratch, 0, (groups, outputs * inputs), (outputs * inputs, 1))
+    torch.mm(tiling.kernel, weight.detach().reshape(-1, 3 * 3).T, out=transformed)
+    return (
+        transformed.view(groups * outputs, inputs, 1, 1),
+        [*ONE_BY_ONE, groups],
+        [1, groups * inputs, _padded_rows(tiles), 1],
+    )
 
 
 def convolve(

@@ -50,16 +50,16 @@ class Recipe:
         tiling = cpu.tiling_for(weight, self.geometry, size) if self.is_adaptive else None
         return weight.nbytes if tiling is None else weight.nbytes * tiling.products // (3 * 3)
 
-    def prepare(self, weight: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
+    def prepare(self, weight: Tensor, size: Sequence[int], scratch: torch.UntypedStorage) -> tuple[Tensor, bytes]:
         """Return the weight prepacked by oneDNN for an input of this size, and a name for its layout.
 
         The result is a copy in host RAM, and an opaque oneDNN tensor with no storage or strides. The name is oneDNN's
-        serialised descriptor.
+        serialised descriptor. `scratch` is overwritten, and may grow.
         """
         kernel = self._as_kernel(weight)
         geometry = self.geometry
         if self.is_adaptive:
-            kernel, geometry, size = cpu.kernel_for(weight, geometry, size)
+            kernel, geometry, size = cpu.kernel_for(weight, geometry, size, scratch)
         packed = torch.ops.mkldnn._reorder_convolution_weight(kernel, *geometry, list(size))
         return packed, bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
 

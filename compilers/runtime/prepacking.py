@@ -67,6 +67,8 @@ class PrepackedWeightCache:
         self.generation = 0
         self._rewrites = 0
         self._has_left_gaps = False
+        #: Memory for each weight's transformed form. New memory for each would cost more in page faults than the work.
+        self._scratch = torch.UntypedStorage(0, device="cpu")
 
     def __bool__(self) -> bool:
         return any(self._copies.values())
@@ -100,6 +102,7 @@ class PrepackedWeightCache:
         """Give back the RAM that making copies has freed. Over many runs it would reach several times their size."""
         if self._has_left_gaps:
             self._has_left_gaps = False
+            self._scratch = torch.UntypedStorage(0, device="cpu")
             return_free_pages()
 
     def get(self, weight: Weight, recipe: Recipe, size: Sequence[int], memory: HostMemory) -> PrepackedCopy | None:
@@ -120,7 +123,7 @@ class PrepackedWeightCache:
                     if use in _layouts:
                         layout = _layouts[use]
                     else:
-                        _, layout = _prepare(use, recipe, source, size)
+                        _, layout = self._prepare(use, recipe, source, size)
                     return held if layout == held.layout else None
                 if held.layout == _layouts.get(use):
                     held.generation = self.generation
@@ -131,7 +134,7 @@ class PrepackedWeightCache:
             has_room = copies.pop(weight.name, None) is not None or memory.has_room(needed, source.device)
             if not has_room or self._rewrites > _MAX_REWRITES:
                 return None
-            tensor, layout = _prepare(use, recipe, source, size)
+            tensor, layout = self._prepare(use, recipe, source, size)
             copies[weight.name] = PrepackedCopy(
                 tensor,
                 layout,
@@ -140,17 +143,16 @@ class PrepackedWeightCache:
                 stamp=write_stamp(source),
                 storage=weakref.ref(source.untyped_storage()),
             )
-            self._has_left_gaps = True
             return copies[weight.name]
 
-
-def _prepare(use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
-    """Prepack a weight, and remember the layout that oneDNN chose for this `use`. Return the copy and the layout."""
-    if len(_layouts) > _MAX_LAYOUTS:
-        _layouts.clear()
-    with STATUS.timing("prepack"):
-        tensor, _layouts[use] = recipe.prepare(source, size)
-    return tensor, _layouts[use]
+    def _prepare(self, use: str, recipe: Recipe, source: Tensor, size: Sequence[int]) -> tuple[Tensor, bytes]:
+        """Prepack a weight, and remember the layout that oneDNN chose for this `use`. Return the copy and layout."""
+        if len(_layouts) > _MAX_LAYOUTS:
+            _layouts.clear()
+        self._has_left_gaps = True
+        with STATUS.timing("prepack"):
+            tensor, _layouts[use] = recipe.prepare(source, size, self._scratch)
+        return tensor, _layouts[use]
 
 
 def _fingerprint(weight: Tensor) -> Tensor:

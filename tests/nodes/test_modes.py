@@ -12,7 +12,7 @@ from harness.modes import MODES, NEWER_USES
 from harness.other_families import OTHERS
 from harness.quantised import quantised_model
 from harness.server import distance
-from quickstep.compilers.runtime import plan, session, verifier
+from quickstep.compilers.runtime import plan, planner, session, verifier
 from quickstep.compilers.runtime.outcomes import Eager
 from quickstep.compilers.runtime.race import Races
 from quickstep.compilers.support.reasons import Code, Reason
@@ -61,7 +61,8 @@ def multiplications_in_python(run, is_compiled=True):
         patch.setattr(Races, "enter", lambda *args: False)
         patch.setattr(plan, "live_answer", called_out)
         if not is_compiled:
-            patch.setattr(session, "decide", lambda *args: Eager(Reason(Code.UNSUPPORTED_CALL, "it is being counted")))
+            counting_only = Eager(Reason(Code.UNSUPPORTED_CALL, "it is being counted"))
+            patch.setattr(planner.Planner, "decide", lambda *args, **kwargs: counting_only)
         run()
     return counter.total
 

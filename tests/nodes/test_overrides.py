@@ -96,7 +96,7 @@ def test_a_block_reads_what_an_override_has_just_left(place):
         with counting() as moved:
             results.append(sample(patcher))
     assert_close(*results)
-    assert moved["compiled_calls"] > 0 and "after another node's attention" in moved.fallbacks
+    assert moved["compiled_calls"] > 0 and "after an attention override has run" in moved.fallbacks
 
 
 def test_a_block_gives_an_override_other_options():

@@ -126,7 +126,9 @@ WITH_THE_SWITCH = ["nodes.everywhere:execute"] + [
 WITH_NODES = [
     "nodes.load:LoadAOTIBlocks.IS_CHANGED",
     "nodes.apply:ApplyStableFastUnet.VALIDATE_INPUTS",
-    *[f"nodes.comfy.wrapper:{name}" for name in ("Wrapper.start_run", "_call_compiled", "Wrapper.clean_up")],
+    "nodes.comfy.wrapper:ApplyModelWrapper.start_run",
+    "nodes.comfy.wrapper:_call_compiled",
+    "nodes.comfy.wrapper:ApplyModelWrapper.clean_up",
     "nodes.comfy.vae:_use",
     "nodes.comfy.control:_call",
     "nodes.comfy.memory:_on_detach",
