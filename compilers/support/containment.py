@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .errors import Fallback, is_out_of_memory, summary
+from .installation import installing
 from .reasons import Code, Reason
 
 T = TypeVar("T")
+#: The packages in requirements.txt that a ComfyUI may lack.
+_REQUIREMENTS = ("filelock", "huggingface_hub", "platformdirs")
 
 
 def with_eager_fallback(
@@ -50,4 +53,7 @@ def reason_for(error: Exception) -> Reason:
         return error.reason
     if is_out_of_memory(error):
         return Reason(Code.NO_MEMORY, "there is too little memory to run it compiled")
+    if isinstance(error, ModuleNotFoundError) and error.name in _REQUIREMENTS:
+        remedy = f"Run {installing(error.name)}, and restart"
+        return Reason(Code.MISSING_TOOLS, f"the package {error.name} is not installed. {remedy}")
     return Reason(Code.OWN_ERROR, f"Quickstep met an error of its own ({summary(error)}). Please report it")

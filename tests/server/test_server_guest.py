@@ -196,4 +196,5 @@ def test_without_our_requirements_a_workflow_with_our_nodes_still_runs(breakable
     packs, env = {"a pack": tmp_path / "pack", "quickstep": PROJECT}, environment(tmp_path / "server")
     with Server(tmp_path / "server", cache, env=env | {"QUICKSTEP_CONFIG": ""}, packs=packs) as server:
         assert distance(run(server, ON, has_nodes=True), breakable.expected) < 1e-3
-        assert "goes on without Quickstep" in server.log and "platformdirs" in server.log
+        missing = "goes on without Quickstep, because the package (filelock|platformdirs) is not installed. Run"
+        assert re.search(missing, server.log) and "Please report it" not in server.log
