@@ -104,13 +104,13 @@ class OneDnnWeights(PlanWeights):
 
     @property
     def is_fully_prepacked(self) -> bool:
-        """Whether each weight for oneDNN has its fastest form, once the copies are brought up to date."""
+        """Bring the copies up to date, and say whether each weight for oneDNN then has its fastest form."""
         self.prepare()
         return all(tensor is not None for tensor in self._prepacked.values())
 
     @property
     def prepacked_addresses(self) -> tuple[int, ...]:
-        """The addresses of oneDNN's weights, with 0 for a missing copy, once the copies are brought up to date."""
+        """Bring the copies up to date, and return the addresses of oneDNN's weights, with 0 for a missing copy."""
         self.prepare()
         return self._addresses
 

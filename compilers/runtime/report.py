@@ -155,11 +155,11 @@ class Report(Reporter):
         STATUS.note(reason.details, reason.code)
 
     def show_timing(self, title: str, eager_seconds: float, compiled_seconds: float) -> None:
-        """List a block's eager and compiled times in the status."""
+        """Record a block's eager and compiled times in the status."""
         STATUS.show_timing(title, eager_seconds, compiled_seconds)
 
     def show_kernels(self, model: str, call: str, kernels: list[dict[str, Any]]) -> None:
-        """List the attention kernels' results for one kind of call in the status."""
+        """Record the attention kernels' results for one kind of call in the status."""
         STATUS.show_kernels(model, call, kernels)
 
     def use_package(self, name: str) -> None:

@@ -85,7 +85,7 @@ class Status(Reporter):
             _add(self._fallbacks, (block, reason))
 
     def show_timing(self, kind: str, eager: float, compiled: float) -> None:
-        """List the eager and compiled seconds of one kind of block, in the place of any earlier ones."""
+        """Record the eager and compiled seconds of one kind of block, in the place of any earlier ones."""
         with self._lock:
             _add(self._timings, kind, {"block": kind, "eager_seconds": eager, "compiled_seconds": compiled})
 

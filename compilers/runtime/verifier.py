@@ -105,7 +105,7 @@ class Verifier:
         #: The plans for which a comparison in this run vouches.
         self._verified: weakref.WeakSet[Plan] = weakref.WeakSet()
         self._rejected = dict[str, Reason]()
-        #: The sizes of the model's own inputs. Where they change, each kind is compared again.
+        #: The sizes of the model's own inputs. Where they change, a kind's next unverified plan is compared.
         self.step_sizes: Hashable = None
 
     def is_due_within(self, calls: int) -> bool:
