@@ -3,7 +3,6 @@
 import functools
 import statistics
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +23,20 @@ from quickstep.nodes.comfy.host import ComfyUser
 from quickstep.nodes.comfy.run import CompiledRun
 
 ROUNDS = 40
+
+
+class IdlePackage:
+    """A package that runs once, and from then on returns the same outputs."""
+
+    def __init__(self, package: Any) -> None:
+        self._package = package
+        self._outputs: Any = None
+        self.backend_name = package.backend_name
+
+    def run(self, inputs: Any) -> Any:
+        if self._outputs is None:
+            self._outputs = self._package.run(inputs)
+        return self._outputs
 
 
 def time_in_operators(function: Callable[[], Any]) -> float:
@@ -53,12 +66,8 @@ def main() -> None:
     ours(idle)  # the first step adds to the options, and so can have plans of its own
     assert idle.report.compiled_calls and not idle.report.eager_calls
 
-    def idle_after_one_call(run: Callable[[Any], Any]) -> Any:
-        outputs = []
-        return SimpleNamespace(run=lambda inputs: outputs or outputs.extend(run(inputs)) or outputs)
-
     for plan in idle.plans:
-        plan.package = idle_after_one_call(plan.package.run)
+        plan.package = IdlePackage(plan.package)
     results = {}
 
     def remembered(router: Router, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +89,7 @@ def main() -> None:
     entrants = {"eager": lambda: timed(step), "operators": lambda: time_in_operators(step)}
     times = take_turns(entrants | {"idle": lambda: timed(ours, idle), "between": between_blocks}, ROUNDS)
     times |= take_turns({"first": lambda: timed(lambda: ours(new_session())), "later": later_step}, ROUNDS // 4)
+    assert not any(session.report.eager_calls for session in (idle, working)), "An eager block was timed."
     ms = {name: statistics.median(values) * 1000 for name, values in times.items()}
     overhead, python = ms["idle"] - ms["between"], ms["eager"] - ms["operators"]
     print(f"An eager step: {ms['eager']:.1f} ms, of which {python:.1f} ms are outside torch's operators.")
