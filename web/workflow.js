@@ -21,6 +21,8 @@ function asOneStep(change) {
   app.canvas.emitBeforeChange();
   try {
     change();
+    // A workflow stores its nodes' order. Left to the next run, the new order would be a step of its own for Undo.
+    for (const graph of [rootGraph(), ...rootGraph().subgraphs.values()]) graph.updateExecutionOrder();
   } finally {
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);

@@ -266,6 +266,7 @@ def test_comparing_a_subgraph_and_applying_a_faster_setting(page, server):
     screenshots(page, "compare-faster")
     frame.get_by_label("Apply EasyCache, mild").click()
     expect(page.get_by_text("Applied “EasyCache, mild”").last).to_be_visible()
+    page.wait_for_timeout(500)  # the front end folds what changes just after a step into that step
     mild = prompt_of(page)
     panel(page).get_by_role("button", name="Show result").click()
     result_page(page).get_by_label("Apply EasyCache, strong").click()
