@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import comfy.model_management
+import filelock
 from aiohttp import web
 
 from ..compilers.cache import upkeep
@@ -119,7 +120,9 @@ def _set_switch(request: web.Request, body: Any) -> dict[str, Any]:
         if changes.pop(name, present[name]) != present[name]:
             raise UserError(f"The variable {source} sets this, on the machine that runs ComfyUI.")
     try:
-        write_whole(switch_file(), json.dumps(saved_switch() | changes).encode())
+        (file := switch_file()).parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(file.with_suffix(".lock")):  # or two requests at once would lose one's change
+            write_whole(file, json.dumps(saved_switch() | changes).encode())
     except OSError as error:
         raise UserError(f"The setting can't be saved ({error.strerror}). Set QUICKSTEP_CONFIG to a folder.") from error
     warm_up()

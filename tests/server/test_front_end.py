@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -237,7 +238,8 @@ def test_new_nodes_are_in_view_and_apart_when_their_subgraph_is_entered(page):
             "() => { const n = app.graph.nodes.find(n => n.subgraph); app.canvas.openSubgraph(n.subgraph, n); }"
         )
         code = """() => {
-            const boxes = [...document.querySelectorAll('.lg-node')].map(each => each.getBoundingClientRect());
+            const nodes = document.querySelectorAll('.lg-node[data-node-id]');
+            const boxes = [...nodes].map(each => each.getBoundingClientRect());
             const left = document.querySelector('.quickstep-panel').getBoundingClientRect().right;
             const room = 80 * app.canvas.ds.scale;
             boxes.sort((a, b) => a.top - b.top);
@@ -281,13 +283,22 @@ def test_the_command_spares_nodes_that_are_not_installed(page):
     page.keyboard.press("Escape")
 
 
+def test_two_settings_that_are_sent_at_once_are_both_saved(server):
+    with ThreadPoolExecutor(2) as pool:
+        for attention, backend in [("Fastest exact", "torchscript"), ("Default", "auto")] * 20:
+            changes = [{"attention": attention}, {"backend": backend}]
+            assert all(reply.ok for reply in pool.map(lambda change: server.post("/quickstep/switch", change), changes))
+            saved = server.get("/quickstep/overview")["switch"]
+            assert (saved["attention"], saved["backend"]) == (attention, backend)
+
+
 def test_the_switch_in_the_panel(page, server):
     nest_the_loader(page)
     saved, (expected, compiled_calls) = prompt_of(page), picture(page, server)
     assert compiled_calls == 0
     try:
-        panel(page).get_by_label("Speed up every workflow").check()
-        expect(panel(page).get_by_label("Attention")).to_be_visible()
+        with page.expect_response(re.compile("/switch$")):
+            panel(page).get_by_label("Speed up every workflow").check()
         with page.expect_response(re.compile("/switch$")):
             panel(page).get_by_label("Attention").select_option("Fastest exact")
         waiting = {"prompt": saved, "extra_data": {"quickstep": {"build_in_background": False}}}
