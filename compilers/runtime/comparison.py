@@ -108,7 +108,9 @@ def _compiled_effects(trial: Trial, outputs: Sequence[Tensor]) -> _Effects:
     options = trial.copied_options()
     count = len(trace.program.outputs)
     options.update(unflatten(trace.option_writes, trial.tensors))
-    result = unflatten(trace.result, [*trial.tensors, *outputs[:count]])
+    # For a view of a whole tensor, a package can return that tensor itself. The live call gets a new view, as in eager.
+    distinct = [output.detach() for output in outputs[:count]]
+    result = unflatten(trace.result, [*trial.tensors, *distinct])
     return _effects(result, options, trial.tensors, outputs[count:])
 
 

@@ -1,4 +1,4 @@
-"""Blocks that write into their inputs."""
+"""Blocks that write into their inputs, or return views of them."""
 
 import pytest
 import torch
@@ -45,6 +45,24 @@ def test_a_package_writes_into_the_callers_tensor(backend, given):
     given.clear()
     assert model.check_compiled(x) is x
     assert given.count(x.data_ptr()) == 2
+
+
+class Keeping(Adding):
+    def forward(self, x):
+        y = self.layer(x)
+        return y, x[..., -8:], y[..., -8:]  # as Wan's VAE keeps its last frames, which can be all
+
+
+@pytest.mark.parametrize("backend", ["torchscript", "aoti", swept("inductor")])
+def test_a_view_of_a_whole_tensor_passes_the_comparison(backend):
+    class Model(Stack):
+        def forward(self, x):
+            return torch.stack([result for block in self.blocks for result in block(x)])
+
+    model = Compiled(Model(Keeping(), Keeping()), backend)
+    for _ in range(2):
+        model.check_compiled(tokens())
+        model.new_run()
 
 
 def test_a_tensor_with_gaps_gets_its_new_values_too(interpreter):
