@@ -367,7 +367,7 @@ def test_a_slow_hub_shows_progress_and_diagnostics_hold_no_secrets(page, server,
     expect(page.get_by_text("on the clipboard").last).to_be_visible()
     report = json.loads(text := page.evaluate("navigator.clipboard.readText()"))
     assert "may hold a password" in text and "has no package" in text and "hunter2" not in panel(page).inner_text()
-    user = rf"(?<!-)\b{getpass.getuser()}\b"  # not the end of the flag --front-end-root
+    user = rf"(?<!--front-end-)\b{getpass.getuser()}\b"  # not the end of the flag --front-end-root
     assert not re.search(
         rf"hunter2|fleet|onerror|{server.folder.name}|\bada\b|{user}|{re.escape(str(Path.home()))}", text
     )
